@@ -1,0 +1,1 @@
+"""Mask analysis, schedules, the statement IR and its printer. Knows no target."""

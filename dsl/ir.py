@@ -1,0 +1,189 @@
+"""The typed IR: what a block means once inheritance, overrides, `let` and `def` are resolved.
+
+Expressions form a DAG and compare by identity, so a pass must memoise on the node or it can take
+exponential time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, StrEnum
+from typing import Literal
+
+from attnc.dsl.source import Span
+
+INT_MIN = -(2**31)
+INT_MAX = 2**31 - 1
+
+
+class Type(StrEnum):
+    BOOL = "bool"
+    I32 = "i32"
+    F32 = "f32"
+
+
+class DType(StrEnum):
+    """How queries, outputs and caches are stored."""
+
+    BF16 = "bf16"
+    F16 = "f16"
+    F32 = "f32"
+    FP8_E4M3 = "fp8_e4m3"
+
+    @property
+    def bytes(self) -> int:
+        return {DType.F32: 4, DType.FP8_E4M3: 1}.get(self, 2)
+
+
+class Op(Enum):
+    """Operators. Conversions are explicit, so the operands of one operator have one type."""
+
+    # Two ints or two floats. Ints wrap.
+    ADD = "+"
+    SUB = "-"
+    MUL = "*"
+    # Toward minus infinity. Ints: a zero divisor gives 0. Floats: floor(a / b), and a - that * b.
+    FLOORDIV = "//"
+    MOD = "%"
+    # Ints: the exponent is a Const that is not negative. Floats: C's pow.
+    POW = "**"
+    # Of a NaN and a number, the number.
+    MIN = "min"
+    MAX = "max"
+    # One int or one float.
+    NEG = "neg"
+    ABS = "abs"
+    # Floats.
+    DIV = "/"
+    SQRT = "sqrt"
+    EXP = "exp"
+    EXP2 = "exp2"
+    LOG = "log"
+    LOG2 = "log2"
+    TANH = "tanh"
+    # Two ints (on bools, `& | ^` become AND, OR and NE). Counts are modulo 32; `>>` keeps the sign.
+    BITAND = "&"
+    BITOR = "|"
+    BITXOR = "^"
+    SHL = "<<"
+    SHR = ">>"
+    # Two ints or two floats; EQ and NE also take two bools.
+    LT = "<"
+    LE = "<="
+    GT = ">"
+    GE = ">="
+    EQ = "=="
+    NE = "!="
+    # Bools. AND and OR take two or more.
+    AND = "and"
+    OR = "or"
+    NOT = "not"
+    # (condition, if true, if false)
+    SELECT = "if"
+    # Float to int: saturates, and NaN gives 0.
+    FLOOR = "floor"
+    # Int to float.
+    FLOAT = "float"
+
+
+COMPARISONS = frozenset({Op.LT, Op.LE, Op.GT, Op.GE, Op.EQ, Op.NE})
+
+# Every float operator beneath one of these is "exact": its result is the float64 result of its
+# f32 operands, rounded to f32, in the reference and on every target. Other floats only feed the
+# softmax: the reference keeps them in float64, and a target may approximate them.
+DECISIONS = COMPARISONS | {Op.FLOOR}
+
+Dim = int | Literal["requests", "tokens", "_"]
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """A tensor passed by name at each call; with no `dims`, a scalar."""
+
+    name: str
+    type: Type
+    dims: tuple[Dim, ...]
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    type: Type
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    """A folded constant. `exact` is its value beneath a decision; it differs only for floats."""
+
+    value: bool | int | float
+    exact: bool | int | float
+
+
+@dataclass(frozen=True, eq=False)
+class Builtin(Expr):
+    """One of `q k h g r t q_len kv_len` (i32) or `s` (f32)."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Expr):
+    """An element of an input, one i32 index a dimension; 0 or false outside it."""
+
+    input: Input
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    """An operator with at least one operand that is not a Const."""
+
+    op: Op
+    args: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One `attention` block, checked, with every default filled in."""
+
+    name: str
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    latent: bool
+    dtype: DType
+    kv_dtype: DType
+    page: int
+    scale: Expr  # f32; reads only constants and scalar inputs
+    mask: Expr  # bool
+    score: Expr  # f32
+    sink: Expr | None  # f32
+    keys: Input | None  # i32[tokens, N]
+    inputs: tuple[Input, ...]
+    # A self-contained spec that compiles to this variant, printed from the syntax tree: printable
+    # ASCII with no comment, quote or backslash, so it is safe inside any generated comment.
+    listing: str
+
+    @property
+    def group(self) -> int:
+        """Query heads to a KV head."""
+        return self.heads // self.kv_heads
+
+
+def operands(expr: Expr) -> tuple[Expr, ...]:
+    if isinstance(expr, Apply):
+        return expr.args
+    return expr.indices if isinstance(expr, Read) else ()
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every node beneath `roots`, once."""
+    seen: set[Expr] = set()
+    stack = list(roots)
+    while stack:
+        expr = stack.pop()
+        if expr not in seen:
+            seen.add(expr)
+            yield expr
+            stack.extend(operands(expr))

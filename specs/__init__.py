@@ -1,0 +1,1 @@
+"""The bundled variants, a file a model family."""

@@ -1,0 +1,137 @@
+"""What a target provides. Importing a target and generating its source need no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Protocol
+
+from attnc.dsl.ir import Variant
+
+if TYPE_CHECKING:
+    from torch import Tensor, device
+
+
+class Kernels(Protocol):
+    """The entry points of one variant's generated source. They trust their arguments' shapes.
+
+    A scale or a scalar input is a Python number or a one-element tensor on the call's device.
+    """
+
+    def plan(
+        self,
+        cu_q_lens: Tensor,
+        kv_lens: Tensor,
+        *,
+        tokens: int,
+        max_q_len: int | None = None,
+        key_range: Tensor | None = None,
+        splits: int | None = None,
+        out: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        """`out` is an earlier plan of the same tokens, requests, `max_q_len` and `splits`."""
+
+    def attention(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor | None,
+        cu_q_lens: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor | None,
+        *,
+        kv_starts: Tensor | None = None,
+        k_scale: Tensor | float | None = None,
+        v_scale: Tensor | float | None = None,
+        key_range: Tensor | None = None,
+        out: Tensor | None = None,
+        plan: Any = None,
+        max_q_len: int | None = None,
+        splits: int | None = None,
+        return_lse: bool = False,
+        **inputs: Any,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """With a `plan`, the plan's own `key_range`, `max_q_len` and `splits` hold."""
+
+    def append(
+        self,
+        k: Tensor,
+        v: Tensor | None,
+        k_cache: Tensor,
+        v_cache: Tensor | None,
+        slots: Tensor,
+        k_scale: Tensor | float | None = None,
+        v_scale: Tensor | float | None = None,
+    ) -> tuple[Tensor, Tensor | None]: ...
+
+
+class SharedKernels(Protocol):
+    """The entry points that belong to no variant."""
+
+    def merge_states(
+        self,
+        out_a: Tensor,
+        lse_a: Tensor,
+        out_b: Tensor,
+        lse_b: Tensor,
+        out: Tensor | None = None,
+        lse_out: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def to_slots(
+        self, picks: Tensor, request_of_row: Tensor, block_table: Tensor, page: int
+    ) -> Tensor: ...
+
+
+class Reach(StrEnum):
+    """How far a target's code gets on this machine."""
+
+    DEVICE = "ran on a device"
+    CPU = "ran on the CPU"
+    BUILT = "only built"
+
+
+@dataclass(frozen=True)
+class TileShape:
+    """A tile's extent, for tests that want lengths on both sides of it."""
+
+    rows: int  # query tokens times the heads of one KV head
+    keys: int
+
+
+@dataclass(frozen=True)
+class Binary:
+    """One kernel, compiled for a device that need not be present."""
+
+    kernel: str
+    shared_bytes: int
+    assembly: str
+
+
+class Target(Protocol):
+    name: str
+    # What `build` accepts, such as "sm_90".
+    architectures: tuple[str, ...]
+
+    def sources(self, variant: Variant) -> Mapping[str, str]:
+        """File name to text: what `attnc gen` writes, and what `kernels` runs."""
+
+    def shared_sources(self) -> Mapping[str, str]: ...
+
+    def plan_inputs(self, variant: Variant) -> tuple[str, ...]:
+        """The inputs that `Kernels.plan` reads; it ignores the others."""
+
+    def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]: ...
+
+    def kernels(self, variant: Variant, on: device) -> Kernels:
+        """Raises TargetError where the target cannot run on that device."""
+
+    def shared_kernels(self, on: device) -> SharedKernels: ...
+
+    def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
+        """Compile a variant's kernels, or with None the shared ones, with no device."""
+
+    def toolchain(self) -> str:
+        """The compiler and its version. Raises TargetError if it is not installed."""
