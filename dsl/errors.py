@@ -1,12 +1,33 @@
 """The three errors that users see."""
 
+import difflib
+from collections.abc import Iterable
+
+from attnc.dsl.source import Span, excerpt
+
 
 class AttncError(Exception):
     """A mistake that the user can mend; the command prints it with no traceback."""
 
 
 class SpecError(AttncError):
-    """A spec is wrong."""
+    """A spec is wrong. With no `span`, `file` is empty and `line` and `column` are 0."""
+
+    def __init__(self, message: str, span: Span | None = None, remedy: str = "") -> None:
+        super().__init__(message, span, remedy)  # pickle calls the class with these
+        self.message = message
+        self.span = span
+        self.remedy = remedy
+        self.file = span.source.name if span else ""
+        self.line = span.line if span else 0
+        self.column = span.column if span else 0
+
+    def __str__(self) -> str:
+        if self.span is None:
+            parts = [self.message, self.remedy]
+        else:
+            parts = [f"{self.span}: {self.message}", excerpt(self.span), self.remedy]
+        return "\n".join(part for part in parts if part)
 
 
 class InputError(AttncError, ValueError):
@@ -15,3 +36,14 @@ class InputError(AttncError, ValueError):
 
 class TargetError(AttncError, RuntimeError):
     """A target cannot do this here; the message says what is missing and how to get it."""
+
+
+def did_you_mean(name: str, candidates: Iterable[str], otherwise: str) -> str:
+    """A remedy that names the nearest candidate, if one is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in candidates}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.7)
+    return f"did you mean `{by_lower_case[nearest[0]]}`?" if nearest else otherwise
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)

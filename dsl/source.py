@@ -1,6 +1,11 @@
 """Spec text and positions within it."""
 
+import codecs
+import re
 from dataclasses import dataclass, field
+
+_EXCERPT_WIDTH = 160
+_LINE_END = re.compile("\r{0,2}\n|[\r\x85\u2028\u2029]")
 
 
 @dataclass(frozen=True)
@@ -17,3 +22,45 @@ class Span:
     line: int
     column: int
     length: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}:{self.column}"
+
+
+def decode(data: bytes) -> str:
+    """The text of a file, whichever editor saved it."""
+    # UTF-32 comes first because its little-endian mark begins with UTF-16's.
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", errors="replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    if 0 in data[:2]:  # a spec opens with an ASCII character, so this is UTF-16 with no mark
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        # Another code page can differ only in comments, or where the lexer refuses it anyway.
+        return data.decode("cp1252", errors="replace").replace("\ufffd", "?")
+
+
+def normalise(text: str) -> str:
+    """With no byte-order mark, and one kind of line end."""
+    return _LINE_END.sub("\n", text.lstrip("\ufeff"))
+
+
+def excerpt(span: Span) -> str:
+    """The span's line, with carets beneath the span; empty if the source has no text."""
+    if not span.source.text.strip():
+        return ""
+    line = span.source.text.split("\n")[span.line - 1]
+    start = span.column - 1
+    if start > _EXCERPT_WIDTH:
+        cut = start - _EXCERPT_WIDTH // 2
+        line, start = "..." + line[cut:], start - cut + 3
+    if len(line) > start + _EXCERPT_WIDTH:
+        line = line[: start + _EXCERPT_WIDTH] + "..."
+    line = "".join(c if c.isprintable() or c == "\t" else " " for c in line)
+    # Copying the tabs keeps the carets in place at any tab width.
+    margin = re.sub(r"[^\t]", " ", line[:start])
+    carets = "^" * max(1, min(span.length, len(line) - start))
+    return f"  {line.rstrip()}\n  {margin}{carets}"

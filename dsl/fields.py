@@ -1,0 +1,166 @@
+"""What each field may hold: checks a block's values and makes the Variant."""
+
+import math
+
+from attnc.dsl import names
+from attnc.dsl.builder import A_TYPE, CHOOSE_A_NUMBER, COMPARE_IT, check_divisors
+from attnc.dsl.errors import SpecError, quoted
+from attnc.dsl.flatten import Statements
+from attnc.dsl.ir import INT_MAX, Builtin, Const, DType, Expr, Input, Read, Type, Variant, walk
+from attnc.dsl.scope import Scope, describe
+
+MIN_WIDTH = 8
+MAX_WIDTH = 576
+
+
+def build_variant(name: str, statements: Statements, scope: Scope, listing: str) -> Variant:
+    values = {each: scope.value(each) for each in statements}
+    check_divisors(*(value for value in values.values() if isinstance(value, Expr)))
+
+    heads = _integer(scope, "heads", 1, INT_MAX)
+    kv_heads = _integer(scope, "kv_heads", 1, INT_MAX)
+    if heads % kv_heads:
+        message = f"`kv_heads` ({kv_heads}) does not divide `heads` ({heads})"
+        remedy = "every KV head serves the same number of query heads; change either"
+        raise SpecError(message, scope.span("kv_heads"), remedy)
+    head_dim = _integer(scope, "head_dim", MIN_WIDTH, MAX_WIDTH)
+    value_dim = _integer(scope, "value_dim", MIN_WIDTH, MAX_WIDTH)
+    latent = bool(_constant(scope, "latent", Type.BOOL))
+    if latent and value_dim > head_dim:
+        message = f"`value_dim` ({value_dim}) is more than `head_dim` ({head_dim})"
+        remedy = "with `latent`, a value is the first `value_dim` channels of its key"
+        raise SpecError(message, scope.span("value_dim"), remedy)
+    dtype = DType(_choice(scope, "dtype"))
+    _refuse_unsupported(scope)
+
+    return Variant(
+        name=name,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        latent=latent,
+        dtype=dtype,
+        kv_dtype=DType(_choice(scope, "kv_dtype")),
+        page=_integer(scope, "page", 1, INT_MAX),
+        scale=_scale(scope),
+        mask=_mask(scope),
+        score=_number(scope, "score"),
+        sink=_sink(scope),
+        keys=_keys(scope),
+        inputs=tuple(v for each, v in values.items() if isinstance(v, Input) and v.name == each),
+        listing=listing,
+    )
+
+
+def _refuse_unsupported(scope: Scope) -> None:
+    if _choice(scope, "kv_dtype") == "fp8_ds_mla":
+        raise _unsupported(scope, "kv_dtype", "`fp8_ds_mla`", "use `fp8_e4m3` or `bf16`")
+    if (layout := _choice(scope, "layout")) != "split":
+        remedy = "use `split`, and pass the keys and the values as two views of the cache"
+        raise _unsupported(scope, "layout", f"`layout = {layout}`", remedy)
+    if _integer(scope, "key_block", 1, INT_MAX) != 1:
+        remedy = "list each key of a block in `keys`"
+        raise _unsupported(scope, "key_block", "a `key_block` other than 1", remedy)
+    if _constant(scope, "batch_invariant", Type.BOOL):
+        raise _unsupported(scope, "batch_invariant", "`batch_invariant = true`", "remove it")
+
+
+def _unsupported(scope: Scope, field: str, what: str, remedy: str) -> SpecError:
+    return SpecError(f"{what} is not supported yet", scope.span(field), remedy)
+
+
+def _wrong_kind(scope: Scope, field: str, wanted: str, remedy: str) -> SpecError:
+    value = scope.value(field)
+    if isinstance(value, Input) and field != "keys":
+        remedy = f"read one element: `{value.name}[...]`"
+    message = f"`{field}` must be {wanted}, not {describe(value)}"
+    return SpecError(message, scope.span(field), remedy)
+
+
+def _constant(scope: Scope, field: str, kind: Type) -> bool | int | float:
+    value = scope.value(field)
+    if not isinstance(value, Expr) or value.type is not kind:
+        whole = "write a whole number; `//` divides ints, and `/` gives a float"
+        remedy = "write `true` or `false`" if kind is Type.BOOL else whole
+        raise _wrong_kind(scope, field, A_TYPE[kind], remedy)
+    if not isinstance(value, Const):
+        remedy = "it is fixed when the kernel is compiled, so it reads no position and no input"
+        raise SpecError(f"`{field}` must be a constant", scope.span(field), remedy)
+    return value.value
+
+
+def _integer(scope: Scope, field: str, least: int, most: int) -> int:
+    value = int(_constant(scope, field, Type.I32))
+    if not least <= value <= most:
+        allowed = f"at least {least}" if most == INT_MAX else f"from {least} to {most}"
+        raise SpecError(f"`{field}` is {value}", scope.span(field), f"it must be {allowed}")
+    return value
+
+
+def _choice(scope: Scope, field: str) -> str:
+    value = scope.value(field)
+    if isinstance(value, str) and value in names.CHOICES[field]:
+        return value
+    remedy = f"choose one of {quoted(names.CHOICES[field])}"
+    if field == "dtype" and value in names.CHOICES["kv_dtype"]:
+        remedy = f"only the cache can be; write `kv_dtype = {value}`"
+    raise SpecError(f"`{field}` cannot be {describe(value)}", scope.span(field), remedy)
+
+
+def _number(scope: Scope, field: str) -> Expr:
+    value = scope.value(field)
+    if not isinstance(value, Expr):
+        raise _wrong_kind(scope, field, "a number", "remove the statement to get the default")
+    if value.type is Type.BOOL:
+        raise _wrong_kind(scope, field, "a number", CHOOSE_A_NUMBER)
+    return scope.builder.widen(value)
+
+
+def _scale(scope: Scope) -> Expr:
+    scale = _number(scope, "scale")
+    if isinstance(scale, Const) and not math.isfinite(scale.exact):
+        raise SpecError(f"`scale` is {scale.exact}", scope.span("scale"), "it must be finite")
+    for node in walk(scale):
+        if isinstance(node, Builtin) or (isinstance(node, Read) and node.indices):
+            message = "`scale` may read only constants and scalar inputs"
+            raise SpecError(message, node.span, "multiply in `score` instead: `score = s * ...`")
+    return scale
+
+
+def _mask(scope: Scope) -> Expr:
+    mask = scope.value("mask")
+    if not isinstance(mask, Expr) or mask.type is not Type.BOOL:
+        remedy = "write `mask = true` to see every key" if mask is None else COMPARE_IT
+        raise _wrong_kind(scope, "mask", "a bool", remedy)
+    _forbid(mask, "mask", "s", "to hide a key by its score, write `score = s if ... else -inf`")
+    return mask
+
+
+def _sink(scope: Scope) -> Expr | None:
+    if scope.value("sink") is None:
+        return None
+    sink = _number(scope, "sink")
+    for builtin in ("k", "s"):
+        _forbid(sink, "sink", builtin, "a sink is one logit for a whole row, and has no key")
+    return sink
+
+
+def _forbid(expr: Expr, field: str, builtin: str, remedy: str) -> None:
+    for node in walk(expr):
+        if isinstance(node, Builtin) and node.name == builtin:
+            raise SpecError(f"`{field}` cannot read `{builtin}`", node.span, remedy)
+
+
+def _keys(scope: Scope) -> Input | None:
+    keys = scope.value("keys")
+    if keys is None:
+        return None
+    remedy = "declare `input picks: i32[tokens, N]`, and write `keys = picks`"
+    if not isinstance(keys, Input):
+        raise _wrong_kind(scope, "keys", "the name of an input", remedy)
+    if keys.type is not Type.I32 or keys.dims[0] != "tokens" or len(keys.dims) not in (2, 3):
+        raise SpecError(f"`{keys.name}` is not an `i32[tokens, N]`", scope.span("keys"), remedy)
+    if len(keys.dims) == 3:
+        raise _unsupported(scope, "keys", "a list of `keys` for each head", remedy)
+    return keys

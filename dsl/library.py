@@ -1,0 +1,184 @@
+"""The defs and blocks that a file can see, and the checks that need no evaluation."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+from attnc.dsl import limits, names, syntax
+from attnc.dsl.errors import SpecError, did_you_mean, quoted
+from attnc.dsl.parser import parse_items
+from attnc.dsl.source import Source, Span, decode, normalise
+from attnc.dsl.syntax_errors import too_large
+
+PRELUDE_NAME = "<prelude>"
+
+
+@cache
+def prelude() -> Mapping[str, syntax.Definition]:
+    text = Path(__file__).with_name("prelude.attn").read_text(encoding="utf-8")
+    items = parse_items(Source(PRELUDE_NAME, text))
+    return {item.name.text: item for item in items if isinstance(item, syntax.Definition)}
+
+
+def read_source(path: Path, asked_at: Span | None = None) -> Source:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.FILE_SIZE + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        remedy = "the path is relative to this file" if asked_at else "check the path"
+        span = asked_at or Span(Source(str(path), ""), 1, 1)
+        raise SpecError(f"cannot read `{path}`: {reason.lower()}", span, remedy) from None
+    if len(data) > limits.FILE_SIZE:
+        raise too_large(str(path))
+    return Source(str(path), normalise(decode(data)))
+
+
+class Library:
+    """A file and all that it uses. They share one set of defs and one of blocks."""
+
+    def __init__(self, source: Source) -> None:
+        self.defs = dict(prelude())
+        self.blocks: dict[str, syntax.Block] = {}
+        self._finished: dict[str, bool] = {}
+        self._load(source)
+        for definition in self.defs.values():
+            self._check_definition(definition)
+        self._check_recursion()
+        for block in self.blocks.values():
+            self._check_statements(block)
+            self.lineage(block)
+
+    def lineage(self, block: syntax.Block) -> list[syntax.Block]:
+        """The block's ancestors, oldest first, and then the block."""
+        chain = [block]
+        while parent := chain[-1].parent:
+            if parent.text not in self.blocks:
+                others = [name for name in self.blocks if name != chain[-1].name.text]
+                remedy = did_you_mean(parent.text, others, "define it, or `use` its file")
+                raise SpecError(f"there is no block named `{parent.text}`", parent.span, remedy)
+            if self.blocks[parent.text] in chain:
+                route = " -> ".join([*(each.name.text for each in chain), parent.text])
+                message = f"`{parent.text}` extends itself: {route}"
+                raise SpecError(message, parent.span, "remove one `extends`")
+            if len(chain) > limits.ANCESTORS:
+                message = f"`{block.name.text}` has more than {limits.ANCESTORS} ancestors"
+                raise SpecError(message, block.name.span, "extend an earlier block")
+            chain.append(self.blocks[parent.text])
+        return chain[::-1]
+
+    def _load(self, source: Source) -> None:
+        self._finished[_identity(source.name)] = False
+        for item in parse_items(source):
+            if isinstance(item, syntax.Use):
+                self._use(item)
+            elif isinstance(item, syntax.Definition):
+                if earlier := self.defs.get(item.name.text):
+                    raise _given_twice(item.name, earlier.name)
+                self.defs[item.name.text] = item
+            elif item.kind.text == "indexer":
+                remedy = "choose the keys outside attnc, and pass them as the input of `keys`"
+                raise SpecError("`indexer` blocks are not supported yet", item.kind.span, remedy)
+            elif other := self.blocks.get(item.name.text):
+                raise _given_twice(item.name, other.name)
+            else:
+                self.blocks[item.name.text] = item
+        self._finished[_identity(source.name)] = True
+
+    def _use(self, use: syntax.Use) -> None:
+        path = Path(use.span.source.name).parent / use.path
+        finished = self._finished.get(_identity(str(path)))
+        if finished is False:
+            remedy = "move what the files share to a file of its own"
+            raise SpecError(f"`{use.path}` uses itself through this line", use.span, remedy)
+        if finished:
+            return
+        if len(self._finished) >= limits.FILES:
+            message = f"this spec uses more than {limits.FILES} files"
+            raise SpecError(message, use.span, "join some of them")
+        self._load(read_source(path, use.span))
+
+    def _check_definition(self, definition: syntax.Definition) -> None:
+        name = definition.name
+        if taken := names.reserved_as(name.text):
+            raise SpecError(f"`{name.text}` is already {taken}", name.span, "choose another name")
+        _check_distinct(definition.parameters)
+        for node in syntax.descendants(definition.body):
+            if isinstance(node, syntax.Inherited):
+                raise SpecError("a `def` has no `super`", node.span, "pass it as an argument")
+        parameters = {parameter.text for parameter in definition.parameters}
+        scopes = (parameters, self.defs, names.BUILTINS, names.FUNCTIONS, names.CONSTANT_FIELDS)
+        for used in syntax.mentions(definition.body):
+            if not any(used.text in scope for scope in (*scopes, names.WORDS, {"inf"})):
+                remedy = names.suggest(
+                    used.text,
+                    [*(each for scope in scopes for each in scope), "true", "false"],
+                    "a `def` sees no `let` or input; pass it as an argument",
+                )
+                raise SpecError(f"unknown name `{used.text}`", used.span, remedy)
+
+    def called_by(self, definition: syntax.Definition) -> list[str]:
+        parameters = {parameter.text for parameter in definition.parameters}
+        used = (name.text for name in syntax.mentions(definition.body))
+        return [name for name in used if name in self.defs and name not in parameters]
+
+    def _check_recursion(self) -> None:
+        graph = {name: self.called_by(definition) for name, definition in self.defs.items()}
+        try:
+            TopologicalSorter(graph).prepare()
+        except CycleError as error:
+            cycle = error.args[1][::-1]
+            message = f"`{cycle[0]}` is defined in terms of itself: {' -> '.join(cycle)}"
+            span = self.defs[cycle[0]].name.span
+            raise SpecError(message, span, "a `def` cannot be recursive") from None
+
+    def _check_statements(self, block: syntax.Block) -> None:
+        for statement in block.statements:
+            name = statement.name
+            if isinstance(statement, syntax.Field):
+                if name.text not in names.FIELDS:
+                    raise SpecError(f"unknown field `{name.text}`", name.span, self._field(name))
+            elif taken := self._taken_as(name.text):
+                remedy = "choose another name"
+                if taken == "a field" and isinstance(statement, syntax.Let):
+                    remedy = "remove `let` to set the field, or choose another name"
+                raise SpecError(f"`{name.text}` is already {taken}", name.span, remedy)
+        _check_distinct(statement.name for statement in block.statements)
+
+    def _field(self, name: syntax.Name) -> str:
+        """The remedy for an unknown field."""
+        if name.text in self.defs:
+            return f"`{name.text}` is a `def`: use it in `mask = ...` or `score = ...`"
+        otherwise = f"write `let {name.text} = ...`, or set one of {quoted(names.FIELDS)}"
+        return names.suggest(name.text, list(names.FIELDS), otherwise)
+
+    def _taken_as(self, name: str) -> str | None:
+        if name in self.defs:
+            return "a `def` of the prelude" if name in prelude() else "a `def`"
+        if name in names.CALL_KEYWORDS:
+            return "a keyword of `load` or of the call"
+        return names.reserved_as(name)
+
+
+def _identity(path: str) -> str:
+    """The same for every route to one file."""
+    try:
+        return str(Path(path).resolve())
+    except (OSError, RuntimeError, ValueError):  # reading it will say what is wrong
+        return path
+
+
+def _check_distinct(given: Iterable[syntax.Name]) -> None:
+    seen: dict[str, syntax.Name] = {}
+    for name in given:
+        if seen.setdefault(name.text, name) is not name:
+            raise _given_twice(name, seen[name.text])
+
+
+def _given_twice(name: syntax.Name, first: syntax.Name) -> SpecError:
+    if first.span.source.name == PRELUDE_NAME:
+        remedy = "the prelude defines it; choose another name"
+    else:
+        remedy = f"the first is at {first.span}; remove or rename one"
+    return SpecError(f"`{name.text}` is given twice", name.span, remedy)

@@ -1,0 +1,72 @@
+"""Prints syntax trees back as spec text."""
+
+from attnc.dsl import syntax
+from attnc.dsl.flatten import Statements
+from attnc.dsl.library import Library, prelude
+
+_LEVELS = ("if", "or", "and", "not", "< <= > >= == !=", "|", "^", "&", "<< >>", "+ -", "* / // %")
+_PRECEDENCE = {word: level for level, words in enumerate(_LEVELS) for word in words.split()}
+_SIGN = len(_LEVELS)
+_POWER = _PRECEDENCE["**"] = _SIGN + 1
+_ATOM = _POWER + 1
+
+
+def listing(name: str, statements: Statements, library: Library) -> str:
+    """The flattened block, after the defs outside the prelude that it needs."""
+    roots = [node for statement in statements.values() for node in syntax.expressions(statement)]
+    pending = [each.text for each in syntax.mentions(*roots) if each.text in library.defs]
+    needed = set(prelude())
+    while pending:
+        if (callee := pending.pop()) not in needed:
+            needed.add(callee)
+            pending += library.called_by(library.defs[callee])
+    needed -= set(prelude())
+    lines = [_definition(library.defs[each]) for each in library.defs if each in needed]
+    lines += [""] if lines else []
+    lines += [f"attention {name} {{", *(f"  {_statement(s)}" for s in statements.values()), "}"]
+    return "\n".join(lines) + "\n"
+
+
+def show(node: syntax.Node, least: int = 0) -> str:
+    """In parentheses if it binds more loosely than `least`."""
+    level = _ATOM
+    match node:
+        case syntax.Literal() | syntax.Name():
+            text = node.text
+        case syntax.Inherited():
+            text = f"super.{node.name.text}"
+        case syntax.Call():
+            text = f"{node.name.text}({', '.join(map(show, node.args))})"
+        case syntax.Index():
+            text = f"{node.name.text}[{', '.join(map(show, node.args))}]"
+        case syntax.Unary(operator=syntax.Name(text="not")):
+            level = _PRECEDENCE["not"]
+            text = f"not {show(node.operand, level)}"
+        case syntax.Unary():
+            level = _SIGN
+            text = node.operator.text + show(node.operand, level)
+        case syntax.Chain():
+            level = _PRECEDENCE[node.operators[0].text]
+            words = [show(node.args[0], level + 1)]
+            for operator, arg in zip(node.operators, node.args[1:], strict=True):
+                words += [operator.text, show(arg, _SIGN if level == _POWER else level + 1)]
+            text = " ".join(words)
+        case syntax.Conditional():
+            level = 0
+            text = f"{show(node.then, 1)} if {show(node.condition, 1)} else {show(node.otherwise)}"
+    return f"({text})" if level < least else text
+
+
+def _definition(definition: syntax.Definition) -> str:
+    parameters = ", ".join(parameter.text for parameter in definition.parameters)
+    head = f"{definition.name.text}({parameters})" if parameters else definition.name.text
+    return f"def {head} = {show(definition.body)}"
+
+
+def _statement(statement: syntax.Statement) -> str:
+    name = statement.name.text
+    if isinstance(statement, syntax.InputDeclaration):
+        dims = f"[{', '.join(map(show, statement.dims))}]" if statement.dims else ""
+        return f"input {name}: {statement.type.text}{dims}"
+    keyword = "let " if isinstance(statement, syntax.Let) else ""
+    return f"{keyword}{name} = {show(statement.value)}"

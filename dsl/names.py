@@ -1,0 +1,94 @@
+"""The names that the language itself gives meaning to."""
+
+from attnc.dsl.errors import did_you_mean
+from attnc.dsl.ir import DType, Op, Type
+
+# Each field, with its default written in the language; None where it is required.
+FIELDS: dict[str, str | None] = {
+    "heads": None,
+    "kv_heads": "heads",
+    "head_dim": None,
+    "value_dim": "head_dim",
+    "latent": "false",
+    "dtype": "bf16",
+    "kv_dtype": "dtype",
+    "layout": "split",
+    "page": "16",
+    "scale": "1 / sqrt(head_dim)",
+    "mask": "causal",
+    "score": "s",
+    "sink": "none",
+    "keys": "none",
+    "key_block": "1",
+    "batch_invariant": "false",
+}
+CONSTANT_FIELDS = tuple(name for name in FIELDS if name not in ("mask", "score", "sink", "keys"))
+
+BUILTINS = {
+    **dict.fromkeys(("q", "k", "h", "g", "r", "t", "q_len", "kv_len"), Type.I32),
+    "s": Type.F32,
+}
+FUNCTIONS = {
+    op.value: op
+    for op in (Op.MIN, Op.MAX, Op.ABS, Op.SQRT, Op.EXP, Op.EXP2, Op.LOG, Op.LOG2, Op.TANH, Op.FLOOR)
+}
+OPEN_DIMS = ("requests", "tokens", "_")
+
+# What a field of these may be set to. Like `inf`, they yield to a spec's own names.
+CHOICES = {
+    "dtype": (DType.BF16.value, DType.F16.value, DType.F32.value),
+    "kv_dtype": (*(dtype.value for dtype in DType), "fp8_ds_mla"),
+    "layout": ("split", "interleaved", "concat"),
+}
+WORDS = frozenset(word for words in CHOICES.values() for word in words)
+
+# Overrides and inputs are passed as keywords beside these.
+CALL_KEYWORDS = frozenset(
+    {"path", "name", "target", "k_cache", "v_cache", "cu_q_lens", "kv_lens", "block_table"}
+    | {"kv_starts", "k_scale", "v_scale", "key_range", "out", "plan", "max_q_len", "splits"}
+    | {"check", "return_lse", "tokens"}
+)
+
+# How Python, PyTorch and JAX spell our constants.
+FOREIGN_CONSTANTS = {
+    "True": "true",
+    "False": "false",
+    "None": "none",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "fp16": "f16",
+    "half": "f16",
+    "float32": "f32",
+    "fp32": "f32",
+    "float": "f32",
+    "float8_e4m3fn": "fp8_e4m3",
+    "fp8": "fp8_e4m3",
+}
+_FOREIGN_NAMES = {
+    **FOREIGN_CONSTANTS,
+    **dict.fromkeys(("int", "int32"), "i32"),
+    **dict.fromkeys(("num_heads", "n_heads", "num_attention_heads", "q_heads"), "heads"),
+    **dict.fromkeys(("num_kv_heads", "num_key_value_heads"), "kv_heads"),
+    **dict.fromkeys(("page_size", "block_size"), "page"),
+    **dict.fromkeys(("sm_scale", "softmax_scale", "scaling"), "scale"),
+    "v_head_dim": "value_dim",
+    "sliding_window": "window",
+    "q_idx": "q",
+    "kv_idx": "k",
+}
+
+
+def suggest(name: str, candidates: list[str], otherwise: str) -> str:
+    """Like `did_you_mean`, but it also knows what other libraries call things."""
+    if _FOREIGN_NAMES.get(name) in candidates:
+        return f"did you mean `{_FOREIGN_NAMES[name]}`?"
+    return did_you_mean(name, candidates, otherwise)
+
+
+def reserved_as(name: str) -> str | None:
+    """What a name already is, if no `def`, `let` or input may take it."""
+    if name in FIELDS:
+        return "a field"
+    if name in BUILTINS or name in FUNCTIONS or name in OPEN_DIMS:
+        return "a built-in"
+    return None

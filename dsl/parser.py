@@ -1,0 +1,161 @@
+"""Text to syntax tree."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
+
+from attnc.dsl import limits, syntax, syntax_errors
+from attnc.dsl.errors import SpecError
+from attnc.dsl.source import Source, Span
+from attnc.dsl.syntax_errors import span_of
+
+_CLOSERS = {"(": ")", "[": "]"}
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def parse_items(source: Source) -> list[syntax.Item]:
+    reader = _Reader(source)
+    return [reader.item(tree) for tree in _parse(source, "file").children]
+
+
+def parse_expression(source: Source) -> syntax.Node:
+    return _Reader(source).expression(_parse(source, "override").children[0])
+
+
+@cache
+def _lark() -> Lark:
+    grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
+    return Lark(
+        grammar, start=["file", "override"], parser="lalr", lexer="basic", propagate_positions=True
+    )
+
+
+def _parse(source: Source, start: str) -> Any:
+    tokens = _tokens(source)
+    parser = _lark().parse_interactive(start=start)
+    for position, token in enumerate(tokens):
+        try:
+            parser.feed_token(token)
+        except UnexpectedToken as error:
+            raise syntax_errors.bad_token(source, tokens, position, set(error.expected)) from None
+    try:
+        return parser.feed_eof(tokens[-1])
+    except UnexpectedToken:
+        raise syntax_errors.unfinished(source, tokens) from None
+
+
+def _tokens(source: Source) -> list[Token]:
+    """With brackets matched, no line end inside them, and an `_END` last."""
+    if len(source.text) > limits.FILE_SIZE:
+        raise syntax_errors.too_large(source.name)
+    tokens: list[Token] = []
+    opened: list[Token] = []
+    try:
+        for count, token in enumerate(_lark().lex(source.text)):
+            _check_size(source, token, count, len(opened))
+            if token in _CLOSERS:
+                opened.append(token)
+            elif opened and token == _CLOSERS[opened[-1]]:
+                opened.pop()
+            elif opened and token in (")", "]", "{", "}"):
+                break
+            if not (opened and token == "\n"):
+                tokens.append(token)
+    except UnexpectedCharacters as error:
+        span = Span(source, error.line, error.column)
+        raise syntax_errors.bad_character(span, error.char) from None
+    if opened:
+        raise syntax_errors.unclosed(source, opened[-1], _CLOSERS[opened[-1]])
+    last_line = source.text.rpartition("\n")[2]
+    end = Token("_END", "\n", len(source.text), source.text.count("\n") + 1, len(last_line) + 1)
+    return [*tokens, end]
+
+
+def _check_size(source: Source, token: Token, count: int, depth: int) -> None:
+    if count >= limits.TOKENS:
+        message = f"this file has more than {limits.TOKENS:,} tokens"
+        raise SpecError(message, span_of(source, token), "pass a long table as an `input`")
+    if depth > limits.DEPTH:
+        raise syntax_errors.too_deep(span_of(source, token))
+    longest = {"NAME": limits.NAME_LENGTH, "NUMBER": limits.NUMBER_LENGTH}.get(token.type)
+    if longest is not None and len(token) > longest:
+        message = f"this {token.type.lower()} is longer than {longest} characters"
+        raise SpecError(message, span_of(source, token), "shorten it")
+
+
+class _Reader:
+    """Turns lark's untyped trees into the syntax tree."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def item(self, tree: Tree[Any]) -> syntax.Item:
+        parts: list[Any] = tree.children
+        if tree.data == "use":
+            return syntax.Use(span_of(self._source, parts[0]), parts[0][1:-1])
+        if tree.data == "definition":
+            name, parameters, body = parts
+            names = tuple(map(self._name, parameters.children))
+            return syntax.Definition(self._name(name), names, self.expression(body))
+        kind, name, parent, *statements = parts
+        return syntax.Block(
+            self._name(kind),
+            self._name(name),
+            self._name(parent) if parent else None,
+            tuple(map(self._statement, statements)),
+        )
+
+    def _statement(self, tree: Tree[Any]) -> syntax.Statement:
+        parts: list[Any] = tree.children
+        name = self._name(parts[0])
+        if tree.data == "input":
+            dims = tuple(map(self.expression, parts[2:]))
+            return syntax.InputDeclaration(name, self._name(parts[1]), dims)
+        kind = syntax.Let if tree.data == "let" else syntax.Field
+        return kind(name, self.expression(parts[1]))
+
+    def expression(self, tree: Tree[Any], depth: int = 1) -> syntax.Node:
+        meta = tree.meta
+        span = Span(self._source, meta.line, meta.column, meta.end_pos - meta.start_pos)
+        if depth > limits.DEPTH:
+            raise syntax_errors.too_deep(span)
+        names = [self._name(part) for part in tree.children if isinstance(part, Token)]
+        args = [self.expression(p, depth + 1) for p in tree.children if isinstance(p, Tree)]
+        match tree.data:
+            case "name":
+                return names[0]
+            case "literal":
+                return syntax.Literal(names[0].span, _literal(names[0]), names[0].text)
+            case "inherited":
+                return syntax.Inherited(span, names[0])
+            case "call":
+                return syntax.Call(span, names[0], tuple(args))
+            case "index":
+                return syntax.Index(span, names[0], tuple(args))
+            case "unary":
+                return syntax.Unary(span, names[0], args[0])
+            case "conditional":
+                return syntax.Conditional(span, args[1], args[0], args[2])
+        return syntax.Chain(span, tuple(args), tuple(names))
+
+    def _name(self, token: Token) -> syntax.Name:
+        return syntax.Name(span_of(self._source, token), str(token))
+
+
+def _literal(word: syntax.Name) -> bool | int | float | None:
+    if word.text in _WORDS:
+        return _WORDS[word.text]
+    try:
+        return int(word.text, 0)
+    except ValueError:
+        pass
+    try:
+        # `float` would also take `010`, which is not an int in Python and is 8 in C.
+        if not word.text.replace("_", "").isdigit():
+            return float(word.text)
+    except ValueError:
+        pass
+    remedy = "write numbers as Python does: `4096`, `0xff`, `0.5`, `1e-6`"
+    raise SpecError(f"`{word.text}` is not a number", word.span, remedy)

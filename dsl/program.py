@@ -1,0 +1,69 @@
+"""A parsed spec file, and the variants that it defines."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+from attnc.dsl import syntax
+from attnc.dsl.errors import SpecError, did_you_mean, quoted
+from attnc.dsl.fields import build_variant
+from attnc.dsl.flatten import flatten
+from attnc.dsl.ir import Variant
+from attnc.dsl.library import Library, read_source
+from attnc.dsl.listing import listing
+from attnc.dsl.overrides import overridable, override_layer
+from attnc.dsl.scope import Scope
+from attnc.dsl.source import Source, Span, normalise
+
+
+class Program:
+    """Grammar and declarations are checked here; types and values, when a variant is made."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._library = Library(source)
+        blocks = self._library.blocks
+        # The file's own blocks, in order.
+        self.names = tuple(name for name in blocks if blocks[name].name.span.source is source)
+
+    def variant(
+        self, name: str | None = None, overrides: Mapping[str, object] = MappingProxyType({})
+    ) -> Variant:
+        """Inherit, override, then evaluate. The name is optional if the file has one block."""
+        block = self._block(name)
+        lineage = self._library.lineage(block)
+        layers = [*(each.statements for each in lineage), override_layer(lineage, overrides)]
+        statements = flatten(layers, self._library.defs)
+        scope = Scope(block.name, statements, self._library.defs)
+        text = listing(block.name.text, statements, self._library)
+        return build_variant(block.name.text, statements, scope, text)
+
+    def overridable(self, name: str | None = None) -> set[str]:
+        """The constant fields, the block's lets, `sink` and `keys`."""
+        return set(overridable(self._library.lineage(self._block(name))))
+
+    def _block(self, name: str | None) -> syntax.Block:
+        blocks = self._library.blocks
+        if name is not None and name in blocks:
+            return blocks[name]
+        if not self.names:
+            remedy = "add one: `attention name { heads = 8; head_dim = 64 }`"
+            raise SpecError("this spec has no `attention` block", Span(self.source, 1, 1), remedy)
+        first = blocks[self.names[0]]
+        if name is None and len(self.names) == 1:
+            return first
+        remedy = f"name one of {quoted(self.names)}"
+        if name is None:
+            raise SpecError(f"this spec has {len(self.names)} blocks", first.name.span, remedy)
+        remedy = did_you_mean(name, self.names, remedy)
+        raise SpecError(f"there is no block named `{name}`", first.name.span, remedy)
+
+
+def parse(text: str, name: str = "<spec>") -> Program:
+    """`name` labels errors, and `use` is relative to its folder: by default, the current one."""
+    return Program(Source(name, normalise(text)))
+
+
+def parse_file(path: str | os.PathLike[str]) -> Program:
+    return Program(read_source(Path(path)))

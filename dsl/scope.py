@@ -1,0 +1,278 @@
+"""Resolves the names of one flattened block, and expands its expressions to IR."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from attnc.dsl import limits, names, syntax
+from attnc.dsl.builder import A_TYPE, COMPARE_IT, Builder, check_divisors
+from attnc.dsl.errors import SpecError, quoted
+from attnc.dsl.flatten import Statements, default
+from attnc.dsl.ir import Builtin, Const, Dim, Expr, Input, Op, Type
+from attnc.dsl.library import PRELUDE_NAME
+from attnc.dsl.source import Span
+from attnc.dsl.syntax_errors import too_deep
+
+# Beside an expression, a name may stand for a whole tensor, a word such as `bf16`, or `none`.
+Value = Expr | Input | str | None
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """Where an expression is expanded: in the block, or in a `def` given these arguments."""
+
+    in_def: bool = False
+    arguments: Mapping[str, Value] = field(default_factory=dict)
+    # Inside the prelude, errors and IR nodes point at the user's call.
+    call: Span | None = None
+
+    def at(self, node: syntax.Node) -> Span:
+        return self.call or node.span
+
+
+def describe(value: Value) -> str:
+    if isinstance(value, Expr):
+        return A_TYPE[value.type]
+    if isinstance(value, Input):
+        return f"the tensor `{value.name}`"
+    return f"`{value or 'none'}`"
+
+
+class Scope:
+    """Evaluates each statement once, when it is first needed."""
+
+    def __init__(
+        self, block: syntax.Name, statements: Statements, defs: Mapping[str, syntax.Definition]
+    ) -> None:
+        self.builder = Builder()
+        self._block = block
+        self._statements = statements
+        self._defs = defs
+        self._values: dict[str, Value] = {}
+        self._active: list[str] = []
+        self._depth = 0
+
+    def span(self, name: str) -> Span:
+        """Where a field gets its value; the block's name for a default."""
+        statement = self._statements.get(name)
+        return statement.value.span if isinstance(statement, syntax.Field) else self._block.span
+
+    def value(self, name: str, asked_at: Span | None = None) -> Value:
+        """Of a field, a `let` or an input."""
+        if name in self._values:
+            return self._values[name]
+        if name in self._active:
+            route = " -> ".join([*self._active[self._active.index(name) :], name])
+            remedy = f"break the cycle; in a block that extends another, write `super.{name}`"
+            span = self.span(name) if name in names.FIELDS else asked_at
+            raise SpecError(f"`{name}` is defined in terms of itself: {route}", span, remedy)
+        self._active.append(name)
+        statement = self._statements.get(name)
+        result: Value
+        if isinstance(statement, syntax.InputDeclaration):
+            dims = [self._dim(dim) for dim in statement.dims]
+            result = Input(name, _input_type(statement.type), tuple(dims), statement.name.span)
+        elif (node := statement.value if statement else default(name)) is None:
+            message = f"`{self._block.text}` does not set `{name}`"
+            raise SpecError(message, self._block.span, f"add `{name} = ...` to the block")
+        elif isinstance(node, syntax.Name) and node.text in names.CHOICES.get(name, ()):
+            result = node.text  # `layout = split` beside a `let split`
+        else:
+            result = self._expand(node, _Frame(call=None if statement else self._block.span))
+        self._active.pop()
+        self._values[name] = result
+        return result
+
+    def _dim(self, node: syntax.Node) -> Dim:
+        match node:
+            case syntax.Name(text="requests"):
+                return "requests"
+            case syntax.Name(text="tokens"):
+                return "tokens"
+            case syntax.Name(text="_"):
+                return "_"
+        size = self._expand(node, _Frame())
+        if isinstance(size, Expr):
+            check_divisors(size)
+        if not (isinstance(size, Const) and size.type is Type.I32 and size.value >= 1):
+            remedy = "write `_` for a size that changes from call to call"
+            message = "a dimension is a positive int constant, `requests`, `tokens` or `_`"
+            raise SpecError(message, node.span, remedy)
+        return int(size.value)
+
+    def _expand(self, node: syntax.Node, frame: _Frame) -> Value:
+        span = frame.at(node)
+        self.builder.spend(1, span)
+        self._depth += 1
+        if self._depth > limits.DEPTH:
+            raise too_deep(span)
+        result: Value
+        match node:
+            case syntax.Literal(value=literal):
+                result = None if literal is None else self.builder.literal(literal, span)
+            case syntax.Name():
+                result = self._name(node, frame)
+            case syntax.Call():
+                result = self._call(node.name, node.args, frame, span)
+            case syntax.Index():
+                result = self._index(node, frame)
+            case syntax.Unary():
+                result = self._unary(node, frame)
+            case syntax.Chain():
+                ops = [(Op(operator.text), frame.at(operator)) for operator in node.operators]
+                word = ops[0][0].value if ops[0][0] in (Op.AND, Op.OR) else None
+                args = [self._operand(arg, frame, condition_of=word) for arg in node.args]
+                result = self.builder.chain(ops, args, span)
+            case syntax.Conditional():
+                result = self._conditional(node, frame)
+            case _:
+                raise AssertionError(f"flattening leaves no {node}")
+        self._depth -= 1
+        return result
+
+    def _operand(self, node: syntax.Node, frame: _Frame, condition_of: str | None = None) -> Expr:
+        expr = _scalar(self._expand(node, frame), frame.at(node))
+        if condition_of and expr.type is not Type.BOOL:
+            message = f"`{condition_of}` takes a bool, not {A_TYPE[expr.type]}"
+            raise SpecError(message, frame.at(node), COMPARE_IT)
+        return expr
+
+    def _unary(self, node: syntax.Unary, frame: _Frame) -> Expr:
+        span = frame.at(node)
+        match node.operator.text, node.operand:
+            case "-", syntax.Literal(value=int(value)) if value > 1:
+                return self.builder.literal(-value, span)  # the least i32 has no positive twin
+            case "not", _:
+                return self.builder.operate(
+                    Op.NOT, [self._operand(node.operand, frame, "not")], span
+                )
+            case "-", _:
+                return self.builder.operate(Op.NEG, [self._operand(node.operand, frame)], span)
+        operand = self._operand(node.operand, frame)
+        if operand.type is Type.BOOL:
+            raise SpecError("`+` takes a number, not a bool", span, "remove the `+`")
+        return operand
+
+    def _conditional(self, node: syntax.Conditional, frame: _Frame) -> Value:
+        condition = self._operand(node.condition, frame, "if")
+        then, otherwise = self._expand(node.then, frame), self._expand(node.otherwise, frame)
+        both_scalars = isinstance(then, Expr) and isinstance(otherwise, Expr)
+        if isinstance(condition, Const) and not both_scalars:
+            return then if condition.value else otherwise
+        branches = _scalar(then, frame.at(node.then)), _scalar(otherwise, frame.at(node.otherwise))
+        return self.builder.select(condition, *branches, frame.at(node))
+
+    def _name(self, node: syntax.Name, frame: _Frame) -> Value:
+        name, span = node.text, frame.at(node)
+        if name in frame.arguments:
+            return frame.arguments[name]
+        if name in names.BUILTINS:
+            return Builtin(names.BUILTINS[name], span, name)
+        if name in self._defs or name in names.FUNCTIONS:
+            return self._call(node, (), frame, span)
+        if name in names.FIELDS:
+            value = self.value(name, span) if name in names.CONSTANT_FIELDS else None
+            return self._readable(name, value, span)
+        if name in self._statements and not frame.in_def:
+            value = self.value(name, span)
+            if isinstance(value, Input) and not value.dims:
+                return self.builder.read(value, (), span)
+            return value
+        if name in names.WORDS:
+            return name
+        if name == "inf":
+            return self.builder.literal(math.inf, span)
+        raise self._unknown(node, frame)
+
+    def _readable(self, name: str, value: Value, span: Span) -> Value:
+        """A field's value as an expression sees it."""
+        if isinstance(value, Const):
+            return self.builder.widen(value) if name == "scale" else value
+        if isinstance(value, str):
+            return value
+        if isinstance(value, Expr):
+            check_divisors(value)
+        remedy = f"name its value with `let`; for the parent's, write `super.{name}`"
+        raise SpecError(f"`{name}` cannot be read: it is not a constant", span, remedy)
+
+    def _unknown(self, node: syntax.Name, frame: _Frame) -> SpecError:
+        name, span = node.text, frame.at(node)
+        if name in names.OPEN_DIMS:
+            remedy = "it may stand alone as a dimension of an input; see also `q_len` and `kv_len`"
+            return SpecError(f"`{name}` has no value", span, remedy)
+        known = [*self._statements, *self._defs, *names.BUILTINS, *names.FUNCTIONS]
+        known += [*names.CONSTANT_FIELDS, *sorted(names.WORDS), *names.OPEN_DIMS]
+        known += ["true", "false", "none", "inf"]
+        otherwise = f"declare it with `let {name} = ...` or `input {name}: ...`"
+        if choices := names.CHOICES.get(self._active[-1]):
+            known, otherwise = list(choices), f"choose one of {quoted(choices)}"
+        elif span.source.text.split("\n")[span.line - 1][: span.column - 1].endswith("// "):
+            otherwise += "; a comment starts with `#`"
+        return SpecError(f"unknown name `{name}`", span, names.suggest(name, known, otherwise))
+
+    def _call(
+        self, callee: syntax.Name, args: tuple[syntax.Node, ...], frame: _Frame, span: Span
+    ) -> Value:
+        name = callee.text
+        if name in frame.arguments or not (name in self._defs or name in names.FUNCTIONS):
+            value = self._name(callee, frame)
+            remedy = f"write `{name}[...]`" if isinstance(value, Input) else "is a `*` missing?"
+            raise SpecError(f"`{name}` is not a function", frame.at(callee), remedy)
+        if definition := self._defs.get(name):
+            parameters = [parameter.text for parameter in definition.parameters]
+            _check_arity(name, parameters, len(args), span)
+            values = [self._expand(arg, frame) for arg in args]
+            call = span if definition.name.span.source.name == PRELUDE_NAME else None
+            inner = _Frame(True, dict(zip(parameters, values, strict=True)), call)
+            return self._expand(definition.body, inner)
+        op = names.FUNCTIONS[name]
+        operands = [self._operand(arg, frame) for arg in args]
+        if op not in (Op.MIN, Op.MAX):
+            _check_arity(name, ["x"], len(args), span)
+            return self.builder.operate(op, operands, span)
+        if len(args) < 2:
+            message = f"`{name}` takes 2 or more arguments, not {len(args)}"
+            raise SpecError(message, span, f"write `{name}(a, b)`")
+        return self.builder.extremum(op, operands, span)
+
+    def _index(self, node: syntax.Index, frame: _Frame) -> Expr:
+        name, span = node.name.text, frame.at(node)
+        tensor = self._name(node.name, frame)
+        if not isinstance(tensor, Input):
+            remedy = "only an input with dimensions can be, such as `input x: f32[heads]`"
+            raise SpecError(f"`{name}` cannot be indexed", span, remedy)
+        if len(node.args) != len(tensor.dims):
+            message = f"`{name}` takes {_count(len(tensor.dims), 'index', 'indices')}"
+            remedy = f"it is declared as `{tensor.type}[{', '.join(map(str, tensor.dims))}]`"
+            raise SpecError(f"{message}, not {len(node.args)}", span, remedy)
+        return self.builder.read(tensor, [self._operand(arg, frame) for arg in node.args], span)
+
+
+def _scalar(value: Value, span: Span) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    remedy = "it can only be the whole value of a field"
+    if isinstance(value, Input):
+        remedy = f"read one element: `{value.name}[...]`"
+    raise SpecError(f"expected a number or a bool, found {describe(value)}", span, remedy)
+
+
+def _input_type(word: syntax.Name) -> Type:
+    types = [each.value for each in Type]
+    if word.text in types:
+        return Type(word.text)
+    remedy = names.suggest(word.text, types, f"choose one of {quoted(types)}")
+    if word.text in ("bf16", "f16"):
+        remedy = "write `f32`, which also accepts a 16-bit tensor"
+    raise SpecError(f"`{word.text}` is not a type of input", word.span, remedy)
+
+
+def _check_arity(name: str, parameters: list[str], given: int, span: Span) -> None:
+    if given != len(parameters):
+        message = f"`{name}` takes {_count(len(parameters), 'argument', 'arguments')}, not {given}"
+        usage = f"{name}({', '.join(parameters)})" if parameters else name
+        raise SpecError(message, span, f"write `{usage}`")
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number} {one if number == 1 else many}"

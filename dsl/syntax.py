@@ -1,0 +1,141 @@
+"""The syntax tree: a spec as it was written, with no name resolved."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from attnc.dsl.source import Span
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Node):
+    value: bool | int | float | None
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Name(Node):
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Inherited(Node):
+    """`super.name`"""
+
+    name: Name
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Node):
+    name: Name
+    args: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Node):
+    name: Name
+    args: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Unary(Node):
+    operator: Name
+    operand: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Chain(Node):
+    """Operands with operators of one precedence between them, such as `a - b + c`."""
+
+    args: tuple[Node, ...]
+    operators: tuple[Name, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Conditional(Node):
+    condition: Node
+    then: Node
+    otherwise: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    name: Name
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Let:
+    name: Name
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class InputDeclaration:
+    name: Name
+    type: Name
+    dims: tuple[Node, ...]
+
+
+Statement = Field | Let | InputDeclaration
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    name: Name
+    parameters: tuple[Name, ...]
+    body: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    kind: Name
+    name: Name
+    parent: Name | None
+    statements: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    span: Span
+    path: str
+
+
+Item = Use | Definition | Block
+
+
+def children(node: Node) -> tuple[Node, ...]:
+    match node:
+        case Call() | Index() | Chain():
+            return node.args
+        case Unary():
+            return (node.operand,)
+        case Conditional():
+            return (node.then, node.condition, node.otherwise)
+    return ()
+
+
+def descendants(*roots: Node) -> Iterator[Node]:
+    """`roots` and every node beneath them, in reading order."""
+    stack = list(reversed(roots))
+    while stack:
+        node = stack.pop()
+        yield node
+        stack.extend(reversed(children(node)))
+
+
+def mentions(*roots: Node) -> Iterator[Name]:
+    """Each name that is read, called or indexed."""
+    for node in descendants(*roots):
+        if isinstance(node, Name):
+            yield node
+        elif isinstance(node, Call | Index):
+            yield node.name
+
+
+def expressions(statement: Statement) -> tuple[Node, ...]:
+    return statement.dims if isinstance(statement, InputDeclaration) else (statement.value,)
