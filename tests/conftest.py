@@ -1,0 +1,56 @@
+"""Where tests run: on every target that this machine has, and on the GPU if there is one."""
+
+import os
+
+import pytest
+
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+
+if WORKERS > 1:
+    # The workers already fill the cores. This must be set before torch is imported.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_generate_tests(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "target" not in metafunc.fixturenames or any("target" in mark.args[0] for mark in marks):
+        return
+    from attnc import targets
+
+    names = targets.names()
+    if metafunc.definition.get_closest_marker("kernels_only"):
+        names = [name for name in names if name != "reference"]
+    metafunc.parametrize("target", names, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("timing") and WORKERS > 1:
+        pytest.skip("measures time, so run it alone: pytest -m timing")
+
+
+@pytest.fixture
+def target(request):
+    """The name of each target in turn."""
+    from attnc import targets
+    from attnc.dsl.errors import TargetError
+
+    try:
+        targets.get(request.param).toolchain()
+    except TargetError as missing:
+        pytest.skip(str(missing))
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def device():
+    import torch
+
+    return torch.device("cuda", 0) if has_gpu() else torch.device("cpu")

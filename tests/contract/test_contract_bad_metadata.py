@@ -1,0 +1,130 @@
+"""Wrong lengths, tables and offsets never read or write outside a tensor."""
+
+import pytest
+
+import attnc
+from support.calls import assert_same_bits, guarded
+
+INT_MAX, INT_MIN = 2**31 - 1, -(2**31)
+Q_LENS, KV_LENS = [1, 3, 2], [40, 30, 50]
+CACHE_PAGES = 3 + 2 + 4 + 2
+ROWS_OF = {0: [0], 1: [1, 2, 3], 2: [4, 5]}
+
+# The argument, the index, the wrong value, and the one request that it may spoil (None: any).
+PAGED_FAULTS = {
+    "page just past the cache": ("table", (1, 1), CACHE_PAGES, 1),
+    "page far past the cache": ("table", (1, 0), INT_MAX, 1),
+    "page of -1": ("table", (1, 1), -1, 1),
+    "page far before the cache": ("table", (0, 2), INT_MIN, 0),
+    "length past its row of the table": ("kv_lens", 1, 100, 1),
+    "length past the whole table": ("kv_lens", 2, 700, 2),
+    "negative length": ("kv_lens", 1, -5, 1),
+    "most negative length": ("kv_lens", 1, INT_MIN, 1),
+    "rows just past q": ("cu_q_lens", 3, 7, None),
+    "rows far past q": ("cu_q_lens", 3, 5000, None),
+    "rows before q": ("cu_q_lens", 0, -4, None),
+    "offsets that go back": ("cu_q_lens", 2, 0, None),
+    "largest offset": ("cu_q_lens", 1, INT_MAX, None),
+    "most negative offset": ("cu_q_lens", 2, INT_MIN, None),
+}
+UNPAGED_FAULTS = {
+    "start near the end": ("kv_starts", 1, 120, 1),
+    "largest start": ("kv_starts", 1, INT_MAX, 1),
+    "negative start": ("kv_starts", 1, -4, 1),
+    "length past the end": ("kv_lens", 2, 60, 2),
+}
+
+
+def run_among(call, fill, **keywords):
+    """Run with every tensor inside a larger buffer of `fill`, and check that none was written."""
+    names = [name for name in ("q", "k", "v", "cu_q_lens", "kv_lens", "table") if has(call, name)]
+    arguments = {name: guarded(getattr(call, name), fill) for name in names}
+    extras = {name: guarded(value, fill) for name, value in call.keywords.items()}
+    extras["out"] = guarded(call.new_out(), fill)
+    inside = call.but(
+        **{name: inner for name, (inner, _) in arguments.items()},
+        keywords={name: inner for name, (inner, _) in extras.items()},
+    )
+    result = inside.run(**keywords)
+    for _, assert_intact in (*arguments.values(), *extras.values()):
+        assert_intact()
+    for name in names:
+        assert_same_bits(getattr(inside, name), getattr(call, name))
+    return result
+
+
+def has(call, name):
+    return getattr(call, name) is not None
+
+
+def finite(call):
+    """A stray NaN would hide a later read from outside."""
+    return call.but(k=call.k.nan_to_num(0.5), v=call.v.nan_to_num(0.5))
+
+
+def assert_contained(call, fault, **keywords):
+    name, index, value, spoiled = fault
+    healthy = call.check(**keywords)
+    (call.keywords[name] if name in call.keywords else getattr(call, name))[index] = value
+    out, lse = run_among(call, 1, **keywords)
+    if spoiled is not None:
+        # Anything read from outside a tensor would differ between the two runs.
+        assert_same_bits(run_among(call, 2, **keywords), (out, lse))
+        rows = [row for r, rows in ROWS_OF.items() if r != spoiled for row in rows]
+        assert_same_bits((out[rows], lse[:, rows]), (healthy[0][rows], healthy[1][:, rows]))
+
+    untouched = call.new_out()
+    with pytest.raises(attnc.InputError, match=name.replace("table", "block_table")):
+        call.run(check=True, out=untouched, **keywords)
+    assert untouched.isnan().all()
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize("fault", PAGED_FAULTS)
+def test_wrong_paged_metadata(kit, fault, splits):
+    call = finite(kit.call(kit.op(), Q_LENS, KV_LENS))
+    assert len(call.k) == CACHE_PAGES
+    assert_contained(call, PAGED_FAULTS[fault], splits=splits)
+
+
+@pytest.mark.parametrize("fault", UNPAGED_FAULTS)
+def test_wrong_unpaged_metadata(kit, fault):
+    call = finite(kit.call(kit.op(), Q_LENS, KV_LENS, paged=False))
+    assert_contained(call, UNPAGED_FAULTS[fault], splits=1)
+
+
+@pytest.mark.parametrize("fault", ["page just past the cache", "length past the whole table"])
+def test_wrong_metadata_under_listed_keys(kit, fault):
+    op = kit.op("input picks: i32[tokens, 4]", keys="picks")
+    call = finite(kit.call(op, Q_LENS, KV_LENS, picks=kit.ints([[0, 20, 85, 690]] * 6)))
+    assert_contained(call, PAGED_FAULTS[fault], splits=1)
+
+
+@pytest.mark.kernels_only
+def test_the_largest_length(kit):
+    call = finite(kit.call(kit.op(mask="window(20)"), Q_LENS, KV_LENS))
+    assert_contained(call, ("kv_lens", 1, INT_MAX, 1), splits=1)
+
+
+def test_a_bound_on_the_query_length_that_is_too_small(kit):
+    call = finite(kit.call(kit.op(), [1, 150, 2], [40, 150, 50]))
+    run_among(call, 1, max_q_len=1)
+    with pytest.raises(attnc.InputError, match="max_q_len"):
+        call.run(max_q_len=1, check=True)
+
+
+@pytest.mark.parametrize("fault", ["length past the whole table", "rows far past q"])
+def test_a_plan_made_from_other_lengths(kit, fault):
+    call = finite(kit.call(kit.op(), Q_LENS, KV_LENS))
+    name, index, value, _ = PAGED_FAULTS[fault]
+    other = call.but(**{name: getattr(call, name).clone()})
+    getattr(other, name)[index] = value
+    run_among(other, 1, plan=call.plan())
+    run_among(call, 1, plan=other.plan())
+    with pytest.raises(attnc.InputError, match="plan"):
+        call.run(plan=other.plan(), check=True)
+
+
+def test_right_metadata_passes_the_check(kit):
+    call = kit.call(kit.op(), [1, 0, 4], [40, 30, 2], padding=2)
+    assert_same_bits(call.run(check=True), call.check())

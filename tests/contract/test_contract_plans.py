@@ -1,0 +1,148 @@
+"""Plans, split counts, determinism and scratch memory."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from support.calls import SINK, assert_rows, assert_same_bits, misaligned
+
+Q_LENS, KV_LENS = [1, 20, 0, 3], [700, 20, 5, 130]
+
+
+@pytest.fixture
+def op(kit):
+    return kit.op(heads=4, kv_heads=2)
+
+
+@pytest.mark.parametrize("splits", [None, 5])
+def test_the_same_arguments_give_the_same_bits(kit, op, splits):
+    call = kit.call(op, Q_LENS, KV_LENS, splits=splits)
+    first = call.check()
+    kit.call(op, [2], [300], seed=1).run(splits=splits)
+    assert_same_bits(call.run(), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels_only
+def test_splits_merge_in_order_when_the_device_is_full(kit, op):
+    call = kit.call(op, [1] * 40 + [200], [20000, *range(50, 2000, 50), 3000])
+    first, plan = call.check(), call.plan()
+    for _ in range(25):
+        assert_same_bits(call.run(), first)
+        assert_same_bits(call.run(plan=plan), first)
+
+
+@pytest.mark.parametrize("splits", [1, 2, 3, 40])
+def test_any_split_count_is_right(kit, op, splits):
+    kit.call(op, [1, 3], [400, 70]).check(splits=splits)
+
+
+@pytest.mark.parametrize("options", [{}, {"splits": 3}, {"max_q_len": 20}], ids=str)
+def test_one_plan_serves_every_layer(kit, op, options):
+    layers = [kit.call(op, Q_LENS, KV_LENS, padding=1, seed=layer) for layer in range(2)]
+    plan = layers[0].plan(**options)
+    for layer in layers:
+        assert_same_bits(layer.run(plan=plan), layer.check(**options))
+
+
+def test_a_plan_needs_no_input_that_the_mask_ignores(kit):
+    call = kit.call(kit.op(SINK), [1, 3], [300, 20])
+    plan = call.plan()
+    for sink in (0, 6):
+        call.check(plan=plan, sinks=kit.floats([sink]))
+
+
+@pytest.mark.parametrize("splits", [None, 3])
+def test_a_plan_is_refreshed_in_place(kit, op, splits):
+    plan = None
+    for q_lens, kv_lens in [
+        ([1, 1, 4], [400, 300, 9]),
+        ([0, 1, 0], [0, 3, 0]),
+        ([6, 0, 0], [70] * 3),
+    ]:
+        call = kit.call(op, q_lens, kv_lens, padding=6 - sum(q_lens))
+        refreshed = call.plan(splits=splits, out=plan)
+        assert plan is None or refreshed is plan
+        plan = refreshed
+        assert_same_bits(call.run(plan=plan), call.check(splits=splits))
+
+
+def test_a_plan_follows_the_inputs_and_the_range_that_bound_the_mask(kit):
+    op = kit.op("input span: i32; input kept: i32[requests]", mask="window(span) or first(kept[r])")
+    call, plan = kit.call(op, [1, 5], [300, 200]), None
+    for span, kept, key_range in [(4, [0, 2], [[0, 300]] * 2), (150, [70, 1], [[9, 280], [0, 7]])]:
+        bounds = {"span": kit.ints(span), "kept": kit.ints(kept), "key_range": kit.ints(key_range)}
+        plan = call.plan(out=plan, **bounds)
+        call.check(plan=plan, **bounds)
+
+
+def test_two_plans_do_not_share_scratch(kit, op):
+    calls = [kit.call(op, [1, 2], kv_lens) for kv_lens in ([400, 9], [20, 300])]
+    plans = [call.plan(splits=3) for call in calls]
+    for call, plan in zip(calls, plans, strict=True):
+        call.check(plan=plan)
+
+
+class Allocations(TorchDispatchMode):
+    """Adds up the bytes of the tensors that torch makes."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords or {}))
+        is_new = not (function.is_view or function._schema.is_mutable)
+        if is_new and isinstance(result, torch.Tensor):
+            self.bytes += result.nbytes
+        return result
+
+
+def scratch_of(call, **keywords):
+    out = call.new_out()
+    call.op(*call.arguments, out=out, **keywords)
+    with Allocations() as allocations:
+        call.op(*call.arguments, out=out, **keywords)
+    return allocations.bytes
+
+
+def on_one_page(kit, op, q_len, kv_len):
+    """A context of any length, at the cost of one page whose values are all 1."""
+    call = kit.call(op, [q_len], [16], values=lambda r, k, g: 1)
+    return call.but(kv_lens=kit.ints([kv_len]), table=call.table[:, :1].repeat(1, kv_len // 16))
+
+
+@pytest.mark.kernels_only
+def test_scratch_does_not_grow_with_the_context(kit):
+    op = kit.op(mask="window(20)")
+    short, long = (on_one_page(kit, op, 70, kv_len) for kv_len in (1 << 10, 1 << 22))
+    assert scratch_of(long) == scratch_of(short)
+    assert_rows(long.run(), [1] * 70)
+
+
+@pytest.mark.kernels_only
+def test_a_plan_for_a_long_prompt_is_smaller_than_its_output(kit, op):
+    def plan_bytes(tokens):
+        lengths = kit.ints([0, tokens]), kit.ints([1 << 22])
+        with Allocations() as allocations:
+            op.plan(*lengths, tokens=tokens)
+        return allocations.bytes
+
+    extra_tokens, output_row = 1 << 13, 4 * 64 * 2
+    assert plan_bytes(2 * extra_tokens) - plan_bytes(extra_tokens) < extra_tokens * output_row
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels_only
+def test_a_long_prefill_needs_little_more_scratch_than_a_short_one(kit, op):
+    """A bit for each pair of a token and a key would come to 512 MiB."""
+    short, long = on_one_page(kit, op, 1 << 10, 1 << 10), on_one_page(kit, op, 1 << 15, 1 << 17)
+    assert scratch_of(long) <= scratch_of(short) + (64 << 20)
+
+
+@pytest.mark.kernels_only
+def test_an_awkward_cache_is_not_copied(kit, op):
+    call = kit.call(op, [1], [20])
+    small, large = (
+        call.but(k=misaligned(call.k.repeat(n, 1, 1, 1)), v=misaligned(call.v.repeat(n, 1, 1, 1)))
+        for n in (1, 100)
+    )
+    assert scratch_of(large) == scratch_of(small)
