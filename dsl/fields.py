@@ -14,9 +14,6 @@ MAX_WIDTH = 576
 
 
 def build_variant(name: str, statements: Statements, scope: Scope, listing: str) -> Variant:
-    values = {each: scope.value(each) for each in statements}
-    check_divisors(*(value for value in values.values() if isinstance(value, Expr)))
-
     heads = _integer(scope, "heads", 1, INT_MAX)
     kv_heads = _integer(scope, "kv_heads", 1, INT_MAX)
     if heads % kv_heads:
@@ -32,6 +29,10 @@ def build_variant(name: str, statements: Statements, scope: Scope, listing: str)
         raise SpecError(message, scope.span("value_dim"), remedy)
     dtype = DType(_choice(scope, "dtype"))
     _refuse_unsupported(scope)
+
+    # Every statement is checked, whether or not a field reads it.
+    values = {each: scope.value(each) for each in statements}
+    check_divisors(*(value for value in values.values() if isinstance(value, Expr)))
 
     return Variant(
         name=name,
@@ -84,6 +85,7 @@ def _constant(scope: Scope, field: str, kind: Type) -> bool | int | float:
         whole = "write a whole number; `//` divides ints, and `/` gives a float"
         remedy = "write `true` or `false`" if kind is Type.BOOL else whole
         raise _wrong_kind(scope, field, A_TYPE[kind], remedy)
+    check_divisors(value)
     if not isinstance(value, Const):
         remedy = "it is fixed when the kernel is compiled, so it reads no position and no input"
         raise SpecError(f"`{field}` must be a constant", scope.span(field), remedy)

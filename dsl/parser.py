@@ -39,9 +39,12 @@ def _parse(source: Source, start: str) -> Any:
         try:
             parser.feed_token(token)
         except UnexpectedToken as error:
+            if start == "override" and position and tokens[position - 1].type == "_END":
+                remedy = "an override is one expression"
+                raise SpecError(f"unexpected `{token}`", span_of(source, token), remedy) from None
             raise syntax_errors.bad_token(source, tokens, position, set(error.expected)) from None
     try:
-        return parser.feed_eof(tokens[-1])
+        return parser.feed_token(Token("$END", ""))
     except UnexpectedToken:
         raise syntax_errors.unfinished(source, tokens) from None
 

@@ -40,7 +40,7 @@ def decode(data: bytes) -> str:
         return data.decode("utf-8")
     except UnicodeDecodeError:
         # Another code page can differ only in comments, or where the lexer refuses it anyway.
-        return data.decode("cp1252", errors="replace").replace("\ufffd", "?")
+        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
 
 
 def normalise(text: str) -> str:

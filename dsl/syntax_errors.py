@@ -15,6 +15,7 @@ _KEYWORDS = frozenset(
 _ITEMS = 'a file holds `attention name { ... }`, `def name = ...` and `use "other.attn"`'
 _STATEMENTS = "a block holds `field = ...`, `let name = ...` and `input name: type[dims]`"
 _CONTINUE = "a line end finishes a statement; wrap the expression in ( ) to continue it"
+_NAMES = "a name is made of ASCII letters, digits and `_`"
 _COMMENT = "a comment starts with `#`"
 
 _CHARACTER_REMEDIES = {
@@ -84,7 +85,7 @@ def unfinished(source: Source, tokens: list[Token]) -> SpecError:
 
 
 def bad_character(span: Span, character: str) -> SpecError:
-    shown = f"`{character}`"
+    shown = "backquote" if character == "`" else f"`{character}`"
     if not (character.isascii() and character.isprintable()):
         shown = f"character U+{ord(character):04X} {unicodedata.name(character, '')}".rstrip()
     plain = unicodedata.normalize("NFKC", character)
@@ -93,7 +94,7 @@ def bad_character(span: Span, character: str) -> SpecError:
     elif plain != character and plain.isascii() and not character.isdigit():
         remedy = f"write `{plain}`"
     elif character.isalpha():
-        remedy = "a name is made of ASCII letters, digits and `_`"
+        remedy = _NAMES
     else:
         remedy = "remove it, or put it in a `#` comment"
     return SpecError(f"unexpected {shown}", span, remedy)
@@ -109,7 +110,7 @@ def bad_token(source: Source, tokens: list[Token], position: int, expected: set[
     while start and tokens[start - 1].type != "_END" and tokens[start - 1] not in ("{", "}"):
         start -= 1
     statement = tokens[start:position]
-    in_block = tokens[:position].count("{") > tokens[:position].count("}")  # type: ignore[arg-type]
+    in_block = sum((each == "{") - (each == "}") for each in tokens[:position]) > 0
     found = "the end of the line" if token == "\n" else f"`{token[:40]}`"
 
     if not statement and "NUMBER" not in expected and "LBRACE" not in expected:
@@ -149,11 +150,12 @@ def _remedy(statement: list[Token], token: Token, wanted: str | None) -> str:
     if "//" in statement and token.type == "NAME":
         return f"`//` divides; {_COMMENT}"
     if wanted == "`=`":
-        if token == ":" and len(statement) <= 2:
-            return f"write `{' '.join(statement)} = ...`"
         if head == "def":
             return "write `def name = ...` or `def name(a, b) = ...`"
-        return did_you_mean(head if len(statement) == 1 else "", ("let", "input"), _STATEMENTS)
+        assign = f"write `{' '.join(statement)} = ...`"
+        return did_you_mean(head, ("let", "input"), assign) if len(statement) == 1 else assign
+    if wanted == "`{`" and token in ("-", "."):
+        return _NAMES
     if head in ("attention", "indexer") or wanted == "`{`":
         return "write `attention name { ... }` or `attention name extends parent { ... }`"
     if head == "input":
@@ -168,11 +170,15 @@ def _remedy(statement: list[Token], token: Token, wanted: str | None) -> str:
         return "write `a if condition else b`"
     if token == "\n" and wanted == "an expression":
         return "give it a value" if statement[-1:] in ([], ["="]) else _CONTINUE
+    if wanted and token != "not":
+        return f"put {wanted} here"
     return {
         "=": "compare with `==`; separate statements with a line end or `;`",
         ",": "separate statements with a line end or `;`; write numbers as `4096` or `0.5`",
         "[": "only an input can be indexed, all dimensions at once: `x[i, j]`",
         ".": "names have no dots: write `bf16` or `tanh(x)`, with no module",
         ":": "an index picks one element; there are no slices",
+        ")": "remove it, or add the `(` that it closes",
+        "]": "remove it, or add the `[` that it closes",
         "not": "wrap it in parentheses: `(not x)`",
-    }.get(token, f"put {wanted} here" if wanted else "is an operator, or a line end, missing?")
+    }.get(token, "is an operator, or a line end, missing?")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -105,7 +106,8 @@ def visible(
     """The mask alone, in the broadcast shape of all the positions. It does not bound `k`."""
     env = {"r": r, "t": t, "q": q, "h": h, "k": k, "q_len": q_len, "kv_len": kv_len}
     mask = evaluate(variant.mask, {**env, "g": h // variant.group}, inputs)
-    return torch.broadcast_tensors(mask, *(x for x in env.values() if isinstance(x, Tensor)))[0]
+    shapes = [x.shape for x in env.values() if isinstance(x, Tensor)]
+    return mask.expand(np.broadcast_shapes(*shapes))
 
 
 class _Evaluator:

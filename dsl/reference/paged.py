@@ -55,7 +55,7 @@ def attention(
     # With `keys`, each row has candidates of its own.
     step = STEP_ROWS if variant.keys is None else 1
     for request, places in _requests(chosen, cu_q_lens, kv_lens, key_range):
-        for part in places.split(step):
+        for part in torch.split(places, step):
             out[part], lse[part] = call.attend(request, chosen[part].to(q.device))
     return out, lse.T.contiguous()
 
@@ -79,8 +79,8 @@ def _requests(
     # The running maximum changes nothing in a sound batch, and makes a wrong one searchable.
     owners = torch.searchsorted(edges.cummax(0).values, rows.contiguous(), right=True) - 1
     owners, places = owners.sort(stable=True)
-    present, counts = owners.unique_consecutive(return_counts=True)
-    for r, owned in zip(present.tolist(), places.split(counts.tolist()), strict=True):
+    present, counts = torch.unique_consecutive(owners, return_counts=True)
+    for r, owned in zip(present.tolist(), torch.split(places, counts.tolist()), strict=True):
         if 0 <= r < min(len(kv_lens), len(edges) - 1):
             first, last = edges[r : r + 2].tolist()
             kv_len = int(kv_lens[r])
@@ -196,7 +196,7 @@ class _Call:
         step = max(1, STEP_ELEMENTS // max(len(rows) * variant.heads, width))
         for candidates in self._candidates(request, rows, step):
             mask = evaluate(variant.mask, {**env, "k": candidates}, self.inputs)
-            mask = torch.broadcast_tensors(mask, candidates)[0]
+            mask = mask.expand(*mask.shape[:-1], len(candidates))
             seen = mask.reshape(-1, len(candidates)).any(0)
             if seen.any():
                 yield candidates[seen], mask[..., seen]
@@ -211,7 +211,7 @@ class _Call:
             table = torch.as_tensor(self.inputs[self.variant.keys.name], device=rows.device)
             listed = table[rows[rows < len(table)]].flatten().long()
             listed = listed[(listed >= request.start) & (listed < request.stop)]
-            yield from listed.split(step) if len(listed) else ()
+            yield from torch.split(listed, step) if len(listed) else ()
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
