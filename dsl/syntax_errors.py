@@ -25,6 +25,7 @@ _CHARACTER_REMEDIES = {
     "\\": "wrap the expression in ( ) to continue it on the next line",
     "`": "remove it; Markdown's fences are not part of a spec",
     "\0": "save the file as UTF-8 text",
+    "\x1b": "this starts a terminal colour code; save the spec as plain text",
     "\ufffd": "save the file as UTF-8 text",
     "\N{LESS-THAN OR EQUAL TO}": "write `<=`",
     "\N{GREATER-THAN OR EQUAL TO}": "write `>=`",

@@ -46,7 +46,9 @@ def test_the_caret_follows_tabs():
 
 def test_a_long_line_is_cut_around_the_caret():
     terms = "k > 0 and " * 200
-    error = error_of(f"attention a {{ mask = {terms} casual and {terms} true }}")
+    error = error_of(
+        f"attention a {{ heads = 1; head_dim = 8; mask = {terms} casual or {terms} true }}"
+    )
     _, line, carets, _ = str(error).split("\n")
     assert len(line) < 300
     assert line[carets.index("^") :].startswith("casual")
