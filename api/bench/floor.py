@@ -1,0 +1,95 @@
+"""The time that no kernel can beat: a launch, plus the case's least work at the device's peak."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from attnc.bench.problem import Problem
+from attnc.bench.timing import Timer, time_graph
+from attnc.dsl import reference
+from attnc.dsl.ir import Builtin, walk
+
+# Triples of a row, a head and a key whose visibility is worked out at once.
+_CHUNK = 1 << 25
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: int  # two products for each visible pair of a query and a key
+    bytes: int  # each query, output and visible cache entry, once
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    launch_us: float
+    flops_per_us: float
+    bytes_per_us: float
+
+    def floor_us(self, work: Work) -> float:
+        return self.launch_us + max(work.flops / self.flops_per_us, work.bytes / self.bytes_per_us)
+
+
+def measure_ceilings(device: torch.device, timer: Timer = time_graph, side: int = 8192) -> Ceilings:
+    """Time a graph that does next to nothing, a bf16 product of that side, and a large copy."""
+    one = torch.zeros(1, device=device)
+    # Random data, because a product of zeros draws less power and runs faster.
+    a, b, c = torch.randn(3, side, side, dtype=torch.bfloat16, device=device)
+    source, copy = torch.randn(2, 8 * side * side, device=device)
+    # A graph may give a plain copy to the copy engine, which is not always the fastest way.
+    moves = partial(copy.copy_, source), partial(torch.neg, source, out=copy)
+    return Ceilings(
+        launch_us=timer(one.zero_).us,
+        flops_per_us=2 * side**3 / timer(lambda: torch.mm(a, b, out=c)).us,
+        bytes_per_us=2 * source.nbytes / min(timer(move).us for move in moves),
+    )
+
+
+def count_work(problem: Problem) -> Work:
+    """Counted from the reference's own mask, so it owes nothing to the kernels' analysis."""
+    variant, batch = problem.variant, problem.batch
+    pairs = entries = first_row = 0
+    for request, (q_len, kv_len) in enumerate(zip(batch.q_lens, batch.kv_lens, strict=True)):
+        counts = _count_request(problem, request, range(first_row, first_row + q_len), kv_len)
+        pairs, entries, first_row = pairs + counts[0], entries + counts[1], first_row + q_len
+    width = variant.head_dim + variant.value_dim
+    entry_bytes = variant.kv_dtype.bytes * (variant.head_dim if variant.latent else width)
+    row_bytes = variant.dtype.bytes * variant.heads * width
+    return Work(2 * pairs * width, entries * entry_bytes + first_row * row_bytes)
+
+
+def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> tuple[int, int]:
+    """The visible (row, head, key), and the (KV head, key) that some row sees."""
+    variant, device = problem.variant, problem.q.device
+    per_head = any(isinstance(e, Builtin) and e.name in ("h", "g") for e in walk(variant.mask))
+    # If all heads see the same keys, the first stands for them all.
+    heads, kv_heads = (variant.heads, variant.kv_heads) if per_head else (1, 1)
+    picks: Tensor | None = problem.inputs[variant.keys.name] if variant.keys else None
+    h = torch.arange(heads, device=device)[:, None]
+    # The last column collects the keys that are not seen.
+    touched = torch.zeros(heads, kv_len + 1, dtype=torch.bool, device=device)
+    pairs = torch.zeros((), dtype=torch.int64, device=device)
+    step = max(1, _CHUNK // (heads * (kv_len if picks is None else picks.shape[1])))
+    for first in rows[::step]:
+        t = torch.arange(first, min(first + step, rows.stop), device=device)
+        k = torch.arange(kv_len, device=device) if picks is None else picks[t, None].long()
+        seen = reference.visible(
+            variant,
+            r=request,
+            t=t[:, None, None],
+            q=(t - rows.stop + kv_len)[:, None, None],
+            h=h,
+            k=k,
+            q_len=len(rows),
+            kv_len=kv_len,
+            inputs=problem.inputs,
+        )
+        seen = seen & (k >= 0) & (k < kv_len)
+        pairs += seen.sum()
+        if picks is None:
+            touched[:, :kv_len] |= seen.any(0)
+        else:
+            touched.scatter_(1, torch.where(seen, k, kv_len).transpose(0, 1).flatten(1), True)
+    entries = touched[:, :kv_len].unflatten(0, (kv_heads, -1)).any(1).sum()
+    return int(pairs) * (variant.heads // heads), int(entries) * (variant.kv_heads // kv_heads)

@@ -1,0 +1,82 @@
+"""A problem restated as a server restates it for kernels that know only causal masks and windows.
+
+None of this is timed: a server does it once a step, for all layers.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from attnc.bench.problem import Problem
+from attnc.bench.suite import Figures
+
+
+@dataclass(frozen=True)
+class Paged:
+    q: Tensor
+    k: Tensor
+    v: Tensor  # of a latent cache, a view of `k`
+    table: Tensor
+    q_lens: tuple[int, ...]
+    kv_lens: tuple[int, ...]
+
+    @property
+    def page(self) -> int:
+        return self.k.shape[1]
+
+    def ints(self, values: tuple[int, ...]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.q.device)
+
+    def offsets(self, lengths: tuple[int, ...]) -> Tensor:
+        return self.ints((0, *accumulate(lengths)))
+
+    def page_list(self) -> tuple[Tensor, Tensor]:
+        """The table in compressed rows: each request's offset, and the pages in use."""
+        counts = tuple(-(-length // self.page) for length in self.kv_lens)
+        columns = torch.arange(self.table.shape[1], device=self.q.device)
+        return self.offsets(counts), self.table[columns < self.ints(counts)[:, None]]
+
+
+def restate(problem: Problem, figures: Figures) -> Paged:
+    """The same attention with no chunk and no list of keys left in it."""
+    k, batch = problem.k_cache, problem.batch
+    v = k[..., : figures.v_dim] if problem.v_cache is None else problem.v_cache
+    paged = Paged(problem.q, k, v, problem.block_table, batch.q_lens, batch.kv_lens)
+    if figures.topk:
+        return _request_per_row(paged, problem)
+    return _request_per_chunk(paged, figures.chunk) if figures.chunk else paged
+
+
+def can_restate(figures: Figures) -> bool:
+    if figures.topk:
+        return not (figures.window or figures.chunk)
+    return not (figures.window and figures.keep_first) and figures.chunk % figures.page == 0
+
+
+def _request_per_chunk(paged: Paged, chunk: int) -> Paged:
+    q_lens, kv_lens, rows = [], [], []
+    for request, (q_len, kv_len) in enumerate(zip(paged.q_lens, paged.kv_lens, strict=True)):
+        first_query = kv_len - q_len
+        for index in range(first_query // chunk, -(-kv_len // chunk)):
+            begin, end = index * chunk, min((index + 1) * chunk, kv_len)
+            q_lens.append(end - max(begin, first_query))
+            kv_lens.append(end - begin)
+            rows.append(paged.table[request, begin // paged.page : -(-end // paged.page)])
+    table = pad_sequence(rows, batch_first=True)
+    return replace(paged, table=table, q_lens=tuple(q_lens), kv_lens=tuple(kv_lens))
+
+
+def _request_per_row(paged: Paged, problem: Problem) -> Paged:
+    """Pages of one token, so a row's picked slots are its block table. Holes come last in a row."""
+    slots = problem.picked_slots()
+    return replace(
+        paged,
+        k=paged.k.flatten(0, 1).unsqueeze(1),
+        v=paged.v.flatten(0, 1).unsqueeze(1),
+        table=slots.clamp(min=0),
+        q_lens=(1,) * len(slots),
+        kv_lens=tuple((slots >= 0).sum(1).tolist()),
+    )

@@ -1,0 +1,301 @@
+"""The hand-written kernels to beat. Each is an optional import, made only when it is asked for."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from attnc.bench.paged import can_restate, restate
+from attnc.bench.problem import Problem
+from attnc.bench.suite import Batch, Case, Figures
+from attnc.bench.timing import Launch
+from attnc.dsl.errors import InputError
+
+WORKSPACE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Rival:
+    name: str
+    module: str
+    expresses: Callable[[Figures, Batch], bool]
+    # Does the per-step planning, which is not timed, and returns the per-layer call.
+    prepare: Callable[[ModuleType, Problem, Figures], Launch]
+    paged: bool = True
+    default: bool = True
+    prebuilt: bool = False
+
+    def load(self) -> ModuleType:
+        # A benchmark must not fetch binaries or report usage.
+        os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        return import_module(self.module)
+
+
+def _flash_attention_3(module: ModuleType, problem: Problem, figures: Figures) -> Launch:
+    p = restate(problem, figures)
+    cu_q_lens, kv_lens = p.offsets(p.q_lens), p.ints(p.kv_lens)
+    max_q_len, max_kv_len = max(p.q_lens), max(p.kv_lens)
+    window = [figures.window - 1, 0] if figures.window else [-1, -1]
+    # Of a latent key it takes the rotary channels as K, and meets the others through `q_v`.
+    split = figures.v_dim
+    q, k, q_v = p.q[..., split:], p.k[..., split:], p.q[..., :split] if split else None
+    sinks = problem.sinks().to(q.dtype) if figures.sink else None
+    schedule = module.get_scheduler_metadata(
+        batch_size=len(p.q_lens),
+        max_seqlen_q=max_q_len,
+        max_seqlen_k=max_kv_len,
+        num_heads_q=figures.q_heads,
+        num_heads_kv=figures.kv_heads,
+        headdim=q.shape[-1],
+        headdim_v=p.v.shape[-1],
+        cache_seqlens=kv_lens,
+        cu_seqlens_q=cu_q_lens,
+        page_size=p.page,
+        causal=True,
+        window_size=window,
+        has_softcap=bool(figures.softcap),
+    )
+    return partial(
+        module.flash_attn_varlen_func,
+        q,
+        k,
+        p.v,
+        q_v=q_v,
+        max_seqlen_q=max_q_len,
+        cu_seqlens_q=cu_q_lens,
+        max_seqlen_k=max_kv_len,
+        seqused_k=kv_lens,
+        block_table=p.table,
+        softmax_scale=problem.scale(),
+        causal=True,
+        window_size=window,
+        softcap=float(figures.softcap),
+        s_aux=sinks,
+        scheduler_metadata=schedule,
+        fa_version=3,
+    )
+
+
+def _flash_mla(module: ModuleType, problem: Problem, figures: Figures) -> Launch:
+    q, cache, scale = problem.q, problem.k_cache, problem.scale()
+    if figures.topk:
+        slots = problem.picked_slots().unsqueeze(1)
+        call = partial(module.flash_mla_sparse_fwd, q, cache.flatten(0, 1), slots, scale)
+    else:
+        # The first call, which is never timed, fills in the schedule.
+        schedule, _ = module.get_mla_metadata()
+        q = q.unflatten(0, (len(problem.batch.q_lens), -1))
+        call = partial(
+            module.flash_mla_with_kvcache,
+            q,
+            cache,
+            block_table=problem.block_table,
+            cache_seqlens=problem.kv_lens,
+            head_dim_v=figures.v_dim,
+            tile_scheduler_metadata=schedule,
+            softmax_scale=scale,
+            causal=q.shape[1] > 1,
+        )
+    return lambda: call()[0]
+
+
+def _vllm_triton(module: ModuleType, problem: Problem, figures: Figures) -> Launch:
+    p = restate(problem, figures)
+    out = torch.empty_like(p.q)
+    # vLLM's own settings: a batch too small to give 128 programs is cut into 16 segments.
+    threshold, segments = 128 // figures.kv_heads, 16
+    scratch = partial(
+        torch.empty, 8 * threshold, figures.q_heads, segments, device=out.device, dtype=torch.float
+    )
+    call = partial(
+        module.unified_attention,
+        p.q,
+        p.k,
+        p.v,
+        out,
+        cu_seqlens_q=p.offsets(p.q_lens),
+        max_seqlen_q=max(p.q_lens),
+        seqused_k=p.ints(p.kv_lens),
+        max_seqlen_k=max(p.kv_lens),
+        softmax_scale=problem.scale(),
+        causal=True,
+        window_size=(figures.window - 1, 0) if figures.window else (-1, -1),
+        block_table=p.table,
+        softcap=float(figures.softcap),
+        q_descale=None,
+        k_descale=None,
+        v_descale=None,
+        seq_threshold_3D=threshold,
+        num_par_softmax_segments=segments,
+        softmax_segm_output=scratch(1 << (figures.dim - 1).bit_length()),
+        softmax_segm_max=scratch(),
+        softmax_segm_expsum=scratch(),
+        sinks=problem.sinks().to(out.dtype) if figures.sink else None,
+    )
+
+    def launch() -> Tensor:
+        call()
+        return out
+
+    return launch
+
+
+def _flashinfer(backend: str, module: ModuleType, problem: Problem, figures: Figures) -> Launch:
+    p, scale = restate(problem, figures), problem.scale()
+    workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=p.q.device)
+    layout = (p.offsets(p.q_lens), *p.page_list())
+    kv_lens, dtype = p.ints(p.kv_lens), p.q.dtype
+    if split := figures.v_dim:
+        wrapper = module.mla.BatchMLAPagedAttentionWrapper(workspace, backend=backend)
+        widths = (split, figures.dim - split)
+        wrapper.plan(*layout, kv_lens, figures.q_heads, *widths, p.page, True, scale, dtype, dtype)
+        return partial(wrapper.run, *p.q.split(widths, -1), *p.k[:, :, 0].split(widths, -1))
+    if figures.sink:
+        wrapper = module.BatchAttentionWithAttentionSinkWrapper(
+            workspace,
+            backend=backend,
+            head_dim_qk=figures.dim,
+            head_dim_vo=figures.dim,
+            window_left=figures.window - 1,
+        )
+    else:
+        wrapper = module.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
+    wrapper.plan(
+        *layout,
+        (kv_lens - 1) % p.page + 1,
+        figures.q_heads,
+        figures.kv_heads,
+        figures.dim,
+        p.page,
+        causal=True,
+        sm_scale=scale,
+        window_left=figures.window - 1,
+        logits_soft_cap=float(figures.softcap),
+        q_data_type=dtype,
+    )
+    extra = (problem.sinks(), scale) if figures.sink else ()
+    return partial(wrapper.run, p.q, (p.k, p.v), *extra)
+
+
+def _flex_attention(module: ModuleType, problem: Problem, figures: Figures) -> Launch:
+    """It gets a gathered copy of the cache, [request, head, key, channel], made untimed."""
+    batch, table = problem.batch, problem.block_table.long()
+    q = problem.q.unflatten(0, (len(batch.q_lens), -1)).transpose(1, 2)
+    k, v = (
+        cache[table].flatten(1, 2)[:, : max(batch.kv_lens)].transpose(1, 2)
+        for cache in (problem.k_cache, problem.v_cache)
+        if cache is not None
+    )
+    first_query = problem.kv_lens - batch.q_lens[0]
+    window, kept, chunk, cap = figures.window, figures.keep_first, figures.chunk, figures.softcap
+
+    def mask(request: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+        query = first_query[request] + row
+        seen = key <= query
+        if window:
+            seen = seen & ((query - key < window) | (key < kept))
+        return seen & (query // chunk == key // chunk) if chunk else seen
+
+    def softcap(score: Tensor, request: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+        return cap * torch.tanh(score / cap)
+
+    blocks = module.create_block_mask(mask, len(q), None, q.shape[2], k.shape[2], device=q.device)
+    # Past a few shapes, torch.compile would quietly run the slow eager code.
+    torch.compiler.reset()
+    flex = torch.compile(module.flex_attention, dynamic=False)
+    score, scale = softcap if cap else None, problem.scale()
+    return lambda: flex(q, k, v, score, blocks, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
+def _any_plain_mask(figures: Figures, batch: Batch) -> bool:
+    return can_restate(figures)
+
+
+def _no_latent(figures: Figures, batch: Batch) -> bool:
+    return can_restate(figures) and not figures.v_dim
+
+
+def _flashinfer_expresses(figures: Figures, batch: Batch) -> bool:
+    if figures.v_dim and (figures.window or figures.softcap or figures.sink):
+        return False
+    return can_restate(figures) and not (figures.sink and figures.softcap)
+
+
+def _flash_mla_expresses(figures: Figures, batch: Batch) -> bool:
+    if (figures.dim, figures.v_dim, figures.kv_heads) != (576, 512, 1):
+        return False
+    if figures.window or figures.chunk or figures.softcap or figures.sink:
+        return False
+    return bool(figures.topk) or (figures.page == 64 and len(set(batch.q_lens)) == 1)
+
+
+def _flex_expresses(figures: Figures, batch: Batch) -> bool:
+    return not (figures.v_dim or figures.sink or figures.topk) and len(set(batch.q_lens)) == 1
+
+
+RIVALS = (
+    Rival(
+        "fa3",
+        "vllm.vllm_flash_attn.flash_attn_interface",
+        _any_plain_mask,
+        _flash_attention_3,
+        prebuilt=True,
+    ),
+    Rival(
+        "flashmla",
+        "vllm.third_party.flashmla.flash_mla_interface",
+        _flash_mla_expresses,
+        _flash_mla,
+        prebuilt=True,
+    ),
+    Rival(
+        "vllm_triton", "vllm.v1.attention.ops.triton_unified_attention", _no_latent, _vllm_triton
+    ),
+    # Off by default: it compiles for minutes a configuration.
+    *(
+        Rival(
+            f"flashinfer_{backend}",
+            "flashinfer",
+            _flashinfer_expresses,
+            partial(_flashinfer, backend),
+            default=False,
+        )
+        for backend in ("fa2", "fa3")
+    ),
+    Rival(
+        "flex", "torch.nn.attention.flex_attention", _flex_expresses, _flex_attention, paged=False
+    ),
+)
+
+
+def find_rivals(names: Iterable[str] = ()) -> tuple[Rival, ...]:
+    """The rivals of those names (`flashinfer` is both its back ends); with none, the usual ones."""
+    families = {"default": [rival for rival in RIVALS if rival.default], "all": list(RIVALS)}
+    for rival in RIVALS:
+        families[rival.name] = [rival]
+    families["flashinfer"] = [rival for rival in RIVALS if rival.module == "flashinfer"]
+    chosen = []
+    for name in list(names) or ["default"]:
+        if name not in families:
+            raise InputError(f"there is no rival `{name}`. Choose from: {', '.join(families)}")
+        chosen += families[name]
+    return tuple(rival for rival in RIVALS if rival in chosen)
+
+
+def contenders(case: Case, rivals: Iterable[Rival]) -> tuple[Rival, ...]:
+    """Those of `rivals` that can be the case's rival.
+
+    One that reads an unpaged copy has the easier job, so it stands in only where no paged kernel
+    can express the case, whether or not that kernel is installed.
+    """
+    figures, batch = case.figures, case.batch
+    if figures is None:
+        return ()
+    has_paged = any(rival.paged and rival.expresses(figures, batch) for rival in RIVALS)
+    return tuple(r for r in rivals if (r.paged or not has_paged) and r.expresses(figures, batch))

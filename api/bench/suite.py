@@ -1,0 +1,163 @@
+"""The workloads: variants described by their figures, batches by their lengths. Needs no torch."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from attnc.dsl.errors import InputError
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A bf16 variant in the terms that hand-written kernels know. Zero turns a feature off."""
+
+    q_heads: int
+    kv_heads: int
+    dim: int
+    page: int
+    v_dim: int = 0  # a latent cache: a value is this many of its key's first channels
+    window: int = 0  # counts the query's own token
+    keep_first: int = 0  # keys that stay visible outside the window
+    chunk: int = 0
+    softcap: float = 0.0
+    sink: bool = False
+    topk: int = 0
+
+    def spec(self, name: str) -> str:
+        """The same variant in the spec language."""
+        lines = [
+            f"heads = {self.q_heads}",
+            f"kv_heads = {self.kv_heads}",
+            f"head_dim = {self.dim}",
+            f"page = {self.page}",
+        ]
+        if self.v_dim:
+            lines += ["latent = true", f"value_dim = {self.v_dim}"]
+        terms = []
+        if self.window and self.keep_first:
+            terms.append(f"(window({self.window}) or first({self.keep_first}))")
+        elif self.window:
+            terms.append(f"window({self.window})")
+        if self.chunk:
+            terms.append(f"chunk({self.chunk})")
+        if terms:
+            lines.append("mask = " + " and ".join(terms))
+        if self.softcap:
+            lines.append(f"score = softcap(s, {float(self.softcap)})")
+        if self.sink:
+            lines += ["input sinks: f32[heads]", "sink = sinks[h]"]
+        if self.topk:
+            lines += [f"input picks: i32[tokens, {self.topk}]", "keys = picks"]
+        return f"attention {name} {{\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Each request's new tokens, and all its tokens."""
+
+    q_lens: tuple[int, ...]
+    kv_lens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One line of the table. Without `figures`, no rival can be asked to run it."""
+
+    name: str  # variant/batch
+    spec: str
+    figures: Figures | None
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class Suite:
+    variants: Mapping[str, Figures]
+    batches: Mapping[str, Batch]
+    cases: tuple[Case, ...]
+
+
+def load_suite(path: Path | None = None) -> Suite:
+    """Read a workloads file; by default, the one that ships with the package."""
+    source = path or files("attnc.bench") / "workloads.json"
+    try:
+        return _parse(json.loads(source.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError) as problem:
+        raise InputError(f"cannot use the workloads in {source}: {problem}") from None
+
+
+def select(cases: Sequence[Case], patterns: Iterable[str]) -> tuple[Case, ...]:
+    """The cases that some glob matches by variant, by batch or as `variant/batch`; no glob, all."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        matched = {
+            case.name
+            for case in cases
+            if any(fnmatchcase(part, pattern) for part in (case.name, *case.name.split("/")))
+        }
+        if not matched:
+            known = ", ".join(case.name for case in cases)
+            raise InputError(f"no case matches `{pattern}`. The cases are: {known}")
+        chosen |= matched
+    return tuple(case for case in cases if not chosen or case.name in chosen)
+
+
+def _parse(document: Any) -> Suite:
+    for section in ("variants", "batches", "cases"):
+        if not isinstance(document, dict) or not isinstance(document.get(section), dict):
+            raise ValueError(f"expected an object `{section}`")
+    variants = {name: _figures(name, entry) for name, entry in document["variants"].items()}
+    batches = {name: _batch(name, entry) for name, entry in document["batches"].items()}
+    cases = []
+    for variant, names in document["cases"].items():
+        if variant not in variants:
+            raise ValueError(f"`cases` names the unknown variant `{variant}`")
+        if not isinstance(names, list):
+            raise ValueError(f"the cases of `{variant}` must be a list of batch names")
+        figures = variants[variant]
+        for name in map(str, names):
+            if name not in batches:
+                raise ValueError(f"`cases` names the unknown batch `{name}`")
+            cases.append(Case(f"{variant}/{name}", figures.spec(variant), figures, batches[name]))
+    if not cases:
+        raise ValueError("`cases` is empty")
+    return Suite(variants, batches, tuple(cases))
+
+
+def _figures(name: str, entry: Any) -> Figures:
+    try:
+        figures = Figures(**entry)
+    except TypeError:
+        known = [field.name for field in fields(Figures)]
+        raise ValueError(
+            f"variant `{name}` must give {', '.join(known[:4])}, "
+            f"and may give only {', '.join(known[4:])}"
+        ) from None
+    for figure, value in entry.items():
+        if not isinstance(value, (int, float) if figure == "softcap" else int) or value < 0:
+            raise ValueError(f"`{figure}` of variant `{name}` cannot be {value!r}")
+    return figures
+
+
+def _batch(name: str, entries: Any) -> Batch:
+    def is_entry(entry: Any) -> bool:
+        return (
+            isinstance(entry, list)
+            and [type(number) for number in entry] == [int] * 4
+            and entry[0] >= 1
+            and 1 <= entry[1] <= entry[2] <= entry[3]
+        )
+
+    if not (isinstance(entries, list) and entries and all(map(is_entry, entries))):
+        raise ValueError(
+            f"batch `{name}` must be a list of [count, query length, shortest context, "
+            "longest context], all positive, with no query longer than its context"
+        )
+    q_lens, kv_lens = [], []
+    for count, q_len, shortest, longest in entries:
+        q_lens += [q_len] * count
+        kv_lens += [shortest + (longest - shortest) * i // max(count - 1, 1) for i in range(count)]
+    return Batch(tuple(q_lens), tuple(kv_lens))

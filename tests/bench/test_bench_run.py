@@ -1,0 +1,212 @@
+"""A run from end to end on the CPU, with mock rivals and a scripted stopwatch."""
+
+import json
+import sys
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import attnc
+from attnc.bench import floor, rivals, run, session, timing
+from attnc.bench.problem import make_problem
+from attnc.bench.results import CaseResult, Measurement, summarise
+from attnc.bench.suite import load_suite
+from attnc.bench.warm import warm_caches
+from attnc.cli import app
+from support.mock_rivals import MODULES
+
+CPU = torch.device("cpu")
+CEILINGS = floor.Ceilings(launch_us=5, flops_per_us=1e6, bytes_per_us=1e4)
+
+
+def stopwatch(*times):
+    readings = cycle(times)
+    return lambda launch: timing.Timing(next(readings), launch())
+
+
+def run_one(case, chosen, *times, target="reference"):
+    op = attnc.compile(case.spec, target=target)
+    return run.run_case(case, op, chosen, CEILINGS, CPU, stopwatch(*times))
+
+
+@pytest.fixture
+def mocked(monkeypatch):
+    for name, module in MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(rivals, "WORKSPACE_BYTES", 16)
+
+
+def test_each_rival_is_asked_for_the_cases_that_it_can_express():
+    asked = {
+        case.name: [rival.name for rival in rivals.contenders(case, rivals.find_rivals())]
+        for case in load_suite().cases
+    }
+    for name, names in asked.items():
+        if name.startswith("streaming"):
+            assert names == ["flex"]
+        else:
+            assert names == ["fa3", "flashmla" if name[:3] in ("mla", "dsa") else "vllm_triton"]
+
+
+@pytest.mark.parametrize("variant", ["plain", "local", "capped", "chunked", "latent", "sparse"])
+def test_every_paged_rival_is_given_the_same_problem(tiny, mocked, variant):
+    for batch in ("decode", "draft", "mixed"):
+        result = run_one(tiny[f"{variant}/{batch}"], rivals.find_rivals(["all"]), 10)
+        assert result.passed and len(result.rivals) >= 3
+        for name, measurement in result.rivals.items():
+            assert measurement.status == "ok", (batch, name, measurement)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_is_given_the_same_problem(tiny, monkeypatch):
+    case = tiny["kept/draft"]
+    figures = replace(case.figures, chunk=20, softcap=1.5)
+    case = replace(case, figures=figures, spec=figures.spec("kept"))
+    compile_with = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **o: compile_with(f, **o | {"backend": "eager"})
+    )
+    assert run_one(case, rivals.find_rivals(), 10).rivals["flex"].status == "ok"
+
+
+def test_the_rival_is_the_fastest_one_that_is_right(tiny, mocked):
+    fa3, vllm_triton = rivals.find_rivals(["fa3", "vllm_triton"])
+
+    def refuse(module, problem, figures):
+        raise RuntimeError("head size 16 is not supported")
+
+    def ignore_the_window(module, problem, figures):
+        return fa3.prepare(module, problem, replace(figures, window=0))
+
+    chosen = [
+        fa3,
+        vllm_triton,
+        replace(fa3, name="wrong", prepare=ignore_the_window),
+        replace(fa3, name="failing", prepare=refuse),
+        replace(fa3, name="missing", module="attnc.no_such_rival"),
+    ]
+    result = run_one(tiny["local/mixed"], chosen, 10, 20, 40, 30, 1)
+    statuses = [measurement.status for measurement in result.rivals.values()]
+    assert statuses == ["ok", "ok", "wrong", "failed", "absent"]
+    assert result.rivals["failing"].detail == "RuntimeError: head size 16 is not supported"
+    assert (result.rival, result.speedup, result.speedup_with_planning) == ("vllm_triton", 3, 1.5)
+
+
+@pytest.mark.kernels_only
+def test_a_generated_kernel_is_timed_with_and_without_its_plan(tiny, target):
+    result = run_one(tiny["local/mixed"], (), 10, 12, target=target)
+    assert (result.ours.valid_us, result.ours_with_planning.valid_us) == (10, 12), result
+
+
+def test_an_error_that_a_rival_may_have_is_too_large_for_us(tiny):
+    op = attnc.compile(tiny["plain/mixed"].spec, target="reference")
+    problem = make_problem(op.variant, tiny["plain/mixed"].batch, CPU)
+    judge, out = run.Judge(problem), run.our_launch(op, problem)()
+    assert judge.fault_of_ours(out) is None
+    out[12, 3, 5] += 0.025
+    assert "out[12, 3, 5]" in judge.fault_of_ours(out)
+    assert judge.fault_of_rival(out) is None
+
+
+def test_means_are_geometric_and_keep_latent_cases_apart():
+    def result(name, latent, ours, theirs):
+        others = {"fa3": Measurement("ok", theirs)} if theirs else {}
+        timed = Measurement("ok", ours), Measurement("ok", 2 * ours)
+        return CaseResult(name, latent, 0, 0, 5, *timed, others)
+
+    results = [result("a", False, 10, 80), result("b", False, 40, 20), result("c", False, 20, None)]
+    means = summarise([*results, result("d", True, 10, 1)])
+    assert (means["standard"].cases, means["standard"].compared) == (3, 2)
+    assert means["standard"].speedup == pytest.approx(2)
+    assert means["standard"].speedup_with_planning == pytest.approx(1)
+    assert means["standard"].over_floor == pytest.approx(4)
+    assert (means["standard"].slowest_case, means["standard"].slowest_speedup) == ("b", 0.5)
+    assert means["latent"].speedup == pytest.approx(0.1)
+
+
+def test_ceilings_count_both_halves_of_a_product_and_of_a_copy():
+    ceilings = floor.measure_ceilings(CPU, stopwatch(3, 2, 5, 4), side=16)
+    assert ceilings == floor.Ceilings(3, 2 * 16**3 / 2, 2 * (8 * 16**2 * 4) / 4)
+
+
+def test_compiling_ahead_runs_in_other_processes_and_reports_failures(tiny):
+    cases = [tiny["plain/decode"], replace(tiny["local/decode"], spec="attention a { heads = 1 }")]
+    (note,) = warm_caches(cases, "reference", (), CPU, jobs=1)
+    assert note.startswith("ours on local/decode: SpecError") and "head_dim" in note
+
+
+@pytest.fixture
+def bench(monkeypatch, workloads, mocked):
+    monkeypatch.setattr(timing, "require_gpu", lambda: CPU)
+    monkeypatch.setattr(session, "measure_ceilings", lambda device: CEILINGS)
+    monkeypatch.setattr(session, "run_case", partial(run.run_case, timer=stopwatch(10, 20, 40, 30)))
+    options = ["--workloads", str(workloads), "--target", "reference", "--jobs", "1"]
+    return lambda *arguments: CliRunner().invoke(app, ["bench", *options, *arguments])
+
+
+def test_the_table(bench):
+    done = bench("--case", "plain/decode", "--case", "latent/decode")
+    assert done.exit_code == 0, done.output
+    rows = {words[0]: words[2:] for line in done.stdout.splitlines() if (words := line.split())}
+    assert rows["case"][:5] == ["ours", "+planning", "fa3", "flashmla", "vllm_triton"]
+    assert rows["plain/decode"][:-1] == ["10.0", "20.0", "40.0", "-", "*30.0", "3.00x"]
+    assert rows["latent/decode"][:-1] == ["10.0", "20.0", "40.0", "*30.0", "-", "3.00x"]
+    assert "speed-up 3.00x (1.50x with planning counted) on 1 of 1 cases" in done.stdout
+    assert f"torch {torch.__version__}" in done.stdout
+
+
+def test_json_is_a_line_for_each_case(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, rivals.find_rivals(["vllm_triton"])[0].module, None)
+    head, *cases, tail = map(json.loads, bench("--json", "--case", "plain").stdout.splitlines())
+    assert list(head["absent"]) == ["vllm_triton"] and head["environment"]["device"] == "cpu"
+    assert [case["case"] for case in cases] == ["plain/decode", "plain/draft", "plain/mixed"]
+    assert [case["rival"] for case in cases] == ["fa3"] * 3
+    assert tail["summary"]["standard"]["compared"] == 3
+
+
+def test_specs_are_timed_on_the_batches_of_the_suite(bench):
+    done = bench("gpt_oss_local", "bloom", "--set", "heads=8", "--case", "mixed", "--json")
+    assert done.exit_code == 0, done.output
+    _, known, unknown, _ = map(json.loads, done.stdout.splitlines())
+    assert (known["case"], known["rival"]) == ("gpt_oss_local/mixed", "vllm_triton")
+    assert known["flops"] == 2 * (5 + 30 + sum(range(11, 22))) * 8 * 128
+    assert (unknown["case"], unknown["rivals"], unknown["passed"]) == ("bloom/mixed", {}, True)
+
+
+def test_a_wrong_output_of_ours_fails_the_command(bench, monkeypatch):
+    right = run.our_launch
+    monkeypatch.setattr(run, "our_launch", lambda *arguments: lambda: right(*arguments)() * 1.1)
+    done = bench("--case", "plain/decode", "--no-rivals")
+    assert done.exit_code == 1
+    assert "ours wrong: out[" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--rival", "fa9"],
+        ["--case", "nothing"],
+        ["--set", "page=1"],
+        ["--no-rivals", "--rival=fa3"],
+    ],
+    ids=" ".join,
+)
+def test_wrong_usage(bench, arguments):
+    assert bench(*arguments).exit_code == 2
+
+
+def test_without_a_gpu_the_command_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(attnc.TargetError, match="times kernels on a GPU"):
+        timing.require_gpu()
+
+
+@pytest.mark.gpu
+def test_a_replay_rewrites_the_output_that_is_checked(device):
+    source = torch.randn(1 << 20, device=device)
+    timed = timing.time_graph(lambda: source + 1, milliseconds=5)
+    assert timed.us > 0 and torch.equal(timed.out, source + 1)
