@@ -1,0 +1,51 @@
+# Every target sets up .venv by itself. It needs Python 3.11 or newer, and nothing else.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+# The release that CI tests on the CPU. With a GPU, the newest, which knows the newest devices.
+TORCH ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo torch || echo torch==2.13.0)
+WORKERS ?= auto
+DEMO ?= gpt_oss_local
+SHOWCASE := gpt_oss_local llama3 llama4_chunk deepseek_v3_mla deepseek_v32_sparse
+
+.PHONY: demo test lint format generated setup
+
+demo: $(READY)
+	$(BIN)/attnc gen $(DEMO) -o build/demo
+	$(BIN)/attnc verify $(DEMO)
+
+# Tests that measure time run afterwards, with the machine to themselves.
+test: $(READY)
+	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m "not timing"
+	$(BIN)/pytest -m timing
+
+# mypy cannot follow package-dir, so it reads a tree of links that has the installed layout.
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/python .ci/link_package.py build/typed
+	MYPYPATH=build/typed $(BIN)/mypy -p attnc
+	MYPYPATH=build/typed $(BIN)/mypy examples .ci/link_package.py
+
+format: $(READY)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+generated: $(READY)
+	rm -rf generated
+	$(BIN)/attnc gen $(SHOWCASE) -o generated
+
+setup: $(READY)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"attnc needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(READY): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
