@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 from rich.console import Console
 
-from attnc import loading
+import attnc
 from attnc.bench.floor import measure_ceilings
 from attnc.bench.report import JsonLines, Table
 from attnc.bench.results import CaseResult, summarise
@@ -26,7 +26,7 @@ def run_cases(
     report: Table | JsonLines,
     jobs: int | None = None,
 ) -> list[CaseResult]:
-    compile_spec = cache(partial(loading.compile, target=target))
+    compile_spec = cache(partial(attnc.compile, target=target))
     # A wrong spec or target is found before any time is spent.
     ops = [compile_spec(case.spec) for case in cases]
     rivals = [rival for rival in rivals if any(contenders(case, [rival]) for case in cases)]

@@ -7,7 +7,7 @@ from multiprocessing import get_context
 
 import torch
 
-from attnc import loading
+import attnc
 from attnc.bench.problem import make_problem
 from attnc.bench.rivals import Rival, contenders, find_rivals
 from attnc.bench.run import describe, our_launch
@@ -57,7 +57,7 @@ def warm_caches(
 
 def _run_once(cases: list[Case], target: str, rival_name: str | None, device: torch.device) -> None:
     try:
-        op = loading.compile(cases[0].spec, target=target)
+        op = attnc.compile(cases[0].spec, target=target)
         for case in cases:
             problem = make_problem(op.variant, case.batch, device)
             if rival_name is None:
