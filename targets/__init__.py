@@ -1,1 +1,28 @@
-"""A folder a target."""
+"""A folder a target. Each is a package that has a `TARGET`; nothing else lists them."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from attnc.dsl.errors import TargetError
+from attnc.targets.base import Target
+
+# Names that the interface reserves. A folder of that name takes precedence.
+RESERVED = ("cuda", "pallas", "sycl")
+
+
+@cache
+def names() -> tuple[str, ...]:
+    """The targets of this release, whether or not their toolchains are installed."""
+    return tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg))
+
+
+@cache
+def get(name: str) -> Target:
+    if name in names():
+        target: Target = importlib.import_module(f"{__name__}.{name}").TARGET
+        return target
+    choices = ", ".join(names())
+    if name in RESERVED:
+        raise TargetError(f"the `{name}` target is not in this release; use one of: {choices}")
+    raise TargetError(f"there is no target `{name}`; use one of: {choices}")

@@ -1,0 +1,34 @@
+"""Which target runs a call."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from attnc import targets
+from attnc.dsl.errors import TargetError
+from attnc.targets.base import Target
+
+if TYPE_CHECKING:
+    from torch import device
+
+AUTO = "auto"
+
+# By the type of a torch device. On the CPU the reference beats any target's interpreter.
+_FASTEST = {"cpu": "reference", "cuda": "triton"}
+
+
+def named(target: str | Target) -> Target | None:
+    """None stands for `auto`, which waits for the tensors."""
+    if isinstance(target, str):
+        return None if target == AUTO else targets.get(target)
+    if not hasattr(target, "kernels"):
+        choices = ", ".join((AUTO, *targets.names()))
+        raise TargetError(f"there is no target {target!r}; use one of: {choices}")
+    return target
+
+
+def fastest(on: device) -> Target:
+    if on.type not in _FASTEST:
+        devices = " or ".join(_FASTEST)
+        raise TargetError(f"no target of this release runs on {on.type}; use {devices} tensors")
+    return targets.get(_FASTEST[on.type])

@@ -1,0 +1,211 @@
+"""What one variant accepts. These checks read shapes and types, never a tensor's values."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnc.arguments import (
+    F32,
+    FLOATS,
+    I32,
+    TORCH_DTYPES,
+    DTypes,
+    channels,
+    describe,
+    integer,
+    number,
+    tensor,
+    wrong,
+    wrong_shape,
+)
+from attnc.dsl.errors import InputError, did_you_mean
+from attnc.dsl.ir import INT_MIN, DType, Input, Type, Variant
+
+_INPUT_DTYPES: dict[Type, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: (torch.bool,)}
+_SLOT_DTYPES: DTypes = (torch.int32, torch.int64)
+
+
+class Signature:
+    def __init__(self, variant: Variant) -> None:
+        self.variant = variant
+        self.dtypes: DTypes = (TORCH_DTYPES[variant.dtype],)
+        self.kv_dtypes: DTypes = (TORCH_DTYPES[variant.kv_dtype],)
+        if variant.kv_dtype is DType.FP8_E4M3:
+            self.kv_dtypes += (torch.uint8,)
+        self.declared = {declared.name: declared for declared in variant.inputs}
+
+    def queries(self, q: Tensor, device: torch.device) -> int:
+        """Returns the number of tokens."""
+        variant = self.variant
+        shape = tensor("q", q, self.dtypes, device)
+        if len(shape) != 3 or shape[1] != variant.heads or shape[2] != variant.head_dim:
+            dims = ("heads", variant.heads), ("head_dim", variant.head_dim)
+            raise wrong_shape("q", shape, "tokens", *dims)
+        channels("q", q)
+        return shape[0]
+
+    def output(self, out: Tensor, tokens: int, device: torch.device) -> None:
+        heads, width = self.variant.heads, self.variant.value_dim
+        shape = tensor("out", out, self.dtypes, device)
+        if shape != (tokens, heads, width):
+            dims = ("tokens", tokens), ("heads", heads), ("value_dim", width)
+            raise wrong_shape("out", shape, *dims)
+        channels("out", out)
+
+    def caches(self, k_cache: Tensor, v_cache: Any, paged: bool, device: torch.device) -> None:
+        variant = self.variant
+        heads = variant.kv_heads
+        shape = tensor("k_cache", k_cache, self.kv_dtypes, device)
+        size = shape[0] if shape else 0
+        outer = (size, variant.page, heads) if paged else (size, heads)
+        if shape != (*outer, variant.head_dim):
+            dims = self._cache_dims(paged, "pages" if paged else "rows")
+            raise wrong_shape("k_cache", shape, *dims, ("head_dim", variant.head_dim))
+        channels("k_cache", k_cache)
+        if variant.latent:
+            _absent("v_cache", v_cache)
+            return
+        shape = tensor("v_cache", v_cache, self.kv_dtypes, device)
+        if shape != (*outer, variant.value_dim):
+            dims = self._cache_dims(paged, ("pages" if paged else "rows", size))
+            raise wrong_shape("v_cache", shape, *dims, ("value_dim", variant.value_dim))
+        channels("v_cache", v_cache)
+
+    def _cache_dims(self, paged: bool, first: str | tuple[str, int]) -> list[str | tuple[str, int]]:
+        page = [("page", self.variant.page)] if paged else []
+        return [first, *page, ("kv_heads", self.variant.kv_heads)]
+
+    def new_tokens(self, k: Tensor, v: Any, slots: Tensor, device: torch.device) -> int:
+        """The arguments of `append`. Returns the number of slots."""
+        variant = self.variant
+        heads = "kv_heads", variant.kv_heads
+        shape = tensor("k", k, self.dtypes, device)
+        if len(shape) != 3 or shape[1] != variant.kv_heads or shape[2] != variant.head_dim:
+            raise wrong_shape("k", shape, "tokens", heads, ("head_dim", variant.head_dim))
+        channels("k", k)
+        tokens = shape[0]
+        if variant.latent:
+            _absent("v", v)
+        else:
+            shape = tensor("v", v, self.dtypes, device)
+            if shape != (tokens, variant.kv_heads, variant.value_dim):
+                width = "value_dim", variant.value_dim
+                raise wrong_shape("v", shape, ("tokens", tokens), heads, width)
+            channels("v", v)
+        shape = tensor("slots", slots, _SLOT_DTYPES, device)
+        if len(shape) != 1 or shape[0] > tokens:
+            raise wrong_shape("slots", shape, f"at most tokens={tokens}")
+        return shape[0]
+
+    def scale(self, name: str, value: Any, device: torch.device) -> Tensor | float:
+        if not isinstance(value, Tensor):
+            return number(name, value)
+        shape = tensor(name, value, F32, device)
+        heads = self.variant.kv_heads
+        if shape and shape != (1,) and shape != (heads,):
+            raise wrong(name, f"one element or shape [kv_heads={heads}]", f"shape {list(shape)}")
+        return value
+
+    def inputs(
+        self,
+        given: dict[str, Any],
+        needed: Collection[str],
+        keywords: Collection[str],
+        tokens: int,
+        requests: int,
+        device: torch.device,
+    ) -> None:
+        """Scalars in `given` become plain Python values. `keywords` are the call's own."""
+        for name, value in given.items():
+            declared = self.declared.get(name)
+            if declared is None:
+                raise self._unknown(name, keywords)
+            if declared.dims:
+                _table(declared, value, tokens, requests, device)
+            else:
+                given[name] = _scalar(declared, value, device)
+        for name in needed:
+            if name not in given:
+                declared = self.declared[name]
+                dims = f"[{', '.join(map(str, declared.dims))}]" if declared.dims else ""
+                expected = f"the input {name}: {declared.type}{dims} of {self.variant.name}"
+                raise wrong(name, expected, "nothing", f"pass {name}=...")
+
+    def _unknown(self, name: str, keywords: Collection[str]) -> InputError:
+        inputs = ", ".join(self.declared) or "it has none"
+        return wrong(
+            name,
+            f"a keyword of the call or an input of {self.variant.name} ({inputs})",
+            "an unknown name",
+            did_you_mean(name, [*self.declared, *keywords], ""),
+        )
+
+
+def batch(cu_q_lens: Tensor, kv_lens: Tensor, key_range: Any, device: torch.device) -> int:
+    """Returns the number of requests."""
+    shape = tensor("kv_lens", kv_lens, I32, device)
+    if len(shape) != 1:
+        raise wrong_shape("kv_lens", shape, "requests")
+    requests = shape[0]
+    shape = tensor("cu_q_lens", cu_q_lens, I32, device)
+    if shape != (requests + 1,):
+        remedy = f"`kv_lens` has {requests} requests"
+        raise wrong_shape("cu_q_lens", shape, ("requests + 1", requests + 1), remedy=remedy)
+    if key_range is not None:
+        shape = tensor("key_range", key_range, I32, device)
+        if shape != (requests, 2):
+            raise wrong_shape("key_range", shape, ("requests", requests), 2)
+    return requests
+
+
+def paging(block_table: Any, kv_starts: Any, requests: int, device: torch.device) -> bool:
+    """Returns whether the cache is paged."""
+    if (block_table is None) == (kv_starts is None):
+        expected = "either a block table or `kv_starts=` for unpaged K and V"
+        raise wrong("block_table", expected, "neither" if kv_starts is None else "both")
+    if block_table is None:
+        shape = tensor("kv_starts", kv_starts, I32, device)
+        if shape != (requests,):
+            raise wrong_shape("kv_starts", shape, ("requests", requests))
+        return False
+    shape = tensor("block_table", block_table, I32, device)
+    if len(shape) != 2 or shape[0] != requests:
+        raise wrong_shape("block_table", shape, ("requests", requests), "any")
+    return True
+
+
+def _absent(name: str, value: object) -> None:
+    if value is not None:
+        raise wrong(name, "None, as a latent variant's values lie in its keys", describe(value))
+
+
+def _table(declared: Input, value: Any, tokens: int, requests: int, device: torch.device) -> None:
+    shape = tensor(declared.name, value, _INPUT_DTYPES[declared.type], device)
+    sizes = {"tokens": tokens, "requests": requests}
+    if len(shape) == len(declared.dims):
+        for dim, size in zip(declared.dims, shape, strict=True):
+            if dim != size and dim != "_" and sizes.get(dim) != size:  # type: ignore[arg-type]
+                break
+        else:
+            return
+    dims = [(str(dim), sizes[str(dim)]) if dim in sizes else dim for dim in declared.dims]
+    raise wrong_shape(declared.name, shape, *dims)
+
+
+def _scalar(declared: Input, value: Any, device: torch.device) -> Tensor | bool | int | float:
+    name = declared.name
+    if isinstance(value, Tensor):
+        shape = tensor(name, value, _INPUT_DTYPES[declared.type], device)
+        if shape and shape != (1,):
+            raise wrong(name, f"a scalar {declared.type}", f"shape {list(shape)}")
+        return value
+    if declared.type is Type.F32:
+        return number(name, value)
+    if declared.type is Type.I32:
+        return integer(name, value, INT_MIN)
+    if not isinstance(value, bool | np.bool_):
+        raise wrong(name, "a bool or a tensor", describe(value))
+    return bool(value)
