@@ -1,0 +1,220 @@
+"""What a variant's IR says about how to test it. It shares nothing with the code generator."""
+
+import math
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cache
+
+from attnc.dsl.ir import (
+    COMPARISONS,
+    Apply,
+    Builtin,
+    Const,
+    Expr,
+    Input,
+    Op,
+    Read,
+    Type,
+    Variant,
+    operands,
+    walk,
+)
+
+_SUMS = (Op.ADD, Op.SUB)
+
+
+def expressions(variant: Variant) -> tuple[Expr, ...]:
+    sink = () if variant.sink is None else (variant.sink,)
+    return variant.mask, variant.score, variant.scale, *sink
+
+
+def constants(variant: Variant) -> list[int]:
+    """Lengths at which the variant's behaviour may change, largest first."""
+    found: set[float] = set()
+    decisions = [e for e in walk(variant.score) if isinstance(e, Apply) and e.type is not Type.F32]
+    for expr in walk(variant.mask, *decisions):
+        if isinstance(expr, Const) and math.isfinite(expr.value):
+            found.add(abs(expr.value))
+        elif isinstance(expr, Apply) and expr.op is Op.SHR and isinstance(expr.args[1], Const):
+            found.add(2 ** (int(expr.args[1].value) % 32))
+    for expr in walk(*expressions(variant)):
+        if isinstance(expr, Read):
+            sizes = zip(expr.input.dims, expr.indices, strict=True)
+            found |= {n for n, i in sizes if isinstance(n, int) and _mentions(i, "q", "k")}
+    return sorted({int(value) for value in found if value >= 2}, reverse=True)
+
+
+def treats_heads_alike(variant: Variant) -> bool:
+    """Whether `h` and `g` only index inputs, so that a few heads can stand for all."""
+    return not any(
+        _is(operand, "h", "g")
+        for expr in walk(*expressions(variant))
+        if isinstance(expr, Apply)
+        for operand in expr.args
+    )
+
+
+def closed_form(variant: Variant) -> Variant:
+    """The variant with a wider mask, in which every term without plain bounds on `k` is true.
+
+    A key that this mask hides from all of a request's queries may hold anything.
+    """
+
+    @cache
+    def widen(expr: Expr, positive: bool) -> Expr:
+        if isinstance(expr, Apply) and expr.op in (Op.AND, Op.OR, Op.NOT):
+            sense = positive != (expr.op is Op.NOT)
+            return replace(expr, args=tuple(widen(arg, sense) for arg in expr.args))
+        if _bounds_k(expr):
+            return expr
+        return Const(Type.BOOL, expr.span, positive, positive)
+
+    return replace(variant, mask=widen(variant.mask, True))
+
+
+def _bounds_k(expr: Expr) -> bool:
+    if not isinstance(expr, Apply) or expr.op not in COMPARISONS - {Op.NE}:
+        return False
+    side = _side_with_k(expr)
+    if side is None or side.type is not Type.I32:
+        return False
+    if isinstance(side, Apply) and side.op is Op.ABS:
+        return expr.op is not Op.EQ and _is_shifted_k(side.args[0])
+    if isinstance(side, Apply) and side.op is Op.FLOORDIV:
+        dividend, divisor = side.args
+        return isinstance(divisor, Const) and divisor.value > 0 and _is(dividend, "k")
+    return _is_shifted_k(side)
+
+
+def _is_shifted_k(expr: Expr | None) -> bool:
+    while isinstance(expr, Apply) and expr.op in _SUMS:
+        expr = _side_with_k(expr)
+    return expr is not None and _is(expr, "k")
+
+
+def _side_with_k(expr: Apply) -> Expr | None:
+    sides = [arg for arg in expr.args if _mentions(arg, "k")]
+    return sides[0] if len(sides) == 1 else None
+
+
+class Role(Enum):
+    PICKS = auto()  # `keys`
+    POSITION = auto()  # compared with `k` or `q`
+    DISTANCE = auto()  # compared with `q - k`, or a divisor
+    LABEL = auto()  # any other int, such as a document's number
+    FLAG = auto()
+    SCALE = auto()
+    SINK = auto()
+    SLOPE = auto()  # multiplies a position
+    THRESHOLD = auto()  # a float that the mask reads
+    WEIGHT = auto()  # any other float
+
+
+@dataclass(frozen=True)
+class Use:
+    role: Role
+    # Keys to a unit of a position or a distance: 64 in `k // 64 == block[t]`.
+    unit: int = 1
+
+
+def use_of(variant: Variant, declared: Input) -> Use:
+    def reads(expr: Expr | None) -> bool:
+        nodes = () if expr is None else walk(expr)
+        return any(isinstance(node, Read) and node.input is declared for node in nodes)
+
+    if declared is variant.keys:
+        return Use(Role.PICKS)
+    if declared.type is Type.BOOL:
+        return Use(Role.FLAG)
+    operators = [e for e in walk(*expressions(variant)) if isinstance(e, Apply)]
+    if declared.type is Type.I32:
+        return _int_use(declared, operators)
+    for role, expr in (Role.SCALE, variant.scale), (Role.SINK, variant.sink):
+        if reads(expr):
+            return Use(role)
+    if reads(variant.mask):
+        return Use(Role.THRESHOLD)
+    products = (_terms(e) for e in operators if e.op is Op.MUL)
+    if any(declared in terms and {"q", "k"} & terms and "s" not in terms for terms in products):
+        return Use(Role.SLOPE)
+    return Use(Role.WEIGHT)
+
+
+def _int_use(declared: Input, operators: list[Apply]) -> Use:
+    for expr in operators:
+        if expr.op in (Op.FLOORDIV, Op.MOD) and declared in _terms(expr.args[1]):
+            return Use(Role.DISTANCE)
+    for expr in operators:
+        terms = _terms(expr) if expr.op in COMPARISONS else set()
+        if declared in terms and terms & {"q", "k"}:
+            divisors = [
+                int(node.args[1].value)
+                for node in walk(expr)
+                if isinstance(node, Apply)
+                and node.op is Op.FLOORDIV
+                and isinstance(node.args[1], Const)
+                and 1 <= node.args[1].value < math.inf
+            ]
+            relative = "k" in terms and terms & {"q", "kv_len"}
+            return Use(Role.DISTANCE if relative else Role.POSITION, max(divisors, default=1))
+    return Use(Role.LABEL)
+
+
+def extents(variant: Variant, declared: Input, largest: dict[str, int]) -> list[int]:
+    """Roughly how far each dimension is indexed, given the largest value of each built-in."""
+
+    @cache
+    def reach(expr: Expr) -> float:
+        if isinstance(expr, Const):
+            return abs(expr.value)
+        if isinstance(expr, Builtin):
+            return largest.get(expr.name, 1)
+        if not isinstance(expr, Apply):
+            return LABELS
+        first, last = reach(expr.args[0]), reach(expr.args[-1])
+        constant = isinstance(expr.args[-1], Const)
+        match expr.op:
+            case Op.ADD:
+                return first + last
+            case Op.MUL:
+                return first * last
+            case Op.FLOORDIV | Op.DIV if constant and last:
+                return first / last
+            case Op.SHR if constant:
+                return first / 2 ** (last % 32)
+            case Op.MOD | Op.MIN | Op.BITAND:
+                return min(first, last)
+        return max(map(reach, expr.args))
+
+    sizes = [1] * len(declared.dims)
+    for expr in walk(*expressions(variant)):
+        if isinstance(expr, Read) and expr.input is declared:
+            reached = (int(min(2**24, reach(index))) + 1 for index in expr.indices)
+            sizes = list(map(max, sizes, reached))
+    return sizes
+
+
+# How many values a label takes.
+LABELS = 4
+
+
+def _terms(expr: Expr) -> set[str | Input]:
+    """The built-ins and inputs whose values feed `expr`; an index is not such a value."""
+    terms: set[str | Input] = set()
+    seen, stack = {expr}, [expr]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Builtin | Read):
+            terms.add(node.name if isinstance(node, Builtin) else node.input)
+        else:
+            stack.extend(set(operands(node)) - seen)
+            seen.update(operands(node))
+    return terms
+
+
+def _is(expr: Expr, *names: str) -> bool:
+    return isinstance(expr, Builtin) and expr.name in names
+
+
+def _mentions(expr: Expr, *names: str) -> bool:
+    return any(_is(node, *names) for node in walk(expr))

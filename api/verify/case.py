@@ -1,0 +1,104 @@
+"""One attention case, and the text that names it on the command line."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from attnc.dsl.errors import InputError
+
+# The cases that are not attention calls.
+OPERATIONS = ("append", "merge_states", "to_slots")
+
+_CHOICES = {
+    "data": ("random", "sharp", "edges"),
+    "layout": ("dense", "strided", "unaligned"),
+    "scales": ("none", "scalar", "heads"),
+}
+
+
+class Request(NamedTuple):
+    q_len: int
+    kv_len: int
+
+
+@dataclass(frozen=True)
+class Case:
+    """With a seed, this fixes every argument of a call. Its text is `4:130,1:17/splits=3/plan`."""
+
+    requests: tuple[Request, ...]
+    # random: normal values. sharp: large logits, so that the running maximum keeps moving.
+    # edges: q = 0, and V is zero but for the keys on both sides of where a row's mask changes.
+    data: str = "random"
+    layout: str = "dense"
+    scales: str = "none"
+    padding: int = 0
+    # 0 leaves the choice to the target.
+    splits: int = 0
+    # Fewer KV heads than the spec has, each with its whole group; 0 for all.
+    kv_heads: int = 0
+    key_range: bool = False
+    unpaged: bool = False
+    plan: bool = False
+    max_q_len: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return sum(request.q_len for request in self.requests) + self.padding
+
+    @property
+    def longest(self) -> int:
+        return max(request.kv_len for request in self.requests)
+
+    def options(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        return {
+            name: getattr(self, name)
+            for name, default in DEFAULTS.items()
+            if getattr(self, name) != default
+        }
+
+    def request_of(self, token: int) -> int | None:
+        """None for a padding row."""
+        for index, request in enumerate(self.requests):
+            token -= request.q_len
+            if token < 0:
+                return index
+        return None
+
+    def __str__(self) -> str:
+        lengths = ",".join(f"{q_len}:{kv_len}" for q_len, kv_len in self.requests)
+        words = (k if value is True else f"{k}={value}" for k, value in self.options().items())
+        return "/".join((lengths, *words))
+
+
+DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(Case)[1:]}
+
+
+def parse_case(text: str) -> Case | str:
+    """A Case, or the name of another operation."""
+    if text in OPERATIONS:
+        return text
+    lengths, *words = text.split("/")
+    if not re.fullmatch(r"[0-9]{1,7}:[0-9]{1,7}(,[0-9]{1,7}:[0-9]{1,7})*", lengths):
+        raise InputError(
+            "`case`: expected q_len:kv_len pairs and options, as in 4:130,1:17/splits=3, "
+            f"or one of {', '.join(OPERATIONS)}, got {text!r}"
+        )
+    requests = tuple(Request(*map(int, pair.split(":"))) for pair in lengths.split(","))
+    return Case(requests, **dict(map(_option, words)))
+
+
+def _option(word: str) -> tuple[str, Any]:
+    name, equals, value = word.partition("=")
+    default = DEFAULTS.get(name)
+    if default is False and not equals:
+        return name, True
+    if type(default) is int and re.fullmatch("[0-9]{1,7}", value):
+        return name, int(value)
+    if value in _CHOICES.get(name, ()):
+        return name, value
+    forms = (
+        name if default is False else f"{name}={'|'.join(_CHOICES.get(name, 'N'))}"
+        for name, default in DEFAULTS.items()
+    )
+    raise InputError(f"`case`: expected an option among {', '.join(forms)}, got {word!r}")

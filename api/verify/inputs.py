@@ -1,0 +1,155 @@
+"""Values for a variant's inputs that fit the way it uses them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnc.dsl.ir import Input, Read, Type, Variant
+from attnc.verify.analysis import LABELS, Role, extents, use_of
+from attnc.verify.case import Case
+
+Array = NDArray[Any]
+
+_LARGEST_TABLE = 1 << 24
+# Of `keys` with any number of columns: more than a tile, and no multiple of one.
+FREE_PICKS = 150
+_NUMPY_TYPES = {Type.BOOL: np.bool_, Type.I32: np.int32, Type.F32: np.float32}
+
+
+def make_inputs(variant: Variant, case: Case, rng: np.random.Generator) -> dict[str, Array]:
+    maker = _Maker(variant, case, rng)
+    return {
+        declared.name: np.array(maker.values(declared), _NUMPY_TYPES[declared.type])
+        for declared in variant.inputs
+    }
+
+
+class _Maker:
+    def __init__(self, variant: Variant, case: Case, rng: np.random.Generator) -> None:
+        self.variant, self.case, self.rng = variant, case, rng
+        # By row of the batch; padding rows are a request with no keys.
+        requests = [*case.requests, (case.padding, 0)]
+        self.q = np.concatenate([np.arange(kv - n, kv) for n, kv in requests])
+        self.kv_len = np.concatenate([np.full(n, kv) for n, kv in requests])
+        # Rows come in runs that share their positions, as an image's tokens share its span. Some
+        # runs have zeros, so that an input's term does not always cover the mask's other edges.
+        starts = (rng.random(case.tokens) < 0.2) | (np.diff(self.q, prepend=self.q[:1]) != 1)
+        self.leader = np.maximum.accumulate(np.where(starts, np.arange(case.tokens), 0))
+        self.blank = rng.random(case.tokens) < 0.3
+
+    def values(self, declared: Input) -> Array:
+        rng, use, shape = self.rng, use_of(self.variant, declared), self.shape(declared)
+        # Edges show only while all visible keys weigh about the same.
+        flat = 1e-5 if self.case.data == "edges" else 1
+        match use.role:
+            case Role.PICKS:
+                return self.picks(shape[1])
+            case Role.POSITION:
+                return self.positions(declared, shape) // use.unit
+            case Role.DISTANCE:
+                return np.maximum(self.log_uniform(2, self.case.longest + 2, shape) // use.unit, 1)
+            case Role.LABEL:
+                return self.runs(rng.integers(0, LABELS, shape), 12)
+            case Role.FLAG:
+                return self.flags(shape)
+            case Role.SCALE:
+                return rng.uniform(0.5, 1.5, shape) / math.sqrt(self.variant.head_dim)
+            case Role.SINK:
+                return self.sinks(shape)
+            case Role.SLOPE:
+                return self.log_uniform(2**-9, 2**-1, shape) * flat
+            case Role.THRESHOLD:
+                return rng.random(shape)
+            case Role.WEIGHT:
+                return rng.uniform(0.25, 2, shape) * flat
+
+    def shape(self, declared: Input) -> tuple[int, ...]:
+        case, variant = self.case, self.variant
+        largest = {
+            "q": case.longest,
+            "k": case.longest,
+            "kv_len": case.longest,
+            "q_len": max(request.q_len for request in case.requests),
+            "h": variant.heads - 1,
+            "g": variant.kv_heads - 1,
+            "r": len(case.requests) - 1,
+            "t": max(case.tokens - 1, 0),
+        }
+        free = extents(variant, declared, largest)
+        if declared is variant.keys:
+            free[-1] = FREE_PICKS
+        elif self.rng.random() < 0.3:
+            # Some reads fall outside the table.
+            free = [size - size // 8 for size in free]
+        fixed = {"tokens": case.tokens, "requests": len(case.requests)}
+        sizes = [
+            dim if isinstance(dim, int) else fixed.get(dim, size)
+            for dim, size in zip(declared.dims, free, strict=True)
+        ]
+        axes = [axis for axis, dim in enumerate(declared.dims) if dim == "_"]
+        while math.prod(sizes) > _LARGEST_TABLE and any(sizes[axis] > 1 for axis in axes):
+            sizes[max(axes, key=sizes.__getitem__)] //= 2
+        return tuple(sizes)
+
+    def picks(self, count: int) -> Array:
+        """Mostly keys up to the query's own, with repeats; some later keys, and holes."""
+        rng, shape = self.rng, (self.case.tokens, count)
+        q, kv_len = self.q[:, None], self.kv_len[:, None]
+        past = rng.integers(0, np.maximum(q + 1, 1), shape)
+        any_key = rng.integers(0, np.maximum(kv_len, 1), shape)
+        beyond = kv_len + rng.choice([0, 1, self.variant.page, 1 << 30], shape)
+        kind = rng.random(shape)
+        picks = np.select(
+            [kind < 0.7, kind < 0.85, kind < 0.9, kind < 0.92], [past, any_key, beyond, -7], -1
+        )
+        # Some rows end early in -1s, as an indexer's do, and a few have nothing else.
+        filled = rng.choice([count, count, count // 2, 1, 0], len(q), p=[0.4, 0.3, 0.2, 0.05, 0.05])
+        return np.where(np.arange(count) < filled[:, None], picks, -1)
+
+    def positions(self, declared: Input, shape: tuple[int, ...]) -> Array:
+        """Near the queries, or anywhere from just before the request's keys to just after."""
+        rng, first = self.rng, declared.dims[0] if declared.dims else None
+        if first == "tokens":
+            q, kv_len = self.q, self.kv_len
+        elif first == "requests":
+            q_len, kv_len = np.array(self.case.requests).T
+            q = kv_len - rng.integers(0, q_len + 1)
+        else:
+            kv_len = np.array(self.case.longest)
+            q = kv_len - 1
+        q, kv_len = (x.reshape(x.shape + (1,) * (len(shape) - x.ndim)) for x in (q, kv_len))
+        near = q + rng.integers(-12, 13, shape)
+        values = np.where(rng.random(shape) < 0.5, near, rng.integers(-2, kv_len + 3, shape))
+        if first == "tokens":
+            values[self.blank] = 0
+            values = values[self.leader]
+        return values
+
+    def flags(self, shape: tuple[int, ...]) -> Array:
+        """Random tables test the mask of each element, and blocky ones the skipping of tiles."""
+        values = np.asarray(self.rng.random(shape) < 0.6)
+        if len(shape) < 2 or self.rng.random() < 0.5:
+            return values
+        values = self.runs(values, min(200, shape[-1] // 3))
+        return self.runs(values.swapaxes(-1, -2), min(100, shape[-2] // 3)).swapaxes(-1, -2)
+
+    def sinks(self, shape: tuple[int, ...]) -> Array:
+        """A sink shows only if it is near the row's lse, about the log of the keys it sees."""
+        count = math.prod(shape)
+        values = np.linspace(math.log(self.case.longest + 1), -1, count)
+        if count > 4 and isinstance(self.variant.sink, Read):
+            values[-1] = -math.inf
+        return self.rng.permutation(values).reshape(shape)
+
+    def runs(self, values: Array, length: int) -> Array:
+        """Repeat values along the last axis, in runs of about `length`."""
+        if not values.ndim or not values.size:
+            return values
+        places = np.arange(values.shape[-1])
+        starts = self.rng.random(len(places)) * min(length, len(places) // 3) < 1
+        return values[..., np.maximum.accumulate(np.where(starts, places, 0))]
+
+    def log_uniform(self, low: float, high: float, shape: tuple[int, ...]) -> Array:
+        return np.exp(self.rng.uniform(math.log(low), math.log(high), shape))

@@ -1,0 +1,162 @@
+"""Verifies one variant on one target."""
+
+import os
+import shlex
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from attnc import dispatch
+from attnc.dsl import Program
+from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
+from attnc.loading import Spec, open_spec
+from attnc.op import Op
+from attnc.targets.base import Reach, Target
+from attnc.verify import suite
+from attnc.verify.analysis import constants, treats_heads_alike
+from attnc.verify.attention import Outcome, check_attention
+from attnc.verify.case import OPERATIONS, Case, parse_case
+from attnc.verify.operations import check_append, check_merge_states, check_to_slots
+from attnc.verify.report import Failure, Report
+from attnc.verify.shrink import shrink
+
+
+def verify(
+    spec: Spec | Program,
+    name: str | None = None,
+    *,
+    target: str | Target = "triton",
+    overrides: Mapping[str, object] | None = None,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+    case: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Report:
+    """Run cases made from the spec, up to the first that disagrees with the reference.
+
+    `device` is a GPU if there is one. `case` runs that case alone and does not shrink it.
+    `progress` is told how many cases are done, and of how many.
+    """
+    started = time.perf_counter()
+    if isinstance(spec, Program):
+        program, label = spec, spec.source.name
+    else:
+        (program, implied), label = open_spec(spec), os.fspath(spec)
+        name = implied if name is None else name
+    on = choose_device(device)
+    chosen = dispatch.named(target) or dispatch.fastest(on)
+    runner = _Runner(program, name, dict(overrides or {}), chosen, on, seed)
+    variant = runner.op(0).variant
+
+    cases: list[Case | str]
+    if case is None:
+        budget = suite.CPU if on.type == "cpu" else suite.DEVICE
+        tiles = chosen.tile_shapes(variant, on)
+        drop_heads = budget.small and runner.can_drop_heads()
+        calls = suite.make_cases(variant, tiles, budget, seed, drop_heads)
+        cases, notes = [*calls, *OPERATIONS], suite.limits(variant, calls, budget)
+    else:
+        cases, notes = [parse_case(case)], []
+
+    worst, failure, done = 0.0, None, 0
+    for each in cases:
+        if progress:
+            progress(done, len(cases))
+        outcome = runner.run(each)
+        done += 1
+        if outcome.fault:
+            if case is None and isinstance(each, Case) and not runner.device_may_be_lost:
+                each, outcome = shrink(each, outcome, runner.run)
+            failure = Failure(str(each), outcome.fault, runner.command(label, each))
+            break
+        worst = max(worst, outcome.ratio)
+    return Report(
+        variant=variant.name,
+        target=chosen.name,
+        reach=Reach.CPU if on.type == "cpu" else Reach.DEVICE,
+        device=runner.device_name,
+        cases=done,
+        worst=worst,
+        seconds=time.perf_counter() - started,
+        notes=tuple(notes),
+        failure=failure,
+    )
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        on = torch.device(device)
+    except RuntimeError:
+        raise InputError(f"`device`: expected cpu, cuda or cuda:N, got {device!r}") from None
+    if on.type == "cpu":
+        return torch.device("cpu")
+    if on.type != "cuda" or (on.index or 0) >= torch.cuda.device_count():
+        raise TargetError(
+            f"there is no device {on} to run on; use --device cpu, or --arch to build without one"
+        )
+    return torch.device("cuda", torch.cuda.current_device() if on.index is None else on.index)
+
+
+@dataclass
+class _Runner:
+    program: Program
+    name: str | None
+    overrides: dict[str, object]
+    target: Target
+    device: torch.device
+    seed: int
+    # After a kernel faults, every later call on that device fails too.
+    device_may_be_lost: bool = False
+    _ops: dict[int, Op] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        on_cpu = self.device.type == "cpu"
+        self.device_name = "cpu" if on_cpu else torch.cuda.get_device_name(self.device)
+
+    def op(self, kv_heads: int) -> Op:
+        """0 stands for all the heads."""
+        if kv_heads not in self._ops:
+            fewer: dict[str, Any] = {}
+            if kv_heads:
+                fewer = {"heads": kv_heads * self.op(0).variant.group, "kv_heads": kv_heads}
+            variant = self.program.variant(self.name, self.overrides | fewer)
+            self._ops[kv_heads] = Op(variant, self.target)
+        return self._ops[kv_heads]
+
+    def can_drop_heads(self) -> bool:
+        """Not if the spec works out other fields from them, as in `head_dim = 4096 // heads`."""
+        full = self.op(0).variant
+        try:
+            smaller = [self.op(kv_heads).variant for kv_heads in (1, 2)]
+        except SpecError:
+            return False
+        sizes = {(v.head_dim, v.value_dim, v.page, *constants(v)) for v in (full, *smaller)}
+        return len(sizes) == 1 and treats_heads_alike(full)
+
+    def run(self, case: Case | str) -> Outcome:
+        op = self.op(case.kv_heads if isinstance(case, Case) else 0)
+        try:
+            if isinstance(case, Case):
+                return check_attention(op, case, self.seed, self.device)
+            if case == "append":
+                return check_append(op, self.seed, self.device)
+            check = check_merge_states if case == "merge_states" else check_to_slots
+            return check(self.target, op.variant, self.seed, self.device)
+        except AttncError:
+            raise
+        except Exception as error:
+            # A kernel that does not compile, or that faults, has failed this case.
+            self.device_may_be_lost = self.device.type != "cpu"
+            return Outcome(fault=f"{type(error).__name__}: {error}")
+
+    def command(self, label: str, case: Case | str) -> str:
+        words = ["attnc", "verify", label, "--name", self.op(0).variant.name]
+        for name, value in self.overrides.items():
+            words += ["--set", f"{name}={value}"]
+        words += ["--target", self.target.name, "--device", str(self.device)]
+        return shlex.join([*words, "--seed", str(self.seed), "--case", str(case)])

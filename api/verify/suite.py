@@ -1,0 +1,150 @@
+"""Chooses a variant's cases: lengths on both sides of everything that can have an edge."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from attnc.dsl.ir import Variant
+from attnc.targets.base import TileShape
+from attnc.verify.analysis import constants
+from attnc.verify.case import Case, Request
+from attnc.verify.inputs import FREE_PICKS
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The limits of one case. A case always gets its first request, whatever that costs."""
+
+    # Key tiles, summed over row tiles and KV heads.
+    tiles: int
+    # Elements of the key cache.
+    elements: int
+    # The largest constant of a spec that is reached.
+    longest: int
+    # Whether to keep to short contexts and few requests.
+    small: bool
+
+
+# An interpreter takes some 10 ms a tile. On a device the limit is the float64 reference's memory.
+CPU = Budget(tiles=70, elements=1 << 24, longest=1 << 15, small=True)
+DEVICE = Budget(tiles=40_000, elements=1 << 26, longest=1 << 17, small=False)
+
+# Stands in for the tiles of a target that has none.
+_ANY_TILE = TileShape(rows=64, keys=64)
+
+Lengths = list[tuple[int, int]]
+
+
+def make_cases(
+    variant: Variant, tiles: Sequence[TileShape], budget: Budget, seed: int, drop_heads: bool
+) -> list[Case]:
+    """Each set of options may be another build on a device, so a case combines several."""
+    suite = _Suite(variant, tiles or (_ANY_TILE,), budget, seed, drop_heads)
+    page, keys, rows = variant.page, suite.keys, suite.rows
+    reached = [c for c in constants(variant) if c <= budget.longest]
+    context = 5 * keys + 7 if budget.small else 40 * keys + 7
+
+    # Positions c - 2 to c + 1 lie on both sides of a constant however it is compared.
+    across = [(4, c + 2) for c in reached]
+    beyond = [(1, c + keys + page + 3) for c in reached]
+    around = [(1, c + step) for step in (1, 0, -1, 2) for c in reached]
+    longer = [(rows + 3, c + rows // 2 + 1) for c in reached] + [(2, 2 * c + 1) for c in reached]
+    longer += [(3, sum(reached[:2]) + 2), *((c + 5, c + 5) for c in reached)]
+    sizes = sorted({page, *(tile.keys for tile in tiles)} - {1}, reverse=True)
+    decodes = [(1, n + step) for step in (1, 0, -1) for n in sizes if n <= budget.longest]
+    empty = [(0, page + 1), (1, 0), (0, 0), (4, 2), (1, 1)]
+    mixed = [(3, keys + 1), (1, 2 * keys + 3), (rows + 1, rows + 1), (rows + 2, 2 * keys + rows)]
+    row_edges = sorted({suite.tokens_of(tile) for tile in tiles}, reverse=True)
+    prefills = [(n + step, n + keys + 5) for step in (0, -1, 1) for n in row_edges]
+    prefills += [(2 * keys + 3, 2 * keys + 3), (3 * rows + 1, context), (rows + 9, 5)]
+    some = [suite.any_request(context) for _ in range(4 if budget.small else 24)]
+    near = [length for length in across + beyond if length[1] <= context]
+
+    case = suite.case
+    return [
+        case([mixed[0], *empty, *mixed[1:], *some[:2]], padding=2),
+        # Every constant gets its request, whatever the budget.
+        case([*across, (2, context), *around, *mixed], at_least=len(across), data="edges"),
+        case([*beyond, *longer, *prefills, *around], data="edges", max_q_len=True),
+        case([*decodes, (1, 0), (0, 3), *near], 1, padding=3, plan=True, max_q_len=True),
+        case([(1, context), (1, 0), (3, keys + 1), *across, *some], splits=3, data="sharp"),
+        case([(2, 2 * keys + 1), *near, (1, 2), *mixed], splits=7, key_range=True, plan=True),
+        case([*mixed[:2], *some, *across], data="edges", key_range=True, scales="scalar"),
+        case([*prefills[:1], *empty, *near, *prefills[1:]], splits=1, layout="strided"),
+        case([*mixed[:2], (0, 5), *near, *some], layout="unaligned", scales="heads", padding=1),
+        case([*mixed[:3], (1, 0), *near, *some], unpaged=True, layout="strided", scales="heads"),
+    ]
+
+
+def limits(variant: Variant, cases: Iterable[Case], budget: Budget) -> list[str]:
+    """What the cases leave out, in words."""
+    cases = list(cases)
+    notes = []
+    if budget.small:
+        heads = max(case.kv_heads or variant.kv_heads for case in cases)
+        notes.append(
+            f"small sizes on the CPU: up to {heads} of {variant.kv_heads} KV heads, "
+            f"{max(case.tokens for case in cases)} tokens "
+            f"and {max(case.longest for case in cases)} keys"
+        )
+    if missed := [c for c in constants(variant) if c > budget.longest]:
+        notes.append(f"no case reaches {', '.join(map(str, missed))} keys")
+    return notes
+
+
+class _Suite:
+    def __init__(
+        self,
+        variant: Variant,
+        tiles: Sequence[TileShape],
+        budget: Budget,
+        seed: int,
+        drop_heads: bool,
+    ) -> None:
+        self.variant, self.budget, self.random = variant, budget, random.Random(seed)
+        self.keys = max(tile.keys for tile in tiles)
+        self.tile_rows = max(tile.rows for tile in tiles)
+        self.rows = max(map(self.tokens_of, tiles))
+        self.drop_heads = drop_heads
+
+    def tokens_of(self, tile: TileShape) -> int:
+        return max(1, tile.rows // self.variant.group)
+
+    def any_request(self, context: int) -> tuple[int, int]:
+        q_len = self.random.choice((1, 1, 2, 5, self.random.randint(1, 2 * self.rows)))
+        return q_len, q_len + self.random.randrange(context)
+
+    def case(
+        self, wanted: Lengths, only_q_len: int = 0, *, at_least: int = 1, **options: Any
+    ) -> Case:
+        """The requests that fit the budget, in order of their importance, then shuffled."""
+        requests = [Request(min(n, only_q_len or n), kv_len) for n, kv_len in wanted]
+        requests = list(dict.fromkeys(requests))
+        heads = self.variant.kv_heads
+        if self.drop_heads:
+            # Two heads show a wrong head stride; the long cases are about lengths.
+            cheap = options.get("data") != "edges" and self._tiles(requests[0]) <= 8
+            heads = min(heads, 2 if cheap else 1)
+        chosen: list[Request] = []
+        tiles = elements = 0
+        for request in requests:
+            more_tiles = tiles + heads * self._tiles(request)
+            more_elements = elements + heads * request.kv_len * self.variant.head_dim
+            fits = more_tiles <= self.budget.tiles and more_elements <= self.budget.elements
+            if fits or len(chosen) < max(at_least, 1):
+                chosen.append(request)
+                tiles, elements = more_tiles, more_elements
+        self.random.shuffle(chosen)
+        kv_heads = 0 if heads == self.variant.kv_heads else heads
+        return Case(tuple(chosen), kv_heads=kv_heads, **options)
+
+    def _tiles(self, request: Request) -> int:
+        """An estimate for one KV head; starting a program counts as one tile."""
+        group, keys = self.variant.group, request.kv_len
+        programs = -(-request.q_len * group // self.tile_rows)
+        if self.variant.keys is not None:
+            count = self.variant.keys.dims[-1]
+            keys = count if isinstance(count, int) else FREE_PICKS
+            programs = request.q_len * -(-group // self.tile_rows)
+        return programs * (1 + -(-keys // self.keys))

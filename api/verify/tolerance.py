@@ -1,0 +1,122 @@
+"""When a kernel's result counts as right.
+
+The yardstick is the error of plain PyTorch in the same dtype. It is taken token by token, so one
+token with large values cannot excuse the errors of the others. A token on which plain PyTorch was
+lucky is allowed the error that is typical of the batch.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnc.dsl.ir import Builtin, DType, Variant
+
+# f32 kernels use the hardware's exp2 and sum in another order.
+F32_SLACK = 1e-5
+LSE_SLACK = 2e-5
+# Beside 16-bit queries, `score` may use the hardware's tanh, which is good to 2**-11.
+APPROXIMATE_LSE_SLACK = 2.0**-9
+# Devices flush f32 products that come near the subnormals.
+_SMALLEST_SIZE = 1e-30
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The element whose error is largest for its bound."""
+
+    name: str
+    index: tuple[int, ...]
+    got: float
+    expected: float
+    bound: float
+    # Error over bound: up to 1 passes. Infinite for a wrong NaN or infinity.
+    ratio: float
+
+    @property
+    def passed(self) -> bool:
+        return self.ratio <= 1
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}{list(self.index)} is {self.got:.7g}, "
+            f"expected {self.expected:.7g} within {self.bound:.3g}"
+        )
+
+
+def compare_out(got: Tensor, exact: Tensor, plain: Tensor) -> Comparison:
+    """All are `[tokens, heads, value_dim]`: the kernel's in its own dtype, the float64 reference's
+    and plain PyTorch's. The bound is twice plain's error plus one rounding of the output.
+    """
+    info = torch.finfo(got.dtype)
+    rounding = info.eps / 2
+    exact = exact.double()
+    size = _by_token(exact).clamp(min=max(info.tiny, _SMALLEST_SIZE))
+    plain_error = _by_token(plain.double() - exact)
+    # Rounding its probabilities costs plain PyTorch half a rounding of the output on average.
+    typical = max(_median((plain_error / size)[_by_token(exact) > 0]), rounding / 2)
+    ceiling = (size * rounding / 2).clamp(min=_largest(plain_error))
+    plain_error = plain_error.maximum((typical * size).minimum(ceiling))
+    slack = rounding + (F32_SLACK if got.dtype is torch.float32 else 0)
+    return _worst("out", got, exact, (2 * plain_error + slack * size)[:, None, None])
+
+
+def compare_lse(got: Tensor, exact: Tensor, plain: Tensor, slack: float = LSE_SLACK) -> Comparison:
+    """All are `[heads, tokens]`. The bound is twice plain's error plus `slack * (1 + |lse|)`."""
+    exact = exact.double()
+    plain_error = _by_token((plain.double() - exact).T)
+    typical = _median(plain_error[exact.isfinite().any(0)])
+    bound = 2 * plain_error.clamp(min=typical) + slack * (1 + _finite(exact).abs())
+    return _worst("lse", got, exact, bound)
+
+
+def lse_slack(variant: Variant) -> float:
+    plain_score = isinstance(variant.score, Builtin) and variant.score.name == "s"
+    return LSE_SLACK if plain_score or variant.dtype is DType.F32 else APPROXIMATE_LSE_SLACK
+
+
+def compare(
+    variant: Variant,
+    got: tuple[Tensor, Tensor],
+    exact: tuple[Tensor, Tensor],
+    plain: tuple[Tensor, Tensor],
+) -> Comparison:
+    """The worse of out and lse; each argument is `(out, lse)`."""
+    out = compare_out(got[0], exact[0], plain[0])
+    lse = compare_lse(got[1], exact[1], plain[1], lse_slack(variant))
+    return lse if lse.ratio > out.ratio else out
+
+
+def _worst(name: str, got: Tensor, exact: Tensor, bound: Tensor) -> Comparison:
+    if got.shape != exact.shape:
+        raise ValueError(f"{name} has shape {list(got.shape)}, not {list(exact.shape)}")
+    if not got.numel():
+        return Comparison(name, (), 0.0, 0.0, 0.0, 0.0)
+    got = got.to(exact.device, torch.float64)
+    bound = bound.expand_as(exact).masked_fill(~exact.isfinite(), 0)
+    ratio = ((got - exact).abs() / bound).nan_to_num(nan=math.inf, posinf=math.inf)
+    ratio = ratio.masked_fill((got == exact) | (got.isnan() & exact.isnan()), 0)
+    flat, index = int(ratio.argmax()), []
+    for size in reversed(ratio.shape):
+        flat, place = divmod(flat, size)
+        index.append(place)
+    at = tuple(reversed(index))
+    return Comparison(name, at, *(float(x[at]) for x in (got, exact, bound, ratio)))
+
+
+def _finite(x: Tensor) -> Tensor:
+    return x.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+
+
+def _by_token(x: Tensor) -> Tensor:
+    """The largest finite magnitude along all but the first dimension."""
+    return _finite(x).abs().flatten(1).amax(1)
+
+
+def _median(x: Tensor) -> float:
+    return float(x.median()) if x.numel() else 0.0
+
+
+def _largest(x: Tensor) -> float:
+    return float(x.max()) if x.numel() else 0.0
