@@ -1,8 +1,8 @@
 """A folder a target. Each is a package that has a `TARGET`; nothing else lists them."""
 
+import functools
 import importlib
 import pkgutil
-from functools import cache
 
 from attnc.dsl.errors import TargetError
 from attnc.targets.base import Target
@@ -11,13 +11,13 @@ from attnc.targets.base import Target
 RESERVED = ("cuda", "pallas", "sycl")
 
 
-@cache
+@functools.cache
 def names() -> tuple[str, ...]:
     """The targets of this release, whether or not their toolchains are installed."""
     return tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg))
 
 
-@cache
+@functools.cache
 def get(name: str) -> Target:
     if name in names():
         target: Target = importlib.import_module(f"{__name__}.{name}").TARGET

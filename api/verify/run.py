@@ -5,13 +5,14 @@ import shlex
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Self
 
 import torch
 
-from attnc import dispatch
+from attnc import dispatch, targets
 from attnc.dsl import Program
 from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
+from attnc.dsl.ir import Variant
 from attnc.loading import Spec, open_spec
 from attnc.op import Op
 from attnc.targets.base import Reach, Target
@@ -41,15 +42,12 @@ def verify(
     `progress` is told how many cases are done, and of how many.
     """
     started = time.perf_counter()
-    if isinstance(spec, Program):
-        program, label = spec, spec.source.name
-    else:
-        (program, implied), label = open_spec(spec), os.fspath(spec)
-        name = implied if name is None else name
+    block = _Block.find(spec, name, overrides)
     on = choose_device(device)
     chosen = dispatch.named(target) or dispatch.fastest(on)
-    runner = _Runner(program, name, dict(overrides or {}), chosen, on, seed)
+    runner = _Runner(block, chosen, on, seed)
     variant = runner.op(0).variant
+    device_name = "cpu" if on.type == "cpu" else torch.cuda.get_device_name(on)
 
     cases: list[Case | str]
     if case is None:
@@ -70,18 +68,52 @@ def verify(
         if outcome.fault:
             if case is None and isinstance(each, Case) and not runner.device_may_be_lost:
                 each, outcome = shrink(each, outcome, runner.run)
-            failure = Failure(str(each), outcome.fault, runner.command(label, each))
+            options = "--device", str(on), "--seed", str(seed), "--case", str(each)
+            failure = Failure(str(each), outcome.fault, block.command(chosen, *options))
             break
         worst = max(worst, outcome.ratio)
     return Report(
         variant=variant.name,
         target=chosen.name,
         reach=Reach.CPU if on.type == "cpu" else Reach.DEVICE,
-        device=runner.device_name,
+        device=device_name,
         cases=done,
         worst=worst,
         seconds=time.perf_counter() - started,
         notes=tuple(notes),
+        failure=failure,
+    )
+
+
+def build(
+    spec: Spec | Program,
+    name: str | None = None,
+    *,
+    architecture: str,
+    target: str | Target = "triton",
+    overrides: Mapping[str, object] | None = None,
+) -> Report:
+    """What can be checked for an absent device: that the kernels, shared ones too, compile."""
+    started = time.perf_counter()
+    block = _Block.find(spec, name, overrides)
+    variant = block.variant()
+    chosen = targets.get(target) if isinstance(target, str) else target
+    kernels, failure = 0, None
+    try:
+        kernels = sum(len(chosen.build(each, architecture)) for each in (variant, None))
+    except AttncError:
+        raise
+    except Exception as error:
+        command = block.command(chosen, "--arch", architecture)
+        failure = Failure(architecture, f"{type(error).__name__}: {error}", command)
+    return Report(
+        variant=variant.name,
+        target=chosen.name,
+        reach=Reach.BUILT,
+        device=architecture,
+        cases=kernels,
+        worst=0.0,
+        seconds=time.perf_counter() - started,
         failure=failure,
     )
 
@@ -102,11 +134,37 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if on.index is None else on.index)
 
 
-@dataclass
-class _Runner:
+@dataclass(frozen=True)
+class _Block:
+    """A block of a spec, as the command line would name it."""
+
+    spec: str
     program: Program
     name: str | None
     overrides: dict[str, object]
+
+    @classmethod
+    def find(
+        cls, spec: Spec | Program, name: str | None, overrides: Mapping[str, object] | None
+    ) -> Self:
+        if isinstance(spec, Program):
+            return cls(spec.source.name, spec, name, dict(overrides or {}))
+        program, implied = open_spec(spec)
+        return cls(os.fspath(spec), program, name or implied, dict(overrides or {}))
+
+    def variant(self, **more: int) -> Variant:
+        return self.program.variant(self.name, self.overrides | more)
+
+    def command(self, target: Target, *options: str) -> str:
+        words = ["attnc", "verify", self.spec, "--name", self.variant().name]
+        for name, value in self.overrides.items():
+            words += ["--set", f"{name}={value}"]
+        return shlex.join([*words, "--target", target.name, *options])
+
+
+@dataclass
+class _Runner:
+    block: _Block
     target: Target
     device: torch.device
     seed: int
@@ -114,18 +172,13 @@ class _Runner:
     device_may_be_lost: bool = False
     _ops: dict[int, Op] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        on_cpu = self.device.type == "cpu"
-        self.device_name = "cpu" if on_cpu else torch.cuda.get_device_name(self.device)
-
     def op(self, kv_heads: int) -> Op:
         """0 stands for all the heads."""
         if kv_heads not in self._ops:
-            fewer: dict[str, Any] = {}
+            fewer = {}
             if kv_heads:
                 fewer = {"heads": kv_heads * self.op(0).variant.group, "kv_heads": kv_heads}
-            variant = self.program.variant(self.name, self.overrides | fewer)
-            self._ops[kv_heads] = Op(variant, self.target)
+            self._ops[kv_heads] = Op(self.block.variant(**fewer), self.target)
         return self._ops[kv_heads]
 
     def can_drop_heads(self) -> bool:
@@ -153,10 +206,3 @@ class _Runner:
             # A kernel that does not compile, or that faults, has failed this case.
             self.device_may_be_lost = self.device.type != "cpu"
             return Outcome(fault=f"{type(error).__name__}: {error}")
-
-    def command(self, label: str, case: Case | str) -> str:
-        words = ["attnc", "verify", label, "--name", self.op(0).variant.name]
-        for name, value in self.overrides.items():
-            words += ["--set", f"{name}={value}"]
-        words += ["--target", self.target.name, "--device", str(self.device)]
-        return shlex.join([*words, "--seed", str(self.seed), "--case", str(case)])

@@ -1,0 +1,42 @@
+"""The `attnc` command. Only the subcommands that run kernels import torch."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from attnc.bench.command import bench
+from attnc.cli import check, doctor, gen, verify
+from attnc.cli.output import reporting_errors
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in check.check, gen.gen, verify.verify, bench, doctor.doctor:
+    app.command()(reporting_errors(_command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"attnc {metadata.version('attnc')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Compile attention specs to paged-attention kernels.
+
+    Exit status: 0 success, 1 a bad spec or a failed check, 2 wrong usage.
+    """
+
+
+def main() -> None:
+    app(prog_name="attnc")

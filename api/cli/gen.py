@@ -1,0 +1,110 @@
+"""`attnc gen`."""
+
+import errno
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnc.cli.output import finish
+from attnc.cli.selection import (
+    Json,
+    Name,
+    Selected,
+    Settings,
+    Specs,
+    Targets,
+    select_targets,
+    select_variants,
+)
+from attnc.dsl.errors import SpecError
+from attnc.dsl.ir import Variant
+from attnc.targets.base import Target
+
+
+def gen(
+    specs: Specs,
+    folder: Annotated[
+        Path,
+        typer.Option("--out", "-o", metavar="DIR", help="Write DIR/TARGET/...", show_default=False),
+    ],
+    target_names: Targets = None,
+    name: Name = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Write stand-alone kernels, with the shared operations. Needs no torch and no device."""
+    chosen = select_targets(target_names)
+    for target in chosen:
+        if not target.shared_sources():
+            raise typer.BadParameter(f"`{target.name}` generates no source", param_hint="--target")
+    selected, errors = select_variants(specs, name, settings)
+    if errors:
+        finish(as_json, errors)
+    variants = _distinct(selected)
+    files = {
+        folder / target.name / file: text
+        for target in chosen
+        for file, text in _sources(target, variants).items()
+    }
+    _write_all(files)
+    if not as_json:
+        print(*files, sep="\n")
+    finish(as_json, files=list(map(str, files)))
+
+
+def _distinct(selected: Sequence[Selected]) -> list[Variant]:
+    by_name: dict[str, Selected] = {}
+    for each in selected:
+        first = by_name.setdefault(each.variant.name, each)
+        if first.variant.listing != each.variant.listing:
+            raise SpecError(
+                f"{first.spec} and {each.spec} define different variants "
+                f"named `{each.variant.name}`",
+                remedy="rename one, or generate them into different folders",
+            )
+    return [each.variant for each in by_name.values()]
+
+
+def _sources(target: Target, variants: Sequence[Variant]) -> dict[str, str]:
+    files = dict(target.shared_sources())
+    # Some file systems ignore case.
+    owners = {file.casefold(): "the shared operations" for file in files}
+    for variant in variants:
+        for file, text in target.sources(variant).items():
+            if owner := owners.get(file.casefold()):
+                raise SpecError(
+                    f"`{variant.name}` and {owner} would both be written to {target.name}/{file}",
+                    remedy="rename the block",
+                )
+            files[file], owners[file.casefold()] = text, f"`{variant.name}`"
+    return files
+
+
+def _write_all(files: Mapping[Path, str]) -> None:
+    """Every file is written beside its place before any is renamed into it."""
+    with ExitStack() as undo:
+        drafts = {}
+        for path, text in files.items():
+            for parent in reversed(path.parents):
+                if not parent.is_dir():
+                    if parent.exists():
+                        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(parent))
+                    parent.mkdir(exist_ok=True)
+                    undo.callback(_remove_if_empty, parent)
+            if path.is_dir():
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+            draft = drafts[path] = path.with_name(f".{path.name}.{os.getpid()}")
+            undo.callback(draft.unlink, missing_ok=True)
+            draft.write_bytes(text.encode())
+        for path, draft in drafts.items():
+            draft.replace(path)
+        undo.pop_all()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,135 @@
+"""The options that subcommands share, and the variants and targets that they select."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnc import targets
+from attnc.dsl import Program
+from attnc.dsl.errors import SpecError, did_you_mean, quoted
+from attnc.dsl.ir import Variant
+from attnc.loading import open_spec
+from attnc.specs import bundled
+from attnc.targets.base import Target
+
+Specs = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="SPEC...",
+        help="A spec file, a folder of them, or a bundled variant's name.",
+        show_default=False,
+    ),
+]
+Name = Annotated[
+    str | None, typer.Option("--name", help="Only the block of this name.", show_default=False)
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="Override a constant field or a `let`, in every block that has it.",
+        show_default=False,
+    ),
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--target",
+        metavar="TARGET",
+        help="May be repeated. Default: every target that generates source.",
+        show_default=False,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, errors included.")]
+
+
+@dataclass(frozen=True)
+class Selected:
+    # The file or bundled name that leads back to the block.
+    spec: str
+    overrides: dict[str, str]
+    variant: Variant
+
+
+def select_variants(
+    specs: Sequence[str], name: str | None, settings: Sequence[str] | None
+) -> tuple[list[Selected], list[SpecError]]:
+    """Every block that is right, and the errors of the others."""
+    overrides = dict(map(_setting, settings or ()))
+    errors: list[SpecError] = []
+    programs: list[Program] = []
+    blocks: list[tuple[str, Program, str]] = []
+    for spec in dict.fromkeys(_files(specs, errors)):
+        try:
+            program, implied = open_spec(spec)
+        except SpecError as error:
+            errors.append(error)
+            continue
+        programs.append(program)
+        wanted = implied if name is None else name
+        blocks += [(spec, program, each) for each in program.names if wanted in (None, each)]
+    if not blocks and not errors:
+        errors.append(_nothing_selected(programs, name))
+
+    # A name that no block has goes to them all, so that each refuses it.
+    known = [_overridable(program, block) for _, program, block in blocks]
+    unknown = overrides.keys() - set().union(*known)
+    selected = []
+    for (spec, program, block), own in zip(blocks, known, strict=True):
+        given = {key: value for key, value in overrides.items() if key in own | unknown}
+        try:
+            selected.append(Selected(spec, given, program.variant(block, given)))
+        except SpecError as error:
+            errors.append(error)
+    return selected, errors
+
+
+def select_targets(names: Sequence[str] | None) -> list[Target]:
+    for name in names or ():
+        if name not in (*targets.names(), *targets.RESERVED):
+            remedy = did_you_mean(name, targets.names(), f"use one of {quoted(targets.names())}")
+            raise typer.BadParameter(f"no target `{name}`; {remedy}", param_hint="--target")
+    if names:
+        return list(map(targets.get, dict.fromkeys(names)))
+    return [target for target in map(targets.get, targets.names()) if target.shared_sources()]
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not name or not value:
+        raise typer.BadParameter(f"expected NAME=VALUE, got {text!r}", param_hint="--set")
+    return name, value
+
+
+def _files(specs: Sequence[str], errors: list[SpecError]) -> Iterator[str]:
+    for spec in specs:
+        if not os.path.isdir(spec):
+            yield spec
+        elif files := sorted(Path(spec).glob("*.attn")):
+            yield from map(str, files)
+        elif spec in bundled():
+            yield spec  # as after `attnc gen NAME -o NAME`
+        else:
+            errors.append(SpecError(f"the folder {spec} holds no .attn file"))
+
+
+def _overridable(program: Program, block: str) -> set[str]:
+    try:
+        return program.overridable(block)
+    except SpecError:
+        return set()  # making the variant raises the same error, and reports it
+
+
+def _nothing_selected(programs: Sequence[Program], name: str | None) -> SpecError:
+    names = [each for program in programs for each in program.names]
+    if name is not None and names:
+        remedy = did_you_mean(name, names, f"name one of {quoted(names)}")
+        return SpecError(f"there is no block named `{name}`", remedy=remedy)
+    files = ", ".join(program.source.name for program in programs)
+    remedy = "add one: `attention name { heads = 8; head_dim = 64 }`"
+    return SpecError(f"there is no `attention` block in {files}", remedy=remedy)
