@@ -1,0 +1,164 @@
+"""Typed IR to values: a spec's expression as a kernel evaluates it, one element at a time."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from attnc.codegen import build as b
+from attnc.codegen import integers
+from attnc.codegen.values import Axis, Prim, Range, Value, make
+from attnc.dsl.ir import (
+    DECISIONS,
+    INT_MAX,
+    Apply,
+    Builtin,
+    Const,
+    Expr,
+    Input,
+    Op,
+    Read,
+    Type,
+    Variant,
+    operands,
+)
+
+LENGTH: Range = (0, INT_MAX)
+POSITION: Range = (0, INT_MAX - 1)
+# A query's position, and its distance from any key of its request, either way round.
+DISTANCE: Range = (1 - INT_MAX, INT_MAX - 1)
+
+_ANY_TYPE: dict[Op, Callable[..., Value]] = {
+    Op.ADD: b.add,
+    Op.SUB: b.sub,
+    Op.MUL: b.mul,
+    Op.NEG: b.neg,
+    Op.ABS: b.absolute,
+    Op.MIN: b.minimum,
+    Op.MAX: b.maximum,
+    Op.LT: b.lt,
+    Op.LE: b.le,
+    Op.GT: lambda x, y: b.lt(y, x),
+    Op.GE: lambda x, y: b.le(y, x),
+    Op.EQ: b.eq,
+    Op.NE: b.ne,
+    Op.AND: b.both,
+    Op.OR: b.either,
+    Op.NOT: b.negate,
+    Op.SELECT: b.select,
+    Op.FLOOR: integers.floor_to_int,
+    Op.FLOAT: b.to_float,
+}
+
+_INT_ONLY: dict[Op, Callable[..., Value]] = {
+    Op.FLOORDIV: integers.floor_div,
+    Op.MOD: integers.floor_mod,
+    Op.POW: lambda x, exponent: integers.power(x, exponent.lo),
+    Op.BITAND: partial(integers.bitwise, Prim.BITAND),
+    Op.BITOR: partial(integers.bitwise, Prim.BITOR),
+    Op.BITXOR: partial(integers.bitwise, Prim.BITXOR),
+    Op.SHL: partial(integers.shift, Prim.SHL),
+    Op.SHR: partial(integers.shift, Prim.SHR),
+}
+
+
+def input_name(input: Input, role: str = "in") -> str:
+    """The role leads, so a spec's name can equal neither a keyword nor a template's variable."""
+    return f"{role}_{input.name}"
+
+
+def builtins(variant: Variant) -> dict[str, Value]:
+    return {
+        "q": b.param("q", (-INT_MAX, INT_MAX - 1), Axis.ROW),
+        "k": b.param("k", POSITION, Axis.KEY),
+        "h": b.param("h", (0, variant.heads - 1), Axis.ROW),
+        "g": b.param("g", (0, variant.kv_heads - 1)),
+        "r": b.param("r", POSITION),
+        "t": b.param("t", POSITION, Axis.ROW),
+        "q_len": b.param("q_len", (1, INT_MAX)),
+        "kv_len": b.param("kv_len", LENGTH),
+        "s": b.param("s", axes=Axis.ROW | Axis.KEY, type=Type.F32),
+    }
+
+
+def is_distance(expr: Expr) -> bool:
+    """Whether this is `q - k` or `k - q`, which cannot wrap although their ranges could."""
+    names = {arg.name if isinstance(arg, Builtin) else None for arg in operands(expr)}
+    return isinstance(expr, Apply) and expr.op is Op.SUB and names == {"q", "k"}
+
+
+def apply(expr: Apply, args: list[Value], exact: bool) -> Value:
+    """`expr`'s operator on `args`. A float result is correctly rounded if `exact`."""
+    op = expr.op
+    if is_distance(expr):
+        return b.sub(args[0], args[1], DISTANCE)
+    if op in _ANY_TYPE:
+        return _ANY_TYPE[op](*args)
+    if expr.type is Type.I32:
+        return _INT_ONLY[op](*args)
+    if op is Op.POW and args[1] is b.const(2.0):
+        return b.mul(args[0], args[0])
+    if op in (Op.FLOORDIV, Op.MOD):
+        # An approximate quotient could land on the wrong side of a whole number.
+        quotient = make(Prim.DIV, Type.F32, tuple(args), data=True)
+        whole = make(Prim.FLOOR, Type.F32, (quotient,))
+        return whole if op is Op.FLOORDIV else b.sub(args[0], b.mul(whole, args[1]))
+    divisor = args[-1].data
+    if op is Op.DIV and not exact and isinstance(divisor, float) and 1e-30 < abs(divisor) < 1e30:
+        return b.mul(args[0], 1 / divisor)
+    return make(Prim[op.name], Type.F32, tuple(args), data=exact)
+
+
+def read(input: Input, indices: list[Value]) -> Value:
+    if not input.dims:
+        return b.param(input_name(input), type=input.type)
+    inside = []
+    for axis, (index, dim) in enumerate(zip(indices, input.dims, strict=True)):
+        size = dim if isinstance(dim, int) else b.param(input_name(input, f"len{axis}"), LENGTH)
+        inside += [b.le(0, index), b.lt(index, size)]
+    in_bounds = b.both(*inside)
+    if in_bounds is b.FALSE:
+        return b.const({Type.BOOL: False, Type.I32: 0, Type.F32: 0.0}[input.type])
+    return make(Prim.LOAD, input.type, (in_bounds, *indices), data=input)
+
+
+class Scope:
+    """Lowers expressions with the built-in names bound to given values."""
+
+    def __init__(self, names: Mapping[str, Value]) -> None:
+        self.names = names
+        self._lowered: dict[tuple[Expr, bool], Value] = {}
+        self._reads: dict[Expr, frozenset[str]] = {}
+
+    def at_key(self, k: Value) -> "Scope":
+        return Scope({**self.names, "k": k})
+
+    def builtins_of(self, expr: Expr) -> frozenset[str]:
+        if expr not in self._reads:
+            own = frozenset([expr.name] if isinstance(expr, Builtin) else [])
+            self._reads[expr] = own.union(*map(self.builtins_of, operands(expr)))
+        return self._reads[expr]
+
+    def reads_key(self, expr: Expr) -> bool:
+        return "k" in self.builtins_of(expr)
+
+    def reads_row(self, expr: Expr) -> bool:
+        return not self.builtins_of(expr).isdisjoint("qht")
+
+    def lower(self, expr: Expr, exact: bool = False) -> Value:
+        # Floats reach an int or a bool only through a decision, which sets `exact` again.
+        exact = exact and expr.type is Type.F32
+        if (expr, exact) not in self._lowered:
+            self._lowered[expr, exact] = self._lower(expr, exact)
+        return self._lowered[expr, exact]
+
+    def _lower(self, expr: Expr, exact: bool) -> Value:
+        match expr:
+            case Const():
+                return b.const(expr.exact if exact else expr.value)
+            case Builtin():
+                return self.names[expr.name]
+            case Read():
+                return read(expr.input, [self.lower(index) for index in expr.indices])
+            case Apply():
+                beneath = exact or expr.op in DECISIONS
+                return apply(expr, [self.lower(arg, beneath) for arg in expr.args], exact)
+        raise AssertionError(expr)

@@ -1,0 +1,61 @@
+"""Lowering: everything that a variant means, as functions of the statement IR."""
+
+from dataclasses import dataclass
+
+from attnc.codegen import build as b
+from attnc.codegen import intervals
+from attnc.codegen.expressions import Scope, builtins, input_name
+from attnc.codegen.splitting import Splitting, splitting
+from attnc.codegen.statements import Function, function
+from attnc.codegen.walk import Walk, tile_test, walk
+from attnc.dsl.ir import Input, Variant
+
+
+@dataclass(frozen=True)
+class Lowered:
+    variant: Variant
+    scale: Function
+    visible: Function | None  # None if every key is visible
+    score: Function | None  # None if the logit is the scaled dot product
+    sink: Function | None
+    walk: Walk
+    tile_test: Function | None
+    splitting: Splitting
+    # Whether a tile's may intervals can hold keys that closed-form terms hide from all of its rows.
+    # Their slots may hold NaN, so an edge tile must then read only the keys that a row sees.
+    has_gaps: bool
+
+    def inputs_of(self, *functions: Function | None) -> tuple[Input, ...]:
+        """The inputs that these functions read, in the spec's order."""
+        present = [fn for fn in functions if fn is not None]
+        return tuple(
+            input
+            for input in self.variant.inputs
+            if any(input in fn.tables or input_name(input) in fn.names for fn in present)
+        )
+
+    @property
+    def plan_inputs(self) -> tuple[Input, ...]:
+        return self.inputs_of(self.splitting.row_keys)
+
+
+def lower(variant: Variant) -> Lowered:
+    scope = Scope(builtins(variant))
+    keys, open_terms = intervals.solve(variant.mask, scope)
+    mask, score = scope.lower(variant.mask), scope.lower(variant.score)
+    sink = None if variant.sink is None else scope.lower(variant.sink)
+    listed = None if variant.keys is None else variant.keys.dims[-1]
+
+    visible = function("visible", "The mask.", seen=mask)
+    logit = function("score", "The logit, from the scaled dot product.", logit=score)
+    return Lowered(
+        variant=variant,
+        scale=function("scale", "Multiplies the dot product.", scale=scope.lower(variant.scale)),
+        visible=None if mask is b.TRUE else visible,
+        score=None if score is scope.names["s"] else logit,
+        sink=None if sink is None else function("sink", "A logit with no value.", sink=sink),
+        walk=walk(keys, scope),
+        tile_test=None if variant.keys else tile_test(variant.mask, scope, open_terms),
+        splitting=splitting(keys, listed if isinstance(listed, int) else None),
+        has_gaps=keys.coarse or not all(part.gapless for part in keys.may),
+    )

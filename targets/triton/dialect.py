@@ -1,0 +1,176 @@
+"""How the statement IR is written in Triton, and how its functions are defined and called."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from attnc.codegen.build import const
+from attnc.codegen.expressions import input_name
+from attnc.codegen.printer import Dialect, Form, infix, print_function
+from attnc.codegen.statements import Function
+from attnc.codegen.values import Prim, Value
+from attnc.dsl.ir import Input, Type
+
+# Python's order of binding. Bools are joined by `&` and `|`, which bind tighter than comparisons.
+_COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _UNARY = range(1, 9)
+
+_SCALARS = {Type.BOOL: "tl.int32", Type.I32: "tl.int32", Type.F32: "tl.float32"}
+_POINTERS = {Type.BOOL: "BYTES", Type.I32: "INTS", Type.F32: "FLOATS"}
+
+
+def _bits(symbol: str, binds: int) -> Form:
+    """Few readers know how these bind, so sums and other bit operators get brackets."""
+    return infix(symbol, binds, (_UNARY, _UNARY))
+
+
+_FORMS = {
+    Prim.ADD: infix("+", _SUM),
+    Prim.SUB: infix("-", _SUM),
+    Prim.MUL: infix("*", _PRODUCT),
+    Prim.DIV: infix("/", _PRODUCT),
+    Prim.QUOT: infix("//", _PRODUCT),
+    Prim.REM: infix("%", _PRODUCT),
+    Prim.NEG: Form("-{0}", _UNARY, (_UNARY + 1,)),
+    Prim.NOT: Form("~{0}", _UNARY, (_UNARY + 1,)),
+    Prim.BITAND: _bits("&", _AND),
+    Prim.BITOR: _bits("|", _OR),
+    Prim.BITXOR: _bits("^", _XOR),
+    Prim.SHL: _bits("<<", _SHIFT),
+    Prim.SHR: _bits(">>", _SHIFT),
+    Prim.AND: infix("&", _AND),
+    Prim.OR: _bits("|", _OR),
+    **{
+        prim: infix(symbol, _COMPARE, (_SHIFT, _SHIFT))
+        for prim, symbol in {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}.items()
+    },
+    **{
+        prim: Form(f"tl.{prim.name.lower()}({{0}})")
+        for prim in (Prim.ABS, Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.FLOOR)
+    },
+    Prim.MIN: Form("tl.minimum({0}, {1})"),
+    Prim.MAX: Form("tl.maximum({0}, {1})"),
+    Prim.POW: Form("_pow({0}, {1}, tl.float32)"),
+    Prim.TANH: Form("_tanh({0})"),
+    Prim.TO_INT: Form("tl.cast({0}, tl.int32)"),
+    Prim.TO_FLOAT: Form("tl.cast({0}, tl.float32)"),
+    Prim.SELECT: Form("tl.where({0}, {1}, {2})"),
+    Prim.ROW_MIN: Form("tl.min({0}, 0)"),
+    Prim.ROW_MAX: Form("tl.max({0}, 0)"),
+    Prim.ROW_ANY: Form("tl.max(tl.where({0}, 1, 0), 0, keep_dims=True) != 0", _COMPARE),
+    Prim.ROW_ALL: Form("tl.min(tl.where({0}, 1, 0), 0, keep_dims=True) != 0", _COMPARE),
+}
+
+_EXACT_FORMS = {
+    Prim.DIV: Form("tl.div_rn({0}, {1})"),
+    Prim.SQRT: Form("tl.sqrt_rn({0})"),
+    Prim.POW: Form("_pow({0}, {1}, tl.float64)"),
+    **{
+        prim: Form(_FORMS[prim].text.format("tl.cast({0}, tl.float64)") + ".to(tl.float32)")
+        for prim in (Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
+    },
+}
+
+
+def _literal(value: Value) -> str:
+    number = value.data
+    if not isinstance(number, float):
+        return str(number)
+    if not math.isfinite(number):
+        return f'float("{number}")'
+    # Nine digits tell any two f32 apart; fewer are enough for most.
+    short = f"{number:.7g}"
+    return repr(float(short if _same_f32(float(short), number) else f"{number:.9g}"))
+
+
+def _same_f32(x: float, y: float) -> bool:
+    return const(x) is const(y)
+
+
+def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
+    offsets = (f"{index} * {input_name(input, f'stride{n}')}" for n, index in enumerate(indices))
+    guard = f", mask={in_bounds}, other=0" if in_bounds else ""
+    loaded = f"tl.load({' + '.join([input_name(input), *offsets])}{guard})"
+    return f"({loaded} != 0)" if input.type is Type.BOOL else loaded
+
+
+def dialect(fast_tanh: bool) -> Dialect:
+    """The hardware's tanh has 11 good bits: enough beside 16-bit probabilities, but not for f32."""
+    tanh = {Prim.TANH: Form("_fast_tanh({0}, SM)")} if fast_tanh else {}
+    return Dialect(
+        forms=_FORMS | tanh,
+        typed_forms={},
+        exact_forms=_EXACT_FORMS,
+        literal=_literal,
+        load=_load,
+        types=dict.fromkeys(Type, ""),
+        constant="{name} = {value}",
+        variable="{name} = {value}",
+        assign="{name} = {value}",
+        loop="for {name} in range(1, {value} + 1):",
+    )
+
+
+def table_names(input: Input) -> list[str]:
+    """A tensor input is passed as its address, its sizes and its strides."""
+    axes = range(len(input.dims))
+    roles = ["in", *(f"len{axis}" for axis in axes), *(f"stride{axis}" for axis in axes)]
+    return [input_name(input, role) for role in roles]
+
+
+def input_names(inputs: Iterable[Input]) -> list[str]:
+    """What a kernel hands on to its functions, once it has read its scalar inputs."""
+    return [name for input in inputs for name in table_names(input)]
+
+
+def input_parameters(input: Input) -> str:
+    """A kernel's parameters for one input."""
+    if input.dims:
+        rank = len(input.dims)
+        names = table_names(input)
+        types = [_POINTERS[input.type], *["tl.int32"] * rank, *["tl.int64"] * rank]
+    else:
+        names = [input_name(input, role) for role in ("at", "stride", "number")]
+        types = [_POINTERS[input.type], "tl.int32", _SCALARS[input.type]]
+    return ", ".join(f"{name}: {type}" for name, type in zip(names, types, strict=True))
+
+
+class Functions:
+    """Definitions of the statement IR's functions, and calls that match them."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+
+    def _parameters(self, function: Function) -> list[str]:
+        lengths = set(function.names)
+        tables = [
+            name
+            for name in input_names(function.tables)
+            if name in lengths or not name.startswith("len")
+        ]
+        printed = print_function(function, self._dialect)
+        hardware = ["SM"] if ", SM)" in "".join(printed.lines + printed.results) else []
+        names = [name for name in function.names if name not in tables]
+        return sorted(names + tables + hardware, key=str.isupper)
+
+    def define(self, function: Function) -> str:
+        printed = print_function(function, self._dialect)
+        names = self._parameters(function)
+        parameters = ", ".join(f"{n}: tl.constexpr" if n.isupper() else n for n in names)
+        results = ", ".join(printed.results)
+        body = [
+            f'"""{function.summary}"""',
+            *printed.lines,
+            f"return ({results})" if len(results) > 80 else f"return {results}",
+        ]
+        return "\n    ".join([f"@triton.jit\ndef _{function.name}({parameters}):", *body])
+
+    def invoke(self, function: Function, /, **arguments: str) -> str:
+        """A call, passing each parameter the caller's variable of that name unless told otherwise."""
+        passed = (arguments.get(name, name) for name in self._parameters(function))
+        return f"_{function.name}({', '.join(passed)})"
+
+    def call(self, function: Function, /, **arguments: str) -> str:
+        """A statement that binds the results to their own names."""
+        names = ", ".join(function.results)
+        return (
+            f"{f'({names})' if len(names) > 70 else names} = {self.invoke(function, **arguments)}"
+        )

@@ -1,0 +1,91 @@
+"""Running generated modules in Triton's interpreter, in a process that may also use a GPU.
+
+Triton decides between compiling and interpreting when a function is decorated. Its own library
+(`tl.sum`, `tl.max`...) was decorated at import, so while a kernel is interpreted, calls to those
+functions are diverted here. Two faults of the interpreter are mended for the same span.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, wraps
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+# The interpreter replaces functions of `triton.language` for the whole process while it runs, so
+# nothing else may interpret or compile meanwhile.
+LANGUAGE_LOCK = threading.RLock()
+
+# Triton patches the modules that it finds among a function's globals. Its library uses this one.
+core = tl.core
+
+_stock_patch = interpreter._patch_lang
+_stock_splat = interpreter.InterpreterBuilder.create_splat
+
+
+@contextmanager
+def decorating(interpret: bool) -> Iterator[None]:
+    """Functions decorated within are interpreted, or compiled, whatever the environment says."""
+    with LANGUAGE_LOCK, triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = interpret
+        yield
+
+
+@cache
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    rewritten: Callable[..., Any] = interpreter.InterpretedFunction(function).rewrite()
+    return rewritten
+
+
+def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _rewritten(self.fn)(*args, **kwargs)
+
+
+def _patch_language(_kernel: Callable[..., Any]) -> Any:
+    """Once a launch, for the library too. Triton would patch again at every call."""
+    scope = _stock_patch(_patch_language)
+    # Triton 3.6 converts a one-element array to an int, which NumPy 2.4 refuses.
+    scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+    return scope
+
+
+def _splat(self: Any, type: Any, scalar: Any) -> Any:
+    """A comparison's result is labelled with its operands' type, and would be spread as that."""
+    if scalar.data.dtype == np.bool_:
+        scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+    return _stock_splat(self, type, scalar)
+
+
+_DIVERSIONS = (
+    (JITFunction, "__call__", _call),
+    (interpreter.InterpretedFunction, "__call__", _call),
+    (interpreter, "_patch_lang", _patch_language),
+    (interpreter.InterpreterBuilder, "create_splat", _splat),
+)
+
+
+class Interpreted:
+    """A module's functions, each run with the diversions in place."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(self._module, name)
+
+        @wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # A device does not warn of infinities or of wrapping either.
+            with LANGUAGE_LOCK, np.errstate(all="ignore"), ExitStack() as stack:
+                for diversion in _DIVERSIONS:
+                    stack.enter_context(patch.object(*diversion))
+                return function(*args, **kwargs)
+
+        return run

@@ -1,0 +1,83 @@
+"""Importing generated source from the build cache, and compiling it for absent devices."""
+
+import importlib.util
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attnc.dsl.errors import TargetError
+from attnc.targets.base import Binary
+from attnc.targets.cache import cached
+from attnc.targets.triton import interpreter
+from attnc.targets.triton.schedule import SHARED_BYTES
+
+VERSIONS = f"Triton {triton.__version__}, torch {torch.__version__}"
+
+
+@cache
+def _module(source: str, interpret: bool) -> ModuleType:
+    """Triton reads a kernel's text from its file. Its own cache holds the machine code."""
+
+    def write(folder: Path) -> None:
+        (folder / "kernels.py").write_text(source, encoding="utf-8")
+
+    folder = cached(["triton", triton.__version__, source], write)
+    spec = importlib.util.spec_from_file_location(f"attnc_{folder.name}", folder / "kernels.py")
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    with interpreter.decorating(interpret):
+        spec.loader.exec_module(module)
+    return module
+
+
+def shared_bytes(device: torch.device) -> int:
+    """The shared memory of a program on a GPU that this target can use."""
+    if device.type != "cuda":
+        raise TargetError(f"the triton target runs on a GPU or the CPU, not on `{device}`")
+    if torch.version.hip is None and (found := torch.cuda.get_device_capability(device)) < (8, 0):
+        raise TargetError(
+            f"the triton target needs compute capability 8.0 or later, and {device} has "
+            f'{found[0]}.{found[1]}; use a newer GPU, or target="reference"'
+        )
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return int(triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"])
+
+
+def entry_points(source: str, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return interpreter.Interpreted(_module(source, interpret=True))
+    shared_bytes(device)
+    return _module(source, interpret=False)
+
+
+def build(source: str, architecture: str) -> tuple[Binary, ...]:
+    """Compile what a call with aligned, paged tensors would, and check that it fits the device."""
+    if architecture not in SHARED_BYTES:
+        raise TargetError(
+            f"the triton target cannot build for `{architecture}`; use one of: "
+            + ", ".join(SHARED_BYTES)
+        )
+    if architecture.startswith("gfx"):
+        target, assembly = GPUTarget("hip", architecture, 64), "amdgcn"
+    else:
+        target, assembly = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32), "ptx"
+    module = _module(source, interpret=False)
+    limit = SHARED_BYTES[architecture]
+    with interpreter.LANGUAGE_LOCK:
+        kernels = module.build_all(module.Gpu(target, cores=1, shared_bytes=limit))
+    binaries = tuple(
+        Binary(kernel.binary.name, kernel.binary.metadata.shared, kernel.binary.asm[assembly])
+        for kernel in kernels
+    )
+    for binary in binaries:
+        if binary.shared_bytes > limit:
+            raise TargetError(
+                f"`{binary.kernel}` needs {binary.shared_bytes} bytes of shared memory, and "
+                f"{architecture} has {limit}; use a 16-bit dtype or narrower heads"
+            )
+    return binaries

@@ -1,0 +1,117 @@
+"""The text of a variant's module, and of the shared one."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from attnc.codegen.lower import Lowered, lower
+from attnc.codegen.render import render, tidy
+from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two
+from attnc.codegen.statements import Function
+from attnc.dsl.ir import DType, Input, Variant
+from attnc.targets.triton import dialect, schedule
+
+SHARED_MODULE = "shared_ops"
+
+_ELEMENTS = {
+    DType.BF16: "tl.bfloat16",
+    DType.F16: "tl.float16",
+    DType.F32: "tl.float32",
+    # As bytes, because not all hardware has the type.
+    DType.FP8_E4M3: "tl.uint8",
+}
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """The device that the interpreter stands in for: an H100's tiles, on few cores."""
+
+    cores: int = 4
+    shared_bytes: int = schedule.SHARED_BYTES["sm_90"]
+
+
+@dataclass(frozen=True)
+class _SharedContext:
+    interpreter: Interpreter
+
+
+@dataclass(frozen=True)
+class _Context:
+    variant: Variant
+    lowered: Lowered
+    interpreter: Interpreter
+    dtype: str
+    kv_dtype: str
+    key_pieces: tuple[Piece, ...]
+    value_pieces: tuple[Piece, ...]
+    value_width: int
+    schedules: Mapping[int, tuple[Tiling, ...]]  # by shared memory, most first
+    two_heights: bool
+    functions: tuple[Function, ...]
+    helpers: frozenset[str]  # those of parts/functions.j2 that `functions` call
+    attend_inputs: tuple[Input, ...]
+    reads_position: bool
+    exact_floats: bool
+    define: Callable[[Function], str]
+    invoke: Callable[..., str]
+    call: Callable[..., str]
+    input_names: Callable[[Iterable[Input]], list[str]]
+    input_parameters: Callable[[Input], str]
+
+
+def _functions(lowered: Lowered) -> tuple[Function, ...]:
+    """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
+    walk, splitting = lowered.walk, lowered.splitting
+    dense = lowered.variant.keys is None
+    candidates = (
+        lowered.scale,
+        lowered.visible,
+        lowered.score,
+        lowered.sink,
+        walk.bounds,
+        walk.steps if dense else None,
+        walk.tile_start if dense else None,
+        walk.reached,
+        lowered.tile_test or (walk.interior if dense and lowered.visible else None),
+        splitting.row_keys,
+        splitting.split_count,
+        splitting.share,
+    )
+    return tuple(function for function in candidates if function is not None)
+
+
+def variant_source(
+    variant: Variant, choose: Callable[[Variant, int], Schedule] = schedule.schedule
+) -> str:
+    lowered = lower(variant)
+    functions = _functions(lowered)
+    printer = dialect.Functions(dialect.dialect(fast_tanh=variant.dtype is not DType.F32))
+    definitions = "".join(map(printer.define, functions))
+    read = lowered.inputs_of(*functions)
+    sizes = sorted(set(schedule.SHARED_BYTES.values()), reverse=True)
+    context = _Context(
+        variant=variant,
+        lowered=lowered,
+        interpreter=Interpreter(),
+        dtype=_ELEMENTS[variant.dtype],
+        kv_dtype=_ELEMENTS[variant.kv_dtype],
+        key_pieces=schedule.key_pieces(variant),
+        value_pieces=schedule.value_pieces(variant),
+        value_width=next_power_of_two(variant.value_dim),
+        schedules={size: choose(variant, size).tilings for size in sizes},
+        two_heights=variant.keys is None,
+        functions=functions,
+        helpers=frozenset(n for n in ("_tanh", "_fast_tanh", "_pow") if f"{n}(" in definitions),
+        attend_inputs=tuple(i for i in variant.inputs if i in read or i is variant.keys),
+        reads_position=any("q" in function.names for function in functions),
+        exact_floats=any(fn.exact for fn in functions if fn is not lowered.splitting.split_count),
+        define=printer.define,
+        invoke=printer.invoke,
+        call=printer.call,
+        input_names=dialect.input_names,
+        input_parameters=dialect.input_parameters,
+    )
+    return tidy(render("triton", "attention.py.j2", context))
+
+
+def shared_source() -> str:
+    return tidy(render("triton", "shared.py.j2", _SharedContext(Interpreter())))
