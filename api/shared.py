@@ -1,7 +1,5 @@
 """The operations that belong to no variant."""
 
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,8 @@ from attnc import dispatch
 from attnc.arguments import F32, FLOATS, I32, channels, device_of, integer, tensor, wrong_shape
 from attnc.overlap import apart, same_view, writable
 from attnc.targets.base import SharedKernels, Target
+
+_built: dict[tuple[Target, torch.device], SharedKernels] = {}
 
 
 def merge_states(
@@ -45,7 +45,7 @@ def merge_states(
         writable("lse_out", lse_out)
         apart("lse_out", lse_out, *_others(lse_out, lses), *outs)
 
-    kernels = _kernels(dispatch.named(target), device)
+    kernels = _kernels(target, device)
     if not tokens or not heads:
         return (
             torch.empty_like(out_a) if out is None else out,
@@ -72,7 +72,7 @@ def to_slots(
         raise wrong_shape("block_table", got, "requests", "any")
     page = integer("page", page, 1)
 
-    kernels = _kernels(dispatch.named(target), device)
+    kernels = _kernels(target, device)
     if not picks.numel() or not block_table.numel():
         return picks.new_full(shape, -1)
     return kernels.to_slots(picks, request_of_row, block_table, page)
@@ -83,6 +83,8 @@ def _others(written: Tensor, read: list[tuple[str, Tensor]]) -> list[tuple[str, 
     return [(name, value) for name, value in read if not same_view(written, value)]
 
 
-@lru_cache(maxsize=64)
-def _kernels(target: Target | None, device: torch.device) -> SharedKernels:
-    return (target or dispatch.fastest(device)).shared_kernels(device)
+def _kernels(target: str | Target, device: torch.device) -> SharedKernels:
+    chosen = dispatch.named(target) or dispatch.fastest(device)
+    if (chosen, device) not in _built:
+        _built[chosen, device] = chosen.shared_kernels(device)
+    return _built[chosen, device]

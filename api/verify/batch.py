@@ -116,7 +116,8 @@ class Batch:
         counts = -(-lengths // page)
         # Page 0 stays unused: a kernel that clamps a freed page to it must still ignore it.
         pages = self.rng.permutation(int(counts.sum()) + 1) + 1
-        table = np.zeros((len(lengths), max(int(counts.max()) + self.rng.integers(2), 1)), np.int64)
+        width = max(int(counts.max() + self.rng.integers(2)), 1)
+        table = np.zeros((len(lengths), width), np.int64)
         for row, own in zip(table, np.split(pages, np.cumsum(counts)), strict=False):
             row[: len(own)] = own
         slots = [

@@ -49,7 +49,8 @@ class _Maker:
             case Role.POSITION:
                 return self.positions(declared, shape) // use.unit
             case Role.DISTANCE:
-                return np.maximum(self.log_uniform(2, self.case.longest + 2, shape) // use.unit, 1)
+                keys = self.log_uniform(2, self.case.longest + 2, shape)
+                return np.asarray(keys // use.unit).clip(min=1)
             case Role.LABEL:
                 return self.runs(rng.integers(0, LABELS, shape), 12)
             case Role.FLAG:
