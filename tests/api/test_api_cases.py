@@ -1,0 +1,182 @@
+"""What verify makes of a spec: lengths, inputs and poison."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from attnc import InputError
+from attnc.dsl import parse
+from attnc.loading import open_spec
+from attnc.specs import bundled
+from attnc.targets.base import TileShape
+from attnc.verify import analysis, suite, verify
+from attnc.verify.analysis import Role
+from attnc.verify.attention import Outcome
+from attnc.verify.batch import Batch
+from attnc.verify.case import parse_case
+from attnc.verify.inputs import make_inputs
+from attnc.verify.layouts import place, wrote_outside
+from attnc.verify.shrink import shrink
+
+CPU = torch.device("cpu")
+TILES = TileShape(16, 64), TileShape(128, 128)
+
+
+def program(statements):
+    return parse(f"attention a {{ heads = 2; head_dim = 8; page = 4; {statements} }}")
+
+
+def variant(statements):
+    return program(statements).variant()
+
+
+@pytest.mark.parametrize("budget", [suite.CPU, suite.DEVICE], ids=["cpu", "device"])
+@pytest.mark.parametrize("name", bundled())
+def test_cases_reach_every_constant_and_use_every_option(name, budget):
+    spec = open_spec(name)[0].variant(name)
+    cases = suite.make_cases(spec, TILES, budget, 0, budget.small)
+    assert [parse_case(str(case)) for case in cases] == cases
+    probed = [request for case in cases if case.data == "edges" for request in case.requests]
+    for c in analysis.constants(spec):
+        assert any(kv_len - q_len < c - 1 and c + 1 < kv_len for q_len, kv_len in probed)
+    options = set().union(*(case.options() for case in cases))
+    assert options >= {"splits", "key_range", "unpaged", "plan", "max_q_len", "scales", "padding"}
+    assert {case.layout for case in cases} == {"dense", "strided", "unaligned"}
+    requests = {request for case in cases for request in case.requests}
+    assert {(0, 0), (1, 0)} <= requests
+    if budget is suite.DEVICE:
+        assert not any(case.kv_heads for case in cases)
+        assert {(1, n + step) for n in (spec.page, 64, 128) for step in (-1, 0, 1)} <= requests
+        assert any(q_len == kv_len > 128 for q_len, kv_len in requests)
+        assert (4, 2) in requests
+
+
+def test_constants_come_from_masks_shifts_decisions_and_tables():
+    spec = variant(
+        "input bias: f32[33]; mask = window(1000) or first(4) or k >> 6 == 0;"
+        "score = softcap(s, 50.0) + bias[q - k] + (1.5 if k < 70 else 0.0)"
+    )
+    assert {1000, 4, 64, 70, 33} <= set(analysis.constants(spec))
+    assert 50 not in analysis.constants(spec)
+
+
+def test_a_constant_out_of_reach_is_reported():
+    report = verify(program("mask = window(1000000)"), target="reference", device="cpu")
+    assert report.passed and "no case reaches 1000000 keys" in report.notes
+
+
+@pytest.mark.parametrize(
+    ("statements", "kept"),
+    [
+        ("heads = 8; head_dim = 8; input x: f32[heads]; sink = x[h]", 2),
+        ("heads = 8; head_dim = 8; mask = causal and (h < 6 or window(3))", 8),
+        ("heads = 8; head_dim = 128 // heads", 8),
+    ],
+)
+def test_heads_are_dropped_only_where_they_are_alike(statements, kept):
+    report = verify(parse(f"attention a {{ {statements} }}"), target="reference", device="cpu")
+    assert report.passed and f"up to {kept} of 8 KV heads" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("statements", "role", "unit"),
+    [
+        ("input x: i32[requests]; mask = causal or k < x[r]", Role.POSITION, 1),
+        ("input x: i32[tokens]; mask = k // 64 == x[t]", Role.POSITION, 64),
+        ("input x: i32; mask = window(x)", Role.DISTANCE, 1),
+        ("input x: i32[heads]; mask = chunk(x[h])", Role.DISTANCE, 1),
+        ("input x: i32[requests, _]; mask = x[r, q] == x[r, k]", Role.LABEL, 1),
+        ("input x: i32[tokens, _]; keys = x", Role.PICKS, 1),
+        ("input x: bool[_]; mask = x[k]", Role.FLAG, 1),
+        ("input x: f32; scale = x", Role.SCALE, 1),
+        ("input x: f32[heads]; sink = x[h]", Role.SINK, 1),
+        ("input x: f32[heads]; score = s - x[h] * abs(q - k)", Role.SLOPE, 1),
+        ("input x: f32[_]; mask = x[k] > 0.5", Role.THRESHOLD, 1),
+        ("input x: f32; score = softcap(s, x)", Role.WEIGHT, 1),
+    ],
+)
+def test_an_input_gets_values_that_fit_its_use(statements, role, unit):
+    spec = variant(statements)
+    assert analysis.use_of(spec, spec.inputs[0]) == analysis.Use(role, unit)
+    report = verify(program(statements), target="reference", device="cpu")
+    assert report.passed and report.worst > 0
+
+
+def test_picks_have_holes_repeats_and_real_keys():
+    spec = variant("input picks: i32[tokens, 64]; keys = picks")
+    picks = make_inputs(spec, parse_case("20:100"), np.random.default_rng(0))["picks"]
+    real = (picks >= 0) & (picks < 100)
+    assert 0.4 < real.mean() < 0.95 and (picks == -1).any() and (picks >= 100).any()
+    assert any(len(set(row[ok])) < ok.sum() for row, ok in zip(picks, real, strict=True))
+
+
+def test_a_table_is_as_large_as_its_indices_reach():
+    spec = variant("input blocks: bool[heads, _, _]; mask = blocks[h, q // 64, k // 8]")
+    blocks = make_inputs(spec, parse_case("3:6400"), np.random.default_rng(0))["blocks"]
+    assert 85 < blocks.shape[1] <= 101 and 700 < blocks.shape[2] <= 801
+    assert 0.2 < blocks.mean() < 0.9
+
+
+def values_by_key(statements, case):
+    """The V that the kernel gets for each key of the first request, and that request's table."""
+    batch = Batch(variant(statements), parse_case(case), 0, CPU)
+    _, _, v_cache, _, _, table = batch.hostile().positional
+    return v_cache.flatten(0, 1)[batch.slots[0]], table[0], v_cache
+
+
+@pytest.mark.parametrize(
+    ("statements", "finite"),
+    [
+        ("mask = window(6)", range(23, 30)),
+        ("mask = chunk(8)", range(24, 30)),
+        ("mask = window(2) or first(3)", [0, 1, 2, 27, 28, 29]),
+        ("mask = not (q - k >= 6)", range(23, 30)),
+        ("mask = abs(q - k - 10) <= 1", range(17, 21)),
+        ("mask = window(6) and k % 2 == 0", range(23, 30)),
+        ("mask = window(6) and not (k % 2 == 0)", range(23, 30)),
+        ("mask = window(6) or k & 15 == 0", range(30)),
+        ("input x: bool[_]; mask = causal and x[k]", range(30)),
+    ],
+)
+def test_only_keys_hidden_by_closed_forms_are_poisoned(statements, finite):
+    values, table, v_cache = values_by_key(statements, "2:30")
+    assert values.isfinite().all((1, 2)).nonzero()[:, 0].tolist() == list(finite)
+    assert int(v_cache.isfinite().all((2, 3)).sum()) == len(finite)
+    assert (table >= 0).nonzero()[:, 0].tolist() == sorted({key // 4 for key in finite})
+
+
+def test_edge_data_marks_only_the_keys_beside_an_edge():
+    values, _, _ = values_by_key("mask = window(4096) or k % 10000 == 9999", "1:5000/data=edges")
+    assert values.any(2).all(1).nonzero()[:, 0].tolist() == [0, 903, 904, 4999]
+
+
+@pytest.mark.parametrize("layout", ["dense", "strided", "unaligned"])
+def test_a_layout_keeps_the_values_and_guards_its_gaps(layout):
+    x = torch.randn(3, 4, 2, 8).bfloat16()
+    view = place(x, layout)
+    assert torch.equal(view, x) and view.is_contiguous() == (layout == "dense")
+    assert (view.data_ptr() % 16 == 0) == (layout != "unaligned")
+    view.fill_(1)
+    assert not wrote_outside(view)
+    view.as_strided((1,), (1,), view.storage_offset() - 1).zero_()
+    assert wrote_outside(view)
+
+
+def test_a_failure_shrinks_to_what_causes_it():
+    def run(case):
+        long = [r for r, request in enumerate(case.requests) if request.kv_len > 100]
+        return Outcome(math.inf, "wrong", long[0]) if long and case.splits else Outcome()
+
+    case = parse_case("3:9,40:900,1:5/splits=3/plan/layout=strided/padding=2")
+    small, outcome = shrink(case, run(case), run)
+    assert small.options() == {"splits": 3} and outcome.fault
+    ((q_len, kv_len),) = small.requests
+    assert q_len == 1 and 100 < kv_len < 115
+
+
+@pytest.mark.parametrize("text", ["", "4", "1:2,", "1:-2", "1:2/plan=1", "1:2/data=x", "1:2/no"])
+def test_a_wrong_case_is_refused(text):
+    with pytest.raises(InputError, match="`case`: expected"):
+        parse_case(text)
