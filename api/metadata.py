@@ -40,7 +40,7 @@ def check_metadata(
     live = (cu_q_lens.diff() > 0) & (start < stop)
 
     if kv_starts is not None:
-        first, end = kv_starts + start, kv_starts + stop
+        first, end = kv_starts, kv_starts + stop
         if (r := _first(live & ((first < 0) | (end > cache_size)))) is not None:
             raise wrong(
                 "kv_starts",

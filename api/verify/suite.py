@@ -14,11 +14,11 @@ from attnc.verify.inputs import FREE_PICKS
 
 @dataclass(frozen=True)
 class Budget:
-    """The limits of one case. A case always gets its first request, whatever that costs."""
+    """The limits of one case. A case always gets its first two requests, whatever they cost."""
 
     # Key tiles, summed over row tiles and KV heads.
     tiles: int
-    # Elements of the key cache.
+    # Elements of the key cache, and of the queries, which count fourfold: results are float64.
     elements: int
     # The largest constant of a spec that is reached.
     longest: int
@@ -43,7 +43,8 @@ def make_cases(
     suite = _Suite(variant, tiles or (_ANY_TILE,), budget, seed, drop_heads)
     page, keys, rows = variant.page, suite.keys, suite.rows
     reached = [c for c in constants(variant) if c <= budget.longest]
-    context = 5 * keys + 7 if budget.small else 40 * keys + 7
+    room = budget.elements // (8 * variant.kv_heads * variant.head_dim * keys)
+    context = keys * (5 if budget.small else min(max(room, 5), 40)) + 7
 
     # Positions c - 2 to c + 1 lie on both sides of a constant however it is compared.
     across = [(4, c + 2) for c in reached]
@@ -63,15 +64,24 @@ def make_cases(
 
     case = suite.case
     return [
-        case([mixed[0], *empty, *mixed[1:], *some[:2]], padding=2),
+        case([*mixed[:2], *empty, *mixed[2:], *some[:2]], padding=2),
         # Every constant gets its request, whatever the budget.
-        case([*across, (2, context), *around, *mixed], at_least=len(across), data="edges"),
-        case([*beyond, *longer, *prefills, *around], data="edges", max_q_len=True),
-        case([*decodes, (1, 0), (0, 3), *near], 1, padding=3, plan=True, max_q_len=True),
-        case([(1, context), (1, 0), (3, keys + 1), *across, *some], splits=3, data="sharp"),
-        case([(2, 2 * keys + 1), *near, (1, 2), *mixed], splits=7, key_range=True, plan=True),
+        case(
+            [*across, (2, context), mixed[0], *around, *mixed], at_least=len(across), data="edges"
+        ),
+        case([*beyond, prefills[0], *longer, *prefills, *around], data="edges", max_q_len=True),
+        case(
+            [*decodes[:2], (1, 0), (0, 3), *decodes, *near], 1, padding=3, plan=True, max_q_len=True
+        ),
+        case([(1, context), (3, keys + 1), (1, 0), *across, *some], splits=3),
+        case(
+            [(3, 2 * keys + 1), mixed[1], *near, (1, 2), *mixed],
+            splits=7,
+            key_range=True,
+            plan=True,
+        ),
         case([*mixed[:2], *some, *across], data="edges", key_range=True, scales="scalar"),
-        case([*prefills[:1], *empty, *near, *prefills[1:]], splits=1, layout="strided"),
+        case([prefills[0], mixed[1], *empty, *near, *prefills[1:]], splits=1, layout="strided"),
         case([*mixed[:2], (0, 5), *near, *some], layout="unaligned", scales="heads", padding=1),
         case([*mixed[:3], (1, 0), *near, *some], unpaged=True, layout="strided", scales="heads"),
     ]
@@ -116,35 +126,41 @@ class _Suite:
         return q_len, q_len + self.random.randrange(context)
 
     def case(
-        self, wanted: Lengths, only_q_len: int = 0, *, at_least: int = 1, **options: Any
+        self, wanted: Lengths, only_q_len: int = 0, *, at_least: int = 2, **options: Any
     ) -> Case:
         """The requests that fit the budget, in order of their importance, then shuffled."""
         requests = [Request(min(n, only_q_len or n), kv_len) for n, kv_len in wanted]
+        if self.budget.small and self.variant.keys is not None:
+            # Each token walks its own list, so tokens are dear and rows share nothing.
+            requests = [Request(min(n, 1 if i else 2), kv) for i, (n, kv) in enumerate(requests)]
         requests = list(dict.fromkeys(requests))
+        splits = options.get("splits", 1)
         heads = self.variant.kv_heads
         if self.drop_heads:
             # Two heads show a wrong head stride; the long cases are about lengths.
-            cheap = options.get("data") != "edges" and self._tiles(requests[0]) <= 8
+            cheap = options.get("data") != "edges" and self._tiles(requests[0], 1) <= 8
             heads = min(heads, 2 if cheap else 1)
         chosen: list[Request] = []
         tiles = elements = 0
         for request in requests:
-            more_tiles = tiles + heads * self._tiles(request)
-            more_elements = elements + heads * request.kv_len * self.variant.head_dim
+            vectors = request.kv_len + 4 * request.q_len * self.variant.group
+            more_tiles = tiles + heads * self._tiles(request, splits)
+            more_elements = elements + heads * vectors * self.variant.head_dim
             fits = more_tiles <= self.budget.tiles and more_elements <= self.budget.elements
-            if fits or len(chosen) < max(at_least, 1):
+            if fits or len(chosen) < max(at_least, 2):
                 chosen.append(request)
                 tiles, elements = more_tiles, more_elements
         self.random.shuffle(chosen)
         kv_heads = 0 if heads == self.variant.kv_heads else heads
         return Case(tuple(chosen), kv_heads=kv_heads, **options)
 
-    def _tiles(self, request: Request) -> int:
-        """An estimate for one KV head; starting a program counts as one tile."""
+    def _tiles(self, request: Request, splits: int) -> int:
+        """An estimate for one KV head. Starting a program, or merging a row, counts as a tile."""
         group, keys = self.variant.group, request.kv_len
         programs = -(-request.q_len * group // self.tile_rows)
         if self.variant.keys is not None:
             count = self.variant.keys.dims[-1]
             keys = count if isinstance(count, int) else FREE_PICKS
             programs = request.q_len * -(-group // self.tile_rows)
-        return programs * (1 + -(-keys // self.keys))
+        merges = request.q_len * group if splits > 1 else 0
+        return programs * (splits + -(-keys // self.keys)) + merges

@@ -216,7 +216,7 @@ def test_check_finds_wrong_metadata_before_writing(name, changes, text):
         ("local", {"cu_q_lens": ints(0, 0, 3), "block_table": ints([-1] * 4, [4, 5, 6, -1])}),
         ("by_head", {"block_table": FREED, "key_range": ints([8, 99], [0, 9])}),
         ("sparse", {"block_table": FREED, "picks": ints([9, -1], *[[0, 14]] * 3)}),
-        ("local", UNPAGED | {"kv_starts": ints(-8, 14), "key_range": ints([8, 14], [0, 9])}),
+        ("local", UNPAGED | {"kv_starts": ints(0, 20), "key_range": ints([8, 14], [0, 3])}),
     ],
 )
 def test_check_allows_keys_that_no_query_sees_to_be_absent(name, changes):

@@ -45,12 +45,12 @@ def test_cases_reach_every_constant_and_use_every_option(name, budget):
     assert options >= {"splits", "key_range", "unpaged", "plan", "max_q_len", "scales", "padding"}
     assert {case.layout for case in cases} == {"dense", "strided", "unaligned"}
     requests = {request for case in cases for request in case.requests}
-    assert {(0, 0), (1, 0)} <= requests
+    assert (0, 0) in requests and all(len(case.requests) > 1 for case in cases)
     if budget is suite.DEVICE:
         assert not any(case.kv_heads for case in cases)
         assert {(1, n + step) for n in (spec.page, 64, 128) for step in (-1, 0, 1)} <= requests
         assert any(q_len == kv_len > 128 for q_len, kv_len in requests)
-        assert (4, 2) in requests
+        assert {(4, 2), (1, 0)} <= requests
 
 
 def test_constants_come_from_masks_shifts_decisions_and_tables():
