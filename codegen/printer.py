@@ -30,8 +30,7 @@ def infix(symbol: str, binds: int, needs: tuple[int, int] | None = None) -> Form
 @dataclass(frozen=True)
 class Dialect:
     forms: Mapping[Prim, Form]
-    # Where they differ from `forms`: by the type of the first operand, and when correctly rounded.
-    typed_forms: Mapping[tuple[Prim, Type], Form]
+    # For a result that must be correctly rounded, where `forms` would not give one.
     exact_forms: Mapping[Prim, Form]
     literal: Callable[[Value], str]
     # Of the input, its printed indices, and the test that they are in bounds, if one is needed.
@@ -47,7 +46,7 @@ class Dialect:
     def form(self, value: Value) -> Form:
         if value.data is True and value.prim in self.exact_forms:
             return self.exact_forms[value.prim]
-        return self.typed_forms.get((value.prim, value.args[0].type)) or self.forms[value.prim]
+        return self.forms[value.prim]
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,6 @@ def dialect(fast_tanh: bool) -> Dialect:
     tanh = {Prim.TANH: Form("_fast_tanh({0}, SM)")} if fast_tanh else {}
     return Dialect(
         forms=_FORMS | tanh,
-        typed_forms={},
         exact_forms=_EXACT_FORMS,
         literal=_literal,
         load=_load,

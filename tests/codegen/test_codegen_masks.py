@@ -1,0 +1,220 @@
+"""The mask analysis against brute force: the reference, asked about every row and key."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from attnc import dsl
+from attnc.codegen.lower import lower
+from attnc.dsl import reference
+from support.numpy_dialect import bind_inputs, run
+from support.random_masks import HEADER, HEADS, KV_HEADS, input_values, masks
+
+SEEDED = settings(
+    max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+SEEDS = st.integers(0, 2**32 - 1)
+
+
+def lowered_mask(mask):
+    return lower(dsl.parse(f"attention drawn {{{HEADER}  mask = {mask}\n}}").variant())
+
+
+@dataclass
+class Tile:
+    """Some consecutive rows of one request, and a range of its keys."""
+
+    names: dict
+    keys: np.ndarray
+    seen: np.ndarray  # [rows, keys], by the reference
+
+    @property
+    def by_key(self):
+        rows = {name: self.names[name][:, None] for name in "qht"}
+        return self.names | rows | {"k": self.keys[None, :]}
+
+
+def draw_tile(lowered, rng, extreme=False):
+    kv_len, q_len = int(rng.integers(0, 300)), int(rng.choice([1, 3, 40, 200]))
+    k_start, k_stop = 0, kv_len
+    if extreme and rng.random() < 0.6:
+        kv_len = int(rng.choice([2**24 + 100, 2**30 + 100, 2**31 - 1]))
+        k_start = int(rng.choice([0, kv_len - 300, rng.integers(kv_len - 300)]))
+        k_stop = k_start + 300
+    elif rng.random() < 0.3:
+        k_start, k_stop = int(rng.integers(0, 200)), int(rng.integers(0, kv_len + 1))
+    group, g = HEADS // KV_HEADS, int(rng.integers(KV_HEADS))
+    row = np.minimum(
+        rng.integers(q_len * group) + np.arange(rng.choice([1, 16, 64])), q_len * group - 1
+    )
+    numbers = {
+        "q": kv_len - q_len + row // group,
+        "h": g * group + row % group,
+        "t": rng.integers(5) + row // group,
+        "r": rng.integers(3),
+        "q_len": q_len,
+        "kv_len": kv_len,
+    }
+    inputs = input_values(rng, extreme)
+    keys = np.arange(k_start, k_stop, dtype=np.int32)
+    seen = reference.visible(
+        lowered.variant,
+        **{name: torch.tensor(value).reshape(-1, 1) for name, value in numbers.items()},
+        k=torch.tensor(keys)[None, :],
+        inputs={name: torch.tensor(value) for name, value in inputs.items()},
+    )
+    numbers |= {"g": g, "k_start": k_start, "k_stop": k_stop, "TILE_KEYS": rng.choice([16, 64])}
+    names = {name: np.int32(value) for name, value in numbers.items()} | bind_inputs(inputs)
+    return Tile(names, keys, np.broadcast_to(seen.numpy(), (len(row), len(keys))))
+
+
+def walk(lowered, tile):
+    """The first key of each key tile visited, which keys are read, and which tiles go unmasked."""
+    names = tile.names | run(lowered.walk.bounds, tile.names)
+    names |= run(lowered.walk.steps, names)
+    steps = np.arange(names["steps"], dtype=np.int32)
+    firsts = run(lowered.walk.tile_start, names | {"step": steps})["k_first"]
+    unmasked = run(lowered.walk.interior, names | {"k_first": firsts})["interior"]
+    keys = firsts[:, None] + np.arange(names["TILE_KEYS"], dtype=np.int32)
+    live = run(lowered.walk.reached, names | {"k": keys})["live"]
+    return firsts, keys[np.broadcast_to(live, keys.shape)], np.broadcast_to(unmasked, firsts.shape)
+
+
+def check_tile(lowered, tile):
+    some_row, every_row = tile.keys[tile.seen.any(0)], tile.keys[tile.seen.all(0)]
+    width = tile.names["TILE_KEYS"]
+
+    def whole(firsts):
+        return np.isin(firsts[:, None].astype(np.int64) + np.arange(width), every_row).all()
+
+    if lowered.visible:
+        assert (run(lowered.visible, tile.by_key)["seen"] == tile.seen).all()
+    else:
+        assert tile.seen.all()
+
+    firsts, read, unmasked = walk(lowered, tile)
+    assert len(set(read)) == len(read), "a key is visited twice"
+    assert np.isin(some_row, read).all(), "a visible key is missed"
+    assert np.isin(read, tile.keys).all(), "a key outside the candidates is read"
+    assert whole(firsts[unmasked]), "an unmasked tile holds a hidden key"
+
+    bounds = run(lowered.walk.bounds, tile.names)
+    for name in (name for name in bounds if name.startswith("must_lo")):
+        must = np.arange(int(bounds[name]), max(int(bounds[name.replace("lo", "hi")]), 0))
+        assert np.isin(must, every_row).all(), "a must interval holds a hidden key"
+
+    if lowered.tile_test and len(firsts):
+        verdict = run(lowered.tile_test, tile.by_key | {"k_first": firsts[None, :]})
+        wanted, unmasked = (np.broadcast_to(v, (1, len(firsts)))[0] for v in verdict.values())
+        assert np.isin(some_row // width * width, firsts[wanted]).all(), "a wanted tile is skipped"
+        assert whole(firsts[unmasked]), "a tile that the test calls whole holds a hidden key"
+
+
+@SEEDED
+@given(masks(), SEEDS)
+def test_no_key_is_missed_repeated_or_wrongly_unmasked(mask, seed):
+    lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
+    for _ in range(6):
+        check_tile(lowered, draw_tile(lowered, rng))
+
+
+@SEEDED
+@given(masks(extreme=True), SEEDS)
+def test_the_same_where_ints_wrap(mask, seed):
+    lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
+    for _ in range(6):
+        check_tile(lowered, draw_tile(lowered, rng, extreme=True))
+
+
+@SEEDED
+@given(masks(closed_form=True), SEEDS)
+def test_a_closed_form_without_gaps_reads_only_visible_keys(mask, seed):
+    lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
+    for _ in range(6):
+        tile = draw_tile(lowered, rng)
+        _, read, _ = walk(lowered, tile)
+        visible = tile.keys[tile.seen.any(0)]
+        assert set(visible) <= set(read) if lowered.has_gaps else set(visible) == set(read)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "causal",
+        "window(40)",
+        "window(n)",
+        "chunk(50)",
+        "window(40) and chunk(64)",
+        "window(40) or first(4)",
+        "causal or k < prefix[r]",
+        "abs(q - k) <= 20",
+        "k + 30 > q and not k > q",
+    ],
+)
+def test_common_masks_cost_only_their_visible_keys(mask):
+    lowered, rng = lowered_mask(mask), np.random.default_rng(0)
+    assert not lowered.has_gaps
+    assert lowered.tile_test is None
+    for _ in range(60):
+        tile = draw_tile(lowered, rng)
+        firsts, read, unmasked = walk(lowered, tile)
+        width = tile.names["TILE_KEYS"]
+        assert list(read) == list(tile.keys[tile.seen.any(0)])
+        assert list(firsts) == sorted(set(read // width * width))
+        shared = tile.keys[tile.seen.all(0)]
+        if " or first" not in mask:  # whose two intervals may share a tile
+            assert unmasked.sum() == (np.bincount(shared // width) == width).sum()
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "blocks[q // 64, k // 64]",
+        "blocks[h, k // 20]",
+        "(k // 64) % 2 == 0",
+        "(k // 64) ^ (h + 1) == 0 or k // 64 == h",
+        "flag[k]",
+        "merit[k // 32] > 0.5",
+    ],
+)
+def test_tile_tests_decide_what_has_no_closed_form(mask):
+    lowered, rng = lowered_mask(mask), np.random.default_rng(0)
+    for _ in range(40):
+        tile = draw_tile(lowered, rng)
+        width = tile.names["TILE_KEYS"]
+        firsts = (
+            np.arange(-(-tile.names["k_start"] // width), tile.names["k_stop"] // width) * width
+        )
+        verdict = run(lowered.tile_test, tile.by_key | {"k_first": np.int32(firsts)[None, :]})
+        columns = [tile.seen[:, (tile.keys >= k) & (tile.keys - width < k)] for k in firsts]
+        assert list(verdict["wanted"].ravel()) == [column.any() for column in columns]
+        assert list(verdict["whole"].ravel()) == [column.all() for column in columns]
+
+
+def test_cost_grows_with_the_length_of_a_mask_not_with_its_normal_form():
+    def size(clauses):
+        mask = " and ".join(f"(k < q - {9 * n} or k > start[t + {n}])" for n in range(clauses))
+        return len(lowered_mask(mask).walk.bounds.values)
+
+    assert size(100) < 13 * size(10)
+
+
+@SEEDED
+@given(st.integers(0, 2**31 - 1), st.integers(1, 300))
+def test_splits_share_a_walk_evenly(steps, splits):
+    names = {"steps": np.int32(steps), "splits": np.int32(splits)}
+    names["split"] = np.arange(splits, dtype=np.int32)
+    begin, end = run(lowered_mask("causal").splitting.share, names).values()
+    assert [*begin, steps] == [0, *end]
+    assert np.ptp(end - begin) <= 1
+
+
+def test_work_is_counted_in_visible_keys():
+    row_keys = lowered_mask("window(100) or first(4)").splitting.row_keys
+    length = np.int32([50, 1000, 10**9])
+    found = run(row_keys, {"q": length - 1, "k_start": np.int32(0), "k_stop": length})
+    assert list(found["keys"]) == [50, 104, 104]

@@ -1,0 +1,94 @@
+"""Runs the statement IR on the CPU: the real printer, with a dialect for NumPy."""
+
+import numpy as np
+
+from attnc.codegen.expressions import input_name
+from attnc.codegen.printer import Dialect, Form, infix, print_function
+from attnc.codegen.values import Prim
+from attnc.dsl.ir import Type
+
+ELEMENTS = {Type.BOOL: "np.bool_", Type.I32: "np.int32", Type.F32: "np.float32"}
+
+SYMBOLS = {
+    Prim.BITOR: ("|", 2),
+    Prim.OR: ("|", 2),
+    Prim.BITXOR: ("^", 3),
+    Prim.BITAND: ("&", 4),
+    Prim.AND: ("&", 4),
+    Prim.SHL: ("<<", 5),
+    Prim.SHR: (">>", 5),
+    Prim.ADD: ("+", 6),
+    Prim.SUB: ("-", 6),
+    Prim.MUL: ("*", 7),
+    Prim.DIV: ("/", 7),
+}
+COMPARISONS = {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}
+ROUNDED = (Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
+
+NUMPY = Dialect(
+    forms={
+        **{prim: infix(*entry) for prim, entry in SYMBOLS.items()},
+        **{prim: infix(symbol, 1, (2, 2)) for prim, symbol in COMPARISONS.items()},
+        **{p: Form(f"np.float32(np.{p.name.lower()}(np.float64({{0}})))") for p in ROUNDED},
+        Prim.POW: Form("np.float32(np.power(np.float64({0}), {1}))"),
+        Prim.NEG: Form("-{0}", 8, (8,)),
+        Prim.NOT: Form("~{0}", 8, (8,)),
+        Prim.ABS: Form("np.abs({0})"),
+        Prim.FLOOR: Form("np.floor({0})"),
+        Prim.MIN: Form("np.fmin({0}, {1})"),
+        Prim.MAX: Form("np.fmax({0}, {1})"),
+        Prim.QUOT: Form("divide({0}, {1})[0]"),
+        Prim.REM: Form("divide({0}, {1})[1]"),
+        Prim.TO_INT: Form("np.int32({0})"),
+        Prim.TO_FLOAT: Form("np.float32({0})"),
+        Prim.SELECT: Form("np.where({0}, {1}, {2})"),
+        Prim.ROW_MIN: Form("np.min({0}, 0)"),
+        Prim.ROW_MAX: Form("np.max({0}, 0)"),
+        Prim.ROW_ANY: Form("np.any({0}, 0)"),
+        Prim.ROW_ALL: Form("np.all({0}, 0)"),
+    },
+    exact_forms={},
+    literal=lambda value: f"{ELEMENTS[value.type]}({value.data!r})",
+    load=lambda input, indices, inside: (
+        f"load({input_name(input)}, {inside or True}, {', '.join(indices)})"
+    ),
+    types=ELEMENTS,
+    constant="{name} = {type}({value})",
+    variable="{name} = {type}({value})",
+    assign="{name} = {value}",
+    loop="for {name} in np.arange(1, {value} + 1, dtype=np.int32):",
+)
+
+
+def divide(x, y):
+    """As hardware does, which may trap on what the IR promises never to ask."""
+    assert not np.any((y == 0) | ((y == -1) & (x == -(2**31))))
+    remainder = np.fmod(x, y)
+    return (x - remainder) // y, remainder
+
+
+def load(table, inside, *indices):
+    inside, *indices = np.broadcast_arrays(inside, *indices)
+    for index, size in zip(indices, table.shape, strict=True):
+        assert np.all(~inside | ((index >= 0) & (index < size))), "a read outside its table"
+    found = table[tuple(np.where(inside, index, 0) for index in indices)]
+    return np.where(inside, found, table.dtype.type(0))
+
+
+def bind_inputs(values):
+    """A spec's inputs under the names that the statement IR gives them."""
+    names = {}
+    for name, value in values.items():
+        names[f"in_{name}"] = value
+        names |= {f"len{axis}_{name}": np.int32(size) for axis, size in enumerate(value.shape)}
+    return names
+
+
+def run(function, names):
+    """The function's results by name. `names` has its parameters, ints as int32."""
+    printed = print_function(function, NUMPY)
+    scope = {"np": np, "divide": divide, "load": load, "inf": np.inf, "nan": np.nan, **names}
+    with np.errstate(all="ignore"):
+        exec("\n".join(printed.lines), scope)
+        results = [eval(result, scope) for result in printed.results]
+    return dict(zip(function.results, results, strict=True))
