@@ -11,14 +11,14 @@ from attnc.bench.report import JsonLines, Table
 from attnc.bench.suite import Case, Suite, load_suite, select
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant
-from attnc.loading import open_spec, require_torch
+from attnc.loading import require_torch
 
 
 def bench(
     specs: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SPEC]...",
+            metavar="SPEC",
             help="Spec files or bundled names, each timed on every batch of the workloads. "
             "With none, the workloads' own cases are timed.",
             show_default=False,
@@ -71,7 +71,16 @@ def bench(
     if no_rivals and rival_names:
         raise typer.BadParameter("it cannot be given with --rival", param_hint="--no-rivals")
     suite = load_suite(workloads)
-    cases = cases_of(_variants(specs, settings or []), suite) if specs else suite.cases
+    cases = suite.cases
+    if specs:
+        # Not at the top, because `attnc.cli` imports this module.
+        from attnc.cli.output import finish
+        from attnc.cli.selection import select_variants
+
+        selected, errors = select_variants(specs, None, settings)
+        if errors:
+            finish(as_json, errors)
+        cases = cases_of([each.variant for each in selected], suite)
     try:
         cases = select(cases, patterns or ())
     except InputError as error:
@@ -98,13 +107,3 @@ def cases_of(variants: Sequence[Variant], suite: Suite) -> tuple[Case, ...]:
         for name, batch in suite.batches.items():
             cases.append(Case(f"{variant.name}/{name}", variant.listing, figures, batch))
     return tuple(cases)
-
-
-def _variants(specs: Sequence[str], settings: Sequence[str]) -> list[Variant]:
-    overrides = dict(setting.partition("=")[::2] for setting in settings)
-    variants = []
-    for program, name in map(open_spec, specs):
-        variants += [
-            program.variant(each, overrides) for each in ([name] if name else program.names)
-        ]
-    return variants

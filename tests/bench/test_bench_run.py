@@ -199,10 +199,17 @@ def test_wrong_usage(bench, arguments):
     assert bench(*arguments).exit_code == 2
 
 
+def test_a_wrong_spec_is_explained(bench):
+    done = bench("llama3", "--set", "head_dims=64")
+    assert done.exit_code == 1
+    assert "did you mean `head_dim`?" in done.stderr
+
+
 def test_without_a_gpu_the_command_says_so(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(attnc.TargetError, match="times kernels on a GPU"):
-        timing.require_gpu()
+    done = CliRunner().invoke(app, ["bench"])
+    assert done.exit_code == 1
+    assert "times kernels on a GPU" in done.stderr
 
 
 @pytest.mark.gpu
