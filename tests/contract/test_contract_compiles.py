@@ -40,7 +40,7 @@ def test_new_lengths_tables_batches_and_inputs_never_recompile(kit, tmp_path, mo
         return {path for path in tmp_path.rglob("*") if path.is_file()}
 
     for aligned in (True, False):
-        run(requests=3, q_len=5, kv_len=40, width=7, span=9, aligned=aligned)
+        run(requests=3, q_len=40, kv_len=40, width=7, span=9, aligned=aligned)
     after_warm_up = built()
     assert after_warm_up
 

@@ -96,6 +96,14 @@ class Allocations(TorchDispatchMode):
         return result
 
 
+def test_new_memory_is_counted_and_poisoned(device):
+    """The other tests would pass too easily if either of these stopped working."""
+    with Allocations() as allocations:
+        scratch = torch.empty(5, device=device).view(1, 5).new_empty(3)
+    assert allocations.bytes == 4 * (5 + 3)
+    assert scratch.isnan().all()
+
+
 def scratch_of(call, **keywords):
     out = call.new_out()
     call.op(*call.arguments, out=out, **keywords)
