@@ -28,6 +28,8 @@ class Plan:
     _sizes: dict[str, int] = field(default_factory=dict, repr=False)
     _values: Tensor | None = field(default=None, repr=False)
     _scalars: dict[str, object] = field(default_factory=dict, repr=False)
+    # An outgrown buffer is kept, as a captured graph may still write to it.
+    _buffers: list[Tensor] = field(default_factory=list, repr=False)
 
     def remember(self, arguments: Mapping[str, object]) -> None:
         """Tables of inputs may be large, so only lengths, ranges and int vectors are copied."""
@@ -40,12 +42,16 @@ class Plan:
         }
         sizes = {name: part.shape[0] for name, part in parts.items()}
         if self._values is None or sizes != self._sizes:
-            # A plan may be refreshed outside the inference mode in which it was made.
-            with torch.inference_mode(False):
-                self._values = parts["kv_lens"].new_empty(sum(sizes.values()))
-            self._sizes = sizes
+            self._sizes, self._values = sizes, self._room(sum(sizes.values()))
         torch.cat(tuple(parts.values()), out=self._values)
         self._scalars = {n: v for n, v in arguments.items() if isinstance(v, int | float)}
+
+    def _room(self, size: int) -> Tensor:
+        # A plan may be refreshed outside the inference mode in which it was made.
+        with torch.inference_mode(False):
+            if not self._buffers or len(self._buffers[-1]) < size:
+                self._buffers.append(torch.empty(2 * size, dtype=torch.int32, device=self.device))
+            return self._buffers[-1][:size]
 
     def require_fresh(self, arguments: Mapping[str, object]) -> None:
         """Waits for the device."""

@@ -156,7 +156,9 @@ class _Block:
         return self.program.variant(self.name, self.overrides | more)
 
     def command(self, target: Target, *options: str) -> str:
-        words = ["attnc", "verify", self.spec, "--name", self.variant().name]
+        words = ["attnc", "verify", self.spec]
+        if (block := self.variant().name) != self.spec:
+            words += ["--name", block]
         for name, value in self.overrides.items():
             words += ["--set", f"{name}={value}"]
         return shlex.join([*words, "--target", target.name, *options])

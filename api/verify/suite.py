@@ -18,7 +18,7 @@ class Budget:
 
     # Key tiles, summed over row tiles and KV heads.
     tiles: int
-    # Elements of the key cache, and of the queries, which count fourfold: results are float64.
+    # Elements of the key cache, and of the queries, which count double: results are float64.
     elements: int
     # The largest constant of a spec that is reached.
     longest: int
@@ -58,28 +58,24 @@ def make_cases(
     mixed = [(3, keys + 1), (1, 2 * keys + 3), (rows + 1, rows + 1), (rows + 2, 2 * keys + rows)]
     row_edges = sorted({suite.tokens_of(tile) for tile in tiles}, reverse=True)
     prefills = [(n + step, n + keys + 5) for step in (0, -1, 1) for n in row_edges]
-    prefills += [(2 * keys + 3, 2 * keys + 3), (3 * rows + 1, context), (rows + 9, 5)]
+    prefills += [(n * keys + 3, n * keys + 3) for n in (1, 2)]
+    prefills += [(3 * rows + 1, context), (rows + 9, 5)]
     some = [suite.any_request(context) for _ in range(4 if budget.small else 24)]
     near = [length for length in across + beyond if length[1] <= context]
+    probed = [*across, (2, context), mixed[0], *around, *mixed]
+    decoding = [*decodes[:2], (1, 0), (0, 3), *decodes, *near]
+    ranged = [(3, 2 * keys + 1), mixed[1], *near, (1, 2), *mixed]
 
     case = suite.case
     return [
         case([*mixed[:2], *empty, *mixed[2:], *some[:2]], padding=2),
         # Every constant gets its request, whatever the budget.
-        case(
-            [*across, (2, context), mixed[0], *around, *mixed], at_least=len(across), data="edges"
-        ),
+        case(probed, at_least=len(across), data="edges"),
         case([*beyond, prefills[0], *longer, *prefills, *around], data="edges", max_q_len=True),
-        case(
-            [*decodes[:2], (1, 0), (0, 3), *decodes, *near], 1, padding=3, plan=True, max_q_len=True
-        ),
+        case(decoding, most_rows=1, padding=3, plan=True, max_q_len=True),
+        # Sharp logits or a key range could hide a sink that each split counts.
         case([(1, context), (3, keys + 1), (1, 0), *across, *some], splits=3),
-        case(
-            [(3, 2 * keys + 1), mixed[1], *near, (1, 2), *mixed],
-            splits=7,
-            key_range=True,
-            plan=True,
-        ),
+        case(ranged, data="sharp", splits=7, key_range=True, plan=True),
         case([*mixed[:2], *some, *across], data="edges", key_range=True, scales="scalar"),
         case([prefills[0], mixed[1], *empty, *near, *prefills[1:]], splits=1, layout="strided"),
         case([*mixed[:2], (0, 5), *near, *some], layout="unaligned", scales="heads", padding=1),
@@ -126,10 +122,10 @@ class _Suite:
         return q_len, q_len + self.random.randrange(context)
 
     def case(
-        self, wanted: Lengths, only_q_len: int = 0, *, at_least: int = 2, **options: Any
+        self, wanted: Lengths, *, most_rows: int = 0, at_least: int = 2, **options: Any
     ) -> Case:
         """The requests that fit the budget, in order of their importance, then shuffled."""
-        requests = [Request(min(n, only_q_len or n), kv_len) for n, kv_len in wanted]
+        requests = [Request(min(n, most_rows or n), kv_len) for n, kv_len in wanted]
         if self.budget.small and self.variant.keys is not None:
             # Each token walks its own list, so tokens are dear and rows share nothing.
             requests = [Request(min(n, 1 if i else 2), kv) for i, (n, kv) in enumerate(requests)]
@@ -143,7 +139,7 @@ class _Suite:
         chosen: list[Request] = []
         tiles = elements = 0
         for request in requests:
-            vectors = request.kv_len + 4 * request.q_len * self.variant.group
+            vectors = request.kv_len + 2 * request.q_len * self.variant.group
             more_tiles = tiles + heads * self._tiles(request, splits)
             more_elements = elements + heads * vectors * self.variant.head_dim
             fits = more_tiles <= self.budget.tiles and more_elements <= self.budget.elements
