@@ -96,11 +96,6 @@ def apply(expr: Apply, args: list[Value], exact: bool) -> Value:
         return _INT_ONLY[op](*args)
     if op is Op.POW and args[1] is b.const(2.0):
         return b.mul(args[0], args[0])
-    if op in (Op.FLOORDIV, Op.MOD):
-        # An approximate quotient could land on the wrong side of a whole number.
-        quotient = make(Prim.DIV, Type.F32, tuple(args), data=True)
-        whole = make(Prim.FLOOR, Type.F32, (quotient,))
-        return whole if op is Op.FLOORDIV else b.sub(args[0], b.mul(whole, args[1]))
     divisor = args[-1].data
     if op is Op.DIV and not exact and isinstance(divisor, float) and 1e-30 < abs(divisor) < 1e30:
         return b.mul(args[0], 1 / divisor)

@@ -13,7 +13,7 @@ from attnc import templates
 
 WIDTH = 100
 _INDENT = "    "
-_CLOSERS = {"(": ")", "[": "]"}
+_OPENERS, _CLOSERS = "([{", ")]}"
 
 
 @cache
@@ -43,42 +43,46 @@ def tidy(source: str) -> str:
     return re.sub(r"\n{4,}", "\n\n\n", "\n".join(lines)).strip() + "\n"
 
 
-def _broken(line: str) -> Iterator[str]:
-    groups = _outer_brackets(line) if len(line) > WIDTH else []
-    if not groups:
+def _broken(line: str, bracketed: bool = False) -> Iterator[str]:
+    if len(line) <= WIDTH:
         yield line
         return
-    opens, closes = max(groups, key=lambda group: group[1] - group[0])
     indent = line[: len(line) - len(line.lstrip())]
-    yield from _broken(line[: opens + 1])
-    packed = ""
-    for item in _items(line[opens + 1 : closes]):
-        if packed and len(indent + _INDENT + packed + item.rstrip()) > WIDTH:
-            yield from _broken(indent + _INDENT + packed.rstrip())
-            packed = ""
-        packed += item
-    yield from _broken(indent + _INDENT + packed.rstrip())
-    yield indent + line[closes:]
+    # A line that ends in a comma is part of a list that the template opened.
+    if (bracketed or line.endswith(",")) and len(items := _items(line.lstrip())) > 1:
+        rows = [indent]
+        for item in items:
+            if rows[-1] != indent and len(rows[-1] + item.rstrip()) > WIDTH:
+                rows.append(indent)
+            rows[-1] += item
+        for row in rows:
+            yield from _broken(row.rstrip(), bracketed=True)
+    elif groups := _outer_brackets(line):
+        opens, closes = max(groups, key=lambda group: group[1] - group[0])
+        yield from _broken(line[: opens + 1])
+        yield from _broken(indent + _INDENT + line[opens + 1 : closes], bracketed=True)
+        yield indent + line[closes:]
+    else:
+        yield line
 
 
 def _depths(text: str) -> Iterator[tuple[int, str, int]]:
     """Each character, with its index and the number of brackets around it."""
     depth = 0
     for index, character in enumerate(text):
-        depth -= character in _CLOSERS.values()
+        depth -= character in _CLOSERS
         yield index, character, depth
-        depth += character in _CLOSERS
+        depth += character in _OPENERS
 
 
 def _outer_brackets(line: str) -> list[tuple[int, int]]:
-    outer = [
-        index for index, character, depth in _depths(line) if not depth and character in "()[]"
-    ]
+    outer = [at for at, c, depth in _depths(line) if not depth and c in _OPENERS + _CLOSERS]
     return [(a, z) for a, z in zip(outer[::2], outer[1::2], strict=False) if z > a + 1]
 
 
 def _items(text: str) -> list[str]:
-    cuts = [
-        index + 2 for index, character, depth in _depths(text) if not depth and character == ","
-    ]
+    """Cut after the outermost commas or, if there are none, before the outermost operators."""
+    outer = [at for at, _, depth in _depths(text.rstrip(",")) if not depth]
+    cuts = [at + 2 for at in outer if text[at] == ","]
+    cuts = cuts or [at + 1 for at in outer if text[at : at + 3] in (" + ", " & ", " | ")]
     return [text[a:z] for a, z in zip([0, *cuts], [*cuts, len(text)], strict=True)]

@@ -1,4 +1,4 @@
-"""Dividing work by visible keys: what a request costs, how many splits it gets, and their shares."""
+"""Dividing work by visible keys: what a request costs, its splits, and their shares."""
 
 from dataclasses import dataclass
 

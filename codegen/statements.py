@@ -15,7 +15,8 @@ from attnc.dsl.ir import Input, Type
 # An expression with more operators than this is cut, to keep lines readable and printing shallow.
 _LONGEST = 5
 
-_DECISIONS = frozenset({Prim.LT, Prim.LE, Prim.EQ, Prim.NE, Prim.FLOOR})
+_DECISIONS = frozenset({Prim.LT, Prim.LE, Prim.EQ, Prim.NE, Prim.FLOOR, Prim.FLOORDIV, Prim.MOD})
+_PRODUCTS = frozenset({Prim.MUL, Prim.MOD})
 _LEAVES = frozenset({Prim.CONST, Prim.PARAM, Prim.STEP})
 
 
@@ -56,7 +57,7 @@ class Function:
     def exact(self) -> bool:
         """Whether a float decides something, so that a multiply and an add must not fuse."""
         decided = [v for v in self.values if v.prim in _DECISIONS and v.args[0].type is Type.F32]
-        return any(v.prim is Prim.MUL and v.type is Type.F32 for v in ordered(*decided))
+        return any(v.prim in _PRODUCTS and v.type is Type.F32 for v in ordered(*decided))
 
 
 def function(name: str, summary: str, **results: Value) -> Function:

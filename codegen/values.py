@@ -46,6 +46,10 @@ class Prim(Enum):
     LOG2 = auto()
     TANH = auto()
 
+    # Floats, toward minus infinity. The quotient is floored before it is rounded to f32.
+    FLOORDIV = auto()
+    MOD = auto()
+
     FLOOR = auto()  # float to float
     TO_INT = auto()  # of a whole number within the range of i32
     TO_FLOAT = auto()

@@ -33,7 +33,8 @@ class Walk:
 
 def _named(prefix: str, parts: Sequence[Interval]) -> tuple[dict[str, Value], list[Interval]]:
     """The ends of `parts` as one function's results, and as the next one's parameters."""
-    results, params = {}, []
+    results: dict[str, Value] = {}
+    params = []
     for index, part in enumerate(parts):
         lo, hi = f"{prefix}_lo{index}", f"{prefix}_hi{index}"
         results |= {lo: part.lo, hi: part.hi}

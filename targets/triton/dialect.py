@@ -50,6 +50,8 @@ _FORMS = {
     Prim.MAX: Form("tl.maximum({0}, {1})"),
     Prim.POW: Form("_pow({0}, {1}, tl.float32)"),
     Prim.TANH: Form("_tanh({0})"),
+    Prim.FLOORDIV: Form("_divmod({0}, {1})[0]"),
+    Prim.MOD: Form("_divmod({0}, {1})[1]"),
     Prim.TO_INT: Form("tl.cast({0}, tl.int32)"),
     Prim.TO_FLOAT: Form("tl.cast({0}, tl.float32)"),
     Prim.SELECT: Form("tl.where({0}, {1}, {2})"),
@@ -163,7 +165,7 @@ class Functions:
         return "\n    ".join([f"@triton.jit\ndef _{function.name}({parameters}):", *body])
 
     def invoke(self, function: Function, /, **arguments: str) -> str:
-        """A call, passing each parameter the caller's variable of that name unless told otherwise."""
+        """A call. A parameter gets the caller's variable of its name, unless told otherwise."""
         passed = (arguments.get(name, name) for name in self._parameters(function))
         return f"_{function.name}({', '.join(passed)})"
 

@@ -12,6 +12,8 @@ from attnc.targets.triton import dialect, schedule
 
 SHARED_MODULE = "shared_ops"
 
+_HELPERS = ("_tanh", "_fast_tanh", "_pow", "_divmod")
+
 _ELEMENTS = {
     DType.BF16: "tl.bfloat16",
     DType.F16: "tl.float16",
@@ -100,7 +102,7 @@ def variant_source(
         schedules={size: choose(variant, size).tilings for size in sizes},
         two_heights=variant.keys is None,
         functions=functions,
-        helpers=frozenset(n for n in ("_tanh", "_fast_tanh", "_pow") if f"{n}(" in definitions),
+        helpers=frozenset(n for n in _HELPERS if f"{n}(" in definitions),
         attend_inputs=tuple(i for i in variant.inputs if i in read or i is variant.keys),
         reads_position=any("q" in function.names for function in functions),
         exact_floats=any(fn.exact for fn in functions if fn is not lowered.splitting.split_count),

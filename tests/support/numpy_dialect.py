@@ -31,6 +31,8 @@ NUMPY = Dialect(
         **{prim: infix(symbol, 1, (2, 2)) for prim, symbol in COMPARISONS.items()},
         **{p: Form(f"np.float32(np.{p.name.lower()}(np.float64({{0}})))") for p in ROUNDED},
         Prim.POW: Form("np.float32(np.power(np.float64({0}), {1}))"),
+        Prim.FLOORDIV: Form("np.float32(np.floor(np.float64({0}) / {1}))"),
+        Prim.MOD: Form("np.float32(np.mod(np.float64({0}), {1}))"),
         Prim.NEG: Form("-{0}", 8, (8,)),
         Prim.NOT: Form("~{0}", 8, (8,)),
         Prim.ABS: Form("np.abs({0})"),

@@ -1,0 +1,90 @@
+"""Every operator of the language means on each target what it means in the reference."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from support.calls import compiled
+from support.random_masks import EXTREMES, HEADER, input_values, masks
+
+pytestmark = pytest.mark.kernels_only
+
+INTS = [*EXTREMES, -100, -33, -7, -2, -1, 0, 1, 2, 5, 31, 32, 33, 64, 1000]
+FLOATS = [-3e9, -8.0, -2.5, -1.0, -0.0, 0.0, 1e-4, 0.1, 0.3, 1.0, 2.0, 7.0, 8.0, 1000.0, 3e9]
+
+# Each is an int, of the ints a and b or of the floats x and y.
+EXPRESSIONS = [
+    ["a + b", "a - b", "a * b", "-a", "abs(a)", "a ** 3", "min(a, b, 7)", "max(a, b)"],
+    ["a // b", "a % b", "a // 8", "a % 8", "a // 7", "a % 7", "a // -3", "a % -3"],
+    ["a & b", "a | b", "a ^ b", "a << b", "a >> b", "1 << b", "-9 >> b", "a if a < b <= 5 else 3"],
+    ["floor(x)", "floor(x / y)", "floor(x * y + 0.1)", "floor(x // y)", "floor(x % y * 64)"],
+    ["floor(log2(x))", "floor(log(x) * 100)", "floor(exp(x))", "floor(exp2(x))", "floor(sqrt(x))"],
+    ["floor(tanh(x) * 1000)", "floor(x ** y)", "floor(min(x, y))", "floor(a / 3)", "floor(abs(x))"],
+]
+
+
+@pytest.mark.parametrize("expressions", EXPRESSIONS, ids=lambda group: group[0])
+def test_ints_and_decisions_are_exact(kit, expressions):
+    """Head h sees key n if bit h of expression n is set."""
+    chosen = " else ".join([*(f"({e}) if k == {n}" for n, e in enumerate(expressions)), "0"])
+    op = kit.op(
+        "input i: i32[tokens, 2]; input f: f32[tokens, 2]",
+        "let a = i[t, 0]; let b = i[t, 1]; let x = f[t, 0]; let y = f[t, 1]",
+        f"mask = (({chosen}) >> h) & 1 == 1",
+        heads=32,
+        kv_heads=1,
+        head_dim=16,
+    )
+    ints = torch.cartesian_prod(kit.ints(INTS), kit.ints(INTS))
+    floats = torch.cartesian_prod(kit.floats(FLOATS), kit.floats(FLOATS)).repeat(2, 1)[: len(ints)]
+    kit.call(op, [len(ints)], [len(expressions)], i=ints, f=floats).check()
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    "score",
+    [
+        "tanh(s / 1000) * 1000 + tanh(s) - sqrt(k + 1) / (h + 1)",
+        "log(exp(s) + 1) + log2(1 + abs(q - k)) * exp2(-h) + (k + 2) ** -0.5",
+        "max(s, 0) ** 2 / 8 + (k % 2.5) - k // 7.5",
+        "s if k % 3 != 0 else -inf",
+        "s - (1e30 if k < 70 else 0)",
+        "h * 0.5",
+    ],
+)
+def test_scores(kit, score, dtype):
+    op = kit.op(f"score = {score}", heads=2, kv_heads=1, head_dim=16, dtype=dtype)
+    kit.call(op, [1, 20], [200, 150]).check()
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0])
+def test_a_scale_that_is_not_positive(kit, scale):
+    op = kit.op("input factor: f32; scale = factor")
+    kit.call(op, [1, 20], [200, 150], factor=scale).check()
+
+
+def test_names_that_are_keywords_or_a_kernels_own_variables(kit):
+    op = kit.op(
+        "input lambda: f32; input table: i32[requests]; input top: bool; input self: f32[heads]",
+        "mask = top and k < table[r]; score = s * lambda; sink = self[h]",
+    )
+    inputs = {"lambda": 0.5, "table": kit.ints([9]), "top": True, "self": kit.floats([1.0])}
+    call = kit.call(op, [3], [20]).but(keywords=inputs)
+    call.check(op(*call.arguments, return_lse=True, **inputs))
+
+
+@settings(
+    max_examples=15,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],  # on a device, each attempt at shrinking would compile
+)
+@given(mask=masks(extreme=True), seed=st.integers(0, 1000))
+def test_random_masks(kit, mask, seed):
+    op = compiled(f"attention drawn {{{HEADER}  mask = {mask}\n}}", kit.target)
+    values = input_values(np.random.default_rng(seed), extreme=True)
+    inputs = {name: torch.tensor(value, device=kit.device) for name, value in values.items()}
+    kit.call(op, [1, 70, 5], [290, 200, 3], **inputs).check(splits=1 + seed % 2)
