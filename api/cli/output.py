@@ -26,7 +26,7 @@ def progress_bar() -> Progress:
         console=screen,
         transient=True,
         disable=not screen.is_terminal,
-        redirect_stdout=sys.stdout.isatty(),
+        redirect_stdout=False,
     )
 
 

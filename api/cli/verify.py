@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -11,6 +12,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
 from rich.text import Text
 
 from attnc.cli.output import console, count, finish, progress_bar
@@ -84,6 +86,8 @@ def verify(
     results: dict[int, Report | AttncError] = {}
     with progress_bar() as bar:
         task = bar.add_task("verifying", total=len(work))
+        # On a shared terminal only the bar's own console can print above the bar.
+        screen = bar.console if sys.stdout.isatty() and sys.stderr.isatty() else console()
 
         def advance(job: _Job, part: float) -> None:
             bar.update(task, description=job.name, completed=len(results) + part)
@@ -92,7 +96,7 @@ def verify(
             results[index] = result
             bar.update(task, completed=len(results))
             if not as_json and not isinstance(result, AttncError):
-                _show(result, max(len(job.name) for job in work))
+                _show(screen, result, max(len(job.name) for job in work))
     ordered = [result for _, result in sorted(results.items())]
     reports = [result for result in ordered if not isinstance(result, AttncError)]
     passed = sum(report.passed for report in reports)
@@ -185,8 +189,7 @@ def _start_worker() -> None:
     torch.set_num_threads(1)
 
 
-def _show(report: Report, width: int) -> None:
-    screen = console()
+def _show(screen: Console, report: Report, width: int) -> None:
     if report.reach is Reach.BUILT:
         detail = f"{report.reach} for {report.device}: {count(report.cases, 'kernel')}"
     else:
