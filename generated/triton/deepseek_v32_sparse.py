@@ -33,6 +33,7 @@ captured in a CUDA graph. `plan` shares the planning between layers, and `append
 """
 
 import functools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -73,16 +74,16 @@ class Tiling(NamedTuple):
 # By the shared memory that a program may use.
 SCHEDULES = {
     232448: (
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=256),
+        Tiling(64, 64, warps=8, stages=2, resident=1, waves=2, least_keys=128),
     ),
     166912: (
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=256),
+        Tiling(64, 64, warps=8, stages=2, resident=1, waves=2, least_keys=128),
     ),
     101376: (
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=256),
+        Tiling(32, 32, warps=8, stages=2, resident=1, waves=2, least_keys=128),
     ),
     65536: (
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=256),
+        Tiling(32, 16, warps=8, stages=2, resident=1, waves=2, least_keys=128),
     ),
 }
 
@@ -280,23 +281,15 @@ def _plan(
 
 
 @triton.jit
-def _locate(table, k, live, last_page, PAGED: tl.constexpr):
-    """The page and the slot of each live key. Unpaged, a page is one row of K and V."""
-    if PAGED:
-        page = tl.load(table + k // PAGE, mask=live, other=0)
-        slot = k % PAGE
-        # Unsigned, so that -1 too stays inside the cache.
-        page = tl.minimum(page.to(tl.uint32), last_page.to(tl.uint32))
-    else:
-        page = k.to(tl.uint32)
-        slot = tl.zeros_like(k)
-    return page.to(tl.int64), slot.to(tl.int64)
+def _pages(table, k, live, PAGED: tl.constexpr):
+    """The page of each live key. Unpaged, a page is one row of K and V."""
+    return tl.load(table + k // PAGE, mask=live, other=0) if PAGED else k
 
 
 @triton.jit
 def _rows(cache, page, page_stride, slot, slot_stride):
     """With strides in bytes and unsigned, each key's address is one widening multiply-add."""
-    return (cache + slot * slot_stride.to(tl.int64) + page * page_stride.to(tl.int64)).to(CACHE)
+    return (cache + slot.to(tl.int64) * slot_stride + page.to(tl.int64) * page_stride).to(CACHE)
 
 
 @triton.jit
@@ -342,15 +335,11 @@ def _attend(
 
     scale = _scalar(k_scales, k_scale_stride, k_scale, g) * _scale()
     q_rows = queries + t.to(tl.int64) * q_token_stride + h.to(tl.int64) * q_head_stride
-    # The scale is applied after the maximum, so it must be positive: its sign joins the queries.
+    queries0 = tl.load(q_rows[:, None] + tl.arange(0, 512)[None, :])
+    queries1 = tl.load(q_rows[:, None] + tl.arange(512, 576)[None, :])
+    # The scale is applied after the maximum, so it must be positive. Edge tiles apply its sign.
     sign = tl.where(scale < 0, -1.0, 1.0)
     scale = tl.maximum(scale * sign * LOG2_E, 1e-37)
-    queries0 = _round(
-        tl.load(q_rows[:, None] + tl.arange(0, 512)[None, :]).to(tl.float32) * sign, DTYPE
-    )
-    queries1 = _round(
-        tl.load(q_rows[:, None] + tl.arange(512, 576)[None, :]).to(tl.float32) * sign, DTYPE
-    )
 
     table += r.to(tl.int64) * table_stride
     k_cache += g.to(tl.int64) * k_head_stride
@@ -373,14 +362,17 @@ def _attend(
         k = tl.load(listed + entry * stride1_picks, mask=entry < len1_picks, other=-1)
         live = _reached(k, may_hi0, may_lo0)
         k = tl.where(live, k, 0)
-        page, slot = _locate(table, k, live, last_page, PAGED)
+        page = _pages(table, k, live, PAGED)
+        slot = k % PAGE
+        # Unsigned, so that -1 too stays inside the cache.
+        page = tl.minimum(page.to(tl.uint32), last_page.to(tl.uint32))
         k_rows = _rows(k_cache, page, k_page_stride, slot, k_slot_stride)
         keys0 = tl.load(k_rows[:, None] + tl.arange(0, 512)[None, :], mask=live[:, None], other=0)
         s = _dot(queries0, tl.trans(keys0), None)
         keys1 = tl.load(k_rows[:, None] + tl.arange(512, 576)[None, :], mask=live[:, None], other=0)
         s = _dot(queries1, tl.trans(keys1), s)
+        s = s * sign + tl.where(live, 0.0, float("-inf"))[None, :]
         s = tl.where(_visible(k[None, :], q[:, None]), s, float("-inf"))
-        s = tl.where(live[None, :], s, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(s, 1) * scale)
         base = tl.where(new_top == float("-inf"), 0.0, new_top)
@@ -542,6 +534,7 @@ class Kernel:
                 for name, multiple in (multiples or {}).items()
             }
             source = triton.compiler.ASTSource(function, signature, constants, facts)
+            options = {"enable_fp_fusion": True} | options
             self.binary = triton.compile(source, target=gpu.target, options=options)
 
     def __call__(self, programs, *arguments):
@@ -601,17 +594,21 @@ def build_attention(gpu, paged, aligned, device=None):
         }
         # A pipeline needs wide loads, and without them would only cost registers.
         stages = tiling.stages if aligned else 1
+        # Triton divides the stages among the list, the table and the cache.
+        stages = (stages - 1) * (3 if paged else 2) + 1
         return Kernel(
             _attend, gpu, constants, narrow, written | read, num_warps=tiling.warps,
             num_stages=stages, **early
         )
 
-    with ThreadPoolExecutor() as pool:
+    # Earlier Pythons cannot parse in two threads at once.
+    with ThreadPoolExecutor(4 if sys.version_info >= (3, 12, 2) else 1) as pool:
         attends = pool.map(attend, _tilings(gpu))
-        build_plan(gpu, device)
-        return Kernel(
-            _finish, gpu, {"SM": gpu.sm}, multiples=written, num_warps=4, **early
-        ), *attends
+        finish = pool.submit(
+            Kernel, _finish, gpu, {"SM": gpu.sm}, multiples=written, num_warps=4, **early
+        )
+        pool.submit(build_plan, gpu, device).result()
+        return finish.result(), *attends
 
 
 @functools.cache
@@ -744,7 +741,8 @@ def attention(
         capacity = table.shape[1] * 64
     else:
         table, capacity = kv_starts, k_cache.shape[0]
-        k_cache = k_cache[:, None]
+        # Each row is a page, and a slot's stride is 0.
+        k_cache = k_cache[:, None].expand(-1, 2, -1, -1)
     pages = min(k_cache.shape[0], _MOST_KEYS)
     capacity = min(capacity, _MOST_KEYS) if pages else 0
     v_scale = k_scale if v_scale is None else v_scale

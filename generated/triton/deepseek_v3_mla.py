@@ -29,6 +29,7 @@ captured in a CUDA graph. `plan` shares the planning between layers, and `append
 """
 
 import functools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -69,20 +70,20 @@ class Tiling(NamedTuple):
 # By the shared memory that a program may use: short tiles for requests with few rows, then tall.
 SCHEDULES = {
     232448: (
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=256),
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=512),
+        Tiling(64, 64, warps=8, stages=2, resident=1, waves=2, least_keys=128),
+        Tiling(64, 64, warps=8, stages=2, resident=1, waves=1, least_keys=512),
     ),
     166912: (
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=256),
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=512),
+        Tiling(64, 64, warps=8, stages=2, resident=1, waves=2, least_keys=128),
+        Tiling(64, 64, warps=8, stages=2, resident=1, waves=1, least_keys=512),
     ),
     101376: (
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=256),
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=512),
+        Tiling(32, 32, warps=8, stages=2, resident=1, waves=2, least_keys=128),
+        Tiling(32, 32, warps=8, stages=2, resident=1, waves=1, least_keys=512),
     ),
     65536: (
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=256),
-        Tiling(64, 64, warps=8, stages=3, resident=1, waves=1, least_keys=512),
+        Tiling(32, 16, warps=8, stages=2, resident=1, waves=2, least_keys=128),
+        Tiling(32, 16, warps=8, stages=2, resident=1, waves=1, least_keys=512),
     ),
 }
 
@@ -314,29 +315,31 @@ def _plan(
 
 
 @triton.jit
-def _locate(table, k_first, k, live, last_page, PAGED: tl.constexpr, TILE_KEYS: tl.constexpr):
-    """The page and the slot of each live key. Unpaged, a page is one row of K and V."""
+def _pages(table, k_first, k_stop, PAGED: tl.constexpr, TILE_KEYS: tl.constexpr):
+    """The page of each key of a tile. Unpaged, a page is one row of K and V."""
+    within = tl.arange(0, TILE_KEYS)
     if PAGED:
         if TILE_KEYS % 64 == 0:
-            # Slots are then the same in every tile, and their offsets leave the loop.
-            within = tl.arange(0, TILE_KEYS)
-            page = tl.load(table + k_first // PAGE + within // PAGE, mask=live, other=0)
-            slot = within % PAGE
+            column = k_first.to(tl.uint32) // PAGE + within // PAGE
         else:
-            page = tl.load(table + k // PAGE, mask=live, other=0)
-            slot = k % PAGE
-        # Unsigned, so that -1 too stays inside the cache.
-        page = tl.minimum(page.to(tl.uint32), last_page.to(tl.uint32))
+            column = (k_first + within).to(tl.uint32) // PAGE
+        page = tl.load(table + column, mask=column < tl.cdiv(k_stop, PAGE).to(tl.uint32))
     else:
-        page = k.to(tl.uint32)
-        slot = tl.zeros_like(k)
-    return page.to(tl.int64), slot.to(tl.int64)
+        page = k_first + within
+    return page
+
+
+@triton.jit
+def _slots(k_first, TILE_KEYS: tl.constexpr):
+    """Where a tile holds whole pages, slots are constant, and their offsets leave the loop."""
+    within = tl.arange(0, TILE_KEYS)
+    return (within if TILE_KEYS % 64 == 0 else k_first + within).to(tl.uint32) % PAGE
 
 
 @triton.jit
 def _rows(cache, page, page_stride, slot, slot_stride):
     """With strides in bytes and unsigned, each key's address is one widening multiply-add."""
-    return (cache + slot * slot_stride.to(tl.int64) + page * page_stride.to(tl.int64)).to(CACHE)
+    return (cache + slot.to(tl.int64) * slot_stride + page.to(tl.int64) * page_stride).to(CACHE)
 
 
 @triton.jit
@@ -381,15 +384,11 @@ def _attend(
 
     scale = _scalar(k_scales, k_scale_stride, k_scale, g) * _scale()
     q_rows = queries + t.to(tl.int64) * q_token_stride + h.to(tl.int64) * q_head_stride
-    # The scale is applied after the maximum, so it must be positive: its sign joins the queries.
+    queries0 = tl.load(q_rows[:, None] + tl.arange(0, 512)[None, :])
+    queries1 = tl.load(q_rows[:, None] + tl.arange(512, 576)[None, :])
+    # The scale is applied after the maximum, so it must be positive. Edge tiles apply its sign.
     sign = tl.where(scale < 0, -1.0, 1.0)
     scale = tl.maximum(scale * sign * LOG2_E, 1e-37)
-    queries0 = _round(
-        tl.load(q_rows[:, None] + tl.arange(0, 512)[None, :]).to(tl.float32) * sign, DTYPE
-    )
-    queries1 = _round(
-        tl.load(q_rows[:, None] + tl.arange(512, 576)[None, :]).to(tl.float32) * sign, DTYPE
-    )
 
     table += r.to(tl.int64) * table_stride
     k_cache += g.to(tl.int64) * k_head_stride
@@ -406,21 +405,27 @@ def _attend(
     acc0 = tl.zeros([TILE_ROWS, 512], tl.float32)
     steps, skipped0 = _steps(may_hi0, may_lo0, TILE_KEYS)
     begin, end = _share(split, splits, steps)
+    next_page = _pages(table, _tile_start(begin, skipped0, TILE_KEYS), k_stop, PAGED, TILE_KEYS)
     for step in range(begin, end):
         k_first = _tile_start(step, skipped0, TILE_KEYS)
-        interior = _interior(k_first, must_hi0, must_lo0, TILE_KEYS)
+        interior = _interior(k_first, must_hi0, must_lo0, TILE_KEYS) & (sign > 0)
+        page = next_page
+        next_page = _pages(
+            table, _tile_start(step + 1, skipped0, TILE_KEYS), k_stop, PAGED, TILE_KEYS
+        )
         k = k_first + tl.arange(0, TILE_KEYS)
         live = _reached(k, may_hi0, may_lo0)
-        page, slot = _locate(table, k_first, k, live, last_page, PAGED, TILE_KEYS)
+        slot = _slots(k_first, TILE_KEYS)
+        # Unsigned, so that -1 too stays inside the cache.
+        page = tl.minimum(page.to(tl.uint32), last_page.to(tl.uint32))
         k_rows = _rows(k_cache, page, k_page_stride, slot, k_slot_stride)
         keys0 = tl.load(k_rows[:, None] + tl.arange(0, 512)[None, :], mask=live[:, None], other=0)
         s = _dot(queries0, tl.trans(keys0), None)
         keys1 = tl.load(k_rows[:, None] + tl.arange(512, 576)[None, :], mask=live[:, None], other=0)
         s = _dot(queries1, tl.trans(keys1), s)
         if not interior:
+            s = s * sign + tl.where(live, 0.0, float("-inf"))[None, :]
             s = tl.where(_visible(k[None, :], q[:, None]), s, float("-inf"))
-        if (k_first < k_start) | (k_first + TILE_KEYS > k_stop):
-            s = tl.where(((k_start <= k) & (k < k_stop))[None, :], s, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(s, 1) * scale)
         base = tl.where(new_top == float("-inf"), 0.0, new_top)
@@ -582,6 +587,7 @@ class Kernel:
                 for name, multiple in (multiples or {}).items()
             }
             source = triton.compiler.ASTSource(function, signature, constants, facts)
+            options = {"enable_fp_fusion": True} | options
             self.binary = triton.compile(source, target=gpu.target, options=options)
 
     def __call__(self, programs, *arguments):
@@ -647,12 +653,14 @@ def build_attention(gpu, paged, aligned, device=None):
             num_stages=stages, **early
         )
 
-    with ThreadPoolExecutor() as pool:
+    # Earlier Pythons cannot parse in two threads at once.
+    with ThreadPoolExecutor(4 if sys.version_info >= (3, 12, 2) else 1) as pool:
         attends = pool.map(attend, _tilings(gpu))
-        build_plan(gpu, device)
-        return Kernel(
-            _finish, gpu, {"SM": gpu.sm}, multiples=written, num_warps=4, **early
-        ), *attends
+        finish = pool.submit(
+            Kernel, _finish, gpu, {"SM": gpu.sm}, multiples=written, num_warps=4, **early
+        )
+        pool.submit(build_plan, gpu, device).result()
+        return finish.result(), *attends
 
 
 @functools.cache
@@ -792,7 +800,8 @@ def attention(
         capacity = table.shape[1] * 64
     else:
         table, capacity = kv_starts, k_cache.shape[0]
-        k_cache = k_cache[:, None]
+        # Each row is a page, and a slot's stride is 0.
+        k_cache = k_cache[:, None].expand(-1, 2, -1, -1)
     pages = min(k_cache.shape[0], _MOST_KEYS)
     capacity = min(capacity, _MOST_KEYS) if pages else 0
     v_scale = k_scale if v_scale is None else v_scale

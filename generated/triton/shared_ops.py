@@ -143,6 +143,7 @@ class Kernel:
                 for name, multiple in (multiples or {}).items()
             }
             source = triton.compiler.ASTSource(function, signature, constants, facts)
+            options = {"enable_fp_fusion": True} | options
             self.binary = triton.compile(source, target=gpu.target, options=options)
 
     def __call__(self, programs, *arguments):

@@ -1,5 +1,6 @@
 """Triton's tile sizes, from the variant's shape and the shared memory of a class of devices."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two, pieces
@@ -13,6 +14,7 @@ SHARED_BYTES = {
     "sm_89": 101376,
     "gfx942": 65536,
 }
+_HOPPER = SHARED_BYTES["sm_90"]
 
 
 def value_pieces(variant: Variant) -> tuple[Piece, ...]:
@@ -26,17 +28,57 @@ def key_pieces(variant: Variant) -> tuple[Piece, ...]:
     return pieces(0, variant.head_dim)
 
 
+def _width(parts: tuple[Piece, ...]) -> int:
+    return sum(piece.width for piece in parts)
+
+
+def _shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:
+    """At least what Triton allocates; `runtime.build` holds it to that for each architecture."""
+    key_width, value_width = _width(key_pieces(variant)), _width(value_pieces(variant))
+    loaded = tiling.keys * (key_width + (0 if variant.latent else value_width))
+    operand = variant.dtype.bytes
+    # Hopper's products read shared memory while the next tile arrives, so they hold one more.
+    asynchronous = available >= _HOPPER and tiling.rows >= 64 and operand == 2
+    buffers = tiling.stages if asynchronous else max(tiling.stages - 1, 1)
+    converted = loaded * operand if variant.kv_dtype is not variant.dtype else 0
+    queries, weights = tiling.rows * key_width * operand, tiling.rows * tiling.keys * operand
+    loop = queries + buffers * loaded * variant.kv_dtype.bytes + converted + weights
+    return loop + 2048
+
+
+def _smaller(tiling: Tiling) -> Iterator[Tiling]:
+    """`tiling`, then ever smaller ones, giving up first what costs least speed."""
+    yield tiling
+    for field, least in ("stages", 2), ("keys", 32), ("rows", 32), ("keys", 16), ("rows", 16):
+        while (now := getattr(tiling, field)) > least:
+            tiling = replace(tiling, **{field: now - 1 if field == "stages" else now // 2})
+            yield tiling
+    yield replace(tiling, stages=1)
+
+
+def _fitted(variant: Variant, wanted: Tiling, available: int) -> Tiling:
+    for tiling in _smaller(wanted):
+        if (needed := _shared_needed(variant, tiling, available)) <= available:
+            break
+    # Over 64 rows, each warp takes 16. A wide head's sums fill the registers of four warps.
+    sums = tiling.rows * _width(value_pieces(variant))
+    warps = min(tiling.warps, 8 if tiling.rows > 64 or sums >= 16 * 512 else 4)
+    return replace(tiling, warps=warps, resident=max(min(tiling.resident, available // needed), 1))
+
+
 def schedule(variant: Variant, shared_bytes: int) -> Schedule:
-    value_width = sum(piece.width for piece in value_pieces(variant))
-    short_rows = min(max(next_power_of_two(variant.group), 16), 64)
-    short = Tiling(short_rows, 64, warps=4, stages=3, resident=4, waves=4, least_keys=256)
-    tall = Tiling(128, 128, warps=8, stages=5, resident=1, waves=1, least_keys=512)
-    if value_width > 128:
-        tall = replace(tall, keys=64, stages=3)
-    if value_width > 256:
+    width = _width(value_pieces(variant))
+    rows = min(max(next_power_of_two(variant.group), 16), 64)
+    short = Tiling(rows, 64, warps=4, stages=2, resident=2, waves=4, least_keys=128)
+    tall = Tiling(64, 64, warps=4, stages=2, resident=2, waves=1, least_keys=512)
+    if width > 128:
+        tall = replace(tall, rows=128, warps=8)
+    if width > 256:
         tall = replace(tall, rows=64)
-        short = replace(short, warps=8, resident=1, waves=1)
+        short = replace(short, warps=8, waves=2)
     if variant.dtype is DType.F32:
-        short = replace(short, rows=16, keys=32, stages=1)
-        tall = replace(tall, rows=32, keys=32, stages=1, warps=4)
-    return Schedule(short, None if variant.keys else tall)
+        # With no matrix unit, a product is unrolled in full: small tiles keep the build short.
+        short = replace(short, rows=16, keys=32 if width <= 128 else 16, stages=1)
+        tall = replace(tall, rows=32 if width <= 128 else 16, keys=short.keys, stages=1)
+    tilings = [_fitted(variant, tiling, shared_bytes) for tiling in (short, tall)]
+    return Schedule(tilings[0], None if variant.keys else tilings[1])

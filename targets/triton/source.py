@@ -73,7 +73,7 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
         walk.steps if dense else None,
         walk.tile_start if dense else None,
         walk.reached,
-        lowered.tile_test or (walk.interior if dense and lowered.visible else None),
+        lowered.tile_test or (walk.interior if dense else None),
         splitting.row_keys,
         splitting.split_count,
         splitting.share,

@@ -1,0 +1,67 @@
+"""Every bundled variant runs on every target, and compiles for every device that it lists."""
+
+import pytest
+
+from attnc import dsl, targets
+from attnc.specs import bundled
+from attnc.verify import verify
+
+# What a tensor-core product looks like in each architecture's assembly.
+MATRIX_INSTRUCTIONS = {
+    "sm_80": "mma.sync",
+    "sm_89": "mma.sync",
+    "sm_90": "wgmma.mma_async",
+    "sm_100": "tcgen05.mma",
+    "gfx942": "v_mfma",
+}
+
+
+def variant(name, **overrides):
+    return dsl.parse_file(bundled()[name]).variant(name, overrides)
+
+
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("name", bundled())
+def test_a_bundled_variant_verifies(name, target, device):
+    report = verify(name, target=target, device=device)
+    assert report.passed, report
+
+
+def check_build(variant, architecture):
+    """`build` itself refuses a kernel that needs more shared memory than the device has."""
+    binaries = targets.get("triton").build(variant, architecture)
+    assert {binary.kernel for binary in binaries} == {"_plan", "_attend", "_finish", "_append"}
+    return [binary.assembly for binary in binaries if binary.kernel == "_attend"]
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("name", bundled())
+def test_triton_compiles_a_bundled_variant(name, architecture):
+    built = variant(name)
+    attends = check_build(built, architecture)
+    if not built.latent:
+        assert MATRIX_INSTRUCTIONS[architecture] in attends[-1]
+    if architecture.startswith("sm"):
+        assert all("cp.async.cg" in assembly for assembly in attends), "keys load unpipelined"
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("gemma2_local", {"kv_dtype": "fp8_e4m3"}),
+        ("deepseek_v3_mla", {"dtype": "f32"}),
+        ("llama3", {"head_dim": 576, "dtype": "f16"}),
+    ],
+)
+def test_triton_fits_the_widest_heads_in_every_device(name, overrides, architecture):
+    assert len(check_build(variant(name, **overrides), architecture)) == 2
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
+def test_triton_compiles_the_shared_operations(architecture):
+    binaries = targets.get("triton").build(None, architecture)
+    assert {binary.kernel for binary in binaries} == {"_merge_states", "_to_slots"}
