@@ -14,6 +14,7 @@ class Tiling:
     resident: int  # programs that one core holds at once
     waves: int  # splitting aims at this many times the programs that the device holds
     least_keys: int  # a split has at least this many
+    registers: int | None = None  # a cap for each thread, which lets more programs be resident
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class Tiling(NamedTuple):
     resident: int  # programs that one core holds at once
     waves: int  # splitting aims at this many times the programs that the device holds
     least_keys: int  # a split has at least this many
+    registers: int | None = None  # a cap for each thread, which lets more programs be resident
 
 
 # By the shared memory that a program may use.
@@ -281,12 +282,6 @@ def _plan(
 
 
 @triton.jit
-def _pages(table, k, live, PAGED: tl.constexpr):
-    """The page of each live key. Unpaged, a page is one row of K and V."""
-    return tl.load(table + k // PAGE, mask=live, other=0) if PAGED else k
-
-
-@triton.jit
 def _rows(cache, page, page_stride, slot, slot_stride):
     """With strides in bytes and unsigned, each key's address is one widening multiply-add."""
     return (cache + slot.to(tl.int64) * slot_stride + page.to(tl.int64) * page_stride).to(CACHE)
@@ -361,8 +356,8 @@ def _attend(
         entry = step * TILE_KEYS + tl.arange(0, TILE_KEYS)
         k = tl.load(listed + entry * stride1_picks, mask=entry < len1_picks, other=-1)
         live = _reached(k, may_hi0, may_lo0)
-        k = tl.where(live, k, 0)
-        page = _pages(table, k, live, PAGED)
+        seen = _visible(k[None, :], q[:, None])
+        page = tl.load(table + k // PAGE, mask=live, other=0) if PAGED else k
         slot = k % PAGE
         # Unsigned, so that -1 too stays inside the cache.
         page = tl.minimum(page.to(tl.uint32), last_page.to(tl.uint32))
@@ -371,8 +366,7 @@ def _attend(
         s = _dot(queries0, tl.trans(keys0), None)
         keys1 = tl.load(k_rows[:, None] + tl.arange(512, 576)[None, :], mask=live[:, None], other=0)
         s = _dot(queries1, tl.trans(keys1), s)
-        s = s * sign + tl.where(live, 0.0, float("-inf"))[None, :]
-        s = tl.where(_visible(k[None, :], q[:, None]), s, float("-inf"))
+        s = tl.minimum(s * sign, tl.where(seen & live[None, :], float("inf"), float("-inf")))
 
         new_top = tl.maximum(top, tl.max(s, 1) * scale)
         base = tl.where(new_top == float("-inf"), 0.0, new_top)
@@ -596,10 +590,10 @@ def build_attention(gpu, paged, aligned, device=None):
         stages = tiling.stages if aligned else 1
         # Triton divides the stages among the list, the table and the cache.
         stages = (stages - 1) * (3 if paged else 2) + 1
-        return Kernel(
-            _attend, gpu, constants, narrow, written | read, num_warps=tiling.warps,
-            num_stages=stages, **early
-        )
+        options = {"num_warps": tiling.warps, "num_stages": stages, **early}
+        if tiling.registers and aligned and gpu.sm == 90:
+            options["maxnreg"] = tiling.registers
+        return Kernel(_attend, gpu, constants, narrow, written | read, **options)
 
     # Earlier Pythons cannot parse in two threads at once.
     with ThreadPoolExecutor(4 if sys.version_info >= (3, 12, 2) else 1) as pool:

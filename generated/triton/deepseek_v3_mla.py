@@ -65,6 +65,7 @@ class Tiling(NamedTuple):
     resident: int  # programs that one core holds at once
     waves: int  # splitting aims at this many times the programs that the device holds
     least_keys: int  # a split has at least this many
+    registers: int | None = None  # a cap for each thread, which lets more programs be resident
 
 
 # By the shared memory that a program may use: short tiles for requests with few rows, then tall.
@@ -316,7 +317,10 @@ def _plan(
 
 @triton.jit
 def _pages(table, k_first, k_stop, PAGED: tl.constexpr, TILE_KEYS: tl.constexpr):
-    """The page of each key of a tile. Unpaged, a page is one row of K and V."""
+    """The page of each key of a tile. Unpaged, a page is one row of K and V.
+
+    Loops ask one tile ahead. Left to Triton, the table would take half of a pipeline's depth.
+    """
     within = tl.arange(0, TILE_KEYS)
     if PAGED:
         if TILE_KEYS % 64 == 0:
@@ -409,13 +413,12 @@ def _attend(
     for step in range(begin, end):
         k_first = _tile_start(step, skipped0, TILE_KEYS)
         interior = _interior(k_first, must_hi0, must_lo0, TILE_KEYS) & (sign > 0)
-        page = next_page
+        k = k_first + tl.arange(0, TILE_KEYS)
+        live = _reached(k, may_hi0, may_lo0)
+        page, slot = next_page, _slots(k_first, TILE_KEYS)
         next_page = _pages(
             table, _tile_start(step + 1, skipped0, TILE_KEYS), k_stop, PAGED, TILE_KEYS
         )
-        k = k_first + tl.arange(0, TILE_KEYS)
-        live = _reached(k, may_hi0, may_lo0)
-        slot = _slots(k_first, TILE_KEYS)
         # Unsigned, so that -1 too stays inside the cache.
         page = tl.minimum(page.to(tl.uint32), last_page.to(tl.uint32))
         k_rows = _rows(k_cache, page, k_page_stride, slot, k_slot_stride)
@@ -648,10 +651,10 @@ def build_attention(gpu, paged, aligned, device=None):
         }
         # A pipeline needs wide loads, and without them would only cost registers.
         stages = tiling.stages if aligned else 1
-        return Kernel(
-            _attend, gpu, constants, narrow, written | read, num_warps=tiling.warps,
-            num_stages=stages, **early
-        )
+        options = {"num_warps": tiling.warps, "num_stages": stages, **early}
+        if tiling.registers and aligned and gpu.sm == 90:
+            options["maxnreg"] = tiling.registers
+        return Kernel(_attend, gpu, constants, narrow, written | read, **options)
 
     # Earlier Pythons cannot parse in two threads at once.
     with ThreadPoolExecutor(4 if sys.version_info >= (3, 12, 2) else 1) as pool:

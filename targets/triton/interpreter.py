@@ -2,7 +2,7 @@
 
 Triton decides between compiling and interpreting when a function is decorated. Its own library
 (`tl.sum`, `tl.max`...) was decorated at import, so while a kernel is interpreted, calls to those
-functions are diverted here. Two faults of the interpreter are mended for the same span.
+functions are diverted here. Some faults of the interpreter are mended for the same span.
 """
 
 import threading
@@ -68,6 +68,17 @@ _DIVERSIONS = (
     (interpreter.InterpretedFunction, "__call__", _call),
     (interpreter, "_patch_lang", _patch_language),
     (interpreter.InterpreterBuilder, "create_splat", _splat),
+    # Triton 3.6 lets a NaN win here, and a device does not.
+    (
+        interpreter.InterpreterBuilder,
+        "create_minnumf",
+        lambda me, x, y: me.binary_op(x, y, np.fmin),
+    ),
+    (
+        interpreter.InterpreterBuilder,
+        "create_maxnumf",
+        lambda me, x, y: me.binary_op(x, y, np.fmax),
+    ),
 )
 
 

@@ -71,6 +71,9 @@ def schedule(variant: Variant, shared_bytes: int) -> Schedule:
     rows = min(max(next_power_of_two(variant.group), 16), 64)
     short = Tiling(rows, 64, warps=4, stages=2, resident=2, waves=4, least_keys=128)
     tall = Tiling(64, 64, warps=4, stages=2, resident=2, waves=1, least_keys=512)
+    if width <= 64:
+        short = replace(short, warps=2, resident=4, waves=3)
+        tall = replace(tall, resident=4, registers=128)
     if width > 128:
         tall = replace(tall, rows=128, warps=8)
     if width > 256:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
-from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two
+from attnc.codegen.schedule import Piece, Tiling, next_power_of_two
 from attnc.codegen.statements import Function
+from attnc.codegen.values import Axis, Prim
 from attnc.dsl.ir import DType, Input, Variant
 from attnc.targets.triton import dialect, schedule
 
@@ -48,6 +49,7 @@ class _Context:
     value_width: int
     schedules: Mapping[int, tuple[Tiling, ...]]  # by shared memory, most first
     two_heights: bool
+    walk: str
     functions: tuple[Function, ...]
     helpers: frozenset[str]  # those of parts/functions.j2 that `functions` call
     attend_inputs: tuple[Input, ...]
@@ -81,9 +83,20 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
     return tuple(function for function in candidates if function is not None)
 
 
-def variant_source(
-    variant: Variant, choose: Callable[[Variant, int], Schedule] = schedule.schedule
-) -> str:
+def _walk(lowered: Lowered) -> str:
+    """Which of parts/walk_*.j2 loops over the keys.
+
+    One loop with a branch keeps its pipeline full. But Triton lays out a branch badly when it
+    holds a tile-sized load or feeds one, so such masks get a loop for each kind of tile.
+    """
+    if lowered.variant.keys is not None:
+        return "listed"
+    masking = lowered.visible.values if lowered.visible else []
+    looks_up = any(value.prim is Prim.LOAD and Axis.KEY in value.axes for value in masking)
+    return "sorted" if looks_up or lowered.has_gaps or lowered.tile_test else "straight"
+
+
+def variant_source(variant: Variant) -> str:
     lowered = lower(variant)
     functions = _functions(lowered)
     printer = dialect.Functions(dialect.dialect(fast_tanh=variant.dtype is not DType.F32))
@@ -99,8 +112,9 @@ def variant_source(
         key_pieces=schedule.key_pieces(variant),
         value_pieces=schedule.value_pieces(variant),
         value_width=next_power_of_two(variant.value_dim),
-        schedules={size: choose(variant, size).tilings for size in sizes},
+        schedules={size: schedule.schedule(variant, size).tilings for size in sizes},
         two_heights=variant.keys is None,
+        walk=_walk(lowered),
         functions=functions,
         helpers=frozenset(n for n in _HELPERS if f"{n}(" in definitions),
         attend_inputs=tuple(i for i in variant.inputs if i in read or i is variant.keys),
