@@ -83,8 +83,8 @@ class Op:
             k_scale = signature.scale("k_scale", k_scale, device)
         if v_scale is not None:
             v_scale = signature.scale("v_scale", v_scale, device)
-        if inputs or signature.declared:
-            signature.inputs(inputs, signature.declared, _CALL_KEYWORDS, tokens, requests, device)
+        if inputs or signature.required:
+            signature.inputs(inputs, signature.required, _CALL_KEYWORDS, tokens, requests, device)
         if max_q_len is not None:
             max_q_len = _row_bound(max_q_len)
         if splits is not None:

@@ -36,6 +36,7 @@ class Signature:
         if variant.kv_dtype is DType.FP8_E4M3:
             self.kv_dtypes += (torch.uint8,)
         self.declared = {declared.name: declared for declared in variant.inputs}
+        self.required = tuple(declared.name for declared in variant.read_inputs)
 
     def queries(self, q: Tensor, device: torch.device) -> int:
         """Returns the number of tokens."""

@@ -170,6 +170,14 @@ class Variant:
         """Query heads to a KV head."""
         return self.heads // self.kv_heads
 
+    @property
+    def read_inputs(self) -> tuple[Input, ...]:
+        """Those that some field reads, in the spec's order. A call needs no others."""
+        fields = self.scale, self.mask, self.score, self.sink
+        nodes = walk(*(field for field in fields if field is not None))
+        read = {self.keys, *(node.input for node in nodes if isinstance(node, Read))}
+        return tuple(input for input in self.inputs if input in read)
+
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
     if isinstance(expr, Apply):

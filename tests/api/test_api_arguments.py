@@ -258,3 +258,15 @@ def test_an_fp8_cache_may_be_bytes():
     assert fp8.append(k, None, cache, None, ints(0))[0] is cache
     out = fp8(torch.zeros(1, 2, 16).bfloat16(), cache, None, ints(0, 1), ints(1), ints([0]))
     assert (out == 1.5).all()
+
+
+@pytest.mark.parametrize("target", ["reference", "triton"])
+def test_an_input_that_no_field_reads_is_optional(target):
+    op = attnc.compile(SPEC, target=target, sink=None)
+    given = arguments() | {"out": None}
+    without = {name: value for name, value in given.items() if name != "sinks"}
+    assert torch.equal(op(**without, check=True), op(**given))
+    with pytest.raises(InputError, match="`sinks`: expected shape"):
+        op(**without, sinks=torch.zeros(3))
+    with pytest.raises(InputError, match="pass sinks="):
+        attnc.compile(SPEC, target=target)(**without)
