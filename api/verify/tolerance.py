@@ -1,8 +1,9 @@
 """When a kernel's result counts as right.
 
-The yardstick is the error of plain PyTorch in the same dtype. It is taken token by token, so one
-token with large values cannot excuse the errors of the others. A token on which plain PyTorch was
-lucky is allowed the error that is typical of the batch.
+The yardstick is the error of plain PyTorch in the same dtype: no error of `out` may pass twice its
+largest, plus one rounding of the largest value. Within that limit each token has a bound of its
+own, so one token with large values cannot excuse the errors of the others. A token on which plain
+PyTorch was lucky is allowed the error that is typical of the batch.
 """
 
 import math
@@ -52,14 +53,19 @@ def compare_out(got: Tensor, exact: Tensor, plain: Tensor) -> Comparison:
     info = torch.finfo(got.dtype)
     rounding = info.eps / 2
     exact = exact.double()
-    size = _by_token(exact).clamp(min=max(info.tiny, _SMALLEST_SIZE))
-    plain_error = _by_token(plain.double() - exact)
+    slack = rounding + (F32_SLACK if got.dtype is torch.float32 else 0)
+    size, plain_error = _by_token(exact), _by_token(plain.double() - exact)
+    # Below the least normal number, a rounding shrinks no further.
+    limit = 2 * _largest(plain_error) + slack * max(_largest(size), info.tiny)
+
+    nonzero = size > 0
+    size = size.clamp(min=max(info.tiny, _SMALLEST_SIZE))
     # Rounding its probabilities costs plain PyTorch half a rounding of the output on average.
-    typical = max(_median((plain_error / size)[_by_token(exact) > 0]), rounding / 2)
+    typical = max(_median((plain_error / size)[nonzero]), rounding / 2)
     ceiling = (size * rounding / 2).clamp(min=_largest(plain_error))
     plain_error = plain_error.maximum((typical * size).minimum(ceiling))
-    slack = rounding + (F32_SLACK if got.dtype is torch.float32 else 0)
-    return _worst("out", got, exact, (2 * plain_error + slack * size)[:, None, None])
+    bound = (2 * plain_error + slack * size).clamp(max=limit)
+    return _worst("out", got, exact, bound[:, None, None])
 
 
 def compare_lse(got: Tensor, exact: Tensor, plain: Tensor, slack: float = LSE_SLACK) -> Comparison:

@@ -44,9 +44,24 @@ def test_a_token_where_plain_was_lucky_gets_the_typical_error():
     assert not compare_out((exact * 1.06).bfloat16(), exact, plain).passed
 
 
-def test_an_exact_plain_result_leaves_two_roundings():
+def test_an_exact_plain_result_leaves_one_rounding():
     exact = torch.ones(1, 1, 8, dtype=torch.float64)
-    assert compare_out(exact.bfloat16(), exact, exact).bound == 2 * 2.0**-8
+    assert compare_out(exact.bfloat16(), exact, exact).bound == 2.0**-8
+    assert not compare_out((exact + 2.0**-7).bfloat16(), exact, exact).passed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("luck", [0, 0.1, 1, 10])
+def test_no_token_is_allowed_more_than_the_whole_batch(dtype, luck):
+    exact = values() * torch.tensor([1, 1, 0.9, 0.5, 1e-3, 0])[:, None, None]
+    plain = exact + luck * (exact.to(dtype) - exact)
+    rounding = torch.finfo(dtype).eps / 2 + (1e-5 if dtype is torch.float32 else 0)
+    limit = 2 * (plain - exact).abs().max() + rounding * exact.abs().max()
+    for token in range(len(exact)):
+        got = exact.to(dtype)
+        got[token] += 100
+        result = compare_out(got, exact, plain)
+        assert result.index[0] == token and result.bound <= limit
 
 
 @pytest.mark.parametrize("junk", [math.nan, math.inf, 1e-6])
