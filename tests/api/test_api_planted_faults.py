@@ -49,7 +49,7 @@ def test_a_sink_counted_in_every_split():
     assert len(case.requests) == 1 and case.options().keys() <= {"splits", "kv_heads"}
 
 
-DROPPED_MASK = r'tl\.where\(_visible\(.*\), s, float\("-inf"\)\)', "s"
+DROPPED_MASK = r"s = tl\.where\(_visible\(.*", "pass"
 
 
 def test_the_token_mask_dropped_in_edge_tiles():
