@@ -1,5 +1,6 @@
 """Constructors of values. Each folds constants and drops what the known ranges make needless."""
 
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -8,6 +9,28 @@ from attnc.codegen.values import ANY_INT, Axis, Prim, Range, Value, make
 from attnc.dsl.ir import INT_MAX, INT_MIN, Type
 
 Operand = Value | bool | int | float
+
+_FOLDS: dict[Prim, Callable[..., float]] = {
+    Prim.ADD: np.add,
+    Prim.SUB: np.subtract,
+    Prim.MUL: np.multiply,
+    Prim.NEG: np.negative,
+    Prim.ABS: np.abs,
+    Prim.MIN: np.fmin,
+    Prim.MAX: np.fmax,
+    Prim.DIV: np.divide,
+    Prim.POW: np.power,
+    Prim.SQRT: np.sqrt,
+    Prim.EXP: np.exp,
+    Prim.EXP2: np.exp2,
+    Prim.LOG: np.log,
+    Prim.LOG2: np.log2,
+    Prim.TANH: np.tanh,
+    Prim.FLOORDIV: lambda x, y: np.floor(x / y),
+    Prim.MOD: lambda x, y: x - np.floor(x / y) * y,
+    Prim.FLOOR: np.floor,
+    Prim.TO_FLOAT: float,
+}
 
 
 def const(number: Operand) -> Value:
@@ -43,11 +66,19 @@ def integer(prim: Prim, args: tuple[Value, ...], span: Range) -> Value:
     return make(prim, Type.I32, args, within=span if fits(span) else ANY_INT)
 
 
+def real(prim: Prim, *args: Value, exact: bool | None = None) -> Value:
+    """A float operation. A range can make its operands constant, and no dialect expects that."""
+    if not all(arg.is_const for arg in args):
+        return make(prim, Type.F32, args, data=exact)
+    with np.errstate(all="ignore"):
+        return const(float(_FOLDS[prim](*np.array([arg.data for arg in args], np.float64))))
+
+
 def add(left: Operand, right: Operand, within: Range | None = None) -> Value:
     """`within` is a range that the caller has proved for the sum."""
     a, b = const(left), const(right)
     if a.type is Type.F32:
-        return make(Prim.ADD, Type.F32, (a, b))
+        return real(Prim.ADD, a, b)
     if a.is_const:
         a, b = b, a
     span = within or (a.lo + b.lo, a.hi + b.hi)
@@ -59,7 +90,7 @@ def add(left: Operand, right: Operand, within: Range | None = None) -> Value:
 def sub(left: Operand, right: Operand, within: Range | None = None) -> Value:
     a, b = const(left), const(right)
     if a.type is Type.F32:
-        return make(Prim.SUB, Type.F32, (a, b))
+        return real(Prim.SUB, a, b)
     if a is b:
         return ZERO
     if b.is_const and b.lo != INT_MIN:
@@ -79,19 +110,19 @@ def mul(left: Operand, right: Operand, within: Range | None = None) -> Value:
     if b.is_const and b.data == 1:
         return a
     if a.type is Type.F32:
-        return make(Prim.MUL, Type.F32, (a, b))
+        return real(Prim.MUL, a, b)
     return integer(Prim.MUL, (a, b), within or product_range(a.range, b.range))
 
 
 def neg(a: Value) -> Value:
     if a.type is Type.F32:
-        return make(Prim.NEG, Type.F32, (a,))
+        return real(Prim.NEG, a)
     return integer(Prim.NEG, (a,), (-a.hi, -a.lo))
 
 
 def absolute(a: Value) -> Value:
     if a.type is Type.F32:
-        return make(Prim.ABS, Type.F32, (a,))
+        return real(Prim.ABS, a)
     if a.lo >= 0:
         return a
     return integer(Prim.ABS, (a,), (max(-a.hi, 0), max(-a.lo, a.hi)))
@@ -103,7 +134,7 @@ def _extreme(prim: Prim, a: Value, b: Value) -> Value:
     if a is b or (a.prim is prim and b in a.args):
         return a
     if a.type is Type.F32:
-        return make(prim, Type.F32, (a, b))
+        return real(prim, a, b)
     pick = min if prim is Prim.MIN else max
     for low, high in ((a, b), (b, a)):
         if low.hi <= high.lo:
@@ -119,18 +150,24 @@ def maximum(*operands: Operand) -> Value:
     return reduce(lambda a, b: _extreme(Prim.MAX, a, b), map(const, operands))
 
 
+def _ordered(prim: Prim, holds: np.ufunc, a: Value, b: Value) -> Value:
+    if a.is_const and b.is_const:
+        return const(bool(holds(*np.array([a.data, b.data]))))
+    return make(prim, Type.BOOL, (a, b))
+
+
 def lt(left: Operand, right: Operand) -> Value:
     a, b = const(left), const(right)
     if a.type is Type.I32 and (a is b or a.lo >= b.hi or a.hi < b.lo):
         return const(a.hi < b.lo)
-    return make(Prim.LT, Type.BOOL, (a, b))
+    return _ordered(Prim.LT, np.less, a, b)
 
 
 def le(left: Operand, right: Operand) -> Value:
     a, b = const(left), const(right)
     if a.type is Type.I32 and (a is b or a.hi <= b.lo or a.lo > b.hi):
         return const(a.lo <= b.hi)
-    return make(Prim.LE, Type.BOOL, (a, b))
+    return _ordered(Prim.LE, np.less_equal, a, b)
 
 
 def eq(left: Operand, right: Operand) -> Value:
@@ -195,4 +232,4 @@ def over_rows(prim: Prim, a: Value) -> Value:
 
 
 def to_float(a: Value) -> Value:
-    return const(float(a.lo)) if a.is_const else make(Prim.TO_FLOAT, Type.F32, (a,))
+    return real(Prim.TO_FLOAT, a)

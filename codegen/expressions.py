@@ -99,7 +99,7 @@ def apply(expr: Apply, args: list[Value], exact: bool) -> Value:
     divisor = args[-1].data
     if op is Op.DIV and not exact and isinstance(divisor, float) and 1e-30 < abs(divisor) < 1e30:
         return b.mul(args[0], 1 / divisor)
-    return make(Prim[op.name], Type.F32, tuple(args), data=exact)
+    return b.real(Prim[op.name], *args, exact=exact)
 
 
 def read(input: Input, indices: list[Value]) -> Value:

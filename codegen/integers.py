@@ -112,9 +112,12 @@ def power(x: Value, exponent: int) -> Value:
 
 def floor_to_int(x: Value) -> Value:
     """Saturates, and gives 0 for a NaN."""
-    whole = make(Prim.FLOOR, Type.F32, (x,))
+    whole = b.real(Prim.FLOOR, x)
     clamped = b.minimum(b.maximum(whole, float(INT_MIN)), _LAST_FLOAT)
-    converted = make(Prim.TO_INT, Type.I32, (clamped,))
+    if isinstance(clamped.data, float):
+        converted = b.const(int(clamped.data))
+    else:
+        converted = make(Prim.TO_INT, Type.I32, (clamped,))
     return b.select(b.le(x, _LAST_FLOAT), converted, b.select(b.eq(x, x), INT_MAX, 0))
 
 

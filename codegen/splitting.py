@@ -7,7 +7,7 @@ from attnc.codegen.expressions import LENGTH
 from attnc.codegen.integers import floor_div, floor_mod, floor_to_int, saturating_add
 from attnc.codegen.keysets import KeySet
 from attnc.codegen.statements import Function, function
-from attnc.codegen.values import Prim, Value, make
+from attnc.codegen.values import Prim, Value
 from attnc.codegen.walk import CANDIDATES
 from attnc.dsl.ir import INT_MAX, Type
 
@@ -38,10 +38,10 @@ def _split_count() -> Value:
     """Rounding down keeps the splits of all tiles that are split at or below `programs`."""
     load = b.param("load", type=Type.F32)
     programs = b.to_float(b.param("programs", _COUNT))
-    fair_share = make(Prim.DIV, Type.F32, (load, programs), data=False)
+    fair_share = b.real(Prim.DIV, load, programs)
     size = b.maximum(fair_share, b.to_float(b.param("least_keys", _COUNT)))
     keys = b.to_float(b.param("keys", LENGTH))
-    count = floor_to_int(make(Prim.DIV, Type.F32, (keys, size), data=False))
+    count = floor_to_int(b.real(Prim.DIV, keys, size))
     return b.minimum(b.maximum(count, 1), b.param("most_splits", _COUNT))
 
 

@@ -92,7 +92,7 @@ SCHEDULES = {
 @triton.jit
 def _scale():
     """Multiplies the dot product."""
-    return 0.0883883461
+    return 0.088388346
 
 
 @triton.jit
@@ -151,8 +151,8 @@ def _split_count(keys, least_keys, load, most_splits, programs):
     """How many splits give a tile of `keys` keys its share of a batch's `load`."""
     v0 = tl.maximum(load / tl.cast(programs, tl.float32), tl.cast(least_keys, tl.float32))
     v1 = tl.cast(keys, tl.float32) / v0
-    v2 = tl.cast(tl.minimum(tl.maximum(tl.floor(v1), -2147483650.0), 2147483520.0), tl.int32)
-    v3 = tl.maximum(tl.where(v1 <= 2147483520.0, v2, tl.where(v1 == v1, 2147483647, 0)), 1)
+    v2 = tl.cast(tl.minimum(tl.maximum(tl.floor(v1), -2147483600.0), 2147483500.0), tl.int32)
+    v3 = tl.maximum(tl.where(v1 <= 2147483500.0, v2, tl.where(v1 == v1, 2147483647, 0)), 1)
     return tl.minimum(v3, most_splits)
 
 
@@ -212,9 +212,10 @@ def _requests(r, cu_q_lens, kv_lens, key_range, ranges, requests, tokens):
     k_start = tl.maximum(range_start, 0)
     k_stop = tl.minimum(tl.maximum(range_stop, 0), kv_len)
     keys = tl.zeros_like(r)
+    rows = tl.maximum(q_len, 1)  # the mask is only ever asked about a request that has a row
     for last in tl.static_range(2):
-        row = tl.maximum(q_len - 1, 0) * last
-        keys = tl.maximum(keys, _row_keys(kv_len - q_len + row, k_start, k_stop))
+        row = (rows - 1) * last
+        keys = tl.maximum(keys, _row_keys(kv_len - rows + row, k_start, k_stop))
     return (r, first_token, q_len, kv_len, range_start, range_stop), keys
 
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from attnc.codegen.build import const
+import numpy as np
+
 from attnc.codegen.expressions import input_name
 from attnc.codegen.printer import Dialect, Form, infix, print_function
 from attnc.codegen.statements import Function
@@ -78,13 +79,11 @@ def _literal(value: Value) -> str:
         return str(number)
     if not math.isfinite(number):
         return f'float("{number}")'
-    # Nine digits tell any two f32 apart; fewer are enough for most.
-    short = f"{number:.7g}"
-    return repr(float(short if _same_f32(float(short), number) else f"{number:.9g}"))
-
-
-def _same_f32(x: float, y: float) -> bool:
-    return const(x) is const(y)
+    # Triton takes a literal outside the normal range of f32 for an f64.
+    if 0 < abs(number) < 2.0**-126:
+        return f"tl.full([], {number!r}, tl.float32)"
+    short = float(str(np.float32(number)))
+    return repr(short if 2.0**-126 <= abs(short) < 3e38 else number)
 
 
 def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:

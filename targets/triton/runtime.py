@@ -78,6 +78,6 @@ def build(source: str, architecture: str) -> tuple[Binary, ...]:
         if binary.shared_bytes > limit:
             raise TargetError(
                 f"`{binary.kernel}` needs {binary.shared_bytes} bytes of shared memory, and "
-                f"{architecture} has {limit}; use a 16-bit dtype or narrower heads"
+                f"{architecture} has {limit}; use narrower heads or dtypes, or read fewer tables"
             )
     return binaries

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from attnc.codegen.expressions import Scope, builtins
 from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two, pieces
-from attnc.dsl.ir import DType, Variant
+from attnc.dsl.ir import DType, Read, Variant, walk
 
 # The shared memory that a program may use, on the devices that CI compiles for.
 SHARED_BYTES = {
@@ -32,6 +33,13 @@ def _width(parts: tuple[Piece, ...]) -> int:
     return sum(piece.width for piece in parts)
 
 
+def _look_ups(variant: Variant) -> list[bool]:
+    """For each read of a table by key, whether it also differs by row."""
+    scope = Scope(builtins(variant))
+    reads = (expr for expr in walk(variant.mask, variant.score) if isinstance(expr, Read))
+    return [scope.reads_row(read) for read in reads if scope.reads_key(read)]
+
+
 def _shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:
     """At least what Triton allocates; `runtime.build` holds it to that for each architecture."""
     key_width, value_width = _width(key_pieces(variant)), _width(value_pieces(variant))
@@ -43,7 +51,9 @@ def _shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:
     converted = loaded * operand if variant.kv_dtype is not variant.dtype else 0
     queries, weights = tiling.rows * key_width * operand, tiling.rows * tiling.keys * operand
     loop = queries + buffers * loaded * variant.kv_dtype.bytes + converted + weights
-    return loop + 2048
+    # A table that the loop reads is pipelined too, and changes layout on its way to the scores.
+    tables = sum(tiling.keys * (tiling.rows if by_row else 1) * 4 for by_row in _look_ups(variant))
+    return loop + tables * tiling.stages + 2048
 
 
 def _smaller(tiling: Tiling) -> Iterator[Tiling]:
@@ -73,7 +83,7 @@ def schedule(variant: Variant, shared_bytes: int) -> Schedule:
     tall = Tiling(64, 64, warps=4, stages=2, resident=2, waves=1, least_keys=512)
     if width <= 64:
         short = replace(short, warps=2, resident=4, waves=3)
-        tall = replace(tall, resident=4, registers=128)
+        tall = replace(tall, resident=4, registers=None if _look_ups(variant) else 128)
     if width > 128:
         tall = replace(tall, rows=128, warps=8)
     if width > 256:

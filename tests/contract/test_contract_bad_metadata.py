@@ -128,3 +128,24 @@ def test_a_plan_made_from_other_lengths(kit, fault):
 def test_right_metadata_passes_the_check(kit):
     call = kit.call(kit.op(), [1, 0, 4], [40, 30, 2], padding=2)
     assert_same_bits(call.run(check=True), call.check())
+
+
+@pytest.mark.kernels_only
+def test_planning_an_empty_request_reads_nothing_before_an_input(kit, monkeypatch):
+    """Only Triton's interpreter shows each address that a kernel reads."""
+    if (kit.target, kit.device.type) != ("triton", "cpu"):
+        pytest.skip("watches the interpreter's loads")
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    limits, _ = guarded(kit.ints([5, 9]), 0)
+    stock, addresses = InterpreterBuilder.create_masked_load, set()
+
+    def watch(self, pointers, mask, *rest):
+        addresses.update(pointers.data[mask.data.astype(bool)].tolist())
+        return stock(self, pointers, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", watch)
+    op = kit.op("input limits: i32[_]", mask="k < limits[q_len - 1]")
+    kit.call(op, [2, 0], [20, 20], limits=limits).check()
+    assert limits.data_ptr() + 4 in addresses
+    assert limits.data_ptr() - 4 not in addresses

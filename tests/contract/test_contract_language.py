@@ -52,11 +52,26 @@ def test_ints_and_decisions_are_exact(kit, expressions):
         "s if k % 3 != 0 else -inf",
         "s - (1e30 if k < 70 else 0)",
         "h * 0.5",
+        "max(s, 1e-40) + (0 if k % 5 != 0 else -3.4028235e38)",
+        "s + tanh(h // 8 + 1) + min(1 / (h // 8), 2) + floor(h // 8 + 1.5)",
     ],
 )
 def test_scores(kit, score, dtype):
     op = kit.op(f"score = {score}", heads=2, kv_heads=1, head_dim=16, dtype=dtype)
     kit.call(op, [1, 20], [200, 150]).check()
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "causal or not (h + 1 < 1.5)",  # with one head, its range makes the comparison constant
+        "k < (h + 1) << 31 or k < h * h * 2000000000 + 9",
+        "k < kv_len // q_len + kv_len % q_len",
+    ],
+)
+@pytest.mark.parametrize("heads", [1, 3])
+def test_masks_at_the_edge_of_a_known_range(kit, mask, heads):
+    kit.call(kit.op(mask=mask, heads=heads, kv_heads=1), [3, 0, 1], [40, 7, 20]).check()
 
 
 @pytest.mark.parametrize("scale", [-0.3, 0.0])

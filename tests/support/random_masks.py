@@ -72,6 +72,7 @@ def masks(extreme=False, closed_form=False):
             filled("({} * 0.25 - 3 {} {})", moving, compare, limit | st.just("x")),
             filled("blocks[q // {}, {} // {}]", divisor, moving, divisor),
             filled("(merit[{} // {}] {} x)", moving, divisor, compare),
+            filled("(h // {} + 0.5 {} 0.75)", divisor, compare),
             st.sampled_from(["chunk(n)", "flag[k]", "(ids[k] == ids[q])", "blocks[t, k]"]),
         ]
     return st.recursive(

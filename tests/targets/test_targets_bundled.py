@@ -61,6 +61,18 @@ def test_triton_fits_the_widest_heads_in_every_device(name, overrides, architect
 
 
 @pytest.mark.compiles
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
+def test_triton_fits_tables_and_extreme_constants_beside_wide_heads(architecture):
+    text = """attention tables {
+      heads = 8; kv_heads = 1; head_dim = 256
+      input bias: f32[heads, _, _]; input allowed: i32[tokens, _]
+      mask  = allowed[t, k] > 0
+      score = max(s, 1e-40) + max(bias[h, q, k], -3.4028235e38)
+    }"""
+    assert len(check_build(dsl.parse(text).variant(), architecture)) == 2
+
+
+@pytest.mark.compiles
 @pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
 def test_triton_compiles_the_shared_operations(architecture):
     binaries = targets.get("triton").build(None, architecture)
