@@ -1,6 +1,7 @@
 """Lowering: everything that a variant means, as functions of the statement IR."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from attnc.codegen import build as b
 from attnc.codegen import intervals
@@ -39,6 +40,7 @@ class Lowered:
         return self.inputs_of(self.splitting.row_keys)
 
 
+@lru_cache(maxsize=64)
 def lower(variant: Variant) -> Lowered:
     scope = Scope(builtins(variant))
     keys, open_terms = intervals.solve(variant.mask, scope)

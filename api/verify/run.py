@@ -66,8 +66,8 @@ def verify(
         outcome = runner.run(each)
         done += 1
         if outcome.fault:
-            if case is None and isinstance(each, Case) and not runner.device_may_be_lost:
-                each, outcome = shrink(each, outcome, runner.run)
+            if case is None and isinstance(each, Case):
+                each, outcome = shrink(each, outcome, runner.run, lambda: runner.device_may_be_lost)
             options = "--device", str(on), "--seed", str(seed), "--case", str(each)
             failure = Failure(str(each), outcome.fault, block.command(chosen, *options))
             break

@@ -75,16 +75,16 @@ class Tiling(NamedTuple):
 # By the shared memory that a program may use.
 SCHEDULES = {
     232448: (
-        Tiling(64, 64, warps=8, stages=2, resident=1, waves=2, least_keys=128),
+        Tiling(64, 64, warps=8, stages=2, resident=1, waves=1, least_keys=128),
     ),
     166912: (
-        Tiling(64, 64, warps=8, stages=2, resident=1, waves=2, least_keys=128),
+        Tiling(64, 64, warps=8, stages=2, resident=1, waves=1, least_keys=128),
     ),
     101376: (
-        Tiling(32, 32, warps=8, stages=2, resident=1, waves=2, least_keys=128),
+        Tiling(32, 32, warps=8, stages=2, resident=1, waves=1, least_keys=128),
     ),
     65536: (
-        Tiling(32, 16, warps=8, stages=2, resident=1, waves=2, least_keys=128),
+        Tiling(32, 16, warps=8, stages=2, resident=1, waves=1, least_keys=128),
     ),
 }
 
@@ -587,17 +587,22 @@ def build_attention(gpu, paged, aligned, device=None):
         constants = {
             "TILE_ROWS": tiling.rows, "TILE_KEYS": tiling.keys, "PAGED": paged, "SM": gpu.sm
         }
-        # A pipeline needs wide loads, and without them would only cost registers.
-        stages = tiling.stages if aligned else 1
+        # Narrow loads cannot be pipelined, and need more threads to hold them.
+        warps, stages = (tiling.warps, tiling.stages) if aligned else (max(tiling.warps, 4), 1)
         # Triton divides the stages among the list, the table and the cache.
         stages = (stages - 1) * (3 if paged else 2) + 1
-        options = {"num_warps": tiling.warps, "num_stages": stages, **early}
+        options = {"num_warps": warps, "num_stages": stages, **early}
         if tiling.registers and aligned and gpu.sm == 90:
             options["maxnreg"] = tiling.registers
         return Kernel(_attend, gpu, constants, narrow, written | read, **options)
 
     # Earlier Pythons cannot parse in two threads at once.
-    with ThreadPoolExecutor(4 if sys.version_info >= (3, 12, 2) else 1) as pool:
+    threads = 4 if sys.version_info >= (3, 12, 2) else 1
+    with triton.knobs.nvidia.scope(), ThreadPoolExecutor(threads) as pool:
+        # Where two of Hopper's operands share an address, ptxas 12.8 can leave a descriptor unset.
+        # Triton 3.6 ships that release, and 12.9 beside it.
+        if gpu.sm == 90 and triton.knobs.nvidia.ptxas.version == "12.8":
+            triton.knobs.nvidia.ptxas = triton.knobs.nvidia.ptxas_blackwell.path
         attends = pool.map(attend, _tilings(gpu))
         finish = pool.submit(
             Kernel, _finish, gpu, {"SM": gpu.sm}, multiples=written, num_warps=4, **early

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attnc.codegen.expressions import Scope, builtins
+from attnc.codegen.lower import lower
 from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two, pieces
 from attnc.dsl.ir import DType, Read, Variant, walk
 
@@ -49,7 +50,10 @@ def _shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:
     asynchronous = available >= _HOPPER and tiling.rows >= 64 and operand == 2
     buffers = tiling.stages if asynchronous else max(tiling.stages - 1, 1)
     converted = loaded * operand if variant.kv_dtype is not variant.dtype else 0
-    queries, weights = tiling.rows * key_width * operand, tiling.rows * tiling.keys * operand
+    queries = tiling.rows * key_width * operand
+    # Warps that share rows pass their probabilities through shared memory.
+    shares_rows = tiling.rows < 16 * tiling.warps or operand == 4
+    weights = tiling.rows * tiling.keys * operand if shares_rows else 0
     loop = queries + buffers * loaded * variant.kv_dtype.bytes + converted + weights
     # A table that the loop reads is pipelined too, and changes layout on its way to the scores.
     tables = sum(tiling.keys * (tiling.rows if by_row else 1) * 4 for by_row in _look_ups(variant))
@@ -68,30 +72,51 @@ def _smaller(tiling: Tiling) -> Iterator[Tiling]:
 
 def _fitted(variant: Variant, wanted: Tiling, available: int) -> Tiling:
     for tiling in _smaller(wanted):
+        # Over 64 rows, each warp takes 16. Under that, only a wide head's sums need eight warps.
+        sums = tiling.rows * _width(value_pieces(variant))
+        tiling = replace(
+            tiling, warps=min(tiling.warps, 8 if tiling.rows > 64 or sums >= 8192 else 4)
+        )
         if (needed := _shared_needed(variant, tiling, available)) <= available:
             break
-    # Over 64 rows, each warp takes 16. A wide head's sums fill the registers of four warps.
-    sums = tiling.rows * _width(value_pieces(variant))
-    warps = min(tiling.warps, 8 if tiling.rows > 64 or sums >= 16 * 512 else 4)
-    return replace(tiling, warps=warps, resident=max(min(tiling.resident, available // needed), 1))
+    room = max(available // needed, 1)
+    # Capping registers only pays if shared memory leaves room for the programs that it lets in.
+    registers = tiling.registers if room >= tiling.resident else None
+    return replace(tiling, resident=min(tiling.resident, room), registers=registers)
 
 
 def schedule(variant: Variant, shared_bytes: int) -> Schedule:
+    """The starting points were measured on an H100.
+
+    Triton does not overlap a warp's softmax with its products, so tall tiles are sized for two
+    programs or more on a core: one multiplies while another exponentiates.
+    """
+    lowered = lower(variant)
+    # Such a loop needs few registers beyond its tiles.
+    lean = variant.kv_dtype is variant.dtype and not (
+        _look_ups(variant) or lowered.has_gaps or lowered.tile_test
+    )
     width = _width(value_pieces(variant))
     rows = min(max(next_power_of_two(variant.group), 16), 64)
-    short = Tiling(rows, 64, warps=4, stages=2, resident=2, waves=4, least_keys=128)
-    tall = Tiling(64, 64, warps=4, stages=2, resident=2, waves=1, least_keys=512)
+    warps = 2 if lean and rows == 16 and width <= 128 else 4
+    short = Tiling(rows, 64, warps, stages=2, resident=2, waves=4, least_keys=128)
+    tall = Tiling(64, 64, warps=4, stages=3, resident=2, waves=1, least_keys=512)
     if width <= 64:
-        short = replace(short, warps=2, resident=4, waves=3)
-        tall = replace(tall, resident=4, registers=None if _look_ups(variant) else 128)
-    if width > 128:
-        tall = replace(tall, rows=128, warps=8)
-    if width > 256:
-        tall = replace(tall, rows=64)
-        short = replace(short, warps=8, waves=2)
+        short = replace(short, resident=4, waves=3)
+        if lean:
+            tall = replace(tall, stages=2, resident=4, registers=128)
+    elif width <= 128:
+        if lean:
+            tall = replace(tall, rows=128, warps=8, stages=2, registers=128)
+    elif width <= 256:
+        tall = replace(tall, rows=128, warps=8, stages=2)
+    else:
+        short = replace(short, warps=8, stages=3, waves=1 if variant.keys else 2)
+        tall = replace(tall, warps=8, stages=2)
     if variant.dtype is DType.F32:
         # With no matrix unit, a product is unrolled in full: small tiles keep the build short.
-        short = replace(short, rows=16, keys=32 if width <= 128 else 16, stages=1)
-        tall = replace(tall, rows=32 if width <= 128 else 16, keys=short.keys, stages=1)
+        small = {"keys": 32 if width <= 128 else 16, "stages": 1, "warps": 4 if width <= 256 else 8}
+        short = replace(short, rows=16, **small)
+        tall = replace(tall, rows=small["keys"], registers=None, **small)
     tilings = [_fitted(variant, tiling, shared_bytes) for tiling in (short, tall)]
     return Schedule(tilings[0], None if variant.keys else tilings[1])
