@@ -6,7 +6,19 @@ from attnc.dsl import names
 from attnc.dsl.builder import A_TYPE, CHOOSE_A_NUMBER, COMPARE_IT, check_divisors
 from attnc.dsl.errors import SpecError, quoted
 from attnc.dsl.flatten import Statements
-from attnc.dsl.ir import INT_MAX, Builtin, Const, DType, Expr, Input, Read, Type, Variant, walk
+from attnc.dsl.ir import (
+    INT_MAX,
+    Builtin,
+    Const,
+    DType,
+    Expr,
+    Input,
+    Layout,
+    Read,
+    Type,
+    Variant,
+    walk,
+)
 from attnc.dsl.scope import Scope, describe
 
 MIN_WIDTH = 8
@@ -28,6 +40,11 @@ def build_variant(name: str, statements: Statements, scope: Scope, listing: str)
         remedy = "with `latent`, a value is the first `value_dim` channels of its key"
         raise SpecError(message, scope.span("value_dim"), remedy)
     dtype = DType(_choice(scope, "dtype"))
+    layout = Layout(_choice(scope, "layout"))
+    if latent and layout is not Layout.SPLIT:
+        message = f"`layout = {layout}` stores a value beside each key, and `latent` stores none"
+        remedy = "use `layout = split`: a latent cache is already one array"
+        raise SpecError(message, scope.span("layout"), remedy)
     _refuse_unsupported(scope)
 
     # Every statement is checked, whether or not a field reads it.
@@ -43,6 +60,7 @@ def build_variant(name: str, statements: Statements, scope: Scope, listing: str)
         latent=latent,
         dtype=dtype,
         kv_dtype=DType(_choice(scope, "kv_dtype")),
+        layout=layout,
         page=_integer(scope, "page", 1, INT_MAX),
         scale=_scale(scope),
         mask=_mask(scope),
@@ -57,9 +75,6 @@ def build_variant(name: str, statements: Statements, scope: Scope, listing: str)
 def _refuse_unsupported(scope: Scope) -> None:
     if _choice(scope, "kv_dtype") == "fp8_ds_mla":
         raise _unsupported(scope, "kv_dtype", "`fp8_ds_mla`", "use `fp8_e4m3` or `bf16`")
-    if (layout := _choice(scope, "layout")) != "split":
-        remedy = "use `split`, and pass the keys and the values as two views of the cache"
-        raise _unsupported(scope, "layout", f"`layout = {layout}`", remedy)
     if _integer(scope, "key_block", 1, INT_MAX) != 1:
         remedy = "list each key of a block in `keys`"
         raise _unsupported(scope, "key_block", "a `key_block` other than 1", remedy)

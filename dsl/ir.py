@@ -34,6 +34,22 @@ class DType(StrEnum):
         return {DType.F32: 4, DType.FP8_E4M3: 1}.get(self, 2)
 
 
+class Layout(StrEnum):
+    """Where keys and values lie. A fused cache is [pages, page, words, packing, lanes].
+
+    Axes 2 and 3 together number a token's rows. Rows and lanes that hold nothing are padding.
+    """
+
+    SPLIT = "split"  # two caches, [pages, page, kv_heads, dim]
+    INTERLEAVED = "interleaved"  # row 2g is the key of KV head g, and row 2g + 1 its value
+    CONCAT = "concat"  # row g is the key of KV head g, then from lane `head_dim` its value
+
+
+# A fused cache fills the 32-bit words and the 128 lanes of a TPU's registers.
+WORD_BYTES = 4
+LANES = 128
+
+
 class Op(Enum):
     """Operators. Conversions are explicit, so the operands of one operator have one type."""
 
@@ -154,6 +170,7 @@ class Variant:
     latent: bool
     dtype: DType
     kv_dtype: DType
+    layout: Layout
     page: int
     scale: Expr  # f32; reads only constants and scalar inputs
     mask: Expr  # bool
@@ -169,6 +186,23 @@ class Variant:
     def group(self) -> int:
         """Query heads to a KV head."""
         return self.heads // self.kv_heads
+
+    @property
+    def fused(self) -> bool:
+        """Whether `k_cache` is packed, and holds the values too."""
+        return self.layout is not Layout.SPLIT
+
+    @property
+    def cache_shape(self) -> tuple[int, ...]:
+        """Of `k_cache`, after the pages axis. An unpaged cache has no `page` axis either."""
+        if self.layout is Layout.SPLIT:
+            return self.page, self.kv_heads, self.head_dim
+        if self.layout is Layout.INTERLEAVED:
+            rows, width = 2 * self.kv_heads, max(self.head_dim, self.value_dim)
+        else:
+            rows, width = self.kv_heads, self.head_dim + self.value_dim
+        packing = WORD_BYTES // self.kv_dtype.bytes
+        return self.page, -(-rows // packing), packing, -(-width // LANES) * LANES
 
     @property
     def read_inputs(self) -> tuple[Input, ...]:

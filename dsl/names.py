@@ -1,7 +1,7 @@
 """The names that the language itself gives meaning to."""
 
 from attnc.dsl.errors import did_you_mean
-from attnc.dsl.ir import DType, Op, Type
+from attnc.dsl.ir import DType, Layout, Op, Type
 
 # Each field, with its default written in the language; None where it is required.
 FIELDS: dict[str, str | None] = {
@@ -38,7 +38,7 @@ OPEN_DIMS = ("requests", "tokens", "_")
 CHOICES = {
     "dtype": (DType.BF16.value, DType.F16.value, DType.F32.value),
     "kv_dtype": (*(dtype.value for dtype in DType), "fp8_ds_mla"),
-    "layout": ("split", "interleaved", "concat"),
+    "layout": tuple(layout.value for layout in Layout),
 }
 WORDS = frozenset(word for words in CHOICES.values() for word in words)
 
