@@ -82,6 +82,14 @@ def channels(name: str, value: Tensor) -> None:
         raise wrong(name, "a last stride of 1", f"strides {list(value.stride())}")
 
 
+def rows(name: str, cache: Tensor) -> None:
+    """Kernels step through the two axes before a fused cache's lanes with one stride."""
+    (words, packing), (outer, inner) = cache.shape[-3:-1], cache.stride()[-3:-1]
+    if outer != packing * inner and words > 1 and packing > 1 and cache.numel():
+        expected = "strides that let the two axes before the last be viewed as one"
+        raise wrong(name, expected, f"strides {list(cache.stride())}")
+
+
 def integer(name: str, value: object, least: int) -> int:
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, Integral):

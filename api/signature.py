@@ -17,6 +17,7 @@ from attnc.arguments import (
     describe,
     integer,
     number,
+    rows,
     tensor,
     wrong,
     wrong_shape,
@@ -26,6 +27,7 @@ from attnc.dsl.ir import INT_MIN, DType, Input, Type, Variant
 
 _INPUT_DTYPES: dict[Type, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: (torch.bool,)}
 _SLOT_DTYPES: DTypes = (torch.int32, torch.int64)
+_LATENT = "a latent variant's values lie in its keys"
 
 
 class Signature:
@@ -35,6 +37,7 @@ class Signature:
         self.kv_dtypes: DTypes = (TORCH_DTYPES[variant.kv_dtype],)
         if variant.kv_dtype is DType.FP8_E4M3:
             self.kv_dtypes += (torch.uint8,)
+        self._cache_shape = variant.cache_shape
         self.declared = {declared.name: declared for declared in variant.inputs}
         self.required = tuple(declared.name for declared in variant.read_inputs)
 
@@ -60,6 +63,10 @@ class Signature:
         variant = self.variant
         heads = variant.kv_heads
         shape = tensor("k_cache", k_cache, self.kv_dtypes, device)
+        if variant.fused:
+            self._fused(k_cache, shape, paged)
+            _absent("v_cache", v_cache, f"`layout = {variant.layout}` has its values in `k_cache`")
+            return
         size = shape[0] if shape else 0
         outer = (size, variant.page, heads) if paged else (size, heads)
         if shape != (*outer, variant.head_dim):
@@ -67,13 +74,22 @@ class Signature:
             raise wrong_shape("k_cache", shape, *dims, ("head_dim", variant.head_dim))
         channels("k_cache", k_cache)
         if variant.latent:
-            _absent("v_cache", v_cache)
+            _absent("v_cache", v_cache, _LATENT)
             return
         shape = tensor("v_cache", v_cache, self.kv_dtypes, device)
         if shape != (*outer, variant.value_dim):
             dims = self._cache_dims(paged, ("pages" if paged else "rows", size))
             raise wrong_shape("v_cache", shape, *dims, ("value_dim", variant.value_dim))
         channels("v_cache", v_cache)
+
+    def _fused(self, cache: Tensor, shape: tuple[int, ...], paged: bool) -> None:
+        page, *token = self._cache_shape
+        if shape[1:] != self._cache_shape[0 if paged else 1 :]:
+            outer: list[Any] = ["pages", ("page", page)] if paged else ["rows"]
+            remedy = f"`layout = {self.variant.layout}` packs keys and values into one cache"
+            raise wrong_shape("k_cache", shape, *outer, *token, remedy=remedy)
+        channels("k_cache", cache)
+        rows("k_cache", cache)
 
     def _cache_dims(self, paged: bool, first: str | tuple[str, int]) -> list[str | tuple[str, int]]:
         page = [("page", self.variant.page)] if paged else []
@@ -89,7 +105,7 @@ class Signature:
         channels("k", k)
         tokens = shape[0]
         if variant.latent:
-            _absent("v", v)
+            _absent("v", v, _LATENT)
         else:
             shape = tensor("v", v, self.dtypes, device)
             if shape != (tokens, variant.kv_heads, variant.value_dim):
@@ -178,9 +194,9 @@ def paging(block_table: Any, kv_starts: Any, requests: int, device: torch.device
     return True
 
 
-def _absent(name: str, value: object) -> None:
+def _absent(name: str, value: object, reason: str) -> None:
     if value is not None:
-        raise wrong(name, "None, as a latent variant's values lie in its keys", describe(value))
+        raise wrong(name, f"None, as {reason}", describe(value))
 
 
 def _table(declared: Input, value: Any, tokens: int, requests: int, device: torch.device) -> None:

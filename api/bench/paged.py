@@ -42,8 +42,8 @@ class Paged:
 
 def restate(problem: Problem, figures: Figures) -> Paged:
     """The same attention with no chunk and no list of keys left in it."""
-    k, batch = problem.k_cache, problem.batch
-    v = k[..., : figures.v_dim] if problem.v_cache is None else problem.v_cache
+    (k, v), batch = problem.split_caches, problem.batch
+    v = k[..., : figures.v_dim] if v is None else v
     paged = Paged(problem.q, k, v, problem.block_table, batch.q_lens, batch.kv_lens)
     if figures.topk:
         return _request_per_row(paged, problem)

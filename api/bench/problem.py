@@ -11,6 +11,7 @@ from torch import Tensor
 from attnc.arguments import TORCH_DTYPES
 from attnc.bench.suite import Batch
 from attnc.dsl.ir import Const, Read, Type, Variant
+from attnc.dsl.reference import unfused
 from attnc.verify.case import Case, Request
 from attnc.verify.inputs import make_inputs
 
@@ -34,6 +35,11 @@ class Problem:
     def arguments(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor]:
         """The positional arguments of a call."""
         return self.q, self.k_cache, self.v_cache, self.cu_q_lens, self.kv_lens, self.block_table
+
+    @property
+    def split_caches(self) -> tuple[Tensor, Tensor | None]:
+        """For rivals, which take a fused cache as two strided views."""
+        return unfused(self.variant, self.k_cache, self.v_cache)
 
     def scale(self) -> float:
         assert isinstance(self.variant.scale, Const)
@@ -71,8 +77,10 @@ def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int
     dtype, kv_dtype = TORCH_DTYPES[variant.dtype], TORCH_DTYPES[variant.kv_dtype]
     slots = (sum(counts), variant.page, variant.kv_heads)
     q = normal(dtype, sum(batch.q_lens), variant.heads, variant.head_dim)
-    k_cache = normal(kv_dtype, *slots, variant.head_dim)
-    v_cache = None if variant.latent else normal(kv_dtype, *slots, variant.value_dim)
+    k_cache = normal(kv_dtype, sum(counts), *variant.cache_shape)
+    v_cache = (
+        None if variant.latent or variant.fused else normal(kv_dtype, *slots, variant.value_dim)
+    )
 
     inputs = {}
     if variant.keys is not None:

@@ -189,7 +189,7 @@ def _flex_attention(module: ModuleType, problem: Problem, figures: Figures) -> L
     q = problem.q.unflatten(0, (len(batch.q_lens), -1)).transpose(1, 2)
     k, v = (
         cache[table].flatten(1, 2)[:, : max(batch.kv_lens)].transpose(1, 2)
-        for cache in (problem.k_cache, problem.v_cache)
+        for cache in problem.split_caches
         if cache is not None
     )
     first_query = problem.kv_lens - batch.q_lens[0]

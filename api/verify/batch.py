@@ -14,7 +14,7 @@ from attnc.metadata import shown
 from attnc.verify.analysis import closed_form
 from attnc.verify.case import Case
 from attnc.verify.inputs import Array, make_inputs
-from attnc.verify.layouts import place, poison
+from attnc.verify.layouts import pack, place, place_cache, poison
 
 # Rows times keys times heads of a mask that are evaluated at once.
 _CHUNK = 1 << 24
@@ -57,8 +57,7 @@ class Batch:
         self.clean = Arguments(
             (
                 q.to(dtype),
-                k.to(kv_dtype),
-                None if v is None else v.to(kv_dtype),
+                *pack(variant, k.to(kv_dtype), None if v is None else v.to(kv_dtype)),
                 self._ints(self.ends),
                 self._ints([request.kv_len for request in case.requests]),
                 None if case.unpaged else places,
@@ -74,13 +73,17 @@ class Batch:
 
     def hostile(self) -> Arguments:
         layout, page = self.case.layout, self.variant.page
-        q, k, v, cu_q_lens, kv_lens, table = (
-            x if x is None else place(x, layout, channels=index < 3)
-            for index, x in enumerate(self.clean.positional)
+        q, *others = self.clean.positional
+        k, v = (x if x is None else place_cache(self.variant, x, layout) for x in others[:2])
+        cu_q_lens, kv_lens, table = (
+            x if x is None else place(x, layout, channels=False) for x in others[2:]
         )
         assert q is not None and k is not None
+        q = place(q, layout)
         poison(q[self.ends[-1] :])
-        unused = torch.ones(k.shape[:-2], dtype=torch.bool, device=self.device)
+        unused = torch.ones(
+            k.shape[: 1 if table is None else 2], dtype=torch.bool, device=self.device
+        )
         wide = closed_form(self.variant)
         for r, slots in enumerate(self.slots):
             needed = self._needed(wide, r).nonzero()[:, 0]

@@ -5,6 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from attnc.dsl.ir import Variant
+from attnc.dsl.reference import unfused
+
 _POISON = {torch.bool: True, torch.int32: 1 << 30, torch.int64: 1 << 30}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Elements on both sides of every view; a multiple of 16, which keeps the view aligned.
@@ -47,6 +50,24 @@ def place(x: Tensor, layout: str, *, channels: bool = True) -> Tensor:
     view = buffer.as_strided(x.shape, strides, _GUARD + (layout == "unaligned"))
     bits(view).copy_(bits(x))
     return view
+
+
+def place_cache(variant: Variant, cache: Tensor, layout: str) -> Tensor:
+    """As `place`. The two axes that number a fused cache's rows move as one."""
+    if not variant.fused:
+        return place(cache, layout)
+    return place(cache.flatten(-3, -2), layout).view(cache.shape)
+
+
+def pack(variant: Variant, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Keys and values [..., kv_heads, dim] as the variant's caches, with poison for padding."""
+    if not variant.fused:
+        return k, v
+    cache = poison(k.new_empty((*k.shape[:-2], *variant.cache_shape[1:])))
+    for view, x in zip(unfused(variant, cache, None), (k, v), strict=True):
+        assert view is not None and x is not None
+        bits(view).copy_(bits(x))
+    return cache, None
 
 
 def whole(view: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from attnc.op import Op
 from attnc.shared import merge_states, to_slots
 from attnc.targets.base import Target
 from attnc.verify.attention import Outcome, poisoned_allocations
-from attnc.verify.layouts import bits, place, poison, whole, wrote_outside
+from attnc.verify.layouts import bits, pack, place, place_cache, poison, whole, wrote_outside
 from attnc.verify.tolerance import compare_lse, compare_out
 
 # Ties, subnormals and overflows of e4m3.
@@ -36,20 +36,21 @@ def check_append(op: Op, seed: int, device: torch.device) -> Outcome:
             slots[-1], slots[1], slots[2] = 2**32 + inside[0], 0, size - 1
         slots = place(slots.to(device), layout, channels=False)
         new: list[Any] = [None, None]
-        got: list[Any] = [None, None]
-        expected: list[Any] = [None, None]
+        old: list[Any] = [None, None]
         for index, width in enumerate(widths):
             rows = 3 * torch.randn(len(slots) + 2, variant.kv_heads, width, generator=random)
             rows[3, :, : len(_AWKWARD)] = torch.tensor(_AWKWARD[:width])
             rows[0] = rows[len(slots) :] = math.nan
             new[index] = place(rows.to(device, dtype), layout)
-            old = torch.randn(pages, variant.page, variant.kv_heads, width, generator=random)
-            old = old.to(kv_dtype).to(device)
-            got[index], expected[index] = place(old, layout), place(old, layout)
+            held = torch.randn(pages, variant.page, variant.kv_heads, width, generator=random)
+            old[index] = held.to(kv_dtype).to(device)
+        caches = pack(variant, old[0], old[1])
+        got: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
+        expected: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
         op.append(new[0], new[1], got[0], got[1], slots, **scales)
         reference.append(variant, new[0], new[1], expected[0], expected[1], slots, **scales)
-        for name, a, b in zip(("k_cache", "v_cache"), got[: len(widths)], expected, strict=False):
-            if not torch.equal(bits(whole(a)), bits(whole(b))):
+        for name, a, b in zip(("k_cache", "v_cache"), got, expected, strict=True):
+            if a is not None and not torch.equal(bits(whole(a)), bits(whole(b))):
                 setting = f"{layout} views, slots {slots.tolist()}, scales {scales or 'none'}"
                 return Outcome(math.inf, f"{_difference(name, a, b)} ({setting})")
     return Outcome()

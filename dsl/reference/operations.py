@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import INT_MAX, Variant
+from attnc.dsl.reference.layouts import unfused
 
 Scale = Tensor | float | None
 
@@ -27,10 +28,11 @@ def append(
     v_scale: Scale = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Stores `x / scale` in place. A latent cache holds only keys, so `v_scale` has no part."""
-    _store(k, k_cache, slots, k_scale)
+    keys, values = unfused(variant, k_cache, v_cache)
+    _store(k, keys, slots, k_scale)
     if not variant.latent:
-        assert v is not None and v_cache is not None
-        _store(v, v_cache, slots, v_scale)
+        assert v is not None and values is not None
+        _store(v, values, slots, v_scale)
     return k_cache, v_cache
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnc.dsl.ir import Variant
 from attnc.dsl.reference.expressions import Operand, evaluate
+from attnc.dsl.reference.layouts import unfused
 from attnc.dsl.reference.operations import Scale, head_scales
 
 # The most elements in one step's logits or gathered keys, which bounds memory at any context.
@@ -40,6 +41,7 @@ def attention(
     dtype would: the dequantised cache, the dot products, the logits, the probabilities and `out`.
     A row that sees a key whose page is outside the cache gets NaN.
     """
+    k_cache, v_cache = unfused(variant, k_cache, v_cache)
     if variant.latent:
         v_cache = k_cache[..., : variant.value_dim]
         v_scale = k_scale if v_scale is None else v_scale

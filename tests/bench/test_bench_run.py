@@ -61,6 +61,15 @@ def test_every_paged_rival_is_given_the_same_problem(tiny, mocked, variant):
             assert measurement.status == "ok", (batch, name, measurement)
 
 
+@pytest.mark.parametrize("layout", ["interleaved", "concat"])
+def test_rivals_are_given_views_of_a_fused_cache(tiny, mocked, layout):
+    case = tiny["local/mixed"]
+    op = attnc.compile(case.spec, target="reference", layout=layout)
+    result = run.run_case(case, op, rivals.find_rivals(["all"]), CEILINGS, CPU, stopwatch(10))
+    assert result.passed and len(result.rivals) >= 3
+    assert {measurement.status for measurement in result.rivals.values()} == {"ok"}
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_is_given_the_same_problem(tiny, monkeypatch):
     case = tiny["kept/draft"]
