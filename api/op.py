@@ -88,7 +88,7 @@ class Op:
         if max_q_len is not None:
             max_q_len = _row_bound(max_q_len)
         if splits is not None:
-            splits = integer("splits", splits, 1)
+            splits = signature.splits(splits, tokens)
         if return_lse is not False:
             flag("return_lse", return_lse)
         if out is not None:
@@ -97,6 +97,8 @@ class Op:
             apart("out", out, ("q", q), ("k_cache", k_cache), ("v_cache", v_cache), *inputs.items())
         work = None
         if plan is not None:
+            if key_range is None and isinstance(plan, Plan):
+                key_range = plan.key_range
             require_match("plan", plan, self, device, tokens, requests, key_range is not None)
             if splits is None or splits == plan.splits:
                 work, splits, max_q_len = plan.work, plan.splits, plan.max_q_len
@@ -163,7 +165,7 @@ class Op:
         if max_q_len is not None:
             max_q_len = _row_bound(max_q_len)
         if splits is not None:
-            splits = integer("splits", splits, 1)
+            splits = self._signature.splits(splits, tokens)
         needed = self._plan_inputs.get(device)
         if needed is None:
             needed = self._plan_inputs[device] = self._target_on(device).plan_inputs(self.variant)

@@ -23,6 +23,8 @@ class Plan:
     has_key_range: bool
     # The target's own plan; None for an empty batch.
     work: Any = field(default=None, repr=False)
+    # A copy, for the calls that leave it out.
+    key_range: Tensor | None = field(default=None, repr=False)
     # What the plan was made from, for `check=True`: the tensors' sizes by name, their values end to
     # end, and the Python scalars. The copy is one launch, so a captured graph refreshes it too.
     _sizes: dict[str, int] = field(default_factory=dict, repr=False)
@@ -43,6 +45,8 @@ class Plan:
         sizes = {name: part.shape[0] for name, part in parts.items()}
         if self._values is None or sizes != self._sizes:
             self._sizes, self._values = sizes, self._room(sum(sizes.values()))
+            if self.has_key_range:
+                self.key_range = self._parts()["key_range"].view(self.requests, 2)
         torch.cat(tuple(parts.values()), out=self._values)
         self._scalars = {n: v for n, v in arguments.items() if isinstance(v, int | float)}
 
@@ -53,11 +57,14 @@ class Plan:
                 self._buffers.append(torch.empty(2 * size, dtype=torch.int32, device=self.device))
             return self._buffers[-1][:size]
 
-    def require_fresh(self, arguments: Mapping[str, object]) -> None:
-        """Waits for the device."""
+    def _parts(self) -> dict[str, Tensor]:
         assert self._values is not None
         parts = torch.split(self._values, list(self._sizes.values()))
-        for name, then in (dict(zip(self._sizes, parts, strict=True)) | self._scalars).items():
+        return dict(zip(self._sizes, parts, strict=True))
+
+    def require_fresh(self, arguments: Mapping[str, object]) -> None:
+        """Waits for the device."""
+        for name, then in (self._parts() | self._scalars).items():
             before, now = (torch.as_tensor(v).reshape(-1).tolist() for v in (then, arguments[name]))
             if before != now:
                 raise wrong(

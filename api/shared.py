@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnc import dispatch
-from attnc.arguments import F32, FLOATS, I32, channels, device_of, integer, tensor, wrong_shape
+from attnc.arguments import F32, FLOATS, I32, device_of, integer, tensor, wrong_shape
 from attnc.overlap import apart, same_view, writable
 from attnc.targets.base import SharedKernels, Target
 
@@ -34,7 +34,6 @@ def merge_states(
     for name, value in outs if out is None else [*outs, ("out", out)]:
         if (got := tensor(name, value, (out_a.dtype,), device)) != shape:
             raise wrong_shape(name, got, ("tokens", tokens), ("heads", heads), ("value_dim", width))
-        channels(name, value)
     for name, value in lses if lse_out is None else [*lses, ("lse_out", lse_out)]:
         if (got := tensor(name, value, F32, device)) != (heads, tokens):
             raise wrong_shape(name, got, ("heads", heads), ("tokens", tokens))
@@ -51,7 +50,12 @@ def merge_states(
             torch.empty_like(out_a) if out is None else out,
             torch.empty_like(lse_a) if lse_out is None else lse_out,
         )
-    return kernels.merge_states(out_a, lse_a, out_b, lse_b, out, lse_out)
+    # Kernels take a head's channels as one run of memory, so others go by way of a copy.
+    out_a, out_b = (x if x.stride(2) == 1 else x.contiguous() for x in (out_a, out_b))
+    if out is None or out.stride(2) == 1:
+        return kernels.merge_states(out_a, lse_a, out_b, lse_b, out, lse_out)
+    merged, lse = kernels.merge_states(out_a, lse_a, out_b, lse_b, None, lse_out)
+    return out.copy_(merged), lse
 
 
 def to_slots(

@@ -28,6 +28,9 @@ from attnc.dsl.ir import INT_MIN, DType, Input, Type, Variant
 _INPUT_DTYPES: dict[Type, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: (torch.bool,)}
 _SLOT_DTYPES: DTypes = (torch.int32, torch.int64)
 _LATENT = "a latent variant's values lie in its keys"
+# Far beyond what fills any device. More could only fail to allocate, or to launch.
+_MOST_SPLITS = 1 << 16
+_MOST_SCRATCH = 64 << 30
 
 
 class Signature:
@@ -125,6 +128,16 @@ class Signature:
         if shape and shape != (1,) and shape != (heads,):
             raise wrong(name, f"one element or shape [kv_heads={heads}]", f"shape {list(shape)}")
         return value
+
+    def splits(self, value: object, tokens: int) -> int:
+        """Each split has its own f32 copy of the output and of the lse."""
+        splits = integer("splits", value, 1)
+        each = 4 * tokens * self.variant.heads * (self.variant.value_dim + 1)
+        if splits > 1 and (splits > _MOST_SPLITS or splits * each > _MOST_SCRATCH):
+            most = max(min(_MOST_SPLITS, _MOST_SCRATCH // max(each, 1)), 1)
+            expected = f"at most {most} for tokens={tokens}, as each split copies the output"
+            raise wrong("splits", expected, str(splits), "leave it out, and the kernels choose")
+        return splits
 
     def inputs(
         self,

@@ -33,6 +33,7 @@ class ReferenceKernels:
         out: ReferencePlan | None = None,
         **inputs: Any,
     ) -> ReferencePlan:
+        key_range = None if key_range is None else key_range.clone()
         if out is None:
             return ReferencePlan(key_range)
         out.key_range = key_range

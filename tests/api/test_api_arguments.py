@@ -91,6 +91,7 @@ WRONG_CALLS = [
     ("out", torch.zeros(5, 4, 8).half(), "got torch.float16"),
     ("out", torch.zeros(1, 4, 8).expand(5, 4, 8), "a tensor whose elements do not overlap"),
     ("splits", 0, "expected an int from 1 to 2147483647, got 0"),
+    ("splits", 2**31 - 1, "expected at most 65536 for tokens=5"),
     ("splits", True, "expected a Python int, got True"),
     ("max_q_len", torch.tensor(4), "expected a Python int, got a torch.int64 tensor"),
     ("max_q_len", -1, "got -1"),
@@ -250,6 +251,11 @@ def test_a_plan_needs_only_the_inputs_that_its_target_reads(op):
     assert "`sinks`" in refusal(op.plan, *lengths, tokens=5, span=3, sinks=torch.zeros(1))
     with pytest.raises(AssertionError, match="reached the target"):
         op.plan(*lengths, tokens=5, span=3)
+
+
+def test_splits_are_bounded_by_the_memory_of_their_results(op):
+    text = refusal(op.plan, ints(0, 1, 5), ints(7, 9), tokens=1 << 20, span=3, splits=456)
+    assert text.startswith("`splits`: expected at most 455 for tokens=1048576")
 
 
 def test_an_fp8_cache_may_be_bytes():

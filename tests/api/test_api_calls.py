@@ -142,12 +142,13 @@ def test_a_plan_serves_only_its_own_op_and_shapes(op):
         (attnc.compile(SPEC, "local").plan(*lengths, tokens=4), "one made by another"),
         (op.plan(*lengths, tokens=8), "tokens=4 and requests=2, got one for tokens=8"),
         (op.plan(ints(0, 4), ints(9), tokens=4), "got one for tokens=4 and requests=1"),
-        (op.plan(*lengths, tokens=4, key_range=ranges), "made without `key_range`"),
     ]:
         with pytest.raises(InputError, match=f"`plan`: .*{text}"):
             op(**call, plan=plan)
         with pytest.raises(InputError, match=f"`out`: .*{text}"):
             op.plan(*lengths, tokens=4, out=plan)
+    with pytest.raises(InputError, match="`out`: expected a plan made without `key_range`"):
+        op.plan(*lengths, tokens=4, out=op.plan(*lengths, tokens=4, key_range=ranges))
     plain = op.plan(*lengths, tokens=4)
     with pytest.raises(InputError, match="made with `key_range`, like this call"):
         op(**call, plan=plain, key_range=ranges)

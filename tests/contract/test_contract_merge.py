@@ -90,6 +90,17 @@ def test_each_argument_has_its_own_strides(kit):
     assert (out[:, 1::2] == 7).all() and (lse_out[:, 1::2] == 7).all()
 
 
+def test_channels_may_be_strided_too(kit):
+    out_a, lse_a, out_b, lse_b = parts = random_states(kit, torch.bfloat16)
+    both = torch.stack([out_a, torch.full_like(out_a, 7)], dim=-1)
+    out = both[..., 0]
+    given = out, lse_a, out_b.mT.contiguous().mT, lse_b
+    assert_merged(attnc.merge_states(*given, target=kit.target), *parts)
+    result = attnc.merge_states(*given, target=kit.target, out=out)
+    assert_merged(result, *parts)
+    assert result[0] is out and (both[..., 1] == 7).all()
+
+
 @pytest.mark.parametrize("out_at", [0, 2], ids=["out_a", "out_b"])
 @pytest.mark.parametrize("lse_at", [1, 3], ids=["lse_a", "lse_b"])
 def test_the_result_may_overwrite_an_input(kit, out_at, lse_at):

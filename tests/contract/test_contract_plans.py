@@ -76,6 +76,18 @@ def test_a_plan_follows_the_inputs_and_the_range_that_bound_the_mask(kit):
         call.check(plan=plan, **bounds)
 
 
+def test_a_call_may_leave_the_key_range_to_its_plan(kit):
+    call, plan = kit.ramp(kit.op(), [1, 1], [40, 9]), None
+    # Behind the range, so only `check` with the plan's range accepts it.
+    call.table[0, 0] = -1
+    for ranges, means in ([[20, 30], [0, 4]], [24.5, 1.5]), ([[16, 19], [3, 99]], [17, 5.5]):
+        key_range = kit.ints(ranges)
+        plan = call.plan(key_range=key_range, out=plan)
+        key_range.zero_()
+        for splits in None, 2:
+            assert_rows(call.run(plan=plan, splits=splits, check=True), means)
+
+
 def test_two_plans_do_not_share_scratch(kit, op):
     calls = [kit.call(op, [1, 2], kv_lens) for kv_lens in ([400, 9], [20, 300])]
     plans = [call.plan(splits=3) for call in calls]
