@@ -1,0 +1,92 @@
+"""The Pallas target: one Python module a variant, for TPUs and Pallas's interpreter."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from attnc.codegen.lower import lower
+from attnc.dsl.errors import TargetError
+from attnc.dsl.ir import Variant
+from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
+from attnc.targets.pallas import compiler, schedule, source
+
+if TYPE_CHECKING:
+    from torch import device
+
+
+def _require_jax() -> str:
+    try:
+        return str(importlib.import_module("jax").__version__)
+    except ImportError as error:
+        raise TargetError(
+            f"the pallas target needs jax ({error}); install attnc with its `pallas` extra, or "
+            "run `pip install jax`"
+        ) from error
+
+
+def _require_cpu(on: device) -> None:
+    if on.type != "cpu":
+        raise TargetError(
+            f"the pallas target takes JAX arrays, or torch tensors on the CPU, not on `{on}`; "
+            'move the tensors to the CPU, or use target="triton"'
+        )
+
+
+class PallasTarget:
+    """Generating source needs neither JAX nor torch, so what uses them is imported on first use."""
+
+    name = "pallas"
+    architectures: tuple[str, ...] = tuple(compiler.TOPOLOGIES)
+
+    def sources(self, variant: Variant) -> Mapping[str, str]:
+        return {f"{variant.name}.py": source.variant_source(variant)}
+
+    def shared_sources(self) -> Mapping[str, str]:
+        return {f"{source.SHARED_MODULE}.py": source.shared_source()}
+
+    def plan_inputs(self, variant: Variant) -> tuple[str, ...]:
+        return tuple(input.name for input in source.plan_inputs(lower(variant)))
+
+    def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
+        _require_cpu(on)
+        tilings = schedule.for_interpreter(variant)
+        return tuple(TileShape(t.tokens * variant.group, t.keys) for t in tilings)
+
+    def jax_kernels(self, variant: Variant) -> Any:
+        """The generated entry points, for JAX arrays. With no TPU they are interpreted."""
+        _require_jax()
+        from attnc.targets.pallas import runtime
+
+        return runtime.EntryPoints(runtime.load(source.variant_source(variant)))
+
+    def jax_shared_kernels(self) -> Any:
+        _require_jax()
+        from attnc.targets.pallas import runtime
+
+        return runtime.load(source.shared_source())
+
+    def kernels(self, variant: Variant, on: device) -> Kernels:
+        _require_cpu(on)
+        _require_jax()
+        from attnc.targets.pallas import runtime, tensors
+
+        return tensors.TorchKernels(variant, runtime.load(source.variant_source(variant), True))
+
+    def shared_kernels(self, on: device) -> SharedKernels:
+        _require_cpu(on)
+        module = self.jax_shared_kernels()
+        from attnc.targets.pallas import tensors
+
+        return tensors.TorchSharedKernels(module)
+
+    def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
+        _require_jax()
+        return compiler.build(variant, architecture)
+
+    def toolchain(self) -> str:
+        return f"JAX {_require_jax()}"
+
+
+TARGET: Target = PallasTarget()

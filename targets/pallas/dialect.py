@@ -1,0 +1,141 @@
+"""How the statement IR is written in JAX. The same text runs inside a kernel and around it."""
+
+import math
+from collections.abc import Sequence
+
+from attnc.codegen.build import const
+from attnc.codegen.expressions import input_name
+from attnc.codegen.printer import Dialect, Form, infix, print_function
+from attnc.codegen.statements import Function
+from attnc.codegen.values import Prim, Value
+from attnc.dsl.ir import Input, Type
+
+# Python's order of binding. Bools are joined by `&` and `|`, which bind tighter than comparisons.
+_COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _UNARY = range(1, 9)
+_COMPARISONS = {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}
+_TRANSCENDENTALS = (Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
+
+
+def _bits(symbol: str, binds: int) -> Form:
+    """Few readers know how these bind, so sums and other bit operators get brackets."""
+    return infix(symbol, binds, (_UNARY, _UNARY))
+
+
+_FORMS = {
+    Prim.ADD: infix("+", _SUM),
+    Prim.SUB: infix("-", _SUM),
+    Prim.MUL: infix("*", _PRODUCT),
+    Prim.DIV: Form("jnp.divide({0}, {1})"),
+    Prim.QUOT: Form("lax.div({0}, {1})"),
+    Prim.REM: Form("lax.rem({0}, {1})"),
+    Prim.NEG: Form("-{0}", _UNARY, (_UNARY + 1,)),
+    Prim.NOT: Form("jnp.logical_not({0})"),
+    Prim.BITAND: _bits("&", _AND),
+    Prim.BITOR: _bits("|", _OR),
+    Prim.BITXOR: _bits("^", _XOR),
+    Prim.SHL: _bits("<<", _SHIFT),
+    Prim.SHR: _bits(">>", _SHIFT),
+    Prim.AND: infix("&", _AND),
+    Prim.OR: _bits("|", _OR),
+    **{prim: infix(symbol, _COMPARE, (_SHIFT, _SHIFT)) for prim, symbol in _COMPARISONS.items()},
+    **{
+        prim: Form(f"jnp.{prim.name.lower()}({{0}})")
+        for prim in (Prim.ABS, Prim.SQRT, Prim.FLOOR, *_TRANSCENDENTALS)
+    },
+    Prim.MIN: Form("jnp.minimum({0}, {1})"),
+    Prim.MAX: Form("jnp.maximum({0}, {1})"),
+    Prim.POW: Form("jnp.power({0}, {1})"),
+    Prim.FLOORDIV: Form("_exact_divmod({0}, {1})[0]"),
+    Prim.MOD: Form("_exact_divmod({0}, {1})[1]"),
+    Prim.TO_INT: Form("jnp.int32({0})"),
+    Prim.TO_FLOAT: Form("jnp.float32({0})"),
+    Prim.SELECT: Form("jnp.where({0}, {1}, {2})"),
+    Prim.ROW_MIN: Form("jnp.min({0})"),
+    Prim.ROW_MAX: Form("jnp.max({0})"),
+    Prim.ROW_ANY: Form("jnp.max(jnp.where({0}, 1, 0)) != 0", _COMPARE),
+    Prim.ROW_ALL: Form("jnp.min(jnp.where({0}, 1, 0)) != 0", _COMPARE),
+}
+
+# Of a NaN and a number, the language's min and max give the number.
+_FLOAT_EXTREMES = {Prim.MIN: Form("jnp.fmin({0}, {1})"), Prim.MAX: Form("jnp.fmax({0}, {1})")}
+
+_EXACT_FORMS = {
+    Prim.DIV: Form("_exact_div({0}, {1})"),
+    Prim.POW: Form("_exact_pow({0}, {1})"),
+    **{prim: Form(f"_exact_{prim.name.lower()}({{0}})") for prim in (Prim.SQRT, *_TRANSCENDENTALS)},
+}
+
+
+def _literal(value: Value) -> str:
+    number = value.data
+    if not isinstance(number, float):
+        return str(number)
+    if not math.isfinite(number):
+        return f'float("{number}")'
+    # Nine digits tell any two f32 apart; fewer are enough for most.
+    short = float(f"{number:.7g}")
+    return repr(short if const(short) is const(number) else float(f"{number:.9g}"))
+
+
+def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
+    guard = [f"inside={in_bounds}"] if in_bounds else []
+    return f"{input_name(input)}.read({', '.join([*indices, *guard])})"
+
+
+def _dialect(function: Function) -> Dialect:
+    floats = any(v.prim in _FLOAT_EXTREMES and v.type is Type.F32 for v in function.values)
+    unfused = {Prim.MUL: Form("_exact_mul({0}, {1})")} if function.exact else {}
+    return Dialect(
+        forms=_FORMS | unfused | (_FLOAT_EXTREMES if floats else {}),
+        exact_forms=_EXACT_FORMS,
+        literal=_literal,
+        load=_load,
+        types=dict.fromkeys(Type, ""),
+        constant="{name} = {value}",
+        variable="{name} = {value}",
+        assign="{name} = {value}",
+        loop="for {name} in range(1, {value} + 1):",
+    )
+
+
+class Functions:
+    """Definitions of the statement IR's functions, and calls that match them."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        # A caller holds the spec's inputs in one mapping, `inputs`.
+        self._sources: dict[str, str] = {}
+        for input in inputs:
+            held = self._sources[input_name(input)] = f'inputs["{input.name}"]'
+            for axis in range(len(input.dims)):
+                self._sources[input_name(input, f"len{axis}")] = f"{held}.shape[{axis}]"
+
+    def _parameters(self, function: Function) -> list[str]:
+        return [*function.names, *map(input_name, function.tables)]
+
+    def define(self, function: Function) -> str:
+        printed = print_function(function, _dialect(function))
+        results = ", ".join(printed.results)
+        lines = [*printed.lines, f"return {results}"]
+        parameters = ", ".join(self._parameters(function))
+        head = [f"def _{function.name}({parameters}):", f'"""{function.summary}"""']
+        return "\n    ".join([*head, *map(_breakable, lines)])
+
+    def invoke(self, function: Function, /, **arguments: str) -> str:
+        """A call. A parameter gets the caller's variable of its name, unless told otherwise."""
+        given = self._sources | arguments
+        passed = (given.get(name, name) for name in self._parameters(function))
+        return f"_{function.name}({', '.join(passed)})"
+
+    def fields(self, function: Function, /, **arguments: str) -> str:
+        """A call whose parameters come from the work item `item`, unless told otherwise."""
+        names = (name for name in function.names if name not in self._sources)
+        return self.invoke(function, **{name: f"item.{name}" for name in names} | arguments)
+
+
+def _breakable(line: str) -> str:
+    """Python breaks a line only inside brackets."""
+    if len(line) <= 96:
+        return line
+    separator = "return " if line.startswith("return ") else " = "
+    start, _, expression = line.partition(separator)
+    return f"{start}{separator}({expression})"

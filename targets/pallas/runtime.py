@@ -1,0 +1,46 @@
+"""Importing generated source from the build cache."""
+
+import importlib.util
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from attnc.dsl.errors import TargetError
+from attnc.targets.cache import cached
+
+
+def import_file(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"attnc_{path.parent.name}", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@cache
+def load(source: str, interpreted: bool = False) -> Any:
+    """With `interpreted`, a copy of the module that leaves a TPU alone even if there is one."""
+
+    def write(folder: Path) -> None:
+        (folder / "kernels.py").write_text(source, encoding="utf-8")
+
+    module = import_file(cached(["pallas", source], write) / "kernels.py")
+    if interpreted:
+        module.SETTINGS = module.INTERPRETED
+    return module
+
+
+class EntryPoints:
+    """A variant's module, whose hardware limits are reported as TargetErrors."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self.plan: Callable[..., Any] = module.plan
+        self.append: Callable[..., Any] = module.append
+
+    def attention(self, /, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return self._module.attention(*arguments, **keywords)
+        except self._module.LimitError as error:
+            raise TargetError(str(error)) from None
