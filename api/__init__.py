@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
-from attnc.loading import compile, load, require_torch
+from attnc.loading import compile, load
 
 if TYPE_CHECKING:
     from attnc.op import Op
@@ -24,7 +24,7 @@ __all__ = [
     "to_slots",
 ]
 
-# These need torch, which checking a spec and generating source do not.
+# These import NumPy, which checking a spec and generating source do not need.
 _HOMES = {"Op": "op", "Plan": "plan", "merge_states": "shared", "to_slots": "shared"}
 
 if not TYPE_CHECKING:
@@ -32,6 +32,5 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        require_torch()
         value = globals()[name] = getattr(import_module(f"attnc.{_HOMES[name]}"), name)
         return value

@@ -1,116 +1,148 @@
-"""Checks of one argument, and the wording of their errors.
+"""A call on torch tensors: the checks of one tensor, and a plan's copies of its arguments."""
 
-These run on every call, so a message is built only after a check has failed.
-"""
-
-from collections.abc import Sequence
-from numbers import Integral, Real
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from attnc.dsl.errors import InputError
-from attnc.dsl.ir import INT_MAX, DType
+from attnc import dispatch
+from attnc.arrays import DTYPE_NAMES, Arrays, DTypes
+from attnc.dsl.ir import DType, Variant
+from attnc.overlap import apart, writable
+from attnc.plan import Plan
+from attnc.targets.base import Kernels, SharedKernels, Target
+from attnc.wording import wrong, wrong_kind
 
-DTypes = tuple[torch.dtype, ...]
-
-TORCH_DTYPES = {
-    DType.BF16: torch.bfloat16,
-    DType.F16: torch.float16,
-    DType.F32: torch.float32,
-    DType.FP8_E4M3: torch.float8_e4m3fn,
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, name) for dtype, name in DTYPE_NAMES.items()
 }
-I32: DTypes = (torch.int32,)
-F32: DTypes = (torch.float32,)
-FLOATS: DTypes = (torch.float32, torch.bfloat16, torch.float16)
 
+_NAMES = {
+    dtype: sys.intern(str(dtype).removeprefix("torch."))
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
 _STRIDED = torch.strided
 _is_grad_enabled = torch.is_grad_enabled
 
 
-def wrong(name: str, expected: str, got: str, remedy: str = "") -> InputError:
-    return InputError(f"`{name}`: expected {expected}, got {got}" + (remedy and f"; {remedy}"))
+@dataclass(eq=False, slots=True, repr=False)
+class TensorPlan(Plan):
+    """Its copies lie end to end and take one launch, so a captured graph refreshes them too."""
+
+    _sizes: dict[str, int] = field(default_factory=dict)
+    _values: Tensor | None = None
+    # An outgrown buffer is kept, as a captured graph may still write to it.
+    _buffers: list[Tensor] = field(default_factory=list)
+
+    def remember(self, arguments: Mapping[str, object]) -> None:
+        parts = {
+            name: value.reshape(-1)
+            for name, value in arguments.items()
+            if isinstance(value, Tensor)
+            and value.dtype is torch.int32
+            and (value.dim() <= 1 or name == "key_range")
+        }
+        sizes = {name: part.shape[0] for name, part in parts.items()}
+        if self._values is None or sizes != self._sizes:
+            self._sizes, self._values = sizes, self._room(sum(sizes.values()))
+            self.copies = dict(zip(sizes, self._values.split(list(sizes.values())), strict=True))
+            if self.has_key_range:
+                self.copies["key_range"] = self.copies["key_range"].view(self.requests, 2)
+        torch.cat(tuple(parts.values()), out=self._values)
+        self.scalars = {n: v for n, v in arguments.items() if isinstance(v, int | float)}
+
+    def _room(self, size: int) -> Tensor:
+        # A plan may be refreshed outside the inference mode in which it was made.
+        with torch.inference_mode(False):
+            if not self._buffers or len(self._buffers[-1]) < size:
+                self._buffers.append(torch.empty(2 * size, dtype=torch.int32, device=self.device))
+            return self._buffers[-1][:size]
 
 
-def describe(value: object) -> str:
-    if isinstance(value, Tensor):
-        return f"a {value.dtype} tensor of shape {list(value.shape)}"
-    if value is None or isinstance(value, Real):
-        return repr(value)
-    return f"a value of type {type(value).__name__}"
+class Tensors:
+    """`Arrays` for the tensors of one device."""
+
+    plan_type: type[Plan] = TensorPlan
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __str__(self) -> str:
+        return str(self.device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _tensors_on, (self.device,)
+
+    def shape(self, name: str, value: object, dtypes: DTypes) -> tuple[int, ...]:
+        if not isinstance(value, Tensor):
+            raise wrong_kind(name, "a torch tensor", value)
+        if _NAMES.get(value.dtype) not in dtypes:
+            expected = " or ".join(f"torch.{dtype}" for dtype in dtypes)
+            raise wrong(name, f"dtype {expected}", str(value.dtype))
+        if value.device != self.device:
+            expected = f"a tensor on {self.device}, the call's device"
+            raise wrong(name, expected, f"one on {value.device}")
+        if value.layout is not _STRIDED or value.is_nested:
+            raise wrong(name, "a dense tensor", "a sparse or nested one")
+        if value.requires_grad and _is_grad_enabled():
+            raise wrong(
+                name,
+                "a tensor that needs no gradient (there is no backward pass)",
+                "one with requires_grad=True",
+                "call under torch.inference_mode() or torch.no_grad(), or detach it",
+            )
+        return value.shape
+
+    def channels(self, name: str, value: Tensor) -> None:
+        if value.stride()[-1] != 1 and value.shape[-1] > 1 and value.numel():
+            raise wrong(name, "a last stride of 1", f"strides {list(value.stride())}")
+
+    def rows(self, name: str, cache: Tensor) -> None:
+        (words, packing), (outer, inner) = cache.shape[-3:-1], cache.stride()[-3:-1]
+        if outer != packing * inner and words > 1 and packing > 1 and cache.numel():
+            expected = "strides that let the two axes before the last be viewed as one"
+            raise wrong(name, expected, f"strides {list(cache.stride())}")
+
+    def in_place(self, name: str) -> None:
+        """Any tensor can be written to."""
+
+    def replaceable(self, k_cache: Tensor, v_cache: Tensor | None) -> None:
+        writable("k_cache", k_cache)
+        if v_cache is not None:
+            writable("v_cache", v_cache)
+            apart("v_cache", v_cache, ("k_cache", k_cache))
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str) -> Tensor:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.device)
+
+    def read(self, name: str, value: Tensor) -> NDArray[Any]:
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+
+    def for_reference(self, name: str, value: Tensor | NDArray[np.int64]) -> Tensor:
+        return torch.as_tensor(value, device=self.device)
+
+    def target(self, named: Target | None) -> Target:
+        return named or dispatch.fastest(self.device)
+
+    def kernels(self, named: Target | None, variant: Variant) -> Kernels:
+        return self.target(named).kernels(variant, self.device)
+
+    def shared_kernels(self, named: Target | None) -> SharedKernels:
+        return self.target(named).shared_kernels(self.device)
 
 
-def wrong_shape(
-    name: str, shape: Sequence[int], *dims: str | int | tuple[str, int], remedy: str = ""
-) -> InputError:
-    """A dimension is a free name, a size, or a name with the size that it must have."""
-    words = (f"{dim[0]}={dim[1]}" if isinstance(dim, tuple) else str(dim) for dim in dims)
-    return wrong(name, f"shape [{', '.join(words)}]", str(list(shape)), remedy)
+_by_device: dict[torch.device, Arrays] = {}
 
 
-def device_of(name: str, value: object) -> torch.device:
-    """The device of a call is that of its first tensor."""
-    if not isinstance(value, Tensor):
-        raise wrong(name, "a torch tensor", describe(value))
-    return value.device
+def tensors_like(value: Any) -> Arrays:
+    return _by_device.get(value.device) or _tensors_on(value.device)
 
 
-def tensor(name: str, value: object, dtypes: DTypes, device: torch.device) -> torch.Size:
-    """Check all but the shape, and return the shape."""
-    if not isinstance(value, Tensor):
-        raise wrong(name, "a torch tensor", describe(value))
-    if value.dtype not in dtypes:
-        raise wrong(name, "dtype " + " or ".join(map(str, dtypes)), str(value.dtype))
-    if value.device != device:
-        raise wrong(name, f"a tensor on {device}, the call's device", f"one on {value.device}")
-    if value.layout is not _STRIDED or value.is_nested:
-        raise wrong(name, "a dense tensor", "a sparse or nested one")
-    if value.requires_grad and _is_grad_enabled():
-        raise wrong(
-            name,
-            "a tensor that needs no gradient (there is no backward pass)",
-            "one with requires_grad=True",
-            "call under torch.inference_mode() or torch.no_grad(), or detach it",
-        )
-    return value.shape
-
-
-def channels(name: str, value: Tensor) -> None:
-    """Kernels read a head's channels as one run of memory."""
-    if value.stride()[-1] != 1 and value.shape[-1] > 1 and value.numel():
-        raise wrong(name, "a last stride of 1", f"strides {list(value.stride())}")
-
-
-def rows(name: str, cache: Tensor) -> None:
-    """Kernels step through the two axes before a fused cache's lanes with one stride."""
-    (words, packing), (outer, inner) = cache.shape[-3:-1], cache.stride()[-3:-1]
-    if outer != packing * inner and words > 1 and packing > 1 and cache.numel():
-        expected = "strides that let the two axes before the last be viewed as one"
-        raise wrong(name, expected, f"strides {list(cache.stride())}")
-
-
-def integer(name: str, value: object, least: int) -> int:
-    if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise wrong(name, "a Python int", describe(value))
-        value = int(value)
-    if not least <= value <= INT_MAX:
-        raise wrong(name, f"an int from {least} to {INT_MAX}", str(value))
-    return value
-
-
-def number(name: str, value: Any) -> float:
-    if type(value) is float:
-        return value
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise wrong(name, "a number or a tensor", describe(value))
-    try:
-        return float(value)
-    except OverflowError:
-        raise wrong(name, "a number that fits a float", "a larger one") from None
-
-
-def flag(name: str, value: object) -> None:
-    if value is not True and value is not False:
-        raise wrong(name, "True or False", describe(value))
+def _tensors_on(device: torch.device) -> Arrays:
+    return _by_device.setdefault(device, Tensors(device))

@@ -15,6 +15,7 @@ AUTO = "auto"
 
 # By the type of a torch device. On the CPU the reference beats any target's interpreter.
 _FASTEST = {"cpu": "reference", "cuda": "triton"}
+FOR_JAX = "pallas"
 
 
 def named(target: str | Target) -> Target | None:
@@ -25,6 +26,16 @@ def named(target: str | Target) -> Target | None:
         choices = ", ".join((AUTO, *targets.names()))
         raise TargetError(f"there is no target {target!r}; use one of: {choices}")
     return target
+
+
+def takes_jax(target: Target) -> bool:
+    """Such a target also has `jax_kernels(variant)` and `jax_shared_kernels()`."""
+    return hasattr(target, "jax_kernels")
+
+
+def takes_gpu_tensors(target: Target) -> bool:
+    """A target on JAX reaches its device through JAX, and takes torch tensors from the CPU."""
+    return not takes_jax(target)
 
 
 def fastest(on: device) -> Target:

@@ -6,7 +6,7 @@ import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from attnc.dispatch import AUTO
+from attnc.dispatch import AUTO, named, takes_jax
 from attnc.dsl import Program, parse, parse_file
 from attnc.dsl.errors import InputError, SpecError, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
@@ -68,7 +68,12 @@ def require_torch() -> None:
 
 
 def _op(variant: Variant, target: str | Target) -> Op:
-    require_torch()
+    chosen = named(target)
+    if chosen is not None and takes_jax(chosen):
+        if find_spec("jax") is None:
+            chosen.toolchain()  # raises, and says what to install
+    elif chosen is not None or find_spec("jax") is None:
+        require_torch()
     from attnc.op import Op
 
     return Op(variant, target)

@@ -3,17 +3,15 @@
 import math
 from typing import Any, Literal, overload
 
-import torch
-from torch import Tensor
-
 from attnc import dispatch
-from attnc.arguments import device_of, flag, integer, wrong
+from attnc.arrays import DTYPE_NAMES, Array, Arrays, arrays_of
 from attnc.dsl.ir import Variant
 from attnc.metadata import check_metadata
 from attnc.overlap import apart, writable
 from attnc.plan import Plan, require_match
 from attnc.signature import Signature, batch, paging
 from attnc.targets.base import Kernels, Target
+from attnc.wording import flag, integer, wrong
 
 _PLAN_KEYWORDS = ("tokens", "max_q_len", "key_range", "splits", "out")
 _CALL_KEYWORDS = (
@@ -25,8 +23,8 @@ _CALL_KEYWORDS = (
 class Op:
     """Attention for one variant. `attnc.load` and `attnc.compile` make it.
 
-    Kernels are built at the first call on each device. A wrong argument raises InputError before
-    anything is launched or written.
+    A call takes torch tensors or JAX arrays. Kernels are built at the first call on each device. A
+    wrong argument raises InputError before anything is launched or written.
     """
 
     def __init__(self, variant: Variant, target: str | Target = dispatch.AUTO) -> None:
@@ -34,57 +32,57 @@ class Op:
         self._named = dispatch.named(target)
         self.target = dispatch.AUTO if self._named is None else self._named.name
         self._signature = Signature(variant)
-        self._kernels: dict[torch.device, Kernels] = {}
-        self._plan_inputs: dict[torch.device, tuple[str, ...]] = {}
+        self._kernels: dict[Arrays, Kernels] = {}
+        self._plan_inputs: dict[Arrays, tuple[str, ...]] = {}
 
     def __repr__(self) -> str:
         return f"<attnc.Op {self.variant.name} on {self.target}>"
 
     @overload
     def __call__(
-        self, /, *arguments: Tensor | None, return_lse: Literal[True], **keywords: Any
-    ) -> tuple[Tensor, Tensor]: ...
+        self, /, *arguments: Array | None, return_lse: Literal[True], **keywords: Any
+    ) -> tuple[Array, Array]: ...
 
     @overload
     def __call__(
-        self, /, *arguments: Tensor | None, return_lse: Literal[False] = False, **keywords: Any
-    ) -> Tensor: ...
+        self, /, *arguments: Array | None, return_lse: Literal[False] = False, **keywords: Any
+    ) -> Array: ...
 
     def __call__(  # type: ignore[misc]
         self,
         /,
-        q: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor | None,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        block_table: Tensor | None = None,
+        q: Array,
+        k_cache: Array,
+        v_cache: Array | None,
+        cu_q_lens: Array,
+        kv_lens: Array,
+        block_table: Array | None = None,
         *,
-        kv_starts: Tensor | None = None,
-        k_scale: Tensor | float | None = None,
-        v_scale: Tensor | float | None = None,
-        key_range: Tensor | None = None,
-        out: Tensor | None = None,
+        kv_starts: Array | None = None,
+        k_scale: Array | float | None = None,
+        v_scale: Array | float | None = None,
+        key_range: Array | None = None,
+        out: Array | None = None,
         plan: Plan | None = None,
         max_q_len: int | None = None,
         splits: int | None = None,
         check: bool = False,
         return_lse: bool = False,
         **inputs: Any,
-    ) -> Tensor | tuple[Tensor, Tensor]:
+    ) -> Array | tuple[Array, Array]:
         """`out[tokens, heads, value_dim]`, and with `return_lse` also `lse[heads, tokens]`."""
         signature = self._signature
-        device = device_of("q", q)
-        tokens = signature.queries(q, device)
-        requests = batch(cu_q_lens, kv_lens, key_range, device)
-        paged = paging(block_table, kv_starts, requests, device)
-        signature.caches(k_cache, v_cache, paged, device)
+        arrays = arrays_of("q", q)
+        tokens = signature.queries(q, arrays)
+        requests = batch(cu_q_lens, kv_lens, key_range, arrays)
+        paged = paging(block_table, kv_starts, requests, arrays)
+        signature.caches(k_cache, v_cache, paged, arrays)
         if k_scale is not None:
-            k_scale = signature.scale("k_scale", k_scale, device)
+            k_scale = signature.scale("k_scale", k_scale, arrays)
         if v_scale is not None:
-            v_scale = signature.scale("v_scale", v_scale, device)
+            v_scale = signature.scale("v_scale", v_scale, arrays)
         if inputs or signature.required:
-            signature.inputs(inputs, signature.required, _CALL_KEYWORDS, tokens, requests, device)
+            signature.inputs(inputs, signature.required, _CALL_KEYWORDS, tokens, requests, arrays)
         if max_q_len is not None:
             max_q_len = _row_bound(max_q_len)
         if splits is not None:
@@ -92,14 +90,15 @@ class Op:
         if return_lse is not False:
             flag("return_lse", return_lse)
         if out is not None:
-            signature.output(out, tokens, device)
+            arrays.in_place("out")
+            signature.output(out, tokens, arrays)
             writable("out", out)
             apart("out", out, ("q", q), ("k_cache", k_cache), ("v_cache", v_cache), *inputs.items())
         work = None
         if plan is not None:
             if key_range is None and isinstance(plan, Plan):
-                key_range = plan.key_range
-            require_match("plan", plan, self, device, tokens, requests, key_range is not None)
+                key_range = plan.copies.get("key_range")
+            require_match("plan", plan, self, arrays, tokens, requests, key_range is not None)
             if splits is None or splits == plan.splits:
                 work, splits, max_q_len = plan.work, plan.splits, plan.max_q_len
             elif max_q_len is None:
@@ -108,6 +107,7 @@ class Op:
             flag("check", check)
             check_metadata(
                 self.variant,
+                arrays,
                 tokens=tokens,
                 cache_size=k_cache.shape[0],
                 cu_q_lens=cu_q_lens,
@@ -121,10 +121,12 @@ class Op:
             if plan is not None:
                 plan.require_fresh(_lengths(cu_q_lens, kv_lens, key_range) | inputs)
 
-        kernels = self._kernels.get(device) or self._build(device)
+        kernels: Any = self._kernels.get(arrays) or self._build(arrays)
         if not tokens or not requests:
-            return self._padding(q, out, return_lse)
-        return kernels.attention(
+            return self._padding(tokens, out, return_lse, arrays)
+        if out is not None:
+            inputs["out"] = out  # entry points on JAX arrays have no such keyword
+        result: Array | tuple[Array, Array] = kernels.attention(
             q,
             k_cache,
             v_cache,
@@ -135,23 +137,23 @@ class Op:
             k_scale=k_scale,
             v_scale=v_scale,
             key_range=key_range,
-            out=out,
             plan=work,
             max_q_len=max_q_len,
             splits=splits,
             return_lse=return_lse,
             **inputs,
         )
+        return result
 
     def plan(
         self,
         /,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
+        cu_q_lens: Array,
+        kv_lens: Array,
         *,
         tokens: int,
         max_q_len: int | None = None,
-        key_range: Tensor | None = None,
+        key_range: Array | None = None,
         splits: int | None = None,
         out: Plan | None = None,
         **inputs: Any,
@@ -159,23 +161,26 @@ class Op:
         """Plan a step once for all its layers. Of the inputs it needs only those that bound the
         mask. `out` is refreshed in place, so calls captured with it stay valid.
         """
-        device = device_of("cu_q_lens", cu_q_lens)
-        requests = batch(cu_q_lens, kv_lens, key_range, device)
+        arrays = arrays_of("cu_q_lens", cu_q_lens)
+        requests = batch(cu_q_lens, kv_lens, key_range, arrays)
         tokens = integer("tokens", tokens, 0)
         if max_q_len is not None:
             max_q_len = _row_bound(max_q_len)
         if splits is not None:
             splits = self._signature.splits(splits, tokens)
-        needed = self._plan_inputs.get(device)
+        needed = self._plan_inputs.get(arrays)
         if needed is None:
-            needed = self._plan_inputs[device] = self._target_on(device).plan_inputs(self.variant)
-        self._signature.inputs(inputs, needed, _PLAN_KEYWORDS, tokens, requests, device)
+            needed = self._plan_inputs[arrays] = arrays.target(self._named).plan_inputs(
+                self.variant
+            )
+        self._signature.inputs(inputs, needed, _PLAN_KEYWORDS, tokens, requests, arrays)
         inputs = {name: inputs[name] for name in needed}
         has_key_range = key_range is not None
         if out is None:
-            out = Plan(self, device, tokens, requests, max_q_len, splits, has_key_range)
+            out = arrays.plan_type(self, arrays, tokens, requests, max_q_len, splits, has_key_range)
         else:
-            require_match("out", out, self, device, tokens, requests, has_key_range)
+            arrays.in_place("out")
+            require_match("out", out, self, arrays, tokens, requests, has_key_range)
             if (out.max_q_len, out.splits) != (max_q_len, splits):
                 raise wrong(
                     "out",
@@ -183,8 +188,9 @@ class Op:
                     f"one for max_q_len={out.max_q_len} and splits={out.splits}",
                 )
 
-        kernels = self._kernels.get(device) or self._build(device)
+        kernels = self._kernels.get(arrays) or self._build(arrays)
         if tokens and requests:
+            refreshed = {} if out.work is None else {"out": out.work}
             out.work = kernels.plan(
                 cu_q_lens,
                 kv_lens,
@@ -192,7 +198,7 @@ class Op:
                 max_q_len=max_q_len,
                 key_range=key_range,
                 splits=splits,
-                out=out.work,
+                **refreshed,
                 **inputs,
             )
         out.remember(_lengths(cu_q_lens, kv_lens, key_range) | inputs)
@@ -200,48 +206,44 @@ class Op:
 
     def append(
         self,
-        k: Tensor,
-        v: Tensor | None,
-        k_cache: Tensor,
-        v_cache: Tensor | None,
-        slots: Tensor,
-        k_scale: Tensor | float | None = None,
-        v_scale: Tensor | float | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Store `k[i] / k_scale` and `v[i] / v_scale` at `slots[i]`, in place."""
+        k: Array,
+        v: Array | None,
+        k_cache: Array,
+        v_cache: Array | None,
+        slots: Array,
+        k_scale: Array | float | None = None,
+        v_scale: Array | float | None = None,
+    ) -> tuple[Array, Array | None]:
+        """Store `k[i] / k_scale` and `v[i] / v_scale` at `slots[i]`, in place.
+
+        JAX caches are donated: go on with those that are returned.
+        """
         signature = self._signature
-        device = device_of("k", k)
-        count = signature.new_tokens(k, v, slots, device)
-        signature.caches(k_cache, v_cache, True, device)
-        writable("k_cache", k_cache)
-        if v_cache is not None:
-            writable("v_cache", v_cache)
-            apart("v_cache", v_cache, ("k_cache", k_cache))
+        arrays = arrays_of("k", k)
+        count = signature.new_tokens(k, v, slots, arrays)
+        signature.caches(k_cache, v_cache, True, arrays)
+        arrays.replaceable(k_cache, v_cache)
         if k_scale is not None:
-            k_scale = signature.scale("k_scale", k_scale, device)
+            k_scale = signature.scale("k_scale", k_scale, arrays)
         if v_scale is not None:
-            v_scale = signature.scale("v_scale", v_scale, device)
-        kernels = self._kernels.get(device) or self._build(device)
+            v_scale = signature.scale("v_scale", v_scale, arrays)
+        kernels: Any = self._kernels.get(arrays) or self._build(arrays)
         if count:
-            kernels.append(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+            k_cache, v_cache = kernels.append(k, v, k_cache, v_cache, slots, k_scale, v_scale)
         return k_cache, v_cache
 
-    def _target_on(self, device: torch.device) -> Target:
-        return self._named or dispatch.fastest(device)
-
-    def _build(self, device: torch.device) -> Kernels:
-        kernels = self._kernels[device] = self._target_on(device).kernels(self.variant, device)
+    def _build(self, arrays: Arrays) -> Kernels:
+        kernels = self._kernels[arrays] = arrays.kernels(self._named, self.variant)
         return kernels
 
     def _padding(
-        self, q: Tensor, out: Tensor | None, return_lse: bool
-    ) -> Tensor | tuple[Tensor, Tensor]:
+        self, tokens: int, out: Array | None, return_lse: bool, arrays: Arrays
+    ) -> Array | tuple[Array, Array]:
         """With no requests every row is padding."""
-        tokens, heads, _ = q.shape
-        out = q.new_zeros(tokens, heads, self.variant.value_dim) if out is None else out.zero_()
-        if return_lse:
-            return out, q.new_full((heads, tokens), -math.inf, dtype=torch.float32)
-        return out
+        heads, dtype = self.variant.heads, DTYPE_NAMES[self.variant.dtype]
+        shape = tokens, heads, self.variant.value_dim
+        zeros: Array = arrays.full(shape, 0, dtype) if out is None else out.zero_()
+        return (zeros, arrays.full((heads, tokens), -math.inf, "float32")) if return_lse else zeros
 
 
 def _row_bound(max_q_len: object) -> int:
@@ -249,5 +251,5 @@ def _row_bound(max_q_len: object) -> int:
     return integer("max_q_len", max_q_len, 0) or 1
 
 
-def _lengths(cu_q_lens: Tensor, kv_lens: Tensor, key_range: Tensor | None) -> dict[str, object]:
+def _lengths(cu_q_lens: object, kv_lens: object, key_range: object) -> dict[str, object]:
     return {"cu_q_lens": cu_q_lens, "kv_lens": kv_lens, "key_range": key_range}

@@ -1,13 +1,17 @@
 """Whether a tensor that a kernel writes shares memory with itself or with another argument."""
 
+from __future__ import annotations
+
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
-from attnc.arguments import wrong
+from attnc.wording import wrong
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Shape, strides in elements, and bytes an element.
 _Layout = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -23,12 +27,12 @@ def writable(name: str, value: Tensor) -> None:
         )
 
 
-def apart(name: str, value: Tensor, *others: tuple[str, object]) -> None:
+def apart(name: str, value: Tensor, *others: tuple[str, Any]) -> None:
     """Slices of one buffer may interleave, as the parts of a fused QKV do, but share no byte."""
     storage = value.untyped_storage()
     for other_name, other in others:
         if (
-            isinstance(other, Tensor)
+            hasattr(other, "untyped_storage")
             and other.untyped_storage() is storage
             and _share(other.data_ptr() - value.data_ptr(), _layout(value), _layout(other))
         ):

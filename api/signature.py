@@ -4,29 +4,14 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from attnc.arguments import (
-    F32,
-    FLOATS,
-    I32,
-    TORCH_DTYPES,
-    DTypes,
-    channels,
-    describe,
-    integer,
-    number,
-    rows,
-    tensor,
-    wrong,
-    wrong_shape,
-)
+from attnc.arrays import DTYPE_NAMES, F32, FLOATS, I32, Arrays, DTypes
 from attnc.dsl.errors import InputError, did_you_mean
 from attnc.dsl.ir import INT_MIN, DType, Input, Type, Variant
+from attnc.wording import describe, integer, is_jax_array, is_tensor, number, wrong, wrong_shape
 
-_INPUT_DTYPES: dict[Type, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: (torch.bool,)}
-_SLOT_DTYPES: DTypes = (torch.int32, torch.int64)
+_INPUT_DTYPES: dict[Type, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: ("bool",)}
+_SLOT_DTYPES: DTypes = ("int32", "int64")
 _LATENT = "a latent variant's values lie in its keys"
 # Far beyond what fills any device. More could only fail to allocate, or to launch.
 _MOST_SPLITS = 1 << 16
@@ -36,38 +21,38 @@ _MOST_SCRATCH = 64 << 30
 class Signature:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
-        self.dtypes: DTypes = (TORCH_DTYPES[variant.dtype],)
-        self.kv_dtypes: DTypes = (TORCH_DTYPES[variant.kv_dtype],)
+        self.dtypes: DTypes = (DTYPE_NAMES[variant.dtype],)
+        self.kv_dtypes: DTypes = (DTYPE_NAMES[variant.kv_dtype],)
         if variant.kv_dtype is DType.FP8_E4M3:
-            self.kv_dtypes += (torch.uint8,)
-        self._cache_shape = variant.cache_shape
+            self.kv_dtypes += ("uint8",)
+        self._is_fused, self._cache_shape = variant.fused, variant.cache_shape
         self.declared = {declared.name: declared for declared in variant.inputs}
         self.required = tuple(declared.name for declared in variant.read_inputs)
 
-    def queries(self, q: Tensor, device: torch.device) -> int:
+    def queries(self, q: Any, arrays: Arrays) -> int:
         """Returns the number of tokens."""
         variant = self.variant
-        shape = tensor("q", q, self.dtypes, device)
+        shape = arrays.shape("q", q, self.dtypes)
         if len(shape) != 3 or shape[1] != variant.heads or shape[2] != variant.head_dim:
             dims = ("heads", variant.heads), ("head_dim", variant.head_dim)
             raise wrong_shape("q", shape, "tokens", *dims)
-        channels("q", q)
+        arrays.channels("q", q)
         return shape[0]
 
-    def output(self, out: Tensor, tokens: int, device: torch.device) -> None:
+    def output(self, out: Any, tokens: int, arrays: Arrays) -> None:
         heads, width = self.variant.heads, self.variant.value_dim
-        shape = tensor("out", out, self.dtypes, device)
+        shape = arrays.shape("out", out, self.dtypes)
         if shape != (tokens, heads, width):
             dims = ("tokens", tokens), ("heads", heads), ("value_dim", width)
             raise wrong_shape("out", shape, *dims)
-        channels("out", out)
+        arrays.channels("out", out)
 
-    def caches(self, k_cache: Tensor, v_cache: Any, paged: bool, device: torch.device) -> None:
+    def caches(self, k_cache: Any, v_cache: Any, paged: bool, arrays: Arrays) -> None:
         variant = self.variant
         heads = variant.kv_heads
-        shape = tensor("k_cache", k_cache, self.kv_dtypes, device)
-        if variant.fused:
-            self._fused(k_cache, shape, paged)
+        shape = arrays.shape("k_cache", k_cache, self.kv_dtypes)
+        if self._is_fused:
+            self._fused(k_cache, shape, paged, arrays)
             _absent("v_cache", v_cache, f"`layout = {variant.layout}` has its values in `k_cache`")
             return
         size = shape[0] if shape else 0
@@ -75,55 +60,55 @@ class Signature:
         if shape != (*outer, variant.head_dim):
             dims = self._cache_dims(paged, "pages" if paged else "rows")
             raise wrong_shape("k_cache", shape, *dims, ("head_dim", variant.head_dim))
-        channels("k_cache", k_cache)
+        arrays.channels("k_cache", k_cache)
         if variant.latent:
             _absent("v_cache", v_cache, _LATENT)
             return
-        shape = tensor("v_cache", v_cache, self.kv_dtypes, device)
+        shape = arrays.shape("v_cache", v_cache, self.kv_dtypes)
         if shape != (*outer, variant.value_dim):
             dims = self._cache_dims(paged, ("pages" if paged else "rows", size))
             raise wrong_shape("v_cache", shape, *dims, ("value_dim", variant.value_dim))
-        channels("v_cache", v_cache)
+        arrays.channels("v_cache", v_cache)
 
-    def _fused(self, cache: Tensor, shape: tuple[int, ...], paged: bool) -> None:
+    def _fused(self, cache: Any, shape: tuple[int, ...], paged: bool, arrays: Arrays) -> None:
         page, *token = self._cache_shape
         if shape[1:] != self._cache_shape[0 if paged else 1 :]:
             outer: list[Any] = ["pages", ("page", page)] if paged else ["rows"]
             remedy = f"`layout = {self.variant.layout}` packs keys and values into one cache"
             raise wrong_shape("k_cache", shape, *outer, *token, remedy=remedy)
-        channels("k_cache", cache)
-        rows("k_cache", cache)
+        arrays.channels("k_cache", cache)
+        arrays.rows("k_cache", cache)
 
     def _cache_dims(self, paged: bool, first: str | tuple[str, int]) -> list[str | tuple[str, int]]:
         page = [("page", self.variant.page)] if paged else []
         return [first, *page, ("kv_heads", self.variant.kv_heads)]
 
-    def new_tokens(self, k: Tensor, v: Any, slots: Tensor, device: torch.device) -> int:
+    def new_tokens(self, k: Any, v: Any, slots: Any, arrays: Arrays) -> int:
         """The arguments of `append`. Returns the number of slots."""
         variant = self.variant
         heads = "kv_heads", variant.kv_heads
-        shape = tensor("k", k, self.dtypes, device)
+        shape = arrays.shape("k", k, self.dtypes)
         if len(shape) != 3 or shape[1] != variant.kv_heads or shape[2] != variant.head_dim:
             raise wrong_shape("k", shape, "tokens", heads, ("head_dim", variant.head_dim))
-        channels("k", k)
+        arrays.channels("k", k)
         tokens = shape[0]
         if variant.latent:
             _absent("v", v, _LATENT)
         else:
-            shape = tensor("v", v, self.dtypes, device)
+            shape = arrays.shape("v", v, self.dtypes)
             if shape != (tokens, variant.kv_heads, variant.value_dim):
                 width = "value_dim", variant.value_dim
                 raise wrong_shape("v", shape, ("tokens", tokens), heads, width)
-            channels("v", v)
-        shape = tensor("slots", slots, _SLOT_DTYPES, device)
+            arrays.channels("v", v)
+        shape = arrays.shape("slots", slots, _SLOT_DTYPES)
         if len(shape) != 1 or shape[0] > tokens:
             raise wrong_shape("slots", shape, f"at most tokens={tokens}")
         return shape[0]
 
-    def scale(self, name: str, value: Any, device: torch.device) -> Tensor | float:
-        if not isinstance(value, Tensor):
+    def scale(self, name: str, value: Any, arrays: Arrays) -> Any:
+        if type(value) is float or not _is_array(value):
             return number(name, value)
-        shape = tensor(name, value, F32, device)
+        shape = arrays.shape(name, value, F32)
         heads = self.variant.kv_heads
         if shape and shape != (1,) and shape != (heads,):
             raise wrong(name, f"one element or shape [kv_heads={heads}]", f"shape {list(shape)}")
@@ -146,7 +131,7 @@ class Signature:
         keywords: Collection[str],
         tokens: int,
         requests: int,
-        device: torch.device,
+        arrays: Arrays,
     ) -> None:
         """Scalars in `given` become plain Python values. `keywords` are the call's own."""
         for name, value in given.items():
@@ -154,9 +139,9 @@ class Signature:
             if declared is None:
                 raise self._unknown(name, keywords)
             if declared.dims:
-                _table(declared, value, tokens, requests, device)
+                _table(declared, value, tokens, requests, arrays)
             else:
-                given[name] = _scalar(declared, value, device)
+                given[name] = _scalar(declared, value, arrays)
         for name in needed:
             if name not in given:
                 declared = self.declared[name]
@@ -174,37 +159,42 @@ class Signature:
         )
 
 
-def batch(cu_q_lens: Tensor, kv_lens: Tensor, key_range: Any, device: torch.device) -> int:
+def batch(cu_q_lens: Any, kv_lens: Any, key_range: Any, arrays: Arrays) -> int:
     """Returns the number of requests."""
-    shape = tensor("kv_lens", kv_lens, I32, device)
+    shape = arrays.shape("kv_lens", kv_lens, I32)
     if len(shape) != 1:
         raise wrong_shape("kv_lens", shape, "requests")
     requests = shape[0]
-    shape = tensor("cu_q_lens", cu_q_lens, I32, device)
+    shape = arrays.shape("cu_q_lens", cu_q_lens, I32)
     if shape != (requests + 1,):
         remedy = f"`kv_lens` has {requests} requests"
         raise wrong_shape("cu_q_lens", shape, ("requests + 1", requests + 1), remedy=remedy)
     if key_range is not None:
-        shape = tensor("key_range", key_range, I32, device)
+        shape = arrays.shape("key_range", key_range, I32)
         if shape != (requests, 2):
             raise wrong_shape("key_range", shape, ("requests", requests), 2)
     return requests
 
 
-def paging(block_table: Any, kv_starts: Any, requests: int, device: torch.device) -> bool:
+def paging(block_table: Any, kv_starts: Any, requests: int, arrays: Arrays) -> bool:
     """Returns whether the cache is paged."""
     if (block_table is None) == (kv_starts is None):
         expected = "either a block table or `kv_starts=` for unpaged K and V"
         raise wrong("block_table", expected, "neither" if kv_starts is None else "both")
     if block_table is None:
-        shape = tensor("kv_starts", kv_starts, I32, device)
+        shape = arrays.shape("kv_starts", kv_starts, I32)
         if shape != (requests,):
             raise wrong_shape("kv_starts", shape, ("requests", requests))
         return False
-    shape = tensor("block_table", block_table, I32, device)
+    shape = arrays.shape("block_table", block_table, I32)
     if len(shape) != 2 or shape[0] != requests:
         raise wrong_shape("block_table", shape, ("requests", requests), "any")
     return True
+
+
+def _is_array(value: object) -> bool:
+    """Of either library, so that one of the wrong library is refused as such."""
+    return is_tensor(value) or is_jax_array(value)
 
 
 def _absent(name: str, value: object, reason: str) -> None:
@@ -212,8 +202,10 @@ def _absent(name: str, value: object, reason: str) -> None:
         raise wrong(name, f"None, as {reason}", describe(value))
 
 
-def _table(declared: Input, value: Any, tokens: int, requests: int, device: torch.device) -> None:
-    shape = tensor(declared.name, value, _INPUT_DTYPES[declared.type], device)
+def _table(declared: Input, value: Any, tokens: int, requests: int, arrays: Arrays) -> None:
+    shape = arrays.shape(declared.name, value, _INPUT_DTYPES[declared.type])
+    if shape == declared.dims:
+        return
     sizes = {"tokens": tokens, "requests": requests}
     if len(shape) == len(declared.dims):
         for dim, size in zip(declared.dims, shape, strict=True):
@@ -225,10 +217,10 @@ def _table(declared: Input, value: Any, tokens: int, requests: int, device: torc
     raise wrong_shape(declared.name, shape, *dims)
 
 
-def _scalar(declared: Input, value: Any, device: torch.device) -> Tensor | bool | int | float:
+def _scalar(declared: Input, value: Any, arrays: Arrays) -> Any:
     name = declared.name
-    if isinstance(value, Tensor):
-        shape = tensor(name, value, _INPUT_DTYPES[declared.type], device)
+    if _is_array(value):
+        shape = arrays.shape(name, value, _INPUT_DTYPES[declared.type])
         if shape and shape != (1,):
             raise wrong(name, f"a scalar {declared.type}", f"shape {list(shape)}")
         return value

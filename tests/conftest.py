@@ -17,6 +17,13 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
+def uses_gpu(item):
+    from attnc import dispatch, targets
+
+    name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+    return has_gpu() and (name is None or dispatch.takes_gpu_tensors(targets.get(name)))
+
+
 def pytest_generate_tests(metafunc):
     marks = metafunc.definition.iter_markers("parametrize")
     if "target" not in metafunc.fixturenames or any("target" in mark.args[0] for mark in marks):
@@ -30,8 +37,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_gpu():
-        pytest.skip("needs a GPU")
+    if item.get_closest_marker("gpu") and not uses_gpu(item):
+        pytest.skip("needs a GPU, and a target that runs on one")
     if item.get_closest_marker("timing") and WORKERS > 1:
         pytest.skip("measures time, so run it alone: pytest -m timing")
 
@@ -49,8 +56,8 @@ def target(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def device():
+@pytest.fixture
+def device(request):
     import torch
 
-    return torch.device("cuda", 0) if has_gpu() else torch.device("cpu")
+    return torch.device("cuda", 0) if uses_gpu(request.node) else torch.device("cpu")

@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,8 +18,10 @@ from attnc.cli.selection import (
     Settings,
     Specs,
     Targets,
+    able_targets,
     select_targets,
     select_variants,
+    show_skipped,
 )
 from attnc.dsl.errors import SpecError
 from attnc.dsl.ir import Variant
@@ -44,16 +47,29 @@ def gen(
     selected, errors = select_variants(specs, name, settings)
     if errors:
         finish(as_json, errors)
-    variants = _distinct(selected)
+    written: dict[Target, dict[Variant, Mapping[str, str]]] = {target: {} for target in chosen}
+
+    def render(variant: Variant, target: Target) -> None:
+        written[target][variant] = target.sources(variant)
+
+    skipped: list[dict[str, str]] = []
+    for variant in _distinct(selected):
+        if target_names:
+            for target in chosen:
+                render(variant, target)
+        else:
+            able_targets(variant, chosen, partial(render, variant), skipped)
     files = {
         folder / target.name / file: text
-        for target in chosen
-        for file, text in _sources(target, variants).items()
+        for target, by_variant in written.items()
+        if by_variant
+        for file, text in _sources(target, by_variant).items()
     }
     _write_all(files)
     if not as_json:
+        show_skipped(skipped)
         print(*files, sep="\n")
-    finish(as_json, files=list(map(str, files)))
+    finish(as_json, files=list(map(str, files)), skipped=skipped)
 
 
 def _distinct(selected: Sequence[Selected]) -> list[Variant]:
@@ -69,12 +85,12 @@ def _distinct(selected: Sequence[Selected]) -> list[Variant]:
     return [each.variant for each in by_name.values()]
 
 
-def _sources(target: Target, variants: Sequence[Variant]) -> dict[str, str]:
+def _sources(target: Target, by_variant: Mapping[Variant, Mapping[str, str]]) -> dict[str, str]:
     files = dict(target.shared_sources())
     # Some file systems ignore case.
     owners = {file.casefold(): "the shared operations" for file in files}
-    for variant in variants:
-        for file, text in target.sources(variant).items():
+    for variant, sources in by_variant.items():
+        for file, text in sources.items():
             if owner := owners.get(file.casefold()):
                 raise SpecError(
                     f"`{variant.name}` and {owner} would both be written to {target.name}/{file}",

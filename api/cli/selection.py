@@ -1,7 +1,8 @@
 """The options that subcommands share, and the variants and targets that they select."""
 
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ import typer
 
 from attnc import targets
 from attnc.dsl import Program
-from attnc.dsl.errors import SpecError, did_you_mean, quoted
+from attnc.dsl.errors import SpecError, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
 from attnc.loading import open_spec
 from attnc.specs import bundled
@@ -97,6 +98,38 @@ def select_targets(names: Sequence[str] | None) -> list[Target]:
     if names:
         return list(map(targets.get, dict.fromkeys(names)))
     return [target for target in map(targets.get, targets.names()) if target.shared_sources()]
+
+
+def able_targets(
+    variant: Variant,
+    implied: Sequence[Target],
+    attempt: Callable[[Target], object],
+    skipped: list[dict[str, str]],
+) -> list[Target]:
+    """Those on which `attempt` raises no TargetError. The others are reported in `skipped`.
+
+    One target's limit must not stop a command that named no target, unless none is left.
+    """
+    able, refusals = [], {}
+    for target in implied:
+        try:
+            attempt(target)
+        except TargetError as error:
+            refusals[target.name] = str(error)
+        else:
+            able.append(target)
+    if not able:
+        raise TargetError("; ".join(dict.fromkeys(refusals.values())))
+    skipped += (
+        {"variant": variant.name, "target": t, "reason": why} for t, why in refusals.items()
+    )
+    return able
+
+
+def show_skipped(skipped: Sequence[dict[str, str]]) -> None:
+    """A missing toolchain is told once, however many variants it stops."""
+    for target, reason in dict.fromkeys((each["target"], each["reason"]) for each in skipped):
+        print(f"skipped {target}: {reason}", file=sys.stderr)
 
 
 def _setting(text: str) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,10 +23,14 @@ from attnc.cli.selection import (
     Settings,
     Specs,
     Targets,
+    able_targets,
     select_targets,
     select_variants,
+    show_skipped,
 )
+from attnc.dispatch import takes_jax
 from attnc.dsl.errors import AttncError, InputError, TargetError, quoted
+from attnc.dsl.ir import Variant
 from attnc.loading import require_torch
 from attnc.targets.base import Reach, Target
 
@@ -40,7 +45,9 @@ def verify(
     settings: Settings = None,
     device: Annotated[
         str | None,
-        typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one."),
+        typer.Option(
+            help="cpu, cuda or cuda:N. Default: a GPU if there is one that the target can use."
+        ),
     ] = None,
     architectures: Annotated[
         list[str] | None,
@@ -62,7 +69,9 @@ def verify(
     """Build and run kernels on cases made from the spec, and compare with the reference."""
     if architectures and (device or case):
         raise typer.BadParameter("it runs nothing: drop --device and --case", param_hint="--arch")
+    # JAX's interpreter is the slowest, so its report comes last.
     chosen = select_targets(target_names)
+    chosen = chosen if target_names else sorted(chosen, key=takes_jax)
     places = _places(chosen, architectures)
     selected, spec_errors = select_variants(specs, name, settings)
     if spec_errors:
@@ -72,16 +81,25 @@ def verify(
     from attnc.verify.run import choose_device
 
     try:
-        device = str(choose_device(device))
+        if device is not None:
+            device = str(choose_device(device))
         if case is not None:
             parse_case(case)
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
-    work = [
-        _Job(each.spec, each.variant.name, each.overrides, target, architecture, device, seed, case)
-        for each in selected
-        for target, architecture in places
-    ]
+    work: list[_Job] = []
+    skipped: list[dict[str, str]] = []
+    for each in selected:
+        variant = each.variant
+        if not target_names and not architectures:
+            attempt = partial(_require_runnable, variant, device)
+            places = _places(able_targets(variant, chosen, attempt, skipped), None)
+        work += (
+            _Job(each.spec, variant.name, each.overrides, target, architecture, device, seed, case)
+            for target, architecture in places
+        )
+    if not as_json:
+        show_skipped(skipped)
 
     results: dict[int, Report | AttncError] = {}
     with progress_bar() as bar:
@@ -107,7 +125,16 @@ def verify(
         [result for result in ordered if isinstance(result, AttncError)],
         passed=passed == len(work),
         reports=[{"passed": report.passed, **asdict(report)} for report in reports],
+        skipped=skipped,
     )
+
+
+def _require_runnable(variant: Variant, device: str | None, target: Target) -> None:
+    from attnc.verify.run import choose_device
+
+    target.toolchain()
+    choose_device(device, target)
+    target.sources(variant)
 
 
 def _places(
@@ -133,7 +160,7 @@ class _Job:
     overrides: dict[str, str]
     target: str
     architecture: str | None
-    device: str
+    device: str | None
     seed: int
     case: str | None
 

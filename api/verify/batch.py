@@ -10,11 +10,11 @@ from torch import Tensor
 
 from attnc.arguments import TORCH_DTYPES
 from attnc.dsl.ir import Variant
-from attnc.metadata import shown
 from attnc.verify.analysis import closed_form
 from attnc.verify.case import Case
 from attnc.verify.inputs import Array, make_inputs
 from attnc.verify.layouts import pack, place, place_cache, poison
+from attnc.visibility import shown
 
 # Rows times keys times heads of a mask that are evaluated at once.
 _CHUNK = 1 << 24

@@ -38,13 +38,14 @@ def verify(
 ) -> Report:
     """Run cases made from the spec, up to the first that disagrees with the reference.
 
-    `device` is a GPU if there is one. `case` runs that case alone and does not shrink it.
+    `device` is a GPU if the target can use one. `case` runs that case alone and does not shrink it.
     `progress` is told how many cases are done, and of how many.
     """
     started = time.perf_counter()
     block = _Block.find(spec, name, overrides)
-    on = choose_device(device)
-    chosen = dispatch.named(target) or dispatch.fastest(on)
+    named = dispatch.named(target)
+    on = choose_device(device, named)
+    chosen = named or dispatch.fastest(on)
     runner = _Runner(block, chosen, on, seed)
     variant = runner.op(0).variant
     device_name = "cpu" if on.type == "cpu" else torch.cuda.get_device_name(on)
@@ -118,15 +119,18 @@ def build(
     )
 
 
-def choose_device(device: str | torch.device | None) -> torch.device:
+def choose_device(device: str | torch.device | None, target: Target | None = None) -> torch.device:
+    on_gpu = target is None or dispatch.takes_gpu_tensors(target)
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
     try:
         on = torch.device(device)
     except RuntimeError:
         raise InputError(f"`device`: expected cpu, cuda or cuda:N, got {device!r}") from None
     if on.type == "cpu":
         return torch.device("cpu")
+    if target is not None and not on_gpu:
+        raise TargetError(f"the {target.name} target does not run on {on}; use --device cpu")
     if on.type != "cuda" or (on.index or 0) >= torch.cuda.device_count():
         raise TargetError(
             f"there is no device {on} to run on; use --device cpu, or --arch to build without one"

@@ -1,0 +1,124 @@
+"""A call on JAX arrays or tracers. They have no strides, and are never written in place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from attnc import dispatch, targets
+from attnc.arrays import Arrays, DTypes
+from attnc.dsl.errors import InputError, TargetError
+from attnc.dsl.ir import Variant
+from attnc.plan import Plan
+from attnc.targets.base import Kernels, SharedKernels, Target
+from attnc.wording import wrong, wrong_kind
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class ArrayPlan(Plan):
+    """A pytree, so that it may enter and leave a jitted function."""
+
+    __slots__ = ()
+
+    def remember(self, arguments: Mapping[str, object]) -> None:
+        # The caller may donate its own arrays, or the plan.
+        self.copies = {
+            name: jnp.copy(value)
+            for name, value in arguments.items()
+            if isinstance(value, jax.Array)
+            and value.dtype == jnp.int32
+            and (value.ndim <= 1 or name == "key_range")
+        }
+        self.scalars = {n: v for n, v in arguments.items() if isinstance(v, int | float)}
+
+
+jax.tree_util.register_dataclass(
+    ArrayPlan,
+    data_fields=["work", "copies", "scalars"],
+    meta_fields=["op", "arrays", "tokens", "requests", "max_q_len", "splits", "has_key_range"],
+)
+
+
+class JaxArrays:
+    """`Arrays` for JAX."""
+
+    device = None
+    plan_type: type[Plan] = ArrayPlan
+
+    def __str__(self) -> str:
+        return "JAX arrays"
+
+    def __reduce__(self) -> str:
+        return "JAX_ARRAYS"
+
+    def shape(self, name: str, value: object, dtypes: DTypes) -> tuple[int, ...]:
+        if not isinstance(value, jax.Array):
+            raise wrong_kind(name, "a JAX array", value)
+        if value.dtype.name not in dtypes:
+            raise wrong(name, "dtype " + " or ".join(dtypes), value.dtype.name)
+        if not isinstance(value, jax.core.Tracer) and value.is_deleted():
+            remedy = "`append` takes over its caches, so use those that it returns"
+            raise wrong(name, "a live array", "one that was donated or deleted", remedy)
+        return value.shape
+
+    def channels(self, name: str, value: jax.Array) -> None:
+        """An array is dense."""
+
+    def rows(self, name: str, cache: jax.Array) -> None:
+        """An array is dense."""
+
+    def in_place(self, name: str) -> None:
+        raise wrong(name, "None, as JAX arrays cannot be written to", "a value", "use the result")
+
+    def replaceable(self, k_cache: jax.Array, v_cache: jax.Array | None) -> None:
+        # A tracer is a value, and owns no memory that could be donated twice.
+        if v_cache is k_cache and not isinstance(k_cache, jax.core.Tracer):
+            raise wrong("v_cache", "memory of its own", "the array that is `k_cache` too")
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str) -> jax.Array:
+        return jnp.full(shape, value, dtype)
+
+    def read(self, name: str, value: Any) -> NDArray[Any]:
+        if isinstance(value, jax.core.Tracer):
+            expected = "an array whose values `check=True` can read"
+            raise wrong(name, expected, "a tracer", "check the call outside `jax.jit`")
+        return np.array(value, np.float32 if jnp.issubdtype(value.dtype, jnp.floating) else None)
+
+    def for_reference(self, name: str, value: Any) -> Tensor:
+        if find_spec("torch") is None:
+            raise TargetError(
+                "`block_table` lists a page outside the cache, and `check=True` needs PyTorch to "
+                "tell whether the mask hides it: pip install torch"
+            )
+        import torch
+
+        return torch.from_numpy(self.read(name, value))
+
+    def target(self, named: Target | None) -> Any:
+        if named is None:
+            return targets.get(dispatch.FOR_JAX)
+        if not dispatch.takes_jax(named):
+            raise InputError(
+                f"the {named.name} target takes torch tensors, and got JAX arrays; "
+                f'use target="{dispatch.FOR_JAX}" or "{dispatch.AUTO}"'
+            )
+        return named
+
+    def kernels(self, named: Target | None, variant: Variant) -> Kernels:
+        kernels: Kernels = self.target(named).jax_kernels(variant)
+        return kernels
+
+    def shared_kernels(self, named: Target | None) -> SharedKernels:
+        kernels: SharedKernels = self.target(named).jax_shared_kernels()
+        return kernels
+
+
+JAX_ARRAYS: Arrays = JaxArrays()
