@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from attnc import targets
+from attnc import TargetError, targets
 from attnc.cli import app
 from attnc.dsl import parse
 from attnc.specs import bundled
+from attnc.verify.run import choose_device
 
 SPEC = """
 attention full { heads = 2; head_dim = 16 }
@@ -170,6 +171,37 @@ def test_verify_says_where_it_ran():
     result = run("verify two.attn --name local --device cpu --case 3:12/splits=2")
     assert result.exit_code == 0
     assert result.stdout.startswith("ok    local  triton  ran on the CPU: 1 case, worst error")
+
+
+@pytest.mark.parametrize("line", ["gen two.attn -o out", "verify two.attn --case 1:5"])
+def test_a_target_that_cannot_serve_is_skipped_unless_it_was_named(line):
+    line += " --name full --set dtype=f16"
+    answer = as_json(line)
+    (skipped,) = answer["skipped"]
+    assert (skipped["variant"], skipped["target"]) == ("full", "pallas")
+    assert "triton" in str(answer.get("files") or answer["reports"])
+    assert f"skipped pallas: {skipped['reason']}" in run(line).stderr
+    assert not Path("out/pallas").exists()
+    assert as_json(f"{line} --target pallas", 1)["errors"][0]["type"] == "TargetError"
+
+
+def test_verify_skips_a_missing_toolchain_but_needs_one(monkeypatch):
+    def missing():
+        raise TargetError("install it")
+
+    monkeypatch.setattr(targets.get("pallas"), "toolchain", missing)
+    result = run("verify two.attn --case 1:5")
+    assert (result.exit_code, result.stderr) == (0, "skipped pallas: install it\n")
+    monkeypatch.setattr(targets.get("triton"), "toolchain", missing)
+    assert as_json("verify two.attn --case 1:5", 1)["errors"][0]["message"] == "install it"
+
+
+def test_pallas_is_verified_on_the_cpu_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    pallas = targets.get("pallas")
+    assert choose_device(None, pallas).type == "cpu"
+    with pytest.raises(TargetError, match="does not run on cuda; use --device cpu"):
+        choose_device("cuda", pallas)
 
 
 def test_verify_can_only_build():
