@@ -69,6 +69,8 @@ class Tensors:
     """`Arrays` for the tensors of one device."""
 
     plan_type: type[Plan] = TensorPlan
+    # Engines often hold it as bytes.
+    fp8: DTypes = ("float8_e4m3fn", "uint8")
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -98,6 +100,9 @@ class Tensors:
                 "call under torch.inference_mode() or torch.no_grad(), or detach it",
             )
         return value.shape
+
+    def scalar(self, value: Any, dtype: str) -> Any:
+        return value
 
     def channels(self, name: str, value: Tensor) -> None:
         if value.stride()[-1] != 1 and value.shape[-1] > 1 and value.numel():

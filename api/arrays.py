@@ -41,9 +41,14 @@ class Arrays(Protocol):
     # A torch device; None for JAX, which places a computation itself.
     device: Any
     plan_type: type[Plan]
+    # What an fp8 cache may be.
+    fp8: DTypes
 
     def shape(self, name: str, value: object, dtypes: DTypes) -> tuple[int, ...]:
         """Check all but the shape, and return the shape."""
+
+    def scalar(self, value: Any, dtype: str) -> Any:
+        """An argument that may stand for one number of `dtype`, in the form that kernels take."""
 
     def channels(self, name: str, value: Any) -> None:
         """Kernels read a head's channels as one run of memory."""

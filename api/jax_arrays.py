@@ -47,11 +47,31 @@ jax.tree_util.register_dataclass(
 )
 
 
+class _In32Bits:
+    """A variant's entry points, traced with JAX's 32-bit defaults whatever the program has set.
+
+    A TPU has no wider ints. `append` is left as it is, or an i64 slot would wrap into the cache.
+    """
+
+    def __init__(self, kernels: Any) -> None:
+        self._kernels, self.append = kernels, kernels.append
+
+    def plan(self, /, *arguments: Any, **keywords: Any) -> Any:
+        with jax.enable_x64(False):
+            return self._kernels.plan(*arguments, **keywords)
+
+    def attention(self, /, *arguments: Any, **keywords: Any) -> Any:
+        with jax.enable_x64(False):
+            return self._kernels.attention(*arguments, **keywords)
+
+
 class JaxArrays:
     """`Arrays` for JAX."""
 
     device = None
     plan_type: type[Plan] = ArrayPlan
+    # Not bytes: JAX has no view of them that is sure to spare a copy.
+    fp8: DTypes = ("float8_e4m3fn",)
 
     def __str__(self) -> str:
         return "JAX arrays"
@@ -68,6 +88,15 @@ class JaxArrays:
             remedy = "`append` takes over its caches, so use those that it returns"
             raise wrong(name, "a live array", "one that was donated or deleted", remedy)
         return value.shape
+
+    def scalar(self, value: Any, dtype: str) -> Any:
+        if not isinstance(value, jax.Array) or value.shape not in ((), (1,)):
+            return value
+        # `jax.jit` makes a weakly typed array of a Python number, which converts as that would.
+        kinds = {"float32": "if", "int32": "i"}.get(dtype, "")
+        if value.weak_type and value.dtype.kind in kinds and value.dtype != dtype:
+            value = value.astype(dtype)
+        return value.reshape(()) if value.ndim else value
 
     def channels(self, name: str, value: jax.Array) -> None:
         """An array is dense."""
@@ -113,8 +142,7 @@ class JaxArrays:
         return named
 
     def kernels(self, named: Target | None, variant: Variant) -> Kernels:
-        kernels: Kernels = self.target(named).jax_kernels(variant)
-        return kernels
+        return _In32Bits(self.target(named).jax_kernels(variant))
 
     def shared_kernels(self, named: Target | None) -> SharedKernels:
         kernels: SharedKernels = self.target(named).jax_shared_kernels()

@@ -23,8 +23,7 @@ class Signature:
         self.variant = variant
         self.dtypes: DTypes = (DTYPE_NAMES[variant.dtype],)
         self.kv_dtypes: DTypes = (DTYPE_NAMES[variant.kv_dtype],)
-        if variant.kv_dtype is DType.FP8_E4M3:
-            self.kv_dtypes += ("uint8",)
+        self._is_fp8 = variant.kv_dtype is DType.FP8_E4M3
         self._is_fused, self._cache_shape = variant.fused, variant.cache_shape
         self.declared = {declared.name: declared for declared in variant.inputs}
         self.required = tuple(declared.name for declared in variant.read_inputs)
@@ -50,7 +49,8 @@ class Signature:
     def caches(self, k_cache: Any, v_cache: Any, paged: bool, arrays: Arrays) -> None:
         variant = self.variant
         heads = variant.kv_heads
-        shape = arrays.shape("k_cache", k_cache, self.kv_dtypes)
+        dtypes = arrays.fp8 if self._is_fp8 else self.kv_dtypes
+        shape = arrays.shape("k_cache", k_cache, dtypes)
         if self._is_fused:
             self._fused(k_cache, shape, paged, arrays)
             _absent("v_cache", v_cache, f"`layout = {variant.layout}` has its values in `k_cache`")
@@ -64,7 +64,7 @@ class Signature:
         if variant.latent:
             _absent("v_cache", v_cache, _LATENT)
             return
-        shape = arrays.shape("v_cache", v_cache, self.kv_dtypes)
+        shape = arrays.shape("v_cache", v_cache, dtypes)
         if shape != (*outer, variant.value_dim):
             dims = self._cache_dims(paged, ("pages" if paged else "rows", size))
             raise wrong_shape("v_cache", shape, *dims, ("value_dim", variant.value_dim))
@@ -108,6 +108,7 @@ class Signature:
     def scale(self, name: str, value: Any, arrays: Arrays) -> Any:
         if type(value) is float or not _is_array(value):
             return number(name, value)
+        value = arrays.scalar(value, F32[0])
         shape = arrays.shape(name, value, F32)
         heads = self.variant.kv_heads
         if shape and shape != (1,) and shape != (heads,):
@@ -220,7 +221,9 @@ def _table(declared: Input, value: Any, tokens: int, requests: int, arrays: Arra
 def _scalar(declared: Input, value: Any, arrays: Arrays) -> Any:
     name = declared.name
     if _is_array(value):
-        shape = arrays.shape(name, value, _INPUT_DTYPES[declared.type])
+        dtypes = _INPUT_DTYPES[declared.type]
+        value = arrays.scalar(value, dtypes[0])
+        shape = arrays.shape(name, value, dtypes)
         if shape and shape != (1,):
             raise wrong(name, f"a scalar {declared.type}", f"shape {list(shape)}")
         return value

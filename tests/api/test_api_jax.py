@@ -67,6 +67,34 @@ def test_a_call_is_the_same_eagerly_and_under_jit(op):
         np.testing.assert_allclose(lse, np.full((2, 3), np.log(3)), rtol=1e-5)
 
 
+def test_other_spellings_of_scalars(op):
+    assert_means(op(**arguments(span=ints(1))), [9, 15, 16])
+    traced = jax.eval_shape(op, **arguments(v_scale=2))
+    assert (traced.shape, traced.dtype) == ((3, 2, 16), jnp.float32)
+    assert "`span`: expected dtype int32" in refusal(jax.jit(op), **arguments(span=2.5))
+
+
+def test_a_program_may_have_64_bit_types(op):
+    call, new = arguments(), jnp.full((2, 1, 16), 12.0)
+    states, picks = [call["q"], jnp.zeros((2, 3))] * 2, (ints([5]), ints(0), ints([7, 2]))
+    with jax.enable_x64(True):
+        slots = jnp.array([9, 2**32 + 8])
+        caches = op.append(new, new, call["k_cache"], call["v_cache"], slots)
+        call["k_cache"], call["v_cache"] = caches
+        assert_means(jax.jit(op)(**call, v_scale=2.0), [18, 28, 30])
+        assert [x.dtype for x in attnc.merge_states(*states)] == [jnp.float32] * 2
+        found = attnc.to_slots(*picks, page=4)
+        assert (found.dtype, found.tolist()) == (jnp.int32, [[9]])
+
+
+def test_an_fp8_cache_is_not_bytes():
+    op, new = attnc.compile(SPEC, kv_dtype="fp8_e4m3"), jnp.full((1, 1, 16), 1000.0)
+    raw = jnp.zeros((2, 1, 4, 1, 16), jnp.uint8)
+    assert "expected dtype float8_e4m3fn, got uint8" in refusal(op.append, new, new, *raw, ints(0))
+    k_cache, _ = op.append(new, new, *raw.view(jnp.float8_e4m3fn), ints(1))
+    assert k_cache[0, :, 0, 0].tolist() == [0, 448, 0, 0]
+
+
 def test_a_plan_leaves_one_jitted_function_and_enters_another(op):
     call = arguments()
     make = jax.jit(partial(op.plan, tokens=3))
