@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from attnc import dispatch, targets
 from attnc.arrays import Arrays, DTypes
 from attnc.dsl.errors import InputError, TargetError
-from attnc.dsl.ir import Variant
+from attnc.dsl.ir import INT_MAX, Variant
 from attnc.plan import Plan
 from attnc.targets.base import Kernels, SharedKernels, Target
 from attnc.wording import wrong, wrong_kind
@@ -48,13 +48,26 @@ jax.tree_util.register_dataclass(
 
 
 class _In32Bits:
-    """A variant's entry points, traced with JAX's 32-bit defaults whatever the program has set.
-
-    A TPU has no wider ints. `append` is left as it is, or an i64 slot would wrap into the cache.
-    """
+    """A variant's entry points, traced with JAX's 32-bit defaults whatever the program has set."""
 
     def __init__(self, kernels: Any) -> None:
-        self._kernels, self.append = kernels, kernels.append
+        self._kernels = kernels
+
+    def append(
+        self,
+        k: Any,
+        v: Any,
+        k_cache: Any,
+        v_cache: Any,
+        slots: Any,
+        k_scale: Any = None,
+        v_scale: Any = None,
+    ) -> Any:
+        if slots.dtype == jnp.int64:
+            # JAX cuts an index to 32 bits, and a wider slot must not wrap into the cache.
+            slots = slots.clip(-1, INT_MAX).astype(jnp.int32)
+        with jax.enable_x64(False):
+            return self._kernels.append(k, v, k_cache, v_cache, slots, k_scale, v_scale)
 
     def plan(self, /, *arguments: Any, **keywords: Any) -> Any:
         with jax.enable_x64(False):
