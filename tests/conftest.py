@@ -36,6 +36,31 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("target", names, indirect=True)
 
 
+# Each variant or shape costs the pallas target seconds of compiling. Of these tests, `make test`
+# runs the pallas cases whose names hold one of the words given, and `make test-all` the rest.
+SAMPLED_ON_PALLAS = {
+    "test_a_bundled_variant_compiles_for_v6e": ("gpt_oss_local", "llama3", "deepseek_v32_sparse"),
+    "test_a_bundled_variant_verifies": ("gpt_oss_local", "block_sparse", "deepseek_v32_sparse"),
+    "test_a_decode_fetches_only_the_pages_that_it_sees": ("window", "chunk"),
+    "test_a_fused_cache_is_never_copied": ("mimo_global",),
+    "test_a_showcase_variant_compiles_for_other_tpus": ("gpt_oss_local",),
+    "test_append_then_attention_is_their_fused_call": ("f32",),
+    "test_features_combine": ("-24-", "-100-"),
+    "test_ints_and_decisions_are_exact": ("a // b", "floor(x)", "log2"),
+    "test_random_masks": (),
+    "test_scores": ("-f32",),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        kept = SAMPLED_ON_PALLAS.get(getattr(item, "originalname", None))
+        on_pallas = item.path.parent.name == "pallas" or "pallas" in item.name
+        if kept is not None and on_pallas and not any(word in item.name for word in kept):
+            item.add_marker(pytest.mark.exhaustive)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not uses_gpu(item):
         pytest.skip("needs a GPU, and a target that runs on one")

@@ -25,22 +25,32 @@ _SCALARS: dict[Type, Callable[[Any], Any]] = {
 }
 _LEAST_REQUESTS, _LEAST_COLUMNS, _LEAST_ENTRIES = 32, 256, 256
 # Compiling takes far longer than running what an interpreter is given.
-_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_QUICK = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_llvm_disable_expensive_passes": True,
+}
 
 
 def _size(size: int, least: int) -> int:
     return max(least, 1 << max(size - 1, 0).bit_length()) if size else 0
 
 
-def _array(tensor: Tensor, shape: Sequence[int] = (), fill: int = 0) -> Any:
+def _array(tensor: Tensor, shape: Sequence[int] = ()) -> Any:
     """A copy, whose leading axes are padded to `shape`."""
     dtype = jnp.dtype(str(tensor.dtype).removeprefix("torch."))
     bits = tensor.detach().view(_BITS[tensor.itemsize]).numpy()
     padded = np.zeros((*shape, *bits.shape[len(shape) :]), bits.dtype)
-    if fill:
-        padded.fill(fill)
     padded[tuple(map(slice, bits.shape))] = bits
     return padded.view(dtype)
+
+
+def _decoded(cache: Tensor | None) -> Tensor | None:
+    """An fp8 cache may be held as bytes."""
+    if cache is not None and cache.dtype is torch.uint8:
+        return cache.view(torch.float8_e4m3fn)
+    return cache
 
 
 def _tensor(array: Any) -> Tensor:
@@ -100,12 +110,14 @@ class TorchKernels:
             ]
             value = value.float() if input.type is Type.F32 else value
             if input is self._variant.keys:
+                # Here a 0 would list a key.
                 shape[1] = value.shape[1]
             arrays[input.name] = _array(value, shape)
         return arrays
 
     def plan(
         self,
+        /,
         cu_q_lens: Tensor,
         kv_lens: Tensor,
         *,
@@ -129,6 +141,7 @@ class TorchKernels:
 
     def attention(
         self,
+        /,
         q: Tensor,
         k_cache: Tensor,
         v_cache: Tensor | None,
@@ -159,8 +172,7 @@ class TorchKernels:
         pages = [_size(len(k_cache), -(-4096 // page))]
         results = self._attention(
             _array(q, [self._tokens(tokens)]),
-            _array(k_cache, pages),
-            None if v_cache is None else _array(v_cache, pages),
+            *(x if x is None else _array(x, pages) for x in map(_decoded, (k_cache, v_cache))),
             None,
             None,
             table,
@@ -186,9 +198,10 @@ class TorchKernels:
     ) -> tuple[Tensor, Tensor | None]:
         # JAX's ints have 32 bits, and a wider slot must not wrap into the cache.
         slots = slots.clamp(-1, INT_MAX).int()
-        arrays = (None if x is None else _array(x) for x in (k, v, k_cache, v_cache, slots))
+        caches = _decoded(k_cache), _decoded(v_cache)
+        arrays = (None if x is None else _array(x) for x in (k, v, *caches, slots))
         stored = self._append(*arrays, self._scale(k_scale), self._scale(v_scale))
-        for cache, array in zip((k_cache, v_cache), stored, strict=True):
+        for cache, array in zip(caches, stored, strict=True):
             if cache is not None:
                 cache.copy_(_tensor(array))
         return k_cache, v_cache
@@ -196,7 +209,8 @@ class TorchKernels:
 
 class TorchSharedKernels:
     def __init__(self, module: Any) -> None:
-        self._module = module
+        self._merge_states = _on_cpu(module.merge_states)
+        self._to_slots = _on_cpu(module.to_slots, static_argnames=("page",))
 
     def merge_states(
         self,
@@ -207,11 +221,11 @@ class TorchSharedKernels:
         out: Tensor | None = None,
         lse_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        merged, lse = self._module.merge_states(*map(_array, (out_a, lse_a, out_b, lse_b)))
+        merged, lse = self._merge_states(*map(_array, (out_a, lse_a, out_b, lse_b)))
         return _into(out, _tensor(merged)), _into(lse_out, _tensor(lse))
 
     def to_slots(
         self, picks: Tensor, request_of_row: Tensor, block_table: Tensor, page: int
     ) -> Tensor:
         arrays = map(_array, (picks, request_of_row, block_table))
-        return _tensor(self._module.to_slots(*arrays, page=page))
+        return _tensor(self._to_slots(*arrays, page=page))

@@ -11,6 +11,8 @@ from support.calls import NAN, assert_rows, assert_same_bits
 
 def untouched(kit, shape, dtype=torch.bfloat16):
     """A large tensor. On the CPU only the pages that are written take memory."""
+    if kit.target == "pallas":
+        pytest.skip("JAX would copy gigabytes; a TPU kernel indexes slots, and forms no address")
     count = torch.Size(shape).numel()
     if kit.device.type == "cuda":
         return torch.zeros(shape, dtype=dtype, device=kit.device)

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import attnc
+
 # head_dim, value_dim, and the value_dim of a latent cache.
 SIZES = [
     (8, 8, 8),
@@ -83,6 +85,10 @@ def keywords_for(kit, features):
 @pytest.mark.parametrize(("mix", "size", "dtype"), CASES)
 def test_features_combine(kit, mix, size, dtype):
     features = MIXES[mix].split()
+    if kit.target == "pallas" and dtype == "f16":
+        with pytest.raises(attnc.TargetError, match="f16"):
+            kit.call(variant_with(kit, [], size, dtype), Q_LENS, KV_LENS).run()
+        return
     op = variant_with(kit, features, size, dtype)
     call = kit.call(op, Q_LENS, KV_LENS, padding=1, **keywords_for(kit, features))
     out, _ = call.check()

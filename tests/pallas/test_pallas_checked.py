@@ -1,0 +1,97 @@
+"""The kernel in the interpreter that models a TPU's memories, copies and semaphores."""
+
+import pytest
+import torch
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+from jax.experimental.pallas import tpu as pltpu
+
+from support.calls import assert_same_bits
+from support.pallas import KIT, bundled_op, module_of, run
+
+# A copy happens only when it is waited for, so a missing wait leaves NaN in the buffer.
+CHECKS = pltpu.InterpretParams(
+    detect_races=True,
+    out_of_bounds_reads="raise",
+    uninitialized_memory="nan",
+    dma_execution_mode="on_wait",
+)
+SHOWCASE = {
+    "gpt_oss_local": {"heads": 16, "kv_heads": 2, "page": 64},
+    "llama3": {"heads": 8, "kv_heads": 2, "page": 64},
+    "llama4_chunk": {"heads": 5, "kv_heads": 1, "page": 64, "span": 96},
+    "deepseek_v3_mla": {"heads": 16},
+    "deepseek_v32_sparse": {"heads": 16, "top": 6},
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_interpreter():
+    yield
+    pltpu.reset_tpu_interpret_mode_state()
+
+
+def checked_module(variant):
+    module = module_of(variant)
+    module.SETTINGS = module.INTERPRETED._replace(interpret=CHECKS)
+    return module
+
+
+def run_checked(module, call, **keywords):
+    """(out, lse), and whether any launch raced. The interpreter forgets races at each launch."""
+    detectors, stock = [], interpret_pallas_call.RaceDetectionState
+
+    def recorded(*arguments, **options):
+        detectors.append(stock(*arguments, **options))
+        return detectors[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpret_pallas_call, "RaceDetectionState", recorded)
+        result = run(module, call, **keywords)
+    assert detectors
+    return result, any(detector.races_found for detector in detectors)
+
+
+@pytest.mark.parametrize("name", SHOWCASE)
+def test_a_showcase_variant_has_no_race_and_reads_only_what_it_wrote(name):
+    op = bundled_op(name, **SHOWCASE[name])
+    q_lens, kv_lens, inputs = [1, 0, 3, 1, 1], [200, 9, 270, 0, 70], {}
+    if op.variant.sink is not None:
+        inputs["sinks"] = KIT.normal(op.variant.heads)
+    if op.variant.keys is not None:
+        q_lens, kv_lens = [1, 0, 2], [200, 9, 70]
+        inputs["picks"] = KIT.ints([[0, 69, -1, 5, 5, 199]] * 4)
+    call = KIT.call(op, q_lens, kv_lens, padding=1, **inputs)
+    result, raced = run_checked(checked_module(op.variant), call)
+    assert not raced
+    call.check(result)
+
+
+def test_the_checks_notice_a_missing_wait(monkeypatch):
+    op = KIT.op(page=64)
+    module = checked_module(op.variant)
+    monkeypatch.setattr(module._Copies, "wait", lambda *_: None)
+    call = KIT.call(op, [1], [70])
+    with pytest.raises(AssertionError):
+        call.check(run_checked(module, call)[0])
+
+
+def test_wrong_lengths_and_pages_stay_inside_the_arrays():
+    op = KIT.op(page=64)
+    module, call = checked_module(op.variant), KIT.call(op, [1, 2, 1, 1], [70, 20, 130, 5])
+    healthy = call.check(run_checked(module, call)[0])
+    call.table[1, 0], call.table[2, 1], call.kv_lens[3] = 2**31 - 1, -(2**31), 2**31 - 1
+    call.cu_q_lens[4] = 5000
+    (out, lse), raced = run_checked(module, call)
+    assert not raced
+    assert_same_bits((out[:1], lse[:, :1]), (healthy[0][:1], healthy[1][:, :1]))
+
+
+def test_unpaged_keys_are_read_to_the_last_row_and_no_further():
+    op = KIT.op()
+    module, call = checked_module(op.variant), KIT.call(op, [1, 1], [5, 19], paged=False)
+    call = call.but(k=call.k[:-3], v=call.v[:-3])
+    expected = call.check(run_checked(module, call, max_q_len=1)[0])
+    call.kv_lens[1] = 900
+    result, raced = run_checked(module, call, max_q_len=1)
+    assert not raced
+    torch.testing.assert_close(result, expected)
