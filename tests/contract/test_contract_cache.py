@@ -173,3 +173,13 @@ def test_long_strided_rows_of_picks(kit):
     requests = kit.ints([2, 0, 0, 1])
     expected = table[requests[:, None], picks // 48] * 48 + picks % 48
     assert torch.equal(attnc.to_slots(picks, requests, table, 48, target=kit.target), expected)
+
+
+def test_an_fp8_cache_may_be_held_as_bytes(kit):
+    op = kit.op(kv_dtype="fp8_e4m3")
+    call = kit.call(op, [1], [2], values=lambda r, k, g: 1)
+    raw = call.but(k=call.k.view(torch.uint8), v=call.v.view(torch.uint8))
+    new = kit.floats(4, torch.bfloat16).repeat(1, 1, 64)
+    returned = op.append(new, new, raw.k, raw.v, call.table[0, :1] * 16)
+    assert returned[0] is raw.k and returned[1] is raw.v
+    assert (raw.run()[0] == 2.5).all()
