@@ -200,11 +200,14 @@ def _as_lines(cache, rows, channels, block):
 
 def _line(buffers, buffer, line, interpret):
     """One line of each key in a buffer, as f32[keys, LANES]."""
-    _, keys, words, _, _ = buffers.shape
+    _, keys, words, _, channels = buffers.shape
+    folds = channels // LANES
+    words *= folds
     word, part = lax.div(line, PACKING), lax.rem(line, PACKING)
     if isinstance(interpret, pltpu.InterpretParams):
         # The checking interpreter cannot follow a ref through a bitcast.
-        return buffers[buffer, :, word, part, :].astype(jnp.float32)
+        lanes = pl.ds(word % folds * LANES, LANES)
+        return buffers[buffer, :, word // folds, part, lanes].astype(jnp.float32)
     packed = buffers.bitcast(jnp.int32).reshape(2, keys * words, LANES)
     bits = packed[buffer, pl.ds(word, keys, stride=words), :]
     return lax.bitcast_convert_type((bits << (16 - 16 * part)) & -65536, jnp.float32)
@@ -597,9 +600,9 @@ def _scatter(cache, slots, rows):
         # On a CPU, XLA would widen every float of the cache, and change the bits of its NaNs.
         cache, rows = (x.view(f"uint{32 // PACKING}") for x in (cache, rows))
     flat = cache.reshape(-1, *cache.shape[2:])
-    slots = jnp.where(slots < 0, len(flat), slots)
     rows = rows.reshape(len(rows), *flat.shape[1:])
-    return flat.at[slots].set(rows, mode="drop").reshape(cache.shape).view(KV_DTYPE)
+    flat = flat.at[jnp.where(slots < 0, len(flat), slots)].set(rows, mode="drop")
+    return flat.reshape(cache.shape).view(KV_DTYPE)
 
 
 @functools.partial(jax.jit, donate_argnames=("k_cache", "v_cache"))

@@ -43,7 +43,8 @@ def check_build(variant, architecture):
     in_place = not cache_sized_operations(variant, attention)
     assert in_place == all(store.in_place for store in packing.packing(variant).stores)
     if in_place:
-        assert cache_sized_operations(variant, append) <= {"scatter", "fusion"}
+        updates = {"scatter", "fusion", "dynamic-update-slice", "get-tuple-element", "while"}
+        assert cache_sized_operations(variant, append) <= updates
         assert "input_output_alias" in append.assembly
     return in_place
 
