@@ -13,8 +13,9 @@ _VMEM = re.compile(r'"used_scoped_memory_configs":\[[^]]*?"size":"(\d+)"')
 def _compile(function: Any, arguments: dict[str, Any], sharding: Any) -> str:
     import jax
 
+    abstract: Any = jax.ShapeDtypeStruct
     arrays = {
-        name: jax.ShapeDtypeStruct(tuple(value["shape"]), value["dtype"], sharding=sharding)
+        name: abstract(tuple(value["shape"]), value["dtype"], sharding=sharding)
         for name, value in arguments.items()
         if isinstance(value, dict)
     }
@@ -35,7 +36,7 @@ def main(folder: Path) -> None:
         module["attention"].__globals__["SETTINGS"] = module["ON_DEVICE"]
     device = topologies.get_topology_desc(job["topology"], "tpu").devices[0]
     sharding = jax.sharding.SingleDeviceSharding(device)
-    binaries = []
+    binaries: list[dict[str, Any]] = []
     result: dict[str, Any] = {"binaries": binaries}
     try:
         for name, arguments in job["calls"].items():

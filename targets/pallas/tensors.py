@@ -89,8 +89,8 @@ class TorchKernels:
 
     def _scale(self, scale: Tensor | float | None) -> Any:
         number = 1.0 if scale is None else scale
-        number = _array(number.float()) if isinstance(number, Tensor) else np.float32(number)
-        return np.broadcast_to(number.reshape(-1), self._variant.kv_heads)
+        array = _array(number.float()) if isinstance(number, Tensor) else np.float32(number)
+        return np.broadcast_to(array.reshape(-1), self._variant.kv_heads)
 
     def _inputs(self, inputs: Mapping[str, Any], tokens: int, requests: int) -> dict[str, Any]:
         """A read outside a table gives 0, as one in its padding does."""
