@@ -40,7 +40,7 @@ def pytest_generate_tests(metafunc):
 # runs the pallas cases whose names hold one of the words given, and `make test-all` the rest.
 SAMPLED_ON_PALLAS = {
     "test_a_bundled_variant_compiles_for_v6e": ("gpt_oss_local", "llama3", "deepseek_v32_sparse"),
-    "test_a_bundled_variant_verifies": ("gpt_oss_local", "block_sparse", "deepseek_v32_sparse"),
+    "test_a_bundled_variant_verifies": ("gpt_oss_local", "block_sparse"),
     "test_a_decode_fetches_only_the_pages_that_it_sees": ("window", "chunk"),
     "test_a_fused_cache_is_never_copied": ("mimo_global",),
     "test_a_showcase_variant_compiles_for_other_tpus": ("gpt_oss_local",),
