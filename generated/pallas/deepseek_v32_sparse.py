@@ -87,7 +87,7 @@ def _settings():
 
 def _scale():
     """Multiplies the dot product."""
-    return 0.135233775
+    return 0.13523377
 
 
 def _visible(k, q):

@@ -80,7 +80,7 @@ def _settings():
 
 def _scale():
     """Multiplies the dot product."""
-    return 0.0883883461
+    return 0.088388346
 
 
 def _visible(k, q):

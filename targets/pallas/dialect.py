@@ -1,43 +1,23 @@
 """How the statement IR is written in JAX. The same text runs inside a kernel and around it."""
 
-import math
 from collections.abc import Sequence
 
-from attnc.codegen.build import const
 from attnc.codegen.expressions import input_name
-from attnc.codegen.printer import Dialect, Form, infix, print_function
+from attnc.codegen.printer import Dialect, Form, print_function
+from attnc.codegen.python_forms import COMPARE, OPERATORS, literal
 from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim, Value
+from attnc.codegen.values import Prim
 from attnc.dsl.ir import Input, Type
 
-# Python's order of binding. Bools are joined by `&` and `|`, which bind tighter than comparisons.
-_COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _UNARY = range(1, 9)
-_COMPARISONS = {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}
 _TRANSCENDENTALS = (Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
 
 
-def _bits(symbol: str, binds: int) -> Form:
-    """Few readers know how these bind, so sums and other bit operators get brackets."""
-    return infix(symbol, binds, (_UNARY, _UNARY))
-
-
 _FORMS = {
-    Prim.ADD: infix("+", _SUM),
-    Prim.SUB: infix("-", _SUM),
-    Prim.MUL: infix("*", _PRODUCT),
+    **OPERATORS,
     Prim.DIV: Form("jnp.divide({0}, {1})"),
     Prim.QUOT: Form("lax.div({0}, {1})"),
     Prim.REM: Form("lax.rem({0}, {1})"),
-    Prim.NEG: Form("-{0}", _UNARY, (_UNARY + 1,)),
     Prim.NOT: Form("jnp.logical_not({0})"),
-    Prim.BITAND: _bits("&", _AND),
-    Prim.BITOR: _bits("|", _OR),
-    Prim.BITXOR: _bits("^", _XOR),
-    Prim.SHL: _bits("<<", _SHIFT),
-    Prim.SHR: _bits(">>", _SHIFT),
-    Prim.AND: infix("&", _AND),
-    Prim.OR: _bits("|", _OR),
-    **{prim: infix(symbol, _COMPARE, (_SHIFT, _SHIFT)) for prim, symbol in _COMPARISONS.items()},
     **{
         prim: Form(f"jnp.{prim.name.lower()}({{0}})")
         for prim in (Prim.ABS, Prim.SQRT, Prim.FLOOR, *_TRANSCENDENTALS)
@@ -52,8 +32,8 @@ _FORMS = {
     Prim.SELECT: Form("jnp.where({0}, {1}, {2})"),
     Prim.ROW_MIN: Form("jnp.min({0})"),
     Prim.ROW_MAX: Form("jnp.max({0})"),
-    Prim.ROW_ANY: Form("jnp.max(jnp.where({0}, 1, 0)) != 0", _COMPARE),
-    Prim.ROW_ALL: Form("jnp.min(jnp.where({0}, 1, 0)) != 0", _COMPARE),
+    Prim.ROW_ANY: Form("jnp.max(jnp.where({0}, 1, 0)) != 0", COMPARE),
+    Prim.ROW_ALL: Form("jnp.min(jnp.where({0}, 1, 0)) != 0", COMPARE),
 }
 
 # Of a NaN and a number, the language's min and max give the number.
@@ -64,17 +44,6 @@ _EXACT_FORMS = {
     Prim.POW: Form("_exact_pow({0}, {1})"),
     **{prim: Form(f"_exact_{prim.name.lower()}({{0}})") for prim in (Prim.SQRT, *_TRANSCENDENTALS)},
 }
-
-
-def _literal(value: Value) -> str:
-    number = value.data
-    if not isinstance(number, float):
-        return str(number)
-    if not math.isfinite(number):
-        return f'float("{number}")'
-    # Nine digits tell any two f32 apart; fewer are enough for most.
-    short = float(f"{number:.7g}")
-    return repr(short if const(short) is const(number) else float(f"{number:.9g}"))
 
 
 def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
@@ -88,7 +57,7 @@ def _dialect(function: Function) -> Dialect:
     return Dialect(
         forms=_FORMS | unfused | (_FLOAT_EXTREMES if floats else {}),
         exact_forms=_EXACT_FORMS,
-        literal=_literal,
+        literal=lambda value: literal(value.data),
         load=_load,
         types=dict.fromkeys(Type, ""),
         constant="{name} = {value}",

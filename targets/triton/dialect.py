@@ -1,48 +1,24 @@
 """How the statement IR is written in Triton, and how its functions are defined and called."""
 
-import math
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from attnc.codegen.expressions import input_name
 from attnc.codegen.printer import Dialect, Form, infix, print_function
+from attnc.codegen.python_forms import COMPARE, OPERATORS, PRODUCT, UNARY, literal
 from attnc.codegen.statements import Function
 from attnc.codegen.values import Prim, Value
 from attnc.dsl.ir import Input, Type
-
-# Python's order of binding. Bools are joined by `&` and `|`, which bind tighter than comparisons.
-_COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _UNARY = range(1, 9)
 
 _SCALARS = {Type.BOOL: "tl.int32", Type.I32: "tl.int32", Type.F32: "tl.float32"}
 _POINTERS = {Type.BOOL: "BYTES", Type.I32: "INTS", Type.F32: "FLOATS"}
 
 
-def _bits(symbol: str, binds: int) -> Form:
-    """Few readers know how these bind, so sums and other bit operators get brackets."""
-    return infix(symbol, binds, (_UNARY, _UNARY))
-
-
 _FORMS = {
-    Prim.ADD: infix("+", _SUM),
-    Prim.SUB: infix("-", _SUM),
-    Prim.MUL: infix("*", _PRODUCT),
-    Prim.DIV: infix("/", _PRODUCT),
-    Prim.QUOT: infix("//", _PRODUCT),
-    Prim.REM: infix("%", _PRODUCT),
-    Prim.NEG: Form("-{0}", _UNARY, (_UNARY + 1,)),
-    Prim.NOT: Form("~{0}", _UNARY, (_UNARY + 1,)),
-    Prim.BITAND: _bits("&", _AND),
-    Prim.BITOR: _bits("|", _OR),
-    Prim.BITXOR: _bits("^", _XOR),
-    Prim.SHL: _bits("<<", _SHIFT),
-    Prim.SHR: _bits(">>", _SHIFT),
-    Prim.AND: infix("&", _AND),
-    Prim.OR: _bits("|", _OR),
-    **{
-        prim: infix(symbol, _COMPARE, (_SHIFT, _SHIFT))
-        for prim, symbol in {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}.items()
-    },
+    **OPERATORS,
+    Prim.DIV: infix("/", PRODUCT),
+    Prim.QUOT: infix("//", PRODUCT),
+    Prim.REM: infix("%", PRODUCT),
+    Prim.NOT: Form("~{0}", UNARY, (UNARY + 1,)),
     **{
         prim: Form(f"tl.{prim.name.lower()}({{0}})")
         for prim in (Prim.ABS, Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.FLOOR)
@@ -58,8 +34,8 @@ _FORMS = {
     Prim.SELECT: Form("tl.where({0}, {1}, {2})"),
     Prim.ROW_MIN: Form("tl.min({0}, 0)"),
     Prim.ROW_MAX: Form("tl.max({0}, 0)"),
-    Prim.ROW_ANY: Form("tl.max(tl.where({0}, 1, 0), 0, keep_dims=True) != 0", _COMPARE),
-    Prim.ROW_ALL: Form("tl.min(tl.where({0}, 1, 0), 0, keep_dims=True) != 0", _COMPARE),
+    Prim.ROW_ANY: Form("tl.max(tl.where({0}, 1, 0), 0, keep_dims=True) != 0", COMPARE),
+    Prim.ROW_ALL: Form("tl.min(tl.where({0}, 1, 0), 0, keep_dims=True) != 0", COMPARE),
 }
 
 _EXACT_FORMS = {
@@ -74,16 +50,9 @@ _EXACT_FORMS = {
 
 
 def _literal(value: Value) -> str:
-    number = value.data
-    if not isinstance(number, float):
-        return str(number)
-    if not math.isfinite(number):
-        return f'float("{number}")'
-    # Triton takes a literal outside the normal range of f32 for an f64.
-    if 0 < abs(number) < 2.0**-126:
-        return f"tl.full([], {number!r}, tl.float32)"
-    short = float(str(np.float32(number)))
-    return repr(short if 2.0**-126 <= abs(short) < 3e38 else number)
+    # Triton takes a literal below the normal range of f32 for an f64.
+    subnormal = isinstance(value.data, float) and 0 < abs(value.data) < 2.0**-126
+    return f"tl.full([], {value.data!r}, tl.float32)" if subnormal else literal(value.data)
 
 
 def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
