@@ -1,6 +1,7 @@
 """Dividing work by visible keys: what a request costs, its splits, and their shares."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 from attnc.codegen import build as b
 from attnc.codegen.expressions import LENGTH
@@ -13,12 +14,17 @@ from attnc.dsl.ir import INT_MAX, Type
 
 _COUNT = (1, INT_MAX)
 
+# A request is judged by this many rows, evenly spaced from its first to its last.
+SAMPLED_ROWS = 4
+
 
 @dataclass(frozen=True)
 class Splitting:
     row_keys: Function  # of one row: about how many keys it may see
     split_count: Function  # of those keys and the batch's load: how many splits
     share: Function  # of a walk's length and a split: its steps
+    profile: Function  # of the keys of SAMPLED_ROWS rows: how a request's work is distributed
+    halved: Function  # of a profile and the batch's: whether two splits end sooner than one
 
 
 def _row_keys(keys: KeySet, listed: int | None) -> Value:
@@ -45,6 +51,39 @@ def _split_count() -> Value:
     return b.minimum(b.maximum(count, 1), b.param("most_splits", _COUNT))
 
 
+def _profile() -> Function:
+    samples = [b.param(f"keys{n}", LENGTH) for n in range(SAMPLED_ROWS)]
+    most = b.maximum(*samples)
+    nearly = b.sub(most, floor_div(most, 4))
+
+    def mean(parts: list[Value]) -> Value:
+        return b.mul(reduce(b.add, map(b.to_float, parts)), 1 / SAMPLED_ROWS)
+
+    return function(
+        "profile",
+        "The keys of a request's heaviest rows, of its mean row, and the heavy rows' part of that.",
+        keys=most,
+        mean_keys=mean(samples),
+        heavy_keys=mean([b.select(b.le(nearly, each), each, 0) for each in samples]),
+        heavy_first=b.lt(samples[-1], samples[0]),
+    )
+
+
+def _halved() -> Value:
+    """A wave is as many of a request's heaviest tiles as the device holds.
+
+    Just over one wave takes as long as two, and in halves as long as one and a half. Lighter tiles
+    fill gaps, so they do not count as over. Short tiles would not repay the merge.
+    """
+    keys, heavy_keys = b.param("keys", LENGTH), b.param("heavy_keys", type=Type.F32)
+    wave = b.mul(b.to_float(keys), b.to_float(b.param("programs", _COUNT)))
+    return b.both(
+        b.lt(wave, b.param("heavy_load", type=Type.F32)),
+        b.lt(b.param("mean_load", type=Type.F32), b.mul(wave, 1.5)),
+        b.le(b.mul(b.to_float(b.param("least_keys", _COUNT)), 4.0), heavy_keys),
+    )
+
+
 def splitting(keys: KeySet, listed: int | None) -> Splitting:
     """`listed` is the length of a sparse row's list of keys, if that is fixed."""
     steps, splits = b.param("steps", LENGTH), b.param("splits", _COUNT)
@@ -67,4 +106,6 @@ def splitting(keys: KeySet, listed: int | None) -> Splitting:
             begin=start(split),
             end=start(b.add(split, 1)),
         ),
+        _profile(),
+        function("halved", "Whether two splits fill a thin second wave.", halved=_halved()),
     )

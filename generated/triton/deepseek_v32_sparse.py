@@ -52,7 +52,7 @@ DTYPE = tl.constexpr(tl.bfloat16)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 # A work item is a request's record (see `_plan`), then the item's index within that request.
-ITEM = tl.constexpr(9)
+ITEM = tl.constexpr(10)
 
 DATA = tl.pointer_type(tl.bfloat16)
 CACHE = tl.pointer_type(tl.bfloat16)
@@ -149,6 +149,21 @@ def _share(split, splits, steps):
     return begin, end
 
 
+@triton.jit
+def _profile(keys0, keys1, keys2, keys3):
+    """The keys of a request's heaviest rows, of its mean row, and the heavy rows' part of that."""
+    keys = tl.maximum(tl.maximum(tl.maximum(keys0, keys1), keys2), keys3)
+    v0 = tl.cast(keys0, tl.float32) + tl.cast(keys1, tl.float32) + tl.cast(keys2, tl.float32)
+    mean_keys = (v0 + tl.cast(keys3, tl.float32)) * 0.25
+    v1 = keys - (keys >> 2)
+    v2 = tl.cast(tl.where(v1 <= keys0, keys0, 0), tl.float32)
+    v3 = v2 + tl.cast(tl.where(v1 <= keys1, keys1, 0), tl.float32)
+    v4 = v3 + tl.cast(tl.where(v1 <= keys2, keys2, 0), tl.float32)
+    heavy_keys = (v4 + tl.cast(tl.where(v1 <= keys3, keys3, 0), tl.float32)) * 0.25
+    heavy_first = keys3 < keys0
+    return keys, mean_keys, heavy_keys, heavy_first
+
+
 # Arithmetic.
 
 
@@ -183,7 +198,7 @@ def _scalar(pointer, stride, number, index):
 
 @triton.jit
 def _requests(r, cu_q_lens, kv_lens, key_range, ranges, requests, tokens):
-    """Some requests' lengths, made safe, and about how many keys a row of each sees."""
+    """Some requests' lengths, made safe, and about how many keys the rows of each see."""
     real = r < requests
     first_token = tl.minimum(tl.maximum(tl.load(cu_q_lens + r, mask=real, other=0), 0), tokens)
     next_token = tl.minimum(tl.load(cu_q_lens + r + 1, mask=real, other=0), tokens)
@@ -193,12 +208,14 @@ def _requests(r, cu_q_lens, kv_lens, key_range, ranges, requests, tokens):
     range_stop = tl.load(key_range + r * 2 + 1, mask=r < ranges, other=2147483647)
     k_start = tl.maximum(range_start, 0)
     k_stop = tl.minimum(tl.maximum(range_stop, 0), kv_len)
-    keys = tl.zeros_like(r)
     rows = tl.maximum(q_len, 1)  # the mask is only ever asked about a request that has a row
-    for last in tl.static_range(2):
-        row = (rows - 1) * last
+    samples = ()
+    for sample in tl.static_range(4):
+        keys = tl.zeros_like(r)
+        row = ((rows - 1).to(tl.int64) * sample // 3).to(tl.int32)
         keys = tl.maximum(keys, _row_keys(kv_len - rows + row, k_start, k_stop))
-    return (r, first_token, q_len, kv_len, range_start, range_stop), keys
+        samples += (keys,)
+    return (r, first_token, q_len, kv_len, range_start, range_stop), _profile(*samples)
 
 
 @triton.jit
@@ -247,9 +264,10 @@ def _plan(
     """
     short_load = 0.0
     for base in range(0, requests, 128):
-        request, keys = _requests(
+        request, profile = _requests(
             base + tl.arange(0, 128), cu_q_lens, kv_lens, key_range, ranges, requests, tokens
         )
+        keys, mean_keys, heavy_keys, heavy_first = profile
         q_len = request[2]
         short_tiles = _tiles(q_len, SHORT_ROWS)
         short_load += tl.sum(short_tiles.to(tl.float32) * keys.to(tl.float32), 0)
@@ -258,9 +276,10 @@ def _plan(
     merges_used = 0
     parts_used = tl.zeros([], tl.int64)
     for base in range(0, requests, 128):
-        request, keys = _requests(
+        request, profile = _requests(
             base + tl.arange(0, 128), cu_q_lens, kv_lens, key_range, ranges, requests, tokens
         )
+        keys, mean_keys, heavy_keys, heavy_first = profile
         q_len = request[2]
         short_tiles = _tiles(q_len, SHORT_ROWS)
         splits = _split_count(keys, short_least_keys, short_load, short_most_splits, short_programs)
@@ -272,7 +291,10 @@ def _plan(
         splits = tl.where(part_ends <= part_capacity, splits, 1)
         r, first_token, _, kv_len, range_start, range_stop = request
         first_part = (part_ends - parts).to(tl.int32)
-        record = r, first_token, q_len, kv_len, range_start, range_stop, splits, first_part
+        record = (
+            r, first_token, q_len, kv_len, range_start, range_stop, splits, first_part,
+            heavy_first.to(tl.int32)
+        )
         short_used = _list(short_items, short_capacity, short_used, short_tiles * splits, record)
         merges_used = _list(merges, merge_capacity, merges_used, q_len * (splits > 1), record)
 
@@ -316,11 +338,12 @@ def _attend(
         return
     r, first_token, kv_len = tl.load(item), tl.load(item + 1), tl.load(item + 3)
     range_start, range_stop = tl.load(item + 4), tl.load(item + 5)
-    splits, first_part, index = tl.load(item + 6), tl.load(item + 7), tl.load(item + 8)
+    splits, first_part = tl.load(item + 6), tl.load(item + 7)
+    heavy_first, index = tl.load(item + 8), tl.load(item + 9)
 
-    # Later tiles tend to see more keys, so they go first. Spare rows repeat the last real one.
+    # The end of the request that sees more keys goes first. Spare rows repeat the last real one.
     tiles = _tiles(q_len, TILE_ROWS)
-    tile = tiles - 1 - index % tiles
+    tile = tl.where(heavy_first != 0, index % tiles, tiles - 1 - index % tiles)
     split = index // tiles
     row = tile % _tiles(1, TILE_ROWS) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     real = row < GROUP
@@ -415,7 +438,7 @@ def _finish(
     for job in range(tl.program_id(0), merged_rows, tl.num_programs(0)):
         h = tl.cast(job, tl.int64) % HEADS
         item = merges + tl.cast(job, tl.int64) // HEADS * ITEM
-        splits, token = tl.load(item + 6), tl.load(item + 8)
+        splits, token = tl.load(item + 6), tl.load(item + 9)
         first_part = tl.load(item + 7) + token * splits
         t = (tl.load(item + 1) + token).to(tl.int64)
         top = float("-inf")
@@ -589,8 +612,8 @@ def build_attention(gpu, paged, aligned, device=None):
         }
         # Narrow loads cannot be pipelined, and need more threads to hold them.
         warps, stages = (tiling.warps, tiling.stages) if aligned else (max(tiling.warps, 4), 1)
-        # Triton divides the stages among the list, the table and the cache.
-        stages = (stages - 1) * (3 if paged else 2) + 1
+        # Triton gives half of the stages to the list.
+        stages = (stages - 1) * 2 + 1
         options = {"num_warps": warps, "num_stages": stages, **early}
         if tiling.registers and aligned and gpu.sm == 90:
             options["maxnreg"] = tiling.registers

@@ -47,7 +47,7 @@ DTYPE = tl.constexpr(tl.bfloat16)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 # A work item is a request's record (see `_plan`), then the item's index within that request.
-ITEM = tl.constexpr(9)
+ITEM = tl.constexpr(10)
 
 DATA = tl.pointer_type(tl.bfloat16)
 CACHE = tl.pointer_type(tl.bfloat16)
@@ -181,6 +181,29 @@ def _share(split, splits, steps):
     return begin, end
 
 
+@triton.jit
+def _profile(keys0, keys1, keys2, keys3):
+    """The keys of a request's heaviest rows, of its mean row, and the heavy rows' part of that."""
+    keys = tl.maximum(tl.maximum(tl.maximum(keys0, keys1), keys2), keys3)
+    v0 = tl.cast(keys0, tl.float32) + tl.cast(keys1, tl.float32) + tl.cast(keys2, tl.float32)
+    mean_keys = (v0 + tl.cast(keys3, tl.float32)) * 0.25
+    v1 = keys - (keys >> 2)
+    v2 = tl.cast(tl.where(v1 <= keys0, keys0, 0), tl.float32)
+    v3 = v2 + tl.cast(tl.where(v1 <= keys1, keys1, 0), tl.float32)
+    v4 = v3 + tl.cast(tl.where(v1 <= keys2, keys2, 0), tl.float32)
+    heavy_keys = (v4 + tl.cast(tl.where(v1 <= keys3, keys3, 0), tl.float32)) * 0.25
+    heavy_first = keys3 < keys0
+    return keys, mean_keys, heavy_keys, heavy_first
+
+
+@triton.jit
+def _halved(heavy_keys, heavy_load, keys, least_keys, mean_load, programs):
+    """Whether two splits fill a thin second wave."""
+    v0 = tl.cast(keys, tl.float32) * tl.cast(programs, tl.float32)
+    v1 = (v0 < heavy_load) & (mean_load < v0 * 1.5)
+    return v1 & (tl.cast(least_keys, tl.float32) * 4.0 <= heavy_keys)
+
+
 # Arithmetic.
 
 
@@ -215,7 +238,7 @@ def _scalar(pointer, stride, number, index):
 
 @triton.jit
 def _requests(r, cu_q_lens, kv_lens, key_range, ranges, requests, tokens):
-    """Some requests' lengths, made safe, and about how many keys a row of each sees."""
+    """Some requests' lengths, made safe, and about how many keys the rows of each see."""
     real = r < requests
     first_token = tl.minimum(tl.maximum(tl.load(cu_q_lens + r, mask=real, other=0), 0), tokens)
     next_token = tl.minimum(tl.load(cu_q_lens + r + 1, mask=real, other=0), tokens)
@@ -225,12 +248,14 @@ def _requests(r, cu_q_lens, kv_lens, key_range, ranges, requests, tokens):
     range_stop = tl.load(key_range + r * 2 + 1, mask=r < ranges, other=2147483647)
     k_start = tl.maximum(range_start, 0)
     k_stop = tl.minimum(tl.maximum(range_stop, 0), kv_len)
-    keys = tl.zeros_like(r)
     rows = tl.maximum(q_len, 1)  # the mask is only ever asked about a request that has a row
-    for last in tl.static_range(2):
-        row = (rows - 1) * last
+    samples = ()
+    for sample in tl.static_range(4):
+        keys = tl.zeros_like(r)
+        row = ((rows - 1).to(tl.int64) * sample // 3).to(tl.int32)
         keys = tl.maximum(keys, _row_keys(kv_len - rows + row, k_start, k_stop))
-    return (r, first_token, q_len, kv_len, range_start, range_stop), keys
+        samples += (keys,)
+    return (r, first_token, q_len, kv_len, range_start, range_stop), _profile(*samples)
 
 
 @triton.jit
@@ -267,7 +292,7 @@ def _blank(items, capacity, used):
 def _plan(
     cu_q_lens: INTS, kv_lens: INTS, key_range: INTS, ranges: tl.int32,
     requests: tl.int32, tokens: tl.int32, forced_splits: tl.int32,
-    short_q_len: tl.int32,
+    short_q_len: tl.int32, may_halve: tl.int32,
     totals: INTS, merges: INTS, merge_capacity: tl.int32, part_capacity: tl.int32,
     short_items: INTS, short_capacity: tl.int32, short_programs: tl.int32,
     short_least_keys: tl.int32, short_most_splits: tl.int32,
@@ -281,24 +306,30 @@ def _plan(
     """
     short_load = 0.0
     tall_load = 0.0
+    mean_load = 0.0
+    heavy_load = 0.0
     for base in range(0, requests, 128):
-        request, keys = _requests(
+        request, profile = _requests(
             base + tl.arange(0, 128), cu_q_lens, kv_lens, key_range, ranges, requests, tokens
         )
+        keys, mean_keys, heavy_keys, heavy_first = profile
         q_len = request[2]
         short_tiles = tl.where(q_len <= short_q_len, _tiles(q_len, SHORT_ROWS), 0)
         tall_tiles = tl.where(q_len <= short_q_len, 0, _tiles(q_len, TALL_ROWS))
         short_load += tl.sum(short_tiles.to(tl.float32) * keys.to(tl.float32), 0)
         tall_load += tl.sum(tall_tiles.to(tl.float32) * keys.to(tl.float32), 0)
+        mean_load += tl.sum(tall_tiles.to(tl.float32) * mean_keys, 0)
+        heavy_load += tl.sum(tall_tiles.to(tl.float32) * heavy_keys, 0)
 
     short_used = 0
     tall_used = 0
     merges_used = 0
     parts_used = tl.zeros([], tl.int64)
     for base in range(0, requests, 128):
-        request, keys = _requests(
+        request, profile = _requests(
             base + tl.arange(0, 128), cu_q_lens, kv_lens, key_range, ranges, requests, tokens
         )
+        keys, mean_keys, heavy_keys, heavy_first = profile
         q_len = request[2]
         short_tiles = tl.where(q_len <= short_q_len, _tiles(q_len, SHORT_ROWS), 0)
         tall_tiles = tl.where(q_len <= short_q_len, 0, _tiles(q_len, TALL_ROWS))
@@ -306,6 +337,8 @@ def _plan(
         tall_splits = _split_count(
             keys, tall_least_keys, tall_load, tall_most_splits, tall_programs
         )
+        halved = _halved(heavy_keys, heavy_load, keys, tall_least_keys, mean_load, tall_programs)
+        tall_splits = tl.where(halved & (may_halve != 0), 2, tall_splits)
         splits = tl.where(q_len <= short_q_len, splits, tall_splits)
         splits = tl.where(forced_splits > 0, forced_splits, splits)
         # A part is one split's result for one token. Only wrong lengths can run out of them.
@@ -315,7 +348,10 @@ def _plan(
         splits = tl.where(part_ends <= part_capacity, splits, 1)
         r, first_token, _, kv_len, range_start, range_stop = request
         first_part = (part_ends - parts).to(tl.int32)
-        record = r, first_token, q_len, kv_len, range_start, range_stop, splits, first_part
+        record = (
+            r, first_token, q_len, kv_len, range_start, range_stop, splits, first_part,
+            heavy_first.to(tl.int32)
+        )
         short_used = _list(short_items, short_capacity, short_used, short_tiles * splits, record)
         tall_used = _list(tall_items, tall_capacity, tall_used, tall_tiles * splits, record)
         merges_used = _list(merges, merge_capacity, merges_used, q_len * (splits > 1), record)
@@ -385,11 +421,12 @@ def _attend(
         return
     r, first_token, kv_len = tl.load(item), tl.load(item + 1), tl.load(item + 3)
     range_start, range_stop = tl.load(item + 4), tl.load(item + 5)
-    splits, first_part, index = tl.load(item + 6), tl.load(item + 7), tl.load(item + 8)
+    splits, first_part = tl.load(item + 6), tl.load(item + 7)
+    heavy_first, index = tl.load(item + 8), tl.load(item + 9)
 
-    # Later tiles tend to see more keys, so they go first. Spare rows repeat the last real one.
+    # The end of the request that sees more keys goes first. Spare rows repeat the last real one.
     tiles = _tiles(q_len, TILE_ROWS)
-    tile = tiles - 1 - index % tiles
+    tile = tl.where(heavy_first != 0, index % tiles, tiles - 1 - index % tiles)
     split = index // tiles
     row = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
     real = row < q_len * GROUP
@@ -490,7 +527,7 @@ def _finish(
     for job in range(tl.program_id(0), merged_rows, tl.num_programs(0)):
         h = tl.cast(job, tl.int64) % HEADS
         item = merges + tl.cast(job, tl.int64) // HEADS * ITEM
-        splits, token = tl.load(item + 6), tl.load(item + 8)
+        splits, token = tl.load(item + 6), tl.load(item + 9)
         first_part = tl.load(item + 7) + token * splits
         t = (tl.load(item + 1) + token).to(tl.int64)
         top = float("-inf")
@@ -732,6 +769,7 @@ class Plan(NamedTuple):
     totals: torch.Tensor  # the length of `merges`, and the first row of padding
     parts: torch.Tensor
     part_lses: torch.Tensor
+    may_halve: bool = False  # whether there is room to split every tall tile in two
 
 
 def _spread(gpu, tiling):
@@ -759,6 +797,12 @@ def _empty_plan(gpu, device, tokens, requests, short_q_len, splits):
         split_items = min(programs, tiles * most_splits)
         capacities.append(tiles * splits if splits else min(tiles + programs, tiles * most_splits))
         parts += min(split_items * tile_tokens, tokens * most_splits)
+    # Only a call of a few waves of tall tiles loses much to a thin last one.
+    wave, tall_tiles = _spread(gpu, tall)[0], shapes[1][1]
+    may_halve = not splits and wave < tall_tiles <= 3 * wave
+    if may_halve:
+        capacities[1] += tall_tiles
+        parts += 2 * tokens
     if splits:
         parts = tokens * splits if splits > 1 else 0
 
@@ -770,6 +814,7 @@ def _empty_plan(gpu, device, tokens, requests, short_q_len, splits):
         totals=ints(2),
         parts=floats(parts, 40, 128),
         part_lses=floats(max(parts, 1), 40),
+        may_halve=may_halve,
     )
 
 
@@ -801,7 +846,7 @@ def plan(
             min(max(items.shape[0] for items in made.items) // 64 + 1, gpu.cores),
             cu_q_lens.contiguous(), kv_lens.contiguous(),
             *((spare, 0) if key_range is None else (key_range.contiguous(), requests)),
-            requests, tokens, splits or 0, short_q_len,
+            requests, tokens, splits or 0, short_q_len, int(made.may_halve),
             made.totals, made.merges, made.merges.shape[0], made.parts.shape[0], *lists,
         )
     return made

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
 from attnc.codegen.schedule import Piece, Tiling, next_power_of_two
+from attnc.codegen.splitting import SAMPLED_ROWS
 from attnc.codegen.statements import Function
 from attnc.codegen.values import Axis, Prim
 from attnc.dsl.ir import DType, Input, Variant
@@ -49,6 +50,7 @@ class _Context:
     value_width: int
     schedules: Mapping[int, tuple[Tiling, ...]]  # by shared memory, most first
     two_heights: bool
+    sampled_rows: int
     walk: str
     functions: tuple[Function, ...]
     helpers: frozenset[str]  # those of parts/functions.j2 that `functions` call
@@ -79,6 +81,8 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
         splitting.row_keys,
         splitting.split_count,
         splitting.share,
+        splitting.profile,
+        splitting.halved if dense else None,
     )
     return tuple(function for function in candidates if function is not None)
 
@@ -102,6 +106,7 @@ def variant_source(variant: Variant) -> str:
     printer = dialect.Functions(dialect.dialect(fast_tanh=variant.dtype is not DType.F32))
     definitions = "".join(map(printer.define, functions))
     read = lowered.inputs_of(*functions)
+    estimates = lowered.splitting.split_count, lowered.splitting.halved
     sizes = sorted(set(schedule.SHARED_BYTES.values()), reverse=True)
     context = _Context(
         variant=variant,
@@ -114,12 +119,13 @@ def variant_source(variant: Variant) -> str:
         value_width=next_power_of_two(variant.value_dim),
         schedules={size: schedule.schedule(variant, size).tilings for size in sizes},
         two_heights=variant.keys is None,
+        sampled_rows=SAMPLED_ROWS,
         walk=_walk(lowered),
         functions=functions,
         helpers=frozenset(n for n in _HELPERS if f"{n}(" in definitions),
         attend_inputs=tuple(i for i in variant.inputs if i in read or i is variant.keys),
         reads_position=any("q" in function.names for function in functions),
-        exact_floats=any(fn.exact for fn in functions if fn is not lowered.splitting.split_count),
+        exact_floats=any(fn.exact for fn in functions if fn not in estimates),
         define=printer.define,
         invoke=printer.invoke,
         call=printer.call,

@@ -37,6 +37,10 @@ def test_any_split_count_is_right(kit, op, splits):
     kit.call(op, [1, 3], [400, 70]).check(splits=splits)
 
 
+def test_a_prompt_whose_first_rows_see_the_most_keys(kit):
+    kit.call(kit.op(mask="chunk(256)", heads=2, kv_heads=1), [100, 1], [300, 200]).check()
+
+
 @pytest.mark.parametrize("options", [{}, {"splits": 3}, {"max_q_len": 20}], ids=str)
 def test_one_plan_serves_every_layer(kit, op, options):
     layers = [kit.call(op, Q_LENS, KV_LENS, padding=1, seed=layer) for layer in range(2)]
