@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from support.calls import compiled
 from support.random_masks import EXTREMES, HEADER, input_values, masks
@@ -90,16 +89,27 @@ def test_names_that_are_keywords_or_a_kernels_own_variables(kit):
     call.check(op(*call.arguments, return_lse=True, **inputs))
 
 
-@settings(
-    max_examples=15,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-    phases=[Phase.generate],  # on a device, each attempt at shrinking would compile
-)
-@given(mask=masks(extreme=True), seed=st.integers(0, 1000))
-def test_random_masks(kit, mask, seed):
+@pytest.mark.parametrize("draw", range(15))
+def test_random_masks(kit, draw):
+    """A test for each mask, so that they compile in parallel."""
+    drawn = []
+
+    @seed(draw)
+    @settings(
+        max_examples=12,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
+    @given(mask=masks(extreme=True))
+    def collect(mask):
+        drawn.append(mask)
+
+    collect()
+    mask = drawn[-1]  # the first are the simplest, whatever the seed
     op = compiled(f"attention drawn {{{HEADER}  mask = {mask}\n}}", kit.target)
-    values = input_values(np.random.default_rng(seed), extreme=True)
+    values = input_values(np.random.default_rng(draw), extreme=True)
     inputs = {name: torch.tensor(value, device=kit.device) for name, value in values.items()}
-    kit.call(op, [1, 70, 5], [290, 200, 3], **inputs).check(splits=1 + seed % 2)
+    print(mask)
+    kit.call(op, [1, 70, 5], [290, 200, 3], **inputs).check(splits=1 + draw % 2)

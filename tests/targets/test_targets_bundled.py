@@ -61,6 +61,12 @@ def test_triton_fits_the_widest_heads_in_every_device(name, overrides, architect
 
 
 @pytest.mark.compiles
+@pytest.mark.parametrize("heads", [16, 32])
+def test_triton_fits_the_deep_pipeline_of_a_sparse_shard(heads):
+    assert len(check_build(variant("deepseek_v32_sparse", heads=heads), "sm_90")) == 1
+
+
+@pytest.mark.compiles
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
 def test_triton_fits_tables_and_extreme_constants_beside_wide_heads(architecture):
     text = """attention tables {
