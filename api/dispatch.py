@@ -38,6 +38,11 @@ def takes_gpu_tensors(target: Target) -> bool:
     return not takes_jax(target)
 
 
+def built_instead(target: Target) -> tuple[str, ...]:
+    """For a target that cannot run on the CPU, what to build for in place of a run."""
+    return tuple(getattr(target, "built_instead", ()))
+
+
 def fastest(on: device) -> Target:
     if on.type not in _FASTEST:
         devices = " or ".join(_FASTEST)

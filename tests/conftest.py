@@ -1,6 +1,7 @@
 """Where tests run: on every target that this machine has, and on the GPU if there is one."""
 
 import os
+from functools import cache
 
 import pytest
 
@@ -17,11 +18,28 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
+@cache
+def cuda_paths():
+    """Each of the cuda target's two kernels: on a GPU, or else emulated."""
+    from attnc.targets.cuda import CudaTarget
+    from support.emulator import EmulatedCuda
+
+    if has_gpu():
+        return {"cuda": "cuda", "cuda_sm_80": CudaTarget("sm_80")}
+    return {f"emulated_{path}": EmulatedCuda(path) for path in ("sm_80", "sm_90a")}
+
+
+def resolved(name):
+    from attnc import dispatch
+
+    return dispatch.named(cuda_paths().get(name, name))
+
+
 def uses_gpu(item):
-    from attnc import dispatch, targets
+    from attnc import dispatch
 
     name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
-    return has_gpu() and (name is None or dispatch.takes_gpu_tensors(targets.get(name)))
+    return has_gpu() and (name is None or dispatch.takes_gpu_tensors(resolved(name)))
 
 
 def pytest_generate_tests(metafunc):
@@ -30,7 +48,7 @@ def pytest_generate_tests(metafunc):
         return
     from attnc import targets
 
-    names = targets.names()
+    names = [*(name for name in targets.names() if name != "cuda"), *cuda_paths()]
     if metafunc.definition.get_closest_marker("kernels_only"):
         names = [name for name in names if name != "reference"]
     metafunc.parametrize("target", names, indirect=True)
@@ -70,15 +88,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def target(request):
-    """The name of each target in turn."""
-    from attnc import targets
+    """Each target in turn, as `target=` takes it."""
     from attnc.dsl.errors import TargetError
 
     try:
-        targets.get(request.param).toolchain()
+        resolved(request.param).toolchain()
     except TargetError as missing:
         pytest.skip(str(missing))
-    return request.param
+    return cuda_paths().get(request.param, request.param)
 
 
 @pytest.fixture

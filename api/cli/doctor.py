@@ -8,7 +8,7 @@ from typing import Any
 from attnc import targets
 from attnc.cli.output import finish, progress_bar
 from attnc.cli.selection import Json
-from attnc.dispatch import takes_gpu_tensors
+from attnc.dispatch import built_instead, takes_gpu_tensors
 from attnc.dsl import parse
 from attnc.dsl.errors import TargetError
 from attnc.loading import require_torch
@@ -76,6 +76,8 @@ def _examine(name: str, devices: dict[str, str]) -> dict[str, Any]:
     facts["builds_for"] = list(target.architectures)
     for device in devices:
         if device != "cpu" and not takes_gpu_tensors(target):
+            continue
+        if device == "cpu" and built_instead(target):
             continue
         if problem := _try(target, device):
             facts["problems"].append(f"on {device}: {problem}")

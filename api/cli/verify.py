@@ -28,7 +28,7 @@ from attnc.cli.selection import (
     select_variants,
     show_skipped,
 )
-from attnc.dispatch import takes_jax
+from attnc.dispatch import built_instead, takes_jax
 from attnc.dsl.errors import AttncError, InputError, TargetError, quoted
 from attnc.dsl.ir import Variant
 from attnc.loading import require_torch
@@ -87,13 +87,19 @@ def verify(
             parse_case(case)
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
+    may_build = device is None and case is None and choose_device(None).type == "cpu"
     work: list[_Job] = []
     skipped: list[dict[str, str]] = []
     for each in selected:
         variant = each.variant
-        if not target_names and not architectures:
-            attempt = partial(_require_runnable, variant, device)
-            places = _places(able_targets(variant, chosen, attempt, skipped), None)
+        if not architectures:
+            attempt = partial(_require_runnable, variant, device, may_build)
+            able = chosen if target_names else able_targets(variant, chosen, attempt, skipped)
+            places = [
+                (target.name, architecture)
+                for target in able
+                for architecture in (may_build and built_instead(target)) or [None]
+            ]
         work += (
             _Job(each.spec, variant.name, each.overrides, target, architecture, device, seed, case)
             for target, architecture in places
@@ -129,11 +135,14 @@ def verify(
     )
 
 
-def _require_runnable(variant: Variant, device: str | None, target: Target) -> None:
+def _require_runnable(
+    variant: Variant, device: str | None, may_build: bool, target: Target
+) -> None:
     from attnc.verify.run import choose_device
 
     target.toolchain()
-    choose_device(device, target)
+    if not (may_build and built_instead(target)):
+        choose_device(device, target)
     target.sources(variant)
 
 

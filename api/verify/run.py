@@ -128,6 +128,11 @@ def choose_device(device: str | torch.device | None, target: Target | None = Non
     except RuntimeError:
         raise InputError(f"`device`: expected cpu, cuda or cuda:N, got {device!r}") from None
     if on.type == "cpu":
+        if target is not None and (instead := dispatch.built_instead(target)):
+            raise TargetError(
+                f"the {target.name} target runs only on a GPU; use --arch {instead[0]} to build "
+                "without one"
+            )
         return torch.device("cpu")
     if target is not None and not on_gpu:
         raise TargetError(f"the {target.name} target does not run on {on}; use --device cpu")

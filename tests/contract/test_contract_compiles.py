@@ -80,6 +80,8 @@ assert out.isfinite().all()
     ],
 )
 def test_a_cold_first_call_takes_at_most_ten_seconds(target, device, name, tmp_path):
+    if not isinstance(target, str):
+        pytest.skip("another process cannot name this target")
     empty_caches = {variable: str(tmp_path / variable) for variable in CACHES}
     done = subprocess.run(
         [sys.executable, "-c", FIRST_CALL, name, target, str(device)],

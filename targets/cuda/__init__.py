@@ -1,0 +1,112 @@
+"""The CUDA target: one C++ file and one header a variant, for NVIDIA GPUs from sm_80."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from attnc.codegen.lower import lower
+from attnc.dsl.errors import TargetError
+from attnc.dsl.ir import Variant
+from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
+from attnc.targets.cuda import compiler, machine_code, source
+from attnc.targets.cuda.schedule import Schedule, schedule
+
+if TYPE_CHECKING:
+    from torch import device
+
+    from attnc.targets.cuda.driver import Module
+
+# Set to "sm_80", this makes an H100 take the kernel that an A100 would.
+PATH_VARIABLE = "ATTNC_CUDA_PATH"
+
+
+class CudaTarget:
+    """Generating source needs neither torch nor NVRTC, so they are imported on first use."""
+
+    name = "cuda"
+    architectures: tuple[str, ...] = ("sm_90a", "sm_80", "sm_89", "sm_100", "sm_120")
+    # It has no interpreter. With no GPU, `attnc verify` builds each of its kernels instead.
+    built_instead: tuple[str, ...] = architectures[:2]
+
+    def __init__(self, path: str | None = None) -> None:
+        """`path` takes the place of PATH_VARIABLE."""
+        self._path = path
+
+    def sources(self, variant: Variant) -> Mapping[str, str]:
+        return source.variant_sources(variant, self.schedule(variant))
+
+    def shared_sources(self) -> Mapping[str, str]:
+        return source.shared_sources()
+
+    def plan_inputs(self, variant: Variant) -> tuple[str, ...]:
+        return tuple(input.name for input in lower(variant).plan_inputs)
+
+    def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
+        """A request of few rows fills only 64 of a tile's."""
+        tiles = self.schedule(variant).on(self.architecture(on))
+        return tuple(
+            TileShape(rows, tiles.keys) for rows in sorted({min(tiles.rows, 64), tiles.rows})
+        )
+
+    def kernels(self, variant: Variant, on: device) -> Kernels:
+        from attnc.targets.cuda import kernels
+
+        tiles = self.schedule(variant).on(self.architecture(on))
+        return kernels.Kernels(variant, tiles, self.module(self.sources(variant), on))
+
+    def shared_kernels(self, on: device) -> SharedKernels:
+        from attnc.targets.cuda import shared_kernels
+
+        return shared_kernels.SharedKernels(self.module(self.shared_sources(), on))
+
+    def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
+        if architecture not in self.architectures:
+            raise TargetError(
+                f"the cuda target cannot build for `{architecture}`; use one of: "
+                + ", ".join(self.architectures)
+            )
+        sources = self.shared_sources() if variant is None else self.sources(variant)
+        built = machine_code.kernels(compiler.build(compiler.keep(sources), architecture))
+        shared_bytes = self.schedule(variant).on(architecture).shared_bytes if variant else 0
+        return tuple(
+            Binary(name, shared_bytes if name.endswith("_attend_kernel") else 0, code)
+            for name, code in built.items()
+        )
+
+    def toolchain(self) -> str:
+        return compiler.version()
+
+    def schedule(self, variant: Variant) -> Schedule:
+        return schedule(variant)
+
+    def architecture(self, on: device) -> str:
+        """What to build for a device."""
+        import torch
+
+        if on.type != "cuda" or torch.version.hip is not None:
+            raise TargetError(
+                f"the cuda target runs on NVIDIA GPUs, not on `{on}`; use another target, or "
+                "`attnc verify --arch sm_90a` to build without one"
+            )
+        major, minor = torch.cuda.get_device_capability(on)
+        if major < 8:
+            raise TargetError(
+                f"the cuda target needs compute capability 8.0 or later, and {on} has "
+                f'{major}.{minor}; use a newer GPU, or target="reference"'
+            )
+        path = self._path or os.environ.get(PATH_VARIABLE, "")
+        if path not in ("", "sm_80"):
+            raise TargetError(f"{PATH_VARIABLE} is `{path}`; set it to sm_80, or leave it unset")
+        return "sm_90a" if (major, minor) == (9, 0) and not path else f"sm_{major}{minor}"
+
+    def module(self, sources: Mapping[str, str], on: device) -> Module:
+        architecture = self.architecture(on)
+        self.toolchain()
+        from attnc.targets.cuda.driver import Module
+
+        return Module(compiler.keep(sources), architecture, on)
+
+
+TARGET: Target = CudaTarget()

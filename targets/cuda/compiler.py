@@ -1,0 +1,74 @@
+"""Source to machine code with NVRTC, which needs no toolkit, driver or device."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from attnc.dsl.errors import TargetError
+from attnc.targets.cache import cached
+
+CUBIN, LOG = "kernels.cubin", "compiler.log"
+_OPTIONS = ("-std=c++17", "--ptxas-options=-v")
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise TargetError(
+            f"the cuda target needs cuda-bindings and NVRTC ({str(error).splitlines()[0]}); install "
+            "attnc with its `cuda` extra"
+        ) from error
+    return nvrtc
+
+
+def version() -> str:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return f"NVRTC {major}.{minor}"
+
+
+def keep(sources: Mapping[str, str]) -> Path:
+    """The path of the `.cu` file. It is kept apart from its builds, so it outlives a failed one."""
+
+    def write(folder: Path) -> None:
+        for name, text in sources.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+    (main,) = (name for name in sources if name.endswith(".cu"))
+    return cached(["cuda source", *sources, *sources.values()], write) / main
+
+
+def build(source: Path, architecture: str) -> Path:
+    """The folder with CUBIN and LOG. `source` is from `keep`, so its folder's name is its hash."""
+    options = [*_OPTIONS, f"--gpu-architecture={architecture}"]
+
+    def write(folder: Path) -> None:
+        cubin, log = _compile(source, [*options, f"--include-path={source.parent}"])
+        if cubin is None:
+            raise TargetError(f"NVRTC could not build {source} for {architecture}:\n{log.strip()}")
+        (folder / CUBIN).write_bytes(cubin)
+        (folder / LOG).write_text(log, encoding="utf-8")
+
+    return cached([version(), *options, source.parent.name], write)
+
+
+def _compile(source: Path, options: list[str]) -> tuple[bytes | None, str]:
+    nvrtc = _nvrtc()
+    _, program = nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
+
+    def read(what: str) -> bytes:
+        _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
+        buffer = bytearray(size)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+        return bytes(buffer)
+
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
+        log = read("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        return None if failed else read("CUBIN"), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,38 @@
+// As much of the CUDA runtime as the generated entry points and the C++ example call.
+#pragma once
+
+#include <cstdlib>
+#include <cstring>
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorLaunchFailure };
+enum { cudaDevAttrMultiProcessorCount, cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum { cudaLaunchAttributeProgrammaticStreamSerialization };
+enum { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+using cudaStream_t = void*;
+
+struct dim3 {
+    unsigned x;
+    explicit dim3(unsigned x) : x(x) {}
+};
+
+struct cudaFuncAttributes { int maxThreadsPerBlock, ptxVersion; };
+
+struct cudaLaunchAttribute {
+    int id;
+    struct { int programmaticStreamSerializationAllowed; } val;
+};
+
+struct cudaLaunchConfig_t {
+    dim3 grid, block;
+    size_t shared_bytes;
+    cudaStream_t stream;
+    cudaLaunchAttribute* attributes;
+    unsigned count;
+};
+
+inline const char* cudaGetErrorString(cudaError_t error) { return error ? "an error" : "no error"; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* cores, int, int) { return *cores = 3, cudaSuccess; }
+inline cudaError_t cudaFree(void* at) { return free(at), cudaSuccess; }
+inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, int) { return memcpy(to, from, bytes), cudaSuccess; }
+inline cudaError_t cudaMalloc(void** at, size_t bytes) { return *at = memset(malloc(bytes), 0xff, bytes), cudaSuccess; }

@@ -1,0 +1,208 @@
+// Second bodies for templates/cuda/parts/instructions, after the PTX manual. What is asynchronous on
+// a device is late here: a copy lands, and a product is made, only when something waits for it.
+// This is included within the kernels' namespace. F16_OPERANDS says which 16 bits they multiply.
+
+using emulator::exchange, emulator::fail;
+
+inline void await_previous_kernel() {}
+inline void prefetch(const void*) {}
+inline float fast_tanh(float x) { return tanhf(x); }
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float widen_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+inline u32 round_to_f16(float low, float high) {
+    const auto bits = [](float x) -> u32 { return __builtin_bit_cast(unsigned short, _Float16(x)); };
+    return bits(low) | bits(high) << 16;
+}
+
+inline u32 round_to_bf16(float low, float high) {
+    const auto bits = [](float x) -> u32 {
+        const u32 all = __float_as_uint(x);
+        return x != x ? 0x7fff : (all + 0x7fff + (all >> 16 & 1)) >> 16;
+    };
+    return bits(low) | bits(high) << 16;
+}
+
+inline float operand(unsigned short bits) { return F16_OPERANDS ? widen_f16(bits) : __uint_as_float(u32(bits) << 16); }
+
+// ---- Shared memory and copies.
+
+inline unsigned char* shared_memory() { return emulator::shared; }
+inline u32 address(const void* at) { return static_cast<const unsigned char*>(at) - emulator::shared; }
+
+template <class T>
+T* shared_at(u32 at) {
+    if (at + sizeof(T) > emulator::shared_bytes || at % alignof(T)) fail("a bad address in shared memory");
+    return reinterpret_cast<T*>(emulator::shared + at);
+}
+
+struct alignas(16) Chunk { unsigned short at[8]; };
+
+// A phase ends when `pending` reaches 0.
+struct Phases { unsigned short count, pending; u32 ended; };
+
+inline void arrive(u32 barrier) {
+    Phases& phases = *shared_at<Phases>(barrier);
+    if (--phases.pending == 0) phases.pending = phases.count, ++phases.ended;
+}
+
+// One thread's copies, the ends of their groups and the arrivals that follow them, in order.
+struct Flight {
+    enum Kind { COPY, COMMIT, ARRIVAL };
+    struct Event { Kind kind; u32 at; const void* from; };
+    static constexpr u32 ROOM = 2048;
+    Event events[ROOM];
+    u32 landed, issued, groups, arrivals;
+
+    void add(Event event) {
+        if (issued - landed == ROOM) fail("too many copies in flight");
+        events[issued++ % ROOM] = event;
+        groups += event.kind == COMMIT, arrivals += event.kind == ARRIVAL;
+    }
+
+    Kind land() {
+        const Event event = events[landed++ % ROOM];
+        if (event.kind == COPY) *shared_at<Chunk>(event.at) = event.from ? *static_cast<const Chunk*>(event.from) : Chunk{};
+        if (event.kind == ARRIVAL) --arrivals, arrive(event.at);
+        groups -= event.kind == COMMIT;
+        return event.kind;
+    }
+};
+
+inline Flight flights[128];
+
+inline void copy_async(u32 to, const void* from, bool live) {
+    if (live && i64(from) % 16) fail("a misaligned copy");
+    memset(shared_at<Chunk>(to), 0xff, 16);
+    flights[threadIdx.x].add({Flight::COPY, to, live ? from : nullptr});
+}
+
+inline void commit_copies() { flights[threadIdx.x].add({Flight::COMMIT}); }
+
+template <int PENDING>
+void await_copies() {
+    while (flights[threadIdx.x].groups > PENDING) flights[threadIdx.x].land();
+}
+
+inline void arrive_when_copied(u32 barrier) {
+    flights[threadIdx.x].add({Flight::ARRIVAL, barrier});
+    emulator::deliver = [] {
+        bool any = false;
+        for (Flight& flight : flights)
+            if (flight.arrivals)
+                for (any = true; flight.land() != Flight::ARRIVAL;) {}
+        return any;
+    };
+}
+
+inline void store_shared(u32 to, const u32 (&x)[4]) { memcpy(shared_at<Chunk>(to), x, 16); }
+
+// ---- Products across a warp.
+
+// Lanes 8n to 8n + 7 name the rows of matrix n.
+template <bool TRANSPOSED>
+__attribute__((noinline)) void load_four(u32 (&x)[4], u32 from) {
+    const auto rows = exchange(*shared_at<Chunk>(from));
+    const int major = threadIdx.x % 32 / 4, minor = threadIdx.x % 4 * 2;
+    for (int n = 0; n < 4; ++n) {
+        const auto at = [&](int i) -> u32 { return TRANSPOSED ? rows[8 * n + minor + i].at[major] : rows[8 * n + major].at[minor + i]; };
+        x[n] = at(0) | at(1) << 16;
+    }
+}
+
+inline void load_matrices(u32 (&x)[4], u32 from) { load_four<false>(x, from); }
+inline void load_transposed(u32 (&x)[4], u32 from) { load_four<true>(x, from); }
+
+struct Fragments { unsigned short a[4][2], b[2][2]; };
+
+// The two rows of a left operand that this lane's results need.
+inline void gather_rows(emulator::Lanes<Fragments> lanes, float (&rows)[2][16]) {
+    for (int half = 0; half < 2; ++half)
+        for (int k = 0; k < 16; ++k) rows[half][k] = operand(lanes[threadIdx.x % 32 / 4 * 4 + k % 8 / 2].a[half + k / 8 * 2][k % 2]);
+}
+
+inline emulator::Lanes<Fragments> share(const u32 (&a)[4], u32 b0, u32 b1) {
+    const u32 words[] = {a[0], a[1], a[2], a[3], b0, b1};
+    return exchange(__builtin_bit_cast(Fragments, words));
+}
+
+__attribute__((noinline)) inline void multiply(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+    const auto lanes = share(a, b0, b1);
+    float rows[2][16];
+    gather_rows(lanes, rows);
+    for (int i = 0; i < 4; ++i)
+        for (int k = 0; k < 16; ++k) d[i] += rows[i / 2][k] * operand(lanes[(threadIdx.x % 4 * 2 + i % 2) * 4 + k % 8 / 2].b[k / 8][k % 2]);
+}
+
+// ---- Hopper.
+
+inline void init_barrier(u32 barrier, int count) { *shared_at<Phases>(barrier) = {(unsigned short)count, (unsigned short)count, 0}; }
+
+inline void await_phase(u32 barrier, u32 parity) {
+    const Phases& phases = *shared_at<Phases>(barrier);
+    while (phases.ended % 2 == parity) emulator::sleep_while(phases.ended, phases.ended);
+}
+
+inline void meet(int name, int threads) { emulator::come(emulator::named[name], threads); }
+inline void signal(int name, int threads) { __syncwarp(), emulator::come(emulator::named[name], threads, false), __syncwarp(); }
+template <int COUNT> void shrink_registers() {}
+template <int COUNT> void grow_registers() {}
+template <class T> void pin(T&) {}
+inline void show_stores_to_products() {}
+inline void begin_products() { __syncwarp(); }
+
+// Both take a descriptor's low word: an address and a distance between panels, in units of 16 bytes.
+inline float swizzled_element(u32 at) { return operand(*shared_at<unsigned short>(at ^ (at >> 7 & 7) << 4)); }
+
+inline float by_depth(u32 descriptor, int row, int k) {
+    return swizzled_element((descriptor & 0x3fff) * 16 + row / 8 * 1024 + row % 8 * 128 + k * 2);
+}
+
+inline float by_column(u32 descriptor, int column, int k) {
+    return swizzled_element((descriptor & 0x3fff) * 16 + column / 64 * (descriptor >> 16) * 16 + column % 64 * 2 + k / 8 * 1024 + k % 8 * 128);
+}
+
+struct Product {
+    float* d;
+    int count;
+    u32 a, b, group;
+    bool add, in_registers;
+    float rows[2][16];
+
+    void make() {
+        const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+        for (int i = 0; i < 32 && !in_registers; ++i) rows[i / 16][i % 16] = by_depth(a, row + i / 16 * 8, i % 16);
+        for (int i = 0; i < count; i += 1 + i % 2 * 2) {
+            const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+            if (!add) d[i] = d[i + 2] = 0.0f;
+            for (int k = 0; k < 16; ++k) {
+                const float x = in_registers ? by_column(b, column, k) : by_depth(b, column, k);
+                d[i] += rows[0][k] * x, d[i + 2] += rows[1][k] * x;
+            }
+        }
+    }
+};
+
+struct Products { Product waiting[64]; u32 made, issued, groups; };
+
+inline Products products[emulator::MOST_THREADS];
+
+inline Product& issue(float* d, int count, u32 a, u32 b, bool add, bool in_registers) {
+    Products& own = products[threadIdx.x];
+    return own.waiting[own.issued++ % 64] = {d, count, a, b, own.groups, add, in_registers};
+}
+
+template <int N>
+void multiply_async(float (&d)[N], u32 a, u32 b, bool add) { issue(d, N, a, b, add, false); }
+
+template <int N>
+void multiply_async(float (&d)[N], const u32 (&a)[4], u32 b) { gather_rows(share(a, 0, 0), issue(d, N, 0, b, true, true).rows); }
+
+inline void commit_products() { ++products[threadIdx.x].groups; }
+
+template <int PENDING>
+void await_products() {
+    Products& own = products[threadIdx.x];
+    while (own.made != own.issued && own.waiting[own.made % 64].group + PENDING < own.groups) own.waiting[own.made++ % 64].make();
+    __syncwarp();
+}
