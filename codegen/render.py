@@ -44,7 +44,7 @@ def tidy(source: str) -> str:
 
 
 def _broken(line: str, bracketed: bool = False) -> Iterator[str]:
-    if len(line) <= WIDTH:
+    if len(line) <= WIDTH or line.lstrip().startswith("// "):
         yield line
         return
     indent = line[: len(line) - len(line.lstrip())]

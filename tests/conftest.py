@@ -51,6 +51,8 @@ def pytest_generate_tests(metafunc):
     names = [*(name for name in targets.names() if name != "cuda"), *cuda_paths()]
     if metafunc.definition.get_closest_marker("kernels_only"):
         names = [name for name in names if name != "reference"]
+    if metafunc.definition.get_closest_marker("cuda_only"):
+        names = list(cuda_paths())
     metafunc.parametrize("target", names, indirect=True)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from attnc.bench.command import bench
-from attnc.cli import check, doctor, gen, verify
+from attnc.cli import check, doctor, gen, runs, verify
 from attnc.cli.output import reporting_errors
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in check.check, gen.gen, verify.verify, bench, doctor.doctor:
+for _command in check.check, gen.gen, verify.verify, runs.runs, bench, doctor.doctor:
     app.command()(reporting_errors(_command))
 
 

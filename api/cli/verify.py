@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass
+from datetime import date
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
+from attnc import device_runs
 from attnc.cli.output import console, count, finish, progress_bar
 from attnc.cli.selection import (
     Json,
@@ -32,6 +36,7 @@ from attnc.dispatch import built_instead, takes_jax
 from attnc.dsl.errors import AttncError, InputError, TargetError, quoted
 from attnc.dsl.ir import Variant
 from attnc.loading import require_torch
+from attnc.specs import bundled
 from attnc.targets.base import Reach, Target
 
 if TYPE_CHECKING:
@@ -65,10 +70,22 @@ def verify(
     ] = None,
     jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Worker processes.")] = 1,
     as_json: Json = False,
+    record: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Add what passes on a device to this file, for `attnc runs`."
+        ),
+    ] = None,
 ) -> None:
     """Build and run kernels on cases made from the spec, and compare with the reference."""
     if architectures and (device or case):
         raise typer.BadParameter("it runs nothing: drop --device and --case", param_hint="--arch")
+    if record and (architectures or case):
+        raise typer.BadParameter(
+            "it takes whole runs: drop --arch and --case", param_hint="--record"
+        )
+    if record:
+        device_runs.require_room(record)
     # JAX's interpreter is the slowest, so its report comes last.
     chosen = select_targets(target_names)
     chosen = chosen if target_names else sorted(chosen, key=takes_jax)
@@ -92,7 +109,11 @@ def verify(
     skipped: list[dict[str, str]] = []
     for each in selected:
         variant = each.variant
-        if not architectures:
+        if architectures and not target_names:
+            owners = [target for target in chosen if {*architectures} & {*target.architectures}]
+            able = able_targets(variant, owners, lambda target: target.toolchain(), skipped)
+            places = [(t.name, a) for t in able for a in t.architectures if a in architectures]
+        elif not architectures:
             attempt = partial(_require_runnable, variant, device, may_build)
             able = chosen if target_names else able_targets(variant, chosen, attempt, skipped)
             places = [
@@ -124,6 +145,8 @@ def verify(
     ordered = [result for _, result in sorted(results.items())]
     reports = [result for result in ordered if not isinstance(result, AttncError)]
     passed = sum(report.passed for report in reports)
+    if record:
+        _record(record, [(job, results[index]) for index, job in enumerate(work)])
     if not as_json and len(work) > 1:
         print(f"{passed} of {len(work)} passed")
     finish(
@@ -197,6 +220,27 @@ class _Job:
             )
         except AttncError as error:
             return error
+
+
+def _record(file: Path, results: Sequence[tuple[_Job, Report | AttncError]]) -> None:
+    runs = [
+        device_runs.DeviceRun(
+            spec=job.spec if job.spec in bundled() else os.path.relpath(job.spec, file.parent),
+            variant=report.variant,
+            overrides=job.overrides,
+            target=report.target,
+            device=report.device,
+            architecture=report.architecture,
+            date=date.today().isoformat(),
+            cases=report.cases,
+            source_sha256=report.source_sha256,
+        )
+        for job, report in results
+        if not isinstance(report, AttncError) and report.passed and report.reach is Reach.DEVICE
+    ]
+    if runs:
+        device_runs.add(file, runs)
+    print(f"recorded {count(len(runs), 'run')} on a device in {file}", file=sys.stderr)
 
 
 def _run_all(

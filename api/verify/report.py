@@ -31,6 +31,9 @@ class Report:
     # What was left out.
     notes: tuple[str, ...] = ()
     failure: Failure | None = None
+    # Of a run on a device: which of the target's kinds of kernel ran, and the hash of its source.
+    architecture: str = ""
+    source_sha256: str = ""
 
     @property
     def passed(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Self
 import torch
 
 from attnc import dispatch, targets
+from attnc.device_runs import source_hash
 from attnc.dsl import Program
 from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
 from attnc.dsl.ir import Variant
@@ -83,6 +84,8 @@ def verify(
         seconds=time.perf_counter() - started,
         notes=tuple(notes),
         failure=failure,
+        architecture=chosen.architecture(on) if hasattr(chosen, "architecture") else "",
+        source_sha256="" if on.type == "cpu" else source_hash(chosen, variant),
     )
 
 

@@ -20,8 +20,8 @@ def _nvrtc() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise TargetError(
-            f"the cuda target needs cuda-bindings and NVRTC ({str(error).splitlines()[0]}); install "
-            "attnc with its `cuda` extra"
+            f"the cuda target needs cuda-bindings and NVRTC ({str(error).splitlines()[0]}); "
+            "install attnc with its `cuda` extra"
         ) from error
     return nvrtc
 

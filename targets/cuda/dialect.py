@@ -1,14 +1,15 @@
 """How the statement IR is written in CUDA C++, and how its functions are defined and called."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from attnc.codegen import cpp_forms
 from attnc.codegen.expressions import input_name
 from attnc.codegen.printer import Dialect, Form, print_function
 from attnc.codegen.statements import Function
 from attnc.codegen.values import Prim
-from attnc.dsl.ir import DType, Type, Variant
+from attnc.dsl.ir import DType, Input, Type, Variant
 
 # A warp's lanes each hold one row.
 _FORMS = {
@@ -90,14 +91,15 @@ class Functions:
         return "\n".join(lines)
 
     def invoke(self, function: Function, /, **arguments: str) -> str:
-        """A call. A parameter gets what the templates keep under its name, unless told otherwise."""
+        """A call. By default a parameter gets what the templates keep under its name."""
         passed = (arguments.get(name) or _kept(name) for name in self._parameters(function))
         return f"spec::{function.name}({', '.join(passed)})"
 
     def _dialect(self, function: Function) -> Dialect:
         fast = {} if self.variant.dtype is DType.F32 else _FAST_FORMS
         unfused = _UNFUSED if function.exact else {}
-        return cpp_forms.dialect(_FORMS, _FLOAT_FORMS | fast | unfused, _EXACT_FORMS)
+        dialect = cpp_forms.dialect(_FORMS, _FLOAT_FORMS | fast | unfused, _EXACT_FORMS)
+        return replace(dialect, load=_load)
 
     def _parameters(self, function: Function) -> dict[str, str]:
         inputs = {
@@ -126,6 +128,12 @@ class Functions:
     def _from_call(self, line: str) -> str:
         tables = "|".join(input.name for input in self.variant.inputs if input.dims)
         return re.sub(rf"\b(in|len\d+|stride\d+)_({tables})\b", r"call.\g<0>", line)
+
+
+def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
+    offsets = (f"{index} * {input_name(input, f'stride{n}')}" for n, index in enumerate(indices))
+    element = f"read({' + '.join([input_name(input), *offsets])}, {in_bounds or 'true'})"
+    return f"({element} != 0)" if input.type is Type.BOOL else element
 
 
 def _kept(name: str) -> str:

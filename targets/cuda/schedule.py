@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from attnc.codegen.expressions import Scope, builtins
+from attnc.codegen.lower import lower
 from attnc.dsl.ir import DType, Read, Variant, walk
 
 # The shared memory that a block may use: on Hopper, and on the smallest devices from sm_80.
@@ -89,7 +90,9 @@ def _for_hopper(variant: Variant) -> Iterator[Tiles]:
     # With narrow heads the exponentials take as long as the products: a third consumer hides more.
     consumers = 3 if width == 64 and variant.head_dim <= 64 and lean and not variant.keys else 2
     registers = (32, 160) if consumers == 3 else (72, 216) if width <= 192 else (56, 224)
-    most_keys = 64 if _reads_tables_by_key(variant) else 128 if width <= 128 else 80
+    most_keys = 128 if width <= 128 else 80
+    if _reads_tables_by_key(variant) or (width > 128 and lower(variant).has_gaps):
+        most_keys = 64
     # A latent tile stays until its second product, so it needs one more stage.
     depths = [(2, 4, 4), (2, 3, 3), (2, 3, 2), (1, 3, 2), (2, 2, 2), (1, 2, 2)]
     for keys, (query_stages, stages, value_stages) in product((128, 80, 64, 32, 16), depths):

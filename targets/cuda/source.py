@@ -8,7 +8,7 @@ from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
 from attnc.codegen.splitting import SAMPLED_ROWS
 from attnc.codegen.statements import Function
-from attnc.dsl.ir import DType, Variant
+from attnc.dsl.ir import DType, Type, Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.dialect import Functions
 from attnc.targets.cuda.schedule import Limits, Schedule, Tiles
@@ -19,6 +19,7 @@ SHARED_NAME = "shared_ops"
 @dataclass(frozen=True)
 class _Common:
     types: Sequence[DType]
+    tables: Sequence[Type]  # of the inputs that are read by index
     fast_tanh: bool
     limits: Limits
     element: Callable[[DType], str]
@@ -77,11 +78,13 @@ def _files(name: str, template: str, context: _Common) -> dict[str, str]:
 def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     lowered = lower(variant)
     printer = Functions(variant)
-    definitions = [printer.define(function) for function in _functions(lowered)]
+    functions = _functions(lowered)
+    definitions = list(map(printer.define, functions))
     printed = "".join(definitions)
     masking = lowered.visible, lowered.walk.bounds, lowered.tile_test
     context = _Context(
         types=(variant.dtype, variant.kv_dtype),
+        tables=[table.type for function in functions for table in function.tables],
         fast_tanh="fast_tanh(" in printed,
         limits=Limits(),
         element=_element,
@@ -110,6 +113,13 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
 
 def shared_sources() -> dict[str, str]:
     context = _SharedContext(
-        records.MERGED_TYPES, False, Limits(), _element, SHARED_NAME, records.MERGE, records.SLOTS
+        records.MERGED_TYPES,
+        (),
+        False,
+        Limits(),
+        _element,
+        SHARED_NAME,
+        records.MERGE,
+        records.SLOTS,
     )
     return _files(SHARED_NAME, "shared", context)

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from support.calls import compiled
-from support.random_masks import EXTREMES, HEADER, input_values, masks
+from support.random_masks import EXTREMES, HEADER, drawn_mask, input_values
 
 pytestmark = pytest.mark.kernels_only
 
@@ -92,22 +91,7 @@ def test_names_that_are_keywords_or_a_kernels_own_variables(kit):
 @pytest.mark.parametrize("draw", range(15))
 def test_random_masks(kit, draw):
     """A test for each mask, so that they compile in parallel."""
-    drawn = []
-
-    @seed(draw)
-    @settings(
-        max_examples=12,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate],
-    )
-    @given(mask=masks(extreme=True))
-    def collect(mask):
-        drawn.append(mask)
-
-    collect()
-    mask = drawn[-1]  # the first are the simplest, whatever the seed
+    mask = drawn_mask(draw)
     op = compiled(f"attention drawn {{{HEADER}  mask = {mask}\n}}", kit.target)
     values = input_values(np.random.default_rng(draw), extreme=True)
     inputs = {name: torch.tensor(value, device=kit.device) for name, value in values.items()}

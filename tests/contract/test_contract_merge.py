@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnc
-from attnc import targets
+from attnc import dispatch, targets
 from support.calls import INF, NAN, SINK, Kit, assert_rows, assert_same_bits, misaligned
 
 
@@ -58,6 +58,8 @@ def test_parts_of_very_different_mass(kit):
 
 @pytest.mark.parametrize("producer", targets.names())
 def test_every_target_means_the_same_by_lse(kit, producer):
+    if kit.device.type == "cpu" and dispatch.built_instead(targets.get(producer)):
+        pytest.skip("needs a GPU")
     other = Kit(producer, kit.device)
     few = other.call(other.op(), [1], [2], values=lambda r, k, g: 0).run()
     many = kit.call(kit.op(), [1], [8], values=lambda r, k, g: 1).run()

@@ -1,6 +1,7 @@
 """Hypothesis strategies for well-typed masks over the inputs of `HEADER`."""
 
 import numpy as np
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 HEADS, KV_HEADS = 4, 2
@@ -84,6 +85,25 @@ def masks(extreme=False, closed_form=False):
         ),
         max_leaves=6,
     )
+
+
+def drawn_mask(number):
+    drawn = []
+
+    @seed(number)
+    @settings(
+        max_examples=12,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
+    @given(mask=masks(extreme=True))
+    def collect(mask):
+        drawn.append(mask)
+
+    collect()
+    return drawn[-1]  # the first are the simplest, whatever the seed
 
 
 def input_values(rng, extreme=False):

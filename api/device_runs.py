@@ -1,0 +1,70 @@
+"""A file of the runs that passed on devices, with a hash of the source that ran. Needs no torch."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from attnc.dsl.errors import InputError
+from attnc.dsl.ir import Variant
+from attnc.targets.base import Target
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class DeviceRun:
+    spec: str  # a bundled name, or a path from the file's folder
+    variant: str
+    overrides: dict[str, str]
+    target: str
+    device: str
+    architecture: str  # empty where the target has one kind of kernel for a device
+    date: str
+    cases: int
+    source_sha256: str
+
+    @property
+    def subject(self) -> tuple[str, str, str, str, str, tuple[tuple[str, str], ...]]:
+        """A later run of the same subject takes this one's place."""
+        overrides = tuple(sorted(self.overrides.items()))
+        return self.target, self.device, self.architecture, self.spec, self.variant, overrides
+
+
+def source_hash(target: Target, variant: Variant) -> str:
+    """Of all that `verify` runs: the variant's files and the shared ones."""
+    files = {**target.sources(variant), **target.shared_sources()}
+    return hashlib.sha256(json.dumps(sorted(files.items())).encode()).hexdigest()
+
+
+def read(path: Path) -> list[DeviceRun]:
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        if stored["format"] != FORMAT:
+            raise InputError(f"{path} has format {stored['format']}; a newer attnc can read it")
+        runs = [DeviceRun(**run) for run in stored["runs"]]
+        sorted(run.subject for run in runs)  # a field of the wrong type fails here
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is not a file of runs from `attnc verify --record`") from None
+    return runs
+
+
+def require_room(path: Path) -> None:
+    """Raises if `add` would, so that no run is made in vain."""
+    if path.exists():
+        read(path)
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: its folder is missing or read-only")
+
+
+def add(path: Path, runs: Iterable[DeviceRun]) -> None:
+    """A run a line, so that a change to the file reads as a list of what was run again."""
+    kept = {run.subject: run for run in [*(read(path) if path.exists() else []), *runs]}
+    lines = ",\n".join(json.dumps(asdict(run)) for _, run in sorted(kept.items()))
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(f'{{"format": {FORMAT}, "runs": [\n{lines}\n]}}\n', encoding="utf-8")
+    partial.replace(path)

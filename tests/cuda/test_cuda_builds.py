@@ -1,0 +1,96 @@
+"""What NVRTC and nvcc make of the generated source, with no device."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from attnc import TargetError, dsl, targets
+from attnc.specs import bundled
+from attnc.targets.cuda import compiler
+
+ROOT = Path(__file__).parents[2]
+PRODUCTS = {"sm_80": "HMMA.16816", "sm_90a": "HGMMA.64x"}
+# Those of the benchmark, whose tiles are sized to the last register.
+TUNED = ["llama3", "qwen2", "gpt_oss_local", "gpt_oss_full", "llama4_chunk", "gemma2_local"]
+TUNED += ["streaming", "deepseek_v3_mla", "deepseek_v32_sparse"]
+
+pytestmark = pytest.mark.compiles
+
+
+def variant(name, **overrides):
+    return dsl.parse_file(bundled()[name]).variant(name, overrides)
+
+
+def attention_code(built, architecture):
+    binaries = targets.get("cuda").build(built, architecture)
+    kinds = {binary.kernel.removeprefix(f"attnc_{built.name}_"): binary for binary in binaries}
+    assert set(kinds) == {
+        f"{k}_kernel" for k in ("plan", "attend", "attend_plain", "finish", "append")
+    }
+    return kinds["attend_kernel"].assembly
+
+
+@pytest.mark.parametrize("architecture", PRODUCTS)
+@pytest.mark.parametrize("name", bundled())
+def test_a_bundled_variant_builds_for_tensor_cores(name, architecture):
+    built = variant(name)
+    code = attention_code(built, architecture)
+    assert PRODUCTS[architecture] in code
+    assert "LDGSTS.E.BYPASS" in code, "keys are not copied asynchronously"
+    if name in TUNED:
+        assert " 0 bytes spill stores" in code
+
+    source = compiler.keep(targets.get("cuda").sources(built))
+    log = (compiler.build(source, architecture) / compiler.LOG).read_text()
+    # ptxas says so if it has to serialise the products, or ignores a register count.
+    assert not re.search("warning|Performance Loss", log), log
+
+
+def test_the_softmax_runs_beside_the_second_product():
+    """ptxas may move a wait up, past all that does not depend on it."""
+    code = attention_code(variant("llama3"), "sm_90a")
+    between = re.search(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.S)[1]
+    assert between.count("MUFU.EX2") >= 60
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "architecture"),
+    [
+        ("llama3", {"kv_dtype": "fp8_e4m3", "dtype": "f16"}, "sm_90a"),
+        ("llama3", {"head_dim": 576}, "sm_89"),
+        ("deepseek_v32_sparse", {"kv_dtype": "fp8_e4m3", "heads": 16}, "sm_120"),
+        ("gemma2_local", {}, "sm_100"),
+    ],
+)
+def test_other_types_sizes_and_devices_build(name, overrides, architecture):
+    assert re.search("HG?MMA", attention_code(variant(name, **overrides), architecture))
+
+
+@pytest.mark.parametrize("architecture", PRODUCTS)
+def test_states_merge_in_accesses_of_16_bytes(architecture):
+    built = {binary.kernel: binary for binary in targets.get("cuda").build(None, architecture)}
+    assert set(built) == {"attnc_merge_states_kernel", "attnc_to_slots_kernel"}
+    code = built["attnc_merge_states_kernel"].assembly
+    assert code.count("LDG.E.128") >= 6 and code.count("STG.E.128") >= 3
+
+
+def test_a_failed_build_gives_the_compilers_words_and_keeps_the_source():
+    sources = targets.get("cuda").sources(variant("smollm2"))
+    broken = {name: text.replace("return found;", "return lost;") for name, text in sources.items()}
+    with pytest.raises(TargetError, match='identifier "lost" is undefined') as raised:
+        compiler.build(compiler.keep(broken), "sm_80")
+    kept = Path(re.search(r"could not build (.*) for sm_80", str(raised.value))[1])
+    assert kept.read_text() == broken["smollm2.cu"]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+@pytest.mark.parametrize(("name", "architecture"), [("llama3", "sm_90a"), ("shared_ops", "sm_80")])
+def test_plain_nvcc_builds_a_generated_file(name, architecture, tmp_path):
+    source = ROOT / "generated" / "cuda" / f"{name}.cu"
+    command = ["nvcc", "-c", "-std=c++17", f"-arch={architecture}", source]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert b"attnc_" in (tmp_path / f"{name}.o").read_bytes()

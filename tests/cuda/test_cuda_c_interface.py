@@ -1,0 +1,49 @@
+"""The C entry points, through the C++ example."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.emulator import compile_with, write_for_cpu
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE, GENERATED = ROOT / "examples" / "call_from_cpp.cpp", ROOT / "generated" / "cuda"
+
+needs_gcc = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+
+
+def assert_example_is_right(program):
+    done = subprocess.run([program], capture_output=True, text=True, timeout=60)
+    assert done.stdout == "4096 of 4096 outputs are 42.75\n", done.stderr
+
+
+@needs_gcc
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_the_example_runs_emulated(architecture, tmp_path):
+    sources = {path.name: path.read_text() for path in GENERATED.glob("gpt_oss_local.*")}
+    compile_with(*write_for_cpu(sources, architecture, tmp_path), EXAMPLE, "-o", tmp_path / "run")
+    assert_example_is_right(tmp_path / "run")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+def test_the_example_runs_on_the_device(device, tmp_path):
+    from attnc import targets
+
+    code = targets.get("cuda").architecture(device).removeprefix("sm_")
+    options = ["-std=c++17", f"-gencode=arch=compute_{code},code=sm_{code}", f"-I{GENERATED}"]
+    sources = [EXAMPLE, GENERATED / "gpt_oss_local.cu"]
+    subprocess.run(["nvcc", *options, *sources, "-o", tmp_path / "run"], check=True)
+    assert_example_is_right(tmp_path / "run")
+
+
+@needs_gcc
+def test_the_headers_are_c_and_go_together(tmp_path):
+    (tmp_path / "cuda_runtime_api.h").write_text("typedef int cudaError_t, *cudaStream_t;\n")
+    headers = sorted(GENERATED.glob("*.h"))
+    assert len(headers) == 6
+    (tmp_path / "all.c").write_text("".join(f'#include "{header}"\n' for header in headers))
+    options = ["-x", "c", "-std=c99", "-Wall", "-Werror", "-pedantic", "-fsyntax-only"]
+    compile_with(*options, f"-I{tmp_path}", tmp_path / "all.c")
