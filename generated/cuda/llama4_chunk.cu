@@ -48,12 +48,12 @@ constexpr int HEAD_DIM = 128, VALUE_DIM = 128, PAGE = 16;
 constexpr int TILE_ROWS = 128, TILE_KEYS = 128;
 // PARTS groups of warps share a tile's rows, and each sums WIDTH of the value's channels.
 constexpr int PARTS = 1, WIDTH = 128;
-constexpr int STAGES = 3, THREADS = 384, SHARED_BYTES = 230400;
+constexpr int STAGES = 3, THREADS = 384, SHARED_BYTES = 230272;
 #else
 constexpr int TILE_ROWS = 128, TILE_KEYS = 48;
 // PARTS groups of warps share a tile's rows, and each sums WIDTH of the value's channels.
 constexpr int PARTS = 1, WIDTH = 128;
-constexpr int STAGES = 2, THREADS = 128, SHARED_BYTES = 82944;
+constexpr int STAGES = 2, THREADS = 128, SHARED_BYTES = 82816;
 #endif
 
 // Splitting aims at this many items for each block.
@@ -436,7 +436,7 @@ DEVICE Share share(int split, int splits, int steps) {
 //
 // An item is one split of one tile, for one KV head. Items form two queues: those of requests with
 // many rows, which keep the tensor cores busy, and then the rest, which keep memory busy. Each has
-// its longest items first. Its size depends on shapes and cores, never on context lengths.
+// its longest items first. Sizes depend on shapes and cores, never on context lengths.
 struct alignas(16) Summary {
     int listed;          // requests
     u32 ends[2];         // of each queue's items
@@ -471,9 +471,8 @@ struct Workspace {
 };
 
 constexpr int SUMMARY_BYTES = 32, REQUEST_BYTES = 56;
-static_assert(
-    sizeof(Summary) == SUMMARY_BYTES && sizeof(Request) + 2 * sizeof(u32) == REQUEST_BYTES
-);
+static_assert(sizeof(Summary) == SUMMARY_BYTES);
+static_assert(sizeof(Request) + 2 * sizeof(u32) == REQUEST_BYTES);
 
 // The last of `count` ascending numbers that is at most `wanted`. A whole warp searches.
 DEVICE int owner_of(u32 wanted, const u32* firsts, int count) {
@@ -522,10 +521,10 @@ struct Survey {
 
     DEVICE float tiles() const { return float(tiles_of(request.q_len) * KV_HEADS); }
 
-    // `load` counts every tile of the batch at its request's most keys, and `mean_load` at its mean.
+    // `load` counts each tile of the batch at its request's most keys, `mean_load` at its mean.
     DEVICE int splits(const Call& call, float load, float mean_load) const {
         if (call.splits > 0) return call.splits;
-        // A tall tile's results are large, so it stays whole unless it would end well after the rest.
+        // A tall tile's results are large, so it stays whole unless it would end well after others.
         if (is_tall() && float(profile.keys) * call.blocks <= 1.25f * mean_load) return 1;
         // Past one item a block, more splits of the same request would only lengthen its merge.
         const int one_wave = call.blocks / (tiles_of(request.q_len) * KV_HEADS);
@@ -567,7 +566,8 @@ DEVICE T running_sum(T x, T& total) {
 KERNEL(PLAIN_THREADS) attnc_llama4_chunk_plan_kernel(const __grid_constant__ Call call) {
     static_assert(PLAIN_THREADS == 256, "a thread for each bucket");
     __shared__ u32 places[PLAIN_THREADS], tall_items;
-    places[threadIdx.x] = tall_items = 0;
+    places[threadIdx.x] = 0;
+    if (threadIdx.x == 0) tall_items = 0;
     const Workspace space(call);
     await_previous_kernel();
 
@@ -643,7 +643,7 @@ struct Item {
     int k_start, k_stop;  // the request's candidates
     int first_slot;       // of an unpaged request
     int split, splits, first_part;
-    float scale, v_scale;
+    float scale;
 };
 
 // A whole warp calls this.
@@ -657,7 +657,8 @@ DEVICE Item item_at(const Call& call, u32 index) {
     const u32 tiles = tiles_of(request.q_len);
     u32 together = KV_HEADS;
     while (together % 2 == 0 && together * tiles >= 4 * call.blocks) together /= 2;
-    const u32 head = index % together, turn = index / together % tiles, rest = index / together / tiles;
+    const u32 head = index % together, turn = index / together % tiles;
+    const u32 rest = index / together / tiles;
     const u32 tile = request.heavy_first ? turn : tiles - 1 - turn;
 
     Item item;
@@ -681,7 +682,6 @@ DEVICE Item item_at(const Call& call, u32 index) {
     item.k_stop = min(max(request.range_stop, 0), min(request.kv_len, capacity));
 
     item.scale = scale_of(call.k_scales, call.k_scale_stride, call.k_scale, item.g) * spec::scale();
-    item.v_scale = scale_of(call.v_scales, call.v_scale_stride, call.v_scale, item.g);
     return item;
 }
 
@@ -717,6 +717,11 @@ struct Tile {
     bool last;
 };
 
+DEVICE u32 page_of(const Call& call, const Item& item, u32 k) {
+    const bool is_listed = !call.kv_starts && int(k / PAGE * PAGE) < item.k_stop;
+    return is_listed ? call.block_table[item.r * call.table_stride + k / PAGE] : 0;
+}
+
 // One lane's key of a tile.
 struct Key {
     int k;
@@ -745,7 +750,7 @@ struct Key {
 struct Walk {
     spec::Bounds bounds;
     spec::Steps steps;
-    int step, end;
+    int begin, end;  // steps
 
     DEVICE Walk(const Call& call, const Item& item) {
 #pragma unroll 1
@@ -762,7 +767,7 @@ struct Walk {
         const spec::Share share = item.splits == 1 ? spec::Share{0, count} : spec::share(
             item.split, item.splits, count
         );
-        step = share.begin;
+        begin = share.begin;
         end = share.end;
     }
 
@@ -772,21 +777,20 @@ struct Walk {
         hi = max(hi, other_hi);
     }
 
-    DEVICE Tile next(const Call& call, const Item& item) {
+    DEVICE Tile next(const Call& call, const Item& item, int& step) const {
         if (step >= end) return {MOST_KEYS, true};
         const int k_first = spec::tile_start(step++, steps.skipped0);
         return {k_first, !spec::interior(k_first, bounds.must_hi0, bounds.must_lo0)};
     }
 
+    DEVICE bool is_live(const Call& call, const Item& item, Tile tile, int k) const {
+        return spec::reached(k, bounds.may_hi0, bounds.may_lo0);
+    }
+
     DEVICE Key key_at(const Call& call, const Item& item, Tile tile, int column) const {
-        const int k = tile.first + column;
-        bool live = spec::reached(k, bounds.may_hi0, bounds.may_lo0);
         // A dead key's page is looked up too, since copies step on from it to live ones.
-        const bool has_page = !call.kv_starts && int(u32(k) / PAGE * PAGE) < item.k_stop;
-        return {
-            k, has_page ? u32(call.block_table[item.r * call.table_stride + u32(k) / PAGE]) : 0,
-            live
-        };
+        const int k = tile.first + column;
+        return {k, page_of(call, item, k), is_live(call, item, tile, k)};
     }
 };
 
@@ -796,7 +800,7 @@ struct Result {
 
     DEVICE Result(const Call& call, const Item& item, const Row& row, float top, float total) {
         if (total == 0.0f) total = 1.0f;
-        factor = item.v_scale / total;
+        factor = scale_of(call.v_scales, call.v_scale_stride, call.v_scale, item.g) / total;
         lse = top + logf(total);
     }
 };
@@ -856,12 +860,12 @@ KERNEL(PLAIN_THREADS, 2) attnc_llama4_chunk_attend_plain_kernel(const __grid_con
     await_previous_kernel();
     for (i64 index = blockIdx.x; index < space.summary->ends[1]; index += gridDim.x) {
         const Item item = item_at(call, index);
-        const Walk start(call, item);
+        const Walk walk(call, item);
         for (int at = threadIdx.x / 32; at < item.rows; at += PLAIN_THREADS / 32) {
             const Row row(item, at);
             float top = -INFINITY, total = 0.0f, sums[LANE_CHANNELS] = {};
-            Walk walk = start;
-            for (Tile tile; (tile = walk.next(call, item)).first != MOST_KEYS;) {
+            int step = walk.begin;
+            for (Tile tile; (tile = walk.next(call, item, step)).first != MOST_KEYS;) {
 #pragma unroll 1
                 for (int base = 0; base < TILE_KEYS; base += 32) {
                     Key key = walk.key_at(call, item, tile, base + lane());
@@ -885,6 +889,12 @@ KERNEL(PLAIN_THREADS, 2) attnc_llama4_chunk_attend_plain_kernel(const __grid_con
         }
     }
 }
+
+// Kept in shared memory, as registers are scarce.
+struct Task {
+    Walk walk;
+    Item item;
+};
 
 // A block's claims on the two queues. It starts on one, and turns to the other once that is empty.
 // One whole warp holds this.
@@ -912,7 +922,7 @@ struct Claims {
         if (lane() == 0) ticket = atomicAdd(&summary.claimed[queue(summary)], 1u);
     }
 
-    DEVICE void take(const Call& call, Item& shared) {
+    DEVICE void take(const Call& call, Task& task) {
         const Summary& summary = *Workspace(call).summary;
         while (true) {
             const int from = queue(summary);
@@ -922,18 +932,21 @@ struct Claims {
             const u32 index = assigned + __shfl_sync(WARP, ticket, 0);
             if (index < summary.ends[from]) {
                 const Item item = item_at(call, index);
-                if (lane() == 0) shared = item;
+                if (lane() == 0) task.item = item;
+                __syncwarp();
+                const Walk walk(call, task.item);
+                if (lane() == 0) task.walk = walk;
                 return;
             }
             if (++emptied == 2) break;
             ask(call);
         }
-        if (lane() == 0) shared.rows = 0;
+        if (lane() == 0) task.item.rows = 0;
     }
 };
 
 // A tile in shared memory is a row of panels, each of 64 channels. Within a panel, the eight chunks
-// of 16 bytes of each row are permuted by the row's number, so that a column spreads over all banks.
+// of 16 bytes of each row are permuted by the row's number, so a column spreads over all banks.
 constexpr int KEY_PANELS = (HEAD_DIM + 63) / 64;
 constexpr int QUERY_BYTES = KEY_PANELS * TILE_ROWS * 128, KEY_BYTES = KEY_PANELS * TILE_KEYS * 128;
 constexpr int VALUE_BYTES = (VALUE_DIM + 63) / 64 * TILE_KEYS * 128;
@@ -994,27 +1007,33 @@ struct alignas(8) Notice {
 
 // An item's tiles, looked up one ahead of their copies. Even an empty walk gives one, all dead.
 struct Stream {
-    Walk walk;
+    const Item& item;
+    const Walk& walk;
+    int step;
     Tile tile, coming;
-    Key key, coming_key;
+    Key key;
+    u32 coming_page;
 
     DEVICE Stream(
-        const Call& call, const Item& item
-    ) : walk(call, item), tile{} { look_ahead(call, item); }
+        const Call& call, const Task& task
+    ) : item(task.item), walk(task.walk), step(walk.begin) { look_ahead(call); }
 
-    DEVICE void look_ahead(const Call& call, const Item& item) {
-        coming = walk.next(call, item);
-        coming_key = walk.key_at(call, item, coming, own_column());
+    DEVICE void look_ahead(const Call& call) {
+        coming = walk.next(call, item, step);
+        coming_page = page_of(call, item, coming.first + own_column());
     }
 
-    DEVICE void advance(const Call& call, const Item& item) {
+    DEVICE bool has_ended() const { return coming.first == MOST_KEYS; }
+
+    DEVICE void advance(const Call& call) {
         tile = coming;
-        key = coming_key;
-        look_ahead(call, item);
-        tile.last = coming.first == MOST_KEYS;
+        const int k = tile.first + own_column();
+        key = {k, coming_page, walk.is_live(call, item, tile, k)};
+        look_ahead(call);
+        tile.last = has_ended();
     }
 
-    DEVICE void send_keys(const Call& call, const Item& item, u32 to, Notice& notice) const {
+    DEVICE void send_keys(const Call& call, u32 to, Notice& notice) const {
         copy_keys<HEAD_DIM>(
             to, key.k_row(call, item), call.k_slot_stride, __ballot_sync(WARP, key.live)
         );
@@ -1024,7 +1043,7 @@ struct Stream {
         };
     }
 
-    DEVICE void send_values(const Call& call, const Item& item, u32 to) const {
+    DEVICE void send_values(const Call& call, u32 to) const {
         copy_keys<VALUE_DIM>(
             to, key.v_row(call, item), call.v_slot_stride, __ballot_sync(WARP, key.live)
         );
@@ -1033,8 +1052,8 @@ struct Stream {
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
-// The online softmax of 16 rows, across a warp. As a product leaves them, a thread's scores and sums
-// belong to two rows, eight apart: element i to row i / 2 % 2, and to `column(i)`.
+// The online softmax of 16 rows, across a warp. As a product leaves them, a thread's scores and
+// sums belong to two rows, eight apart: element i to row i / 2 % 2, and to `column(i)`.
 struct Softmax {
     float top[2], total[2], decay[2];
     float scale;
@@ -1119,7 +1138,8 @@ struct Softmax {
             const Result result(
                 call, item, row, top[half] * (1.0f / LOG2_E), sum_over<4>(total[half])
             );
-            const bool real = at < item.rows, writes_lse = real && lane() % 4 == 0 && first_channel == 0;
+            const bool real = at < item.rows;
+            const bool writes_lse = real && lane() % 4 == 0 && first_channel == 0;
             if (item.splits > 1) {
                 const i64 part = part_of(item, row);
                 float* to = space.parts + part * VALUE_DIM + first_channel;
@@ -1234,15 +1254,15 @@ struct Ring {
 };
 
 // Consumers read an item until they have stored it, which is after they release its queries.
-constexpr int ITEMS = 4;
-static_assert(ITEMS >= QUERY_STAGES + 2);
+constexpr int TASKS = 4;
+static_assert(TASKS >= QUERY_STAGES + 2);
 
 struct Shared {
     unsigned char queries[QUERY_STAGES][QUERY_BYTES];
     unsigned char keys[STAGES][KEY_BYTES];
     unsigned char values[VALUE_STAGES][VALUE_BYTES];
     Notice notices[STAGES];
-    Item items[ITEMS];
+    Task tasks[TASKS];
     Ring<QUERY_STAGES> query_ring;
     Ring<STAGES> key_ring;
     Ring<VALUE_STAGES> value_ring;
@@ -1256,25 +1276,24 @@ DEVICE void produce(const Call& call, Shared& shared, int warp) {
     Cursor<VALUE_STAGES> value;
     Claims claims(call);
     for (u32 count = 0;; ++count) {
-        Item& item = shared.items[count % ITEMS];
-        if (warp == 0) claims.take(call, item);
+        Task& task = shared.tasks[count % TASKS];
+        const Item& item = task.item;
+        if (warp == 0) claims.take(call, task);
         meet(PRODUCERS, 128);
         if (item.rows == 0) break;
 
-        Stream stream(call, item);
+        Stream stream(call, task);
         shared.query_ring.reserve(query);
         copy_queries(call, item, address(shared.queries[query.stage]), (item.rows + 63) / 64 * 64);
         shared.query_ring.publish(query);
         do {
-            stream.advance(call, item);
+            stream.advance(call);
             if (stream.tile.last && warp == 0) claims.ask(call);
             shared.key_ring.reserve(key);
-            stream.send_keys(
-                call, item, address(shared.keys[key.stage]), shared.notices[key.stage]
-            );
+            stream.send_keys(call, address(shared.keys[key.stage]), shared.notices[key.stage]);
             shared.key_ring.publish(key);
             shared.value_ring.reserve(value);
-            stream.send_values(call, item, address(shared.values[value.stage]));
+            stream.send_values(call, address(shared.values[value.stage]));
             shared.value_ring.publish(value);
         } while (!stream.tile.last);
     }
@@ -1318,13 +1337,15 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
     Cursor<STAGES> key;
     Cursor<VALUE_STAGES> value;
     auto& value_ring = shared.value_ring;
-    const int own_rows = PARTS > 1 ? 0 : consumer * 64, first_channel = PARTS > 1 ? consumer * WIDTH : 0;
+    const int own_rows = PARTS > 1 ? 0 : consumer * 64;
+    const int first_channel = PARTS > 1 ? consumer * WIDTH : 0;
     const int first_row = own_rows + warp * 16;
-    const int own_turn = TURNS + consumer, next_turn = consumer + 1 < CONSUMERS ? own_turn + 1 : TURNS;
+    const int own_turn = TURNS + consumer;
+    const int next_turn = consumer + 1 < CONSUMERS ? own_turn + 1 : TURNS;
     if (next_turn == TURNS) signal(next_turn, 256);
 
     for (u32 count = 0;; ++count) {
-        const Item& item = shared.items[count % ITEMS];
+        const Item& item = shared.tasks[count % TASKS].item;
         shared.query_ring.await(query);
         if (item.rows == 0) return;
         if (item.rows <= own_rows) {
@@ -1378,7 +1399,7 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
             await_products<1>();
             weigh_tile();
             pin(s);
-            // This passes at once. Its branch keeps ptxas from lifting the next wait over the softmax.
+            // This passes at once. Its branch stops ptxas lifting the wait above the softmax.
             value_ring.await(value);
             await_products<0>();
             pin(sums);
@@ -1423,7 +1444,7 @@ struct Shared {
     unsigned char queries[QUERY_BYTES];
     unsigned char tiles[STAGES][KEY_BYTES + VALUE_BYTES];
     Notice notices[STAGES];
-    Item item;
+    Task task;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -1481,22 +1502,23 @@ DEVICE void multiply_values(
 // Every warp copies, STAGES - 1 tiles ahead. Those that have rows also multiply.
 template <int FRAGMENTS>
 DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
-    const Item& item = shared.item;
-    const int first_row = warp % ROW_WARPS * FRAGMENTS * 16, first_channel = PARTS > 1 ? warp / ROW_WARPS * WIDTH : 0;
+    const Item& item = shared.task.item;
+    const int first_row = warp % ROW_WARPS * FRAGMENTS * 16;
+    const int first_channel = PARTS > 1 ? warp / ROW_WARPS * WIDTH : 0;
     const bool has_rows = first_row < item.rows;
 
-    Stream stream(call, item);
+    Stream stream(call, shared.task);
     copy_queries(call, item, address(shared.queries), ((item.rows - 1) | (FRAGMENTS * 16 - 1)) + 1);
-    const auto fetch = [&](int stage) {
-        if (!stream.tile.last) {
-            stream.advance(call, item);
-            stream.send_keys(call, item, address(shared.tiles[stage]), shared.notices[stage]);
-            stream.send_values(call, item, address(shared.tiles[stage]) + KEY_BYTES);
+    const auto fetch = [&](int stage, bool is_first) {
+        if (is_first || !stream.has_ended()) {
+            stream.advance(call);
+            stream.send_keys(call, address(shared.tiles[stage]), shared.notices[stage]);
+            stream.send_values(call, address(shared.tiles[stage]) + KEY_BYTES);
         }
         commit_copies();
     };
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage);
+    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, stage == 0);
 
     Softmax softmax[FRAGMENTS];
     float sums[FRAGMENTS][WIDTH / 2] = {};
@@ -1505,7 +1527,7 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
     for (int stage = 0;; stage = stage + 1 < STAGES ? stage + 1 : 0) {
         await_copies<STAGES - 2>();
         __syncthreads();
-        fetch(stage > 0 ? stage - 1 : STAGES - 1);
+        fetch(stage > 0 ? stage - 1 : STAGES - 1, false);
         const Notice& notice = shared.notices[stage];
         const Tile tile = notice.tile;
         if (has_rows) {
@@ -1541,10 +1563,10 @@ KERNEL(THREADS, 2) attnc_llama4_chunk_attend_kernel(const __grid_constant__ Call
     const int warp = warp_index();
     Claims claims(call);
     while (true) {
-        if (warp == 0) claims.take(call, shared.item);
+        if (warp == 0) claims.take(call, shared.task);
         __syncthreads();
-        if (shared.item.rows == 0) return;
-        if (shared.item.rows > TILE_ROWS / 2) attend_item<2>(call, shared, warp);
+        if (shared.task.item.rows == 0) return;
+        if (shared.task.item.rows > TILE_ROWS / 2) attend_item<2>(call, shared, warp);
         else attend_item<1>(call, shared, warp);
         if (warp == 0) claims.ask(call);
         __syncthreads();
@@ -1708,7 +1730,7 @@ cudaError_t prepare(const attnc_llama4_chunk_args& args, Launches& launches, Cal
         const bool hopper = built.maxThreadsPerBlock == 384;
         found.tile_rows = hopper ? 128 : 128;
         found.threads = hopper ? 384 : 128;
-        found.shared_bytes = hopper ? 230400 : 82944;
+        found.shared_bytes = hopper ? 230272 : 82816;
         RETURN_IF_FAILED(
             cudaFuncSetAttribute(
                 kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, found.shared_bytes
@@ -1730,12 +1752,8 @@ cudaError_t prepare(const attnc_llama4_chunk_args& args, Launches& launches, Cal
     const i64 room = i64(known.blocks) * WAVES * known.tile_rows / HEADS + 1;
     i64 parts = room < args.tokens * most_splits ? room : args.tokens * most_splits;
     if (args.splits > 0) parts = args.splits > 1 ? i64(args.tokens) * args.splits : 0;
-    if (
-        args.tokens < 0 || args.requests < 0 || (
-            parts > args.tokens ? parts : args.tokens
-        ) * HEADS > 2147483647
-    )
-        return cudaErrorInvalidValue;
+    const i64 rows = (parts > args.tokens ? parts : args.tokens) * HEADS;
+    if (args.tokens < 0 || args.requests < 0 || rows > 2147483647) return cudaErrorInvalidValue;
     call = {args, known.blocks, int(parts)};
     return cudaSuccess;
 }

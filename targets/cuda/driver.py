@@ -18,7 +18,7 @@ from attnc.targets.cuda import compiler
 _MOST_PARAMETER_BYTES = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     name: str
     function: Any
@@ -27,23 +27,27 @@ class Kernel:
 
 
 class _Launcher(threading.local):
-    """What a launch fills in. Making these afresh would cost more than the launch itself."""
+    """What launches fill in. Making these afresh would cost more than the launch itself."""
 
-    def __init__(self, early: bool) -> None:
+    def __init__(self) -> None:
         self.arguments = ctypes.create_string_buffer(_MOST_PARAMETER_BYTES)
         self.pointers = ctypes.c_void_p(ctypes.addressof(self.arguments))
         self.address = ctypes.addressof(self.pointers)
-        self.config = cuda.CUlaunchConfig()
-        self.config.gridDimY = self.config.gridDimZ = 1
-        self.config.blockDimY = self.config.blockDimZ = 1
-        self.stream: int | None = None
-        if early:
-            attribute = cuda.CUlaunchAttribute()
-            attribute.id = (
-                cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            self.config.attrs, self.config.numAttrs = [attribute], 1
+        # For each kernel, its last stream and number of blocks, and their launch's configuration.
+        self.last: dict[Kernel, tuple[int, int, Any]] = {}
+
+
+def _configuration(kernel: Kernel, blocks: int, stream: int, early: bool) -> Any:
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes, config.hStream = kernel.shared_bytes, cuda.CUstream(stream)
+    if early:
+        names, attribute = cuda.CUlaunchAttributeID, cuda.CUlaunchAttribute()
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 class Module:
@@ -54,7 +58,8 @@ class Module:
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self.cores: int = torch.cuda.get_device_properties(self._index).multi_processor_count
         # From sm_90 a kernel may start while the one before it ends.
-        self._launcher = _Launcher(early=torch.cuda.get_device_capability(self._index) >= (9, 0))
+        self._early = torch.cuda.get_device_capability(self._index) >= (9, 0)
+        self._launcher = _Launcher()
         cubin = (compiler.build(source, architecture) / compiler.CUBIN).read_bytes()
         self._check("load", cuda.cuInit(0))
         handle = self._check("load", cuda.cuDeviceGet(self._index))
@@ -80,22 +85,18 @@ class Module:
 
     def launch(self, arguments: bytes, launches: Sequence[tuple[Kernel, int]]) -> None:
         """Each kernel in turn, with its number of blocks and the same arguments."""
-        if int(cuda.cuCtxGetCurrent()[1] or 0) == self._context_address:
-            self._launch(arguments, launches)
-        else:
+        if int(cuda.cuCtxGetCurrent()[1] or 0) != self._context_address:
             with self._current():
-                self._launch(arguments, launches)
-
-    def _launch(self, arguments: bytes, launches: Sequence[tuple[Kernel, int]]) -> None:
-        launcher = self._launcher
+                return self.launch(arguments, launches)
+        launcher, stream = self._launcher, torch._C._cuda_getCurrentRawStream(self._index)
         launcher.arguments.raw = arguments
-        config = launcher.config
-        if (stream := torch._C._cuda_getCurrentRawStream(self._index)) != launcher.stream:
-            launcher.stream, config.hStream = stream, cuda.CUstream(stream)
+        address, lasts = launcher.address, launcher.last
         for kernel, blocks in launches:
-            config.gridDimX, config.blockDimX = blocks, kernel.threads
-            config.sharedMemBytes = kernel.shared_bytes
-            answer = cuda.cuLaunchKernelEx(config, kernel.function, launcher.address, 0)
+            last = lasts.get(kernel)
+            if last is None or last[0] != stream or last[1] != blocks:
+                config = _configuration(kernel, blocks, stream, self._early)
+                last = lasts[kernel] = stream, blocks, config
+            answer = cuda.cuLaunchKernelEx(last[2], kernel.function, address, 0)
             if answer[0]:
                 self._check(f"launch {kernel.name} of", answer)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,9 +21,14 @@ if TYPE_CHECKING:
 
 _NO_SCALE = (0, 0, 1.0)
 
+# Its address, and the strides of its pages, slots and heads. An unpaged cache is one page.
+_Cache = tuple[int, ...]
 
-class Plan(NamedTuple):
+
+@dataclass(slots=True)
+class Plan:
     workspace: Tensor
+    requests: int
     splits: int
     parts: int
 
@@ -30,6 +37,9 @@ class Kernels:
     def __init__(self, variant: Variant, tiles: Tiles, module: Module) -> None:
         self._variant, self._tiles, self._module = variant, tiles, module
         self._inputs, self._plan_inputs = variant.read_inputs, lower(variant).plan_inputs
+        self._data_bytes, self._stored_bytes = variant.dtype.bytes, variant.kv_dtype.bytes
+        self._fused, self._out_is_like_q = variant.fused, variant.value_dim == variant.head_dim
+        self._room = lru_cache(maxsize=256)(self._measure_room)
         call = records.attention(variant)
         self._pack_call = call.packer(derived="ii").pack
         self._pack_append = records.append(variant).packer().pack
@@ -98,10 +108,13 @@ class Kernels:
         return_lse: bool = False,
         **inputs: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
+        # A call has 30 microseconds in all, so this asks each tensor each thing once.
         variant, tokens = self._variant, q.shape[0]
-        if out is None:
-            out = q.new_empty((tokens, variant.heads, variant.value_dim))
-        lse = q.new_empty((variant.heads, tokens), dtype=torch.float32) if return_lse else None
+        if out is None and self._out_is_like_q and q.is_contiguous():
+            out = torch.empty_like(q)
+        elif out is None:
+            out = q.new_empty(tokens, variant.heads, variant.value_dim)
+        lse = q.new_empty(variant.heads, tokens, dtype=torch.float32) if return_lse else None
         planned = plan is not None
         plan = plan or self._empty_plan(tokens, kv_lens, splits or 0)
 
@@ -112,36 +125,32 @@ class Kernels:
             assert kv_starts is not None
             paging = 0, 0, 0, pages, _dense(kv_starts, held)
         else:
-            if block_table.stride(1) != 1:
+            if (steps := block_table.stride())[1] != 1:
                 held.append(block_table := block_table.contiguous())
-            paging = block_table.data_ptr(), block_table.stride(0), block_table.shape[1], pages, 0
-        q_rows = q.data_ptr(), *q.stride()[:2]
-        out_rows = out.data_ptr(), *out.stride()[:2]
-        caches = self._caches(k_cache, v_cache, paged=block_table is not None)
+                steps = block_table.stride()
+            paging = block_table.data_ptr(), steps[0], block_table.shape[1], pages, 0
+        q_at, (q_token, q_head, _) = q.data_ptr(), q.stride()
+        out_at, (out_token, out_head, _) = out.data_ptr(), out.stride()
+        keys, values = self._caches(k_cache, v_cache)
         if v_scale is None and variant.latent:
             v_scale = k_scale
         arguments = self._pack_call(
             *_lengths(plan, cu_q_lens, kv_lens, key_range, tokens, held),
-            *_inputs(self._inputs, inputs, held),
-            *q_rows,
-            *out_rows,
+            *(_inputs(self._inputs, inputs, held) if inputs else ()),
+            *(q_at, q_token, q_head, out_at, out_token, out_head),
             0 if lse is None else lse.data_ptr(),
-            *caches,
+            *keys,
+            *values,
             *paging,
-            *_scale(k_scale),
-            *_scale(v_scale),
+            *(_NO_SCALE if k_scale is None else _scale(k_scale)),
+            *(_NO_SCALE if v_scale is None else _scale(v_scale)),
             self._blocks,
             plan.parts,
         )
 
-        bits = (
-            q_rows[0]
-            | out_rows[0]
-            | (q_rows[1] | q_rows[2] | out_rows[1] | out_rows[2]) * q.itemsize
-        )
-        for at in range(0, len(caches), 4):
-            strides = caches[at + 1] | caches[at + 2] | caches[at + 3]
-            bits |= caches[at] | strides * k_cache.itemsize
+        bits = q_at | out_at | (q_token | q_head | out_token | out_head) * self._data_bytes
+        for start, page, slot, head in keys, values or keys:
+            bits |= start | (page | slot | head) * self._stored_bytes
         launches = self._unaligned if bits & 15 else self._aligned
         self._module.launch(arguments, launches if planned else self._planning + launches)
         return out if lse is None else (out, lse)
@@ -162,7 +171,7 @@ class Kernels:
             *(slots.data_ptr(), slots.stride(0), slots.dtype is torch.int64),
             *(tokens, k_cache.shape[0]),
             *(value for x, _ in new for value in (x.data_ptr(), *x.stride()[:2])),
-            *self._caches(k_cache, v_cache, paged=True),
+            *(value for cache in self._caches(k_cache, v_cache) for value in cache),
             *(value for _, scale in new for value in _scale(scale)),
         )
         blocks = -(-tokens * self._variant.kv_heads * 8 // Limits.threads)
@@ -170,7 +179,15 @@ class Kernels:
         return k_cache, v_cache
 
     def _empty_plan(self, tokens: int, kv_lens: Tensor, splits: int) -> Plan:
-        """Tiles that are split make at most `waves` items a block, unless the count is forced."""
+        requests = kv_lens.shape[0]
+        words, parts = self._room(tokens, requests, splits)
+        return Plan(kv_lens.new_empty(words), requests, splits, parts)
+
+    def _measure_room(self, tokens: int, requests: int, splits: int) -> tuple[int, int]:
+        """The workspace's words, and its parts.
+
+        Tiles that are split make at most `waves` items a block, unless the count is forced.
+        """
         variant, blocks = self._variant, self._blocks
         if tokens * variant.heads > INT_MAX:
             raise InputError(f"`q`: expected tokens times heads under 2**31, got {tokens} tokens")
@@ -179,24 +196,24 @@ class Kernels:
         else:
             room = blocks * Limits.waves * self._tiles.rows // variant.heads + 1
             parts = min(room, tokens * max(blocks // variant.kv_heads, Limits.waves))
-        lists = Limits.summary_bytes + -(-kv_lens.shape[0] // 4) * 4 * Limits.request_bytes
-        words = lists // 4 + parts * variant.heads * (variant.value_dim + 1)
-        return Plan(kv_lens.new_empty(words), splits, parts)
+        lists = Limits.summary_bytes + -(-requests // 4) * 4 * Limits.request_bytes
+        return lists // 4 + parts * variant.heads * (variant.value_dim + 1), parts
 
-    def _caches(self, k_cache: Tensor, v_cache: Tensor | None, paged: bool) -> tuple[int, ...]:
-        """The address and three strides of each. An unpaged cache is one page."""
+    def _caches(self, k_cache: Tensor, v_cache: Tensor | None) -> tuple[_Cache, _Cache]:
+        """A latent variant has no second one."""
+        if not self._fused:
+            return _cache(k_cache), () if v_cache is None else _cache(v_cache)
         variant = self._variant
-        no_page = () if paged else (0,)
-        outer = 1 + paged
-        if variant.layout is Layout.SPLIT:
-            keys = k_cache.data_ptr(), *no_page, *k_cache.stride()[: outer + 1]
-            if v_cache is None:
-                return keys
-            return *keys, v_cache.data_ptr(), *no_page, *v_cache.stride()[: outer + 1]
-        row = k_cache.stride(-2 if k_cache.shape[-2] > 1 else -3)
+        *outer, word, row, _ = k_cache.stride()
+        row = row if k_cache.shape[-2] > 1 else word
         head, value = (row, variant.head_dim) if variant.layout is Layout.CONCAT else (2 * row, row)
-        start, strides = k_cache.data_ptr(), (*no_page, *k_cache.stride()[:outer], head)
-        return start, *strides, start + value * k_cache.itemsize, *strides
+        start, strides = k_cache.data_ptr(), (0, *outer, head)[-3:]
+        return (start, *strides), (start + value * self._stored_bytes, *strides)
+
+
+def _cache(cache: Tensor) -> _Cache:
+    strides = cache.stride()
+    return cache.data_ptr(), strides[0] if len(strides) == 4 else 0, strides[-3], strides[-2]
 
 
 def _dense(tensor: Tensor, held: list[Tensor]) -> int:
@@ -219,7 +236,7 @@ def _lengths(
         _dense(kv_lens, held),
         0 if key_range is None else _dense(key_range, held),
         tokens,
-        kv_lens.shape[0],
+        plan.requests,
         plan.splits,
     )
 

@@ -11,8 +11,8 @@ from attnc.dsl.ir import DType, Read, Variant, walk
 # The shared memory that a block may use: on Hopper, and on the smallest devices from sm_80.
 HOPPER_SHARED = 232448
 LEAST_SHARED = 101376
-# For barriers, items and notices of tiles.
-_BOOKKEEPING = 1024
+# For barriers, four items and notices of tiles; and for the bounds of those items' intervals.
+_BOOKKEEPING, _FOR_AN_INTERVAL = 768, 64
 _PANEL = 64
 
 
@@ -60,12 +60,14 @@ def _round_up(number: int, step: int) -> int:
 def _fitting(variant: Variant, wanted: Iterator[Tiles], available: int) -> Tiles | None:
     key_row = 2 * _round_up(variant.head_dim, _PANEL)
     value_row = 0 if variant.latent else 2 * _round_up(variant.value_dim, _PANEL)
+    intervals = len(lower(variant).walk.bounds.results) // 2
     for tiles in wanted:
         needed = (
             key_row * (tiles.query_stages * tiles.rows + tiles.stages * tiles.keys)
             + value_row * tiles.value_stages * tiles.keys
             + (4 * tiles.stages * tiles.keys if variant.keys else 0)
             + _BOOKKEEPING
+            + _FOR_AN_INTERVAL * intervals
         )
         if needed <= available:
             return replace(tiles, shared_bytes=needed)

@@ -41,7 +41,9 @@ def test_the_example_runs_on_the_device(device, tmp_path):
 
 @needs_gcc
 def test_the_headers_are_c_and_go_together(tmp_path):
-    (tmp_path / "cuda_runtime_api.h").write_text("typedef int cudaError_t, *cudaStream_t;\n")
+    (tmp_path / "cuda_runtime_api.h").write_text(
+        "#pragma once\ntypedef int cudaError_t, *cudaStream_t;\n"
+    )
     headers = sorted(GENERATED.glob("*.h"))
     assert len(headers) == 6
     (tmp_path / "all.c").write_text("".join(f'#include "{header}"\n' for header in headers))

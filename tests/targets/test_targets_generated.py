@@ -59,6 +59,11 @@ def test_generated_python_has_no_long_line_and_no_unused_or_undefined_name(tmp_p
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_generated_cuda_has_no_long_line():
+    lines = "".join(path.read_text() for path in (ROOT / "generated" / "cuda").iterdir())
+    assert [line for line in lines.splitlines() if len(line) > 100] == []
+
+
 def test_generated_triton_runs_without_attnc(device):
     environment = os.environ | {"TRITON_INTERPRET": str(int(device.type == "cpu"))}
     result = subprocess.run(
