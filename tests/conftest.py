@@ -72,9 +72,31 @@ SAMPLED_ON_PALLAS = {
 }
 
 
+# Likewise for the cuda target's emulator: `make test` runs the cases whose ids hold one of these.
+SAMPLED_EMULATED = (
+    "test_cuda_",
+    "test_contract_bad_metadata.py",
+    "test_contract_merge.py",
+    "verifies[emulated_sm_90a-gpt_oss_local",
+    "verifies[emulated_sm_90a-gemma3_local",
+    "verifies[emulated_sm_80-deepseek_v32_sparse",
+)
+SAMPLED_RANDOM_SPECS = 4
+
+
+def is_left_out_of_emulation(item):
+    if "[emulated_" not in item.name:
+        return False
+    if item.originalname == "test_a_random_spec":
+        return item.callspec.params["number"] >= SAMPLED_RANDOM_SPECS
+    return not any(part in item.nodeid for part in SAMPLED_EMULATED)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if is_left_out_of_emulation(item):
+            item.add_marker(pytest.mark.exhaustive)
         kept = SAMPLED_ON_PALLAS.get(getattr(item, "originalname", None))
         on_pallas = item.path.parent.name == "pallas" or "pallas" in item.name
         if kept is not None and on_pallas and not any(word in item.name for word in kept):

@@ -38,5 +38,5 @@ def test_the_prompts_make_a_ragged_batch(prompts, expected):
     assert any(first < last for first, last in pages), "one must decode into a new page"
 
 
-def test_greedy_tokens_equal_those_of_transformers(target, prompts, expected):
-    assert generate(prompts, STEPS, target, "cpu") == expected
+def test_greedy_tokens_equal_those_of_transformers(target, device, prompts, expected):
+    assert generate(prompts, STEPS, target, str(device)) == expected
