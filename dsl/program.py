@@ -43,6 +43,12 @@ class Program:
         """The constant fields, the block's lets, `sink` and `keys`."""
         return set(overridable(self._library.lineage(self._block(name))))
 
+    def span_of(self, name: str | None, statement: str) -> Span:
+        """Where a block or its nearest ancestor gives a statement; or else the block's name."""
+        lineage = self._library.lineage(self._block(name))
+        given = (each.name for block in lineage[::-1] for each in block.statements)
+        return next((each for each in given if each.text == statement), lineage[-1].name).span
+
     def _block(self, name: str | None) -> syntax.Block:
         blocks = self._library.blocks
         if name is not None and name in blocks:

@@ -125,6 +125,9 @@ class Target(Protocol):
 
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]: ...
 
+    def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
+        """The tiles on each class of device, shortest first. It needs no toolchain."""
+
     def kernels(self, variant: Variant, on: device) -> Kernels:
         """Raises TargetError where the target cannot run on that device."""
 

@@ -1,13 +1,25 @@
 """The `attnc` command. Only the subcommands that run kernels import torch."""
 
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from attnc.bench.command import bench
-from attnc.cli import check, doctor, gen, runs, verify
+from attnc.cli import check, doctor, explain, gen, runs, verify
 from attnc.cli.output import reporting_errors
+from attnc.dsl.errors import TargetError
+
+
+def lsp() -> None:
+    """Serve diagnostics and hover to an editor, over stdin and stdout. Needs pygls."""
+    if find_spec("pygls") is None:
+        raise TargetError("the language server needs pygls; install attnc with its `lsp` extra")
+    from attnc.editor.server import SERVER
+
+    SERVER.start_io()
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -15,7 +27,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in check.check, gen.gen, verify.verify, runs.runs, bench, doctor.doctor:
+for _command in (
+    check.check,
+    explain.explain,
+    gen.gen,
+    verify.verify,
+    runs.runs,
+    bench,
+    doctor.doctor,
+    lsp,
+):
     app.command()(reporting_errors(_command))
 
 

@@ -1,24 +1,66 @@
 """`attnc check`."""
 
-from typing import Any
+import sys
+import textwrap
+from dataclasses import asdict
+from typing import Annotated, Any
 
-from attnc.cli.output import finish
+import typer
+
+from attnc.cli.output import count, finish
 from attnc.cli.selection import Json, Name, Selected, Settings, Specs, select_variants
+from attnc.codegen.lower import lower
 from attnc.dsl.ir import Variant
+from attnc.proof import Proof, Verdict
+from attnc.proof import prove as prove_lowered
+from attnc.slips import Slip, find_slips
 
 _FIELDS = ("heads", "kv_heads", "head_dim", "value_dim", "latent", "dtype", "kv_dtype", "page")
 
 
 def check(
-    specs: Specs, name: Name = None, settings: Settings = None, as_json: Json = False
+    specs: Specs,
+    name: Name = None,
+    settings: Settings = None,
+    as_json: Json = False,
+    prove: Annotated[
+        bool, typer.Option("--prove", help="Also prove that the right keys are skipped. Needs z3.")
+    ] = False,
+    time_limit: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="For each variant's proof.")
+    ] = 60,
 ) -> None:
-    """Parse and type-check specs."""
+    """Parse and type-check specs, and warn of likely slips."""
     selected, errors = select_variants(specs, name, settings)
-    if not as_json:
-        width = max((len(each.variant.name) for each in selected), default=0)
-        for each in selected:
-            print(f"ok  {each.variant.name:{width}}  {_summary(each.variant)}")
-    finish(as_json, errors, variants=list(map(_fields, selected)))
+    width = max((len(each.variant.name) for each in selected), default=0)
+    variants, slips, all_proved = [], {}, True
+    for each in selected:
+        variants.append(_fields(each))
+        slips |= dict.fromkeys(find_slips(each.variant, each.mask_span))
+        proof = prove_lowered(lower(each.variant), time_limit) if prove else None
+        holds = proof is None or proof.verdict is Verdict.PROVED
+        all_proved &= holds
+        if proof:
+            variants[-1]["proof"] = asdict(proof)
+        if not as_json:
+            print(
+                f"{'ok' if holds else 'NO'}  {each.variant.name:{width}}  {_summary(each.variant)}"
+            )
+        if proof and not as_json:
+            print(textwrap.indent(_account(proof), "    "), flush=True)
+    for slip in () if as_json else slips:
+        print(f"warning: {slip}", file=sys.stderr)
+    finish(
+        as_json, errors, passed=all_proved, variants=variants, warnings=[*map(Slip.as_json, slips)]
+    )
+
+
+def _account(proof: Proof) -> str:
+    if proof.verdict is Verdict.PROVED:
+        return f"proved: {count(proof.claims, 'claim')} about the keys that are skipped or unmasked"
+    if proof.verdict is Verdict.UNDECIDED:
+        return f"undecided whether {proof.claim}: {proof.detail}"
+    return f"refuted that {proof.claim}. This is a fault in attnc, not in the spec.\n{proof.detail}"
 
 
 def _summary(variant: Variant) -> str:

@@ -13,6 +13,8 @@ from attnc import targets
 from attnc.dsl import Program
 from attnc.dsl.errors import SpecError, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
+from attnc.dsl.recovery import all_errors
+from attnc.dsl.source import Span
 from attnc.loading import open_spec
 from attnc.specs import bundled
 from attnc.targets.base import Target
@@ -55,6 +57,7 @@ class Selected:
     spec: str
     overrides: dict[str, str]
     variant: Variant
+    mask_span: Span
 
 
 def select_variants(
@@ -69,7 +72,7 @@ def select_variants(
         try:
             program, implied = open_spec(spec)
         except SpecError as error:
-            errors.append(error)
+            errors += _with_the_rest(error, spec, name, overrides)
             continue
         programs.append(program)
         wanted = implied if name is None else name
@@ -84,10 +87,21 @@ def select_variants(
     for (spec, program, block), own in zip(blocks, known, strict=True):
         given = {key: value for key, value in overrides.items() if key in own | unknown}
         try:
-            selected.append(Selected(spec, given, program.variant(block, given)))
+            variant = program.variant(block, given)
         except SpecError as error:
-            errors.append(error)
+            errors += _with_the_rest(error, spec, block, given)
+        else:
+            selected.append(Selected(spec, given, variant, program.span_of(block, "mask")))
     return selected, errors
+
+
+def _with_the_rest(
+    first: SpecError, spec: str, block: str | None, overrides: dict[str, str]
+) -> list[SpecError]:
+    """The other errors of its file too, if it has a place in the one that was named."""
+    if first.span is None or Path(first.file) != Path(spec) or not first.span.source.text:
+        return [first]
+    return all_errors(first.span.source, block, overrides) or [first]
 
 
 def select_targets(names: Sequence[str] | None) -> list[Target]:

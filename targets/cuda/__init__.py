@@ -11,7 +11,7 @@ from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
 from attnc.targets.cuda import compiler, machine_code, source
-from attnc.targets.cuda.schedule import Schedule, schedule
+from attnc.targets.cuda.schedule import Schedule, Tiles, schedule
 
 if TYPE_CHECKING:
     from torch import device
@@ -44,11 +44,10 @@ class CudaTarget:
         return tuple(input.name for input in lower(variant).plan_inputs)
 
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
-        """A request of few rows fills only 64 of a tile's."""
-        tiles = self.schedule(variant).on(self.architecture(on))
-        return tuple(
-            TileShape(rows, tiles.keys) for rows in sorted({min(tiles.rows, 64), tiles.rows})
-        )
+        return _shapes(self.schedule(variant).on(self.architecture(on)))
+
+    def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
+        return {name: _shapes(self.schedule(variant).on(name)) for name in self.architectures}
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
         from attnc.targets.cuda import kernels
@@ -107,6 +106,11 @@ class CudaTarget:
         from attnc.targets.cuda.driver import Module
 
         return Module(compiler.keep(sources), architecture, on)
+
+
+def _shapes(tiles: Tiles) -> tuple[TileShape, ...]:
+    """A request of few rows fills only 64 of a tile's."""
+    return tuple(TileShape(rows, tiles.keys) for rows in sorted({min(tiles.rows, 64), tiles.rows}))
 
 
 TARGET: Target = CudaTarget()

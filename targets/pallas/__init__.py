@@ -67,6 +67,9 @@ class PallasTarget:
 
         return runtime.load(source.shared_source())
 
+    def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
+        return {}
+
     def kernels(self, variant: Variant, on: device) -> Kernels:
         _require_cpu(on)
         _require_jax()

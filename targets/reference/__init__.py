@@ -30,6 +30,9 @@ class ReferenceTarget:
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
         return ()
 
+    def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
+        return {}
+
     def kernels(self, variant: Variant, on: device) -> Kernels:
         from attnc.targets.reference.kernels import ReferenceKernels
 

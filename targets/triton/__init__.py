@@ -52,6 +52,12 @@ class TritonTarget:
         size = max(size for size in schedule.SHARED_BYTES.values() if size <= available)
         return tuple(TileShape(t.rows, t.keys) for t in schedule.schedule(variant, size).tilings)
 
+    def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
+        return {
+            name: tuple(TileShape(t.rows, t.keys) for t in schedule.schedule(variant, size).tilings)
+            for name, size in schedule.SHARED_BYTES.items()
+        }
+
     def kernels(self, variant: Variant, on: device) -> Kernels:
         _require_toolchain()
         from attnc.targets.triton import runtime

@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from attnc import dsl
+from attnc.codegen.evaluate import bind_inputs, run
 from attnc.codegen.lower import lower
 from attnc.dsl import reference
-from support.numpy_dialect import bind_inputs, run
 from support.random_masks import HEADER, HEADS, KV_HEADS, input_values, masks
 
 SEEDED = settings(

@@ -1,15 +1,19 @@
 """Runs the statement IR on the CPU: the real printer, with a dialect for NumPy."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from attnc.codegen.expressions import input_name
 from attnc.codegen.printer import Dialect, Form, infix, print_function
+from attnc.codegen.statements import Function
 from attnc.codegen.values import Prim
 from attnc.dsl.ir import Type
 
-ELEMENTS = {Type.BOOL: "np.bool_", Type.I32: "np.int32", Type.F32: "np.float32"}
+_ELEMENTS = {Type.BOOL: "np.bool_", Type.I32: "np.int32", Type.F32: "np.float32"}
 
-SYMBOLS = {
+_SYMBOLS = {
     Prim.BITOR: ("|", 2),
     Prim.OR: ("|", 2),
     Prim.BITXOR: ("^", 3),
@@ -22,14 +26,14 @@ SYMBOLS = {
     Prim.MUL: ("*", 7),
     Prim.DIV: ("/", 7),
 }
-COMPARISONS = {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}
-ROUNDED = (Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
+_COMPARISONS = {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}
+_ROUNDED = (Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
 
-NUMPY = Dialect(
+_NUMPY = Dialect(
     forms={
-        **{prim: infix(*entry) for prim, entry in SYMBOLS.items()},
-        **{prim: infix(symbol, 1, (2, 2)) for prim, symbol in COMPARISONS.items()},
-        **{p: Form(f"np.float32(np.{p.name.lower()}(np.float64({{0}})))") for p in ROUNDED},
+        **{prim: infix(*entry) for prim, entry in _SYMBOLS.items()},
+        **{prim: infix(symbol, 1, (2, 2)) for prim, symbol in _COMPARISONS.items()},
+        **{p: Form(f"np.float32(np.{p.name.lower()}(np.float64({{0}})))") for p in _ROUNDED},
         Prim.POW: Form("np.float32(np.power(np.float64({0}), {1}))"),
         Prim.FLOORDIV: Form("np.float32(np.floor(np.float64({0}) / {1}))"),
         Prim.MOD: Form("np.float32(np.mod(np.float64({0}), {1}))"),
@@ -50,11 +54,11 @@ NUMPY = Dialect(
         Prim.ROW_ALL: Form("np.all({0}, 0)"),
     },
     exact_forms={},
-    literal=lambda value: f"{ELEMENTS[value.type]}({value.data!r})",
+    literal=lambda value: f"{_ELEMENTS[value.type]}({value.data!r})",
     load=lambda input, indices, inside: (
         f"load({input_name(input)}, {inside or True}, {', '.join(indices)})"
     ),
-    types=ELEMENTS,
+    types=_ELEMENTS,
     constant="{name} = {type}({value})",
     variable="{name} = {type}({value})",
     assign="{name} = {value}",
@@ -62,22 +66,24 @@ NUMPY = Dialect(
 )
 
 
-def divide(x, y):
+def _divide(x: Any, y: Any) -> tuple[Any, Any]:
     """As hardware does, which may trap on what the IR promises never to ask."""
     assert not np.any((y == 0) | ((y == -1) & (x == -(2**31))))
     remainder = np.fmod(x, y)
     return (x - remainder) // y, remainder
 
 
-def load(table, inside, *indices):
-    inside, *indices = np.broadcast_arrays(inside, *indices)
+def _load(table: Any, *arguments: Any) -> Any:
+    inside, *indices = np.broadcast_arrays(*arguments)
     for index, size in zip(indices, table.shape, strict=True):
         assert np.all(~inside | ((index >= 0) & (index < size))), "a read outside its table"
+    if not table.size:
+        return np.zeros(inside.shape, table.dtype)
     found = table[tuple(np.where(inside, index, 0) for index in indices)]
     return np.where(inside, found, table.dtype.type(0))
 
 
-def bind_inputs(values):
+def bind_inputs(values: Mapping[str, Any]) -> dict[str, Any]:
     """A spec's inputs under the names that the statement IR gives them."""
     names = {}
     for name, value in values.items():
@@ -86,10 +92,13 @@ def bind_inputs(values):
     return names
 
 
-def run(function, names):
-    """The function's results by name. `names` has its parameters, ints as int32."""
-    printed = print_function(function, NUMPY)
-    scope = {"np": np, "divide": divide, "load": load, "inf": np.inf, "nan": np.nan, **names}
+def run(function: Function, names: Mapping[str, Any]) -> dict[str, Any]:
+    """The function's results by name. `names` has its parameters, ints as int32.
+
+    Rows lie along the first axis.
+    """
+    printed = print_function(function, _NUMPY)
+    scope = {"np": np, "divide": _divide, "load": _load, "inf": np.inf, "nan": np.nan, **names}
     with np.errstate(all="ignore"):
         exec("\n".join(printed.lines), scope)
         results = [eval(result, scope) for result in printed.results]

@@ -1,0 +1,70 @@
+"""The language server behind `attnc lsp`."""
+
+from collections.abc import Iterator
+from importlib import metadata
+
+from lsprotocol import types
+from pygls.lsp.server import LanguageServer
+from pygls.workspace import TextDocument
+
+from attnc.dsl.errors import SpecError
+from attnc.dsl.program import Program
+from attnc.dsl.recovery import all_errors
+from attnc.dsl.source import Source, normalise
+from attnc.editor.hover import hover
+from attnc.slips import Slip, find_slips
+
+SERVER = LanguageServer("attnc", metadata.version("attnc"))
+
+
+def _source(document: TextDocument) -> Source:
+    return Source(document.path, normalise(document.source))
+
+
+def _findings(source: Source) -> Iterator[SpecError | Slip]:
+    if errors := all_errors(source):
+        yield from errors
+        return
+    program = Program(source)
+    slips = (find_slips(program.variant(n), program.span_of(n, "mask")) for n in program.names)
+    yield from dict.fromkeys(slip for each in slips for slip in each)
+
+
+def _diagnostic(document: TextDocument, finding: SpecError | Slip) -> types.Diagnostic:
+    """What is wrong in a file that this one uses is shown at this one's start."""
+    span, message = finding.span, f"{finding.message}\n{finding.remedy}".strip()
+    line, start, stop = 0, 0, 0
+    if span and span.source.name == document.path:
+        line, start, stop = span.line - 1, span.column - 1, span.column - 1 + span.length
+    elif span:
+        message = f"{span}: {message}"
+    place = types.Range(types.Position(line, start), types.Position(line, stop))
+    severities = types.DiagnosticSeverity
+    return types.Diagnostic(
+        document.position_codec.range_to_client_units(document.lines, place),
+        message,
+        severities.Warning if isinstance(finding, Slip) else severities.Error,
+        source="attnc",
+    )
+
+
+@SERVER.feature(types.TEXT_DOCUMENT_DID_OPEN)
+@SERVER.feature(types.TEXT_DOCUMENT_DID_CHANGE)
+def _check(params: types.DidOpenTextDocumentParams | types.DidChangeTextDocumentParams) -> None:
+    document = SERVER.workspace.get_text_document(params.text_document.uri)
+    found = [_diagnostic(document, finding) for finding in _findings(_source(document))]
+    SERVER.text_document_publish_diagnostics(types.PublishDiagnosticsParams(document.uri, found))
+
+
+@SERVER.feature(types.TEXT_DOCUMENT_DID_CLOSE)
+def _forget(params: types.DidCloseTextDocumentParams) -> None:
+    cleared = types.PublishDiagnosticsParams(params.text_document.uri, [])
+    SERVER.text_document_publish_diagnostics(cleared)
+
+
+@SERVER.feature(types.TEXT_DOCUMENT_HOVER)
+def _hover(params: types.HoverParams) -> types.Hover | None:
+    document = SERVER.workspace.get_text_document(params.text_document.uri)
+    at = document.position_codec.position_from_client_units(document.lines, params.position)
+    text = hover(_source(document), at.line, at.character)
+    return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, text)) if text else None

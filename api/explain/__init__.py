@@ -1,0 +1,1 @@
+"""What `attnc explain` shows of a mask: its tiles, its intervals, and what slows it."""

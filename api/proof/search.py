@@ -1,0 +1,53 @@
+"""Asking z3 for a counterexample to each claim in turn."""
+
+import time
+
+import z3
+
+from attnc.codegen.lower import Lowered
+from attnc.proof import Proof, Verdict
+from attnc.proof.claims import Claim, claims
+
+# A counterexample is easier to read, and to try, with lengths under one of these.
+_SMALL = (64, 4096, 1 << 20)
+
+
+def settle(lowered: Lowered, seconds: float) -> Proof:
+    """A claim that z3 cannot settle does not hide a later one that it can refute."""
+    deadline = time.monotonic() + seconds
+    proved, left_open = 0, None
+    for claim in claims(lowered):
+        verdict, detail = _settle(claim, deadline)
+        if verdict is Verdict.REFUTED:
+            return Proof(verdict, proved, claim.text, detail)
+        proved += verdict is Verdict.PROVED
+        if verdict is Verdict.UNDECIDED and left_open is None:
+            left_open = claim.text, detail
+        if left_open and time.monotonic() > deadline:
+            break
+    return (
+        Proof(Verdict.UNDECIDED, proved, *left_open) if left_open else Proof(Verdict.PROVED, proved)
+    )
+
+
+def _settle(claim: Claim, deadline: float) -> tuple[Verdict, str]:
+    solver, tile = z3.Solver(), claim.tile
+    solver.add(*tile.facts(), z3.Not(claim.holds))
+    solver.set(timeout=max(int(1000 * (deadline - time.monotonic())), 1))
+    answer = solver.check()
+    if answer == z3.unsat:
+        return Verdict.PROVED, ""
+    if answer == z3.unknown:
+        late = time.monotonic() > deadline - 0.01
+        return Verdict.UNDECIDED, "the time ran out" if late else f"z3: {solver.reason_unknown()}"
+    if tile.approximations:
+        return Verdict.UNDECIDED, f"z3 has no exact model of {min(tile.approximations)}"
+
+    model = solver.model()
+    solver.set(timeout=1000)
+    for bound in _SMALL:
+        small = (tile.names[name] <= bound for name in ("q_len", "kv_len", "r", "t"))
+        if solver.check(*small) == z3.sat:
+            model = solver.model()
+            break
+    return Verdict.REFUTED, "\n".join(tile.describe(model))

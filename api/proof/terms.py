@@ -1,0 +1,113 @@
+"""The statement IR's primitives as z3 terms. Its ints are unbounded, so wraps are spelled out."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import z3
+
+from attnc.codegen.values import Prim, Value
+from attnc.dsl.ir import INT_MAX, INT_MIN, Type
+
+Term = Any
+
+_WORD = 2**32
+_NEAREST = z3.RNE()
+SORTS = {Type.BOOL: z3.BoolSort(), Type.I32: z3.IntSort(), Type.F32: z3.Float32()}
+
+
+def _wrapped_once(x: Term) -> Term:
+    return z3.If(x > INT_MAX, x - _WORD, z3.If(x < INT_MIN, x + _WORD, x))
+
+
+def _wrapped(x: Term) -> Term:
+    return z3.If(z3.And(x >= INT_MIN, x <= INT_MAX), x, (x - INT_MIN) % _WORD + INT_MIN)
+
+
+def _quotient(x: Term, y: Term) -> Term:
+    """z3 keeps a remainder from being negative, and the IR truncates."""
+    return z3.If(x >= 0, x / y, -(-x / y))
+
+
+def _on_bits(apply: Callable[..., Term]) -> Callable[..., Term]:
+    return lambda *args: z3.BV2Int(apply(*(z3.Int2BV(x, 32) for x in args)), is_signed=True)
+
+
+_ON_BOOLS: dict[Prim, Callable[..., Term]] = {
+    Prim.AND: z3.And,
+    Prim.OR: z3.Or,
+    Prim.NOT: z3.Not,
+    Prim.EQ: operator.eq,
+    Prim.NE: operator.ne,
+}
+
+_ON_INTS: dict[Prim, Callable[..., Term]] = {
+    Prim.ADD: lambda x, y: _wrapped_once(x + y),
+    Prim.SUB: lambda x, y: _wrapped_once(x - y),
+    Prim.MUL: lambda x, y: _wrapped(x * y),
+    Prim.NEG: lambda x: _wrapped_once(-x),
+    Prim.ABS: lambda x: _wrapped_once(z3.If(x < 0, -x, x)),
+    Prim.MIN: lambda x, y: z3.If(x < y, x, y),
+    Prim.MAX: lambda x, y: z3.If(x < y, y, x),
+    Prim.QUOT: _quotient,
+    Prim.REM: lambda x, y: x - _quotient(x, y) * y,
+    Prim.BITAND: _on_bits(operator.and_),
+    Prim.BITOR: _on_bits(operator.or_),
+    Prim.BITXOR: _on_bits(operator.xor),
+    Prim.SHL: _on_bits(operator.lshift),
+    Prim.SHR: _on_bits(operator.rshift),
+    Prim.TO_FLOAT: lambda x: z3.fpSignedToFP(_NEAREST, z3.Int2BV(x, 32), z3.Float32()),
+    Prim.LT: operator.lt,
+    Prim.LE: operator.le,
+    Prim.EQ: operator.eq,
+    Prim.NE: operator.ne,
+}
+
+# These are faster in plain arithmetic than on bits, when the second operand is a constant.
+_BY_A_CONSTANT: dict[Prim, Callable[[Term, int], Term | None]] = {
+    Prim.SHL: lambda x, n: _wrapped(x * 2**n),
+    Prim.SHR: lambda x, n: x / 2**n,
+    Prim.BITAND: lambda x, n: x % (n + 1) if n >= 0 and n & (n + 1) == 0 else None,
+}
+
+_ON_FLOATS: dict[Prim, Callable[..., Term]] = {
+    Prim.ADD: lambda x, y: z3.fpAdd(_NEAREST, x, y),
+    Prim.SUB: lambda x, y: z3.fpSub(_NEAREST, x, y),
+    Prim.MUL: lambda x, y: z3.fpMul(_NEAREST, x, y),
+    Prim.DIV: lambda x, y: z3.fpDiv(_NEAREST, x, y),
+    Prim.SQRT: lambda x: z3.fpSqrt(_NEAREST, x),
+    Prim.NEG: z3.fpNeg,
+    Prim.ABS: z3.fpAbs,
+    Prim.MIN: z3.fpMin,
+    Prim.MAX: z3.fpMax,
+    Prim.FLOOR: lambda x: z3.fpRoundToIntegral(z3.RTN(), x),
+    Prim.TO_INT: lambda x: z3.BV2Int(z3.fpToSBV(z3.RTZ(), x, z3.BitVecSort(32)), is_signed=True),
+    Prim.LT: z3.fpLT,
+    Prim.LE: z3.fpLEQ,
+    Prim.EQ: z3.fpEQ,
+    Prim.NE: z3.fpNEQ,
+}
+
+_BY_TYPE = {Type.BOOL: _ON_BOOLS, Type.I32: _ON_INTS, Type.F32: _ON_FLOATS}
+
+
+def constant(value: Value) -> Term:
+    if value.type is Type.F32:
+        return z3.FPVal(value.data, z3.Float32())
+    return z3.BoolVal(value.data) if value.type is Type.BOOL else z3.IntVal(value.data)
+
+
+def combine(prim: Prim, type: Type, args: list[Term]) -> Term | None:
+    """`type` is that of the operands. None for a function that z3 lacks, such as `exp`."""
+    if prim is Prim.SELECT:
+        return z3.If(*args)
+    if type is Type.I32 and prim in _BY_A_CONSTANT and z3.is_int_value(args[1]):
+        term = _BY_A_CONSTANT[prim](args[0], args[1].as_long())
+        if term is not None:
+            return term
+    apply = _BY_TYPE[type].get(prim)
+    return None if apply is None else apply(*args)
+
+
+def is_an_i32(term: Term) -> Term:
+    return z3.And(term >= INT_MIN, term <= INT_MAX)

@@ -1,0 +1,125 @@
+"""`attnc explain`."""
+
+import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from attnc import dsl
+from attnc.cli import app
+from attnc.codegen.lower import lower
+from attnc.explain.advice import advice
+from attnc.explain.formulas import formulas
+from attnc.explain.survey import Cell, survey
+from attnc.specs import bundled
+from attnc.targets.base import TileShape
+from attnc.verify.case import Request
+
+ROOT = Path(__file__).parents[2]
+
+
+def variant(statements):
+    return dsl.parse(f"attention a {{ heads = 1; head_dim = 8\n{statements} }}").variant()
+
+
+def explain(*words):
+    return CliRunner().invoke(app, ["explain", *map(str, words)])
+
+
+def test_tiles_and_waste_are_counted():
+    """Four by four tiles of 16: a diagonal of masked tiles, each a little over half visible."""
+    tiles = survey(lower(variant("mask = causal")), Request(64, 64), TileShape(16, 16))
+    assert (tiles.skipped, tiles.unmasked, tiles.masked) == (6, 6, 4)
+    assert (tiles.visible_pairs, tiles.computed_pairs) == (64 * 65 // 2, 10 * 256)
+    assert (np.isin(tiles.cells, [Cell.UNMASKED, Cell.MASKED]) == np.tri(64)).all()
+
+
+def test_a_tile_test_shows_as_skipped_tiles():
+    tiles = survey(lower(variant("mask = k // 32 % 2 == 0")), Request(5, 128), TileShape(16, 16))
+    assert (tiles.skipped, tiles.unmasked, tiles.masked, tiles.wasted) == (4, 4, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "window(100) or first(4)",
+        "chunk(64)",
+        "chunk(48)",
+        "abs(q - k) <= 64",
+        "3 * k < q and h < 1",
+    ],
+)
+def test_the_formulas_are_a_spec_that_means_the_same(mask):
+    lets, parts = [], []
+    for line in formulas(variant(f"mask = {mask}"))["may"]:
+        (lets if line.startswith("where") else parts).append(line.replace("where", "let"))
+    rewritten = variant("\n".join([*lets, "mask = " + " or ".join(parts)]))
+    seen = (
+        np.isin(survey(lower(v), Request(300, 300), TileShape(8, 16)).cells, [1, 2])
+        for v in (variant(f"mask = {mask}"), rewritten)
+    )
+    assert np.array_equal(*seen)
+
+
+@pytest.mark.parametrize(
+    ("statements", "term", "remedy"),
+    [
+        ("mask = causal and (q - k) % 2 == 0", "%", "whole runs"),
+        ("mask = k < q - k", "<", "2 * k < q"),
+        ("mask = k * 0.5 < q", "<", "keep `k` an int"),
+        ("input ok: bool[_, _]; mask = ok[t, k]", "ok[t, k]", "k // 64"),
+        ("input doc: i32[_]; mask = doc[k] == doc[q]", "doc[k]", "start[t]"),
+        ("score = s if q - k < 9 else -inf", "s if q - k < 9 else -inf", "into `mask`"),
+    ],
+)
+def test_a_slow_term_is_named_with_a_faster_form(statements, term, remedy):
+    (slip,) = advice(variant(statements))
+    assert statements[slip.span.column - 1 :][: slip.span.length] == term
+    assert remedy in slip.remedy
+
+
+@pytest.mark.parametrize("mask", ["2 * k < q", "k < q * 0.5", "start[t] <= k < stop[t]"])
+def test_the_faster_forms_are_fast(mask):
+    assert not list(advice(variant(f"input start: i32[_]; input stop: i32[_]; mask = {mask}")))
+
+
+def test_every_bundled_variant_is_explained_on_every_target():
+    answer = json.loads(explain(*bundled(), "--context", 300, "--json").stdout)
+    assert len(answer["variants"]) == len(bundled())
+    for each in answer["variants"]:
+        assert all(each["schedules"][target] for target in ("cuda", "pallas", "sycl", "triton"))
+
+
+def test_pictures(tmp_path):
+    for name in "mask.png", "mask.svg":
+        result = explain("streaming", "-o", tmp_path / name)
+        assert "q - 1023 <= k < q + 1" in result.stdout and re.search("x·+x█+", result.stdout)
+    assert (0xF5, 0x9F, 0x3B) in {c for _, c in Image.open(tmp_path / "mask.png").getcolors(9999)}
+    assert ElementTree.parse(tmp_path / "mask.svg").getroot().tag.endswith("svg")
+
+
+def test_the_readmes_picture_is_current(tmp_path):
+    explain("gpt_oss_local", "-o", tmp_path / "mask.svg")
+    assert (tmp_path / "mask.svg").read_text() == (ROOT / "docs" / "mask.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("llama3 --tile 128", 2, "128x64"),
+        ("llama3 -o mask.jpg", 2, ".svg or .png"),
+        ("llama3 qwen2 -o mask.svg", 2, "one variant"),
+        ("deepseek_v32_sparse -o mask.svg", 1, "no picture"),
+        ("llama3 -o nowhere/mask.svg", 1, "No such file"),
+    ],
+)
+def test_wrong_usage(words, status, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = explain(*words.split())
+    assert result.exit_code == status and said in result.stderr
+    assert not list(tmp_path.iterdir())
