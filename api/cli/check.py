@@ -33,7 +33,8 @@ def check(
     """Parse and type-check specs, and warn of likely slips."""
     selected, errors = select_variants(specs, name, settings)
     width = max((len(each.variant.name) for each in selected), default=0)
-    variants, slips, all_proved = [], {}, True
+    slips: dict[Slip, None] = {}
+    variants, all_proved = [], True
     for each in selected:
         variants.append(_fields(each))
         slips |= dict.fromkeys(find_slips(each.variant, each.mask_span))

@@ -49,10 +49,10 @@ def _about(term: Expr, scope: Scope) -> tuple[str, Span, str]:
     for node in (node for node in moving if isinstance(node, Apply) and node.op in _PERIODIC):
         remedy = f"keep whole runs of keys, as `k // 128 % 4 == 0` does, or {_LIST_THEM}"
         return "a periodic term skips only the tiles that it hides whole", node.span, remedy
-    for node in moving:
-        if sum(map(scope.reads_key, operands(node))) > 1:
+    for part in moving:
+        if sum(map(scope.reads_key, operands(part))) > 1:
             remedy = "gather `k` in one place, as in `2 * k < q` for `k < q - k`"
-            return "`k` is on both sides of this, so it gives no interval", node.span, remedy
+            return "`k` is on both sides of this, so it gives no interval", part.span, remedy
     if any(node.type is Type.F32 for node in moving):
         remedy = "keep `k` an int, and do the rest on the other side, as in `k < q * 0.5`"
         return "arithmetic on `k` in floats gives no interval", term.span, remedy

@@ -30,7 +30,9 @@ def as_text(survey: Survey) -> str:
     for band in np.array_split(survey.cells, min(_LINES, len(survey.cells))):
         blocks = np.array_split(band, min(_COLUMNS, band.shape[1]), axis=1)
         counts = (np.bincount(block.ravel(), minlength=len(Cell))[1:] for block in blocks)
-        lines.append("".join(_LEGEND[Cell(n.argmax() + 1 if n.any() else 0)][0] for n in counts))
+        lines.append(
+            "".join(_LEGEND[Cell(int(n.argmax()) + 1 if n.any() else 0)][0] for n in counts)
+        )
     return "\n".join([*lines, "   ".join(f"{mark} {words}" for mark, _, words in _LEGEND.values())])
 
 
