@@ -30,7 +30,7 @@ _OFFLINE = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "JAX_PLATFORMS": "cpu",
 }
-_DTYPES = {DType.BF16: "bfloat16", DType.F32: "float32", DType.FP8_E4M3: "float8_e4m3fn"}
+DTYPES = {DType.BF16: "bfloat16", DType.F32: "float32", DType.FP8_E4M3: "float8_e4m3fn"}
 _TYPES = {Type.BOOL: "bool", Type.I32: "int32", Type.F32: "float32"}
 # The sizes of the calls that are compiled.
 _TOKENS, _REQUESTS, _CONTEXT, _SLOTS, _FREE_DIM = 512, 32, 8192, 1 << 17, 128
@@ -75,7 +75,7 @@ def _array(dtype: str, *shape: int) -> dict[str, Any]:
 
 
 def _variant_calls(variant: Variant) -> dict[str, dict[str, Any]]:
-    dtype, kv_dtype = _DTYPES[variant.dtype], _DTYPES[variant.kv_dtype]
+    dtype, kv_dtype = DTYPES[variant.dtype], DTYPES[variant.kv_dtype]
     pages, kv_heads = -(-_SLOTS // variant.page), variant.kv_heads
     values = kv_heads, variant.value_dim
     separate = not variant.latent and not variant.fused
