@@ -7,7 +7,7 @@ import numpy as np
 
 from attnc.arrays import DTYPE_NAMES, F32, FLOATS, I32, Arrays, DTypes
 from attnc.dsl.errors import InputError, did_you_mean
-from attnc.dsl.ir import INT_MIN, DType, Input, Type, Variant
+from attnc.dsl.ir import INT_MIN, LANES, DType, Input, Type, Variant
 from attnc.wording import describe, integer, is_jax_array, is_tensor, number, wrong, wrong_shape
 
 _INPUT_DTYPES: dict[Type, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: ("bool",)}
@@ -57,7 +57,10 @@ class Signature:
             return
         size = shape[0] if shape else 0
         outer = (size, variant.page, heads) if paged else (size, heads)
-        if shape != (*outer, variant.head_dim):
+        # A TPU reads only whole lanes in place, and JAX has no view that could hide the padding.
+        may_pad = variant.latent and is_jax_array(k_cache)
+        padded = may_pad and shape == (*outer, variant.head_dim + -variant.head_dim % LANES)
+        if shape != (*outer, variant.head_dim) and not padded:
             dims = self._cache_dims(paged, "pages" if paged else "rows")
             raise wrong_shape("k_cache", shape, *dims, ("head_dim", variant.head_dim))
         arrays.channels("k_cache", k_cache)
