@@ -107,7 +107,7 @@ def measure(variant: Variant, side: str, sums: str = "bfloat16") -> dict[str, Co
     for n, (phase, tiling) in enumerate(_phases(variant).items()):
         shorter, longer = batches[2 * n : 2 * n + 2]
         grown = (p.run(longer[name]) - p.run(shorter[name]) for name, p in programs.items())
-        (counts[phase],) = (count for count in grown if count.bundles)
+        (counts[phase],) = (count for count in grown if count.fetched_bytes)
         # A path that was followed wrongly would hardly fetch exactly one block.
         block = tiling.keys * packing.packing(variant).slot_bytes
         if (fetched := counts[phase].fetched_bytes) != block:

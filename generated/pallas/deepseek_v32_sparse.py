@@ -20,7 +20,7 @@ It needs only JAX. With no TPU, the kernel runs in Pallas's interpreter.
     out = attention(q, k_cache, None, cu_q_lens, kv_lens, block_table, picks=...)
 
     q            bf16[tokens, 128, 576], requests packed end to end
-    k_cache      bf16[pages, 64, 1, 576]
+    k_cache      bf16[pages, 64, 1, 640]; channels from 576 are padding
     cu_q_lens    i32[requests + 1]; rows past its last entry are padding, and give 0
     kv_lens      i32[requests], counting the new tokens, which are already in the cache
     block_table  i32[requests, any]
@@ -30,11 +30,11 @@ It needs only JAX. With no TPU, the kernel runs in Pallas's interpreter.
 Shapes and types are not checked. Wrong lengths or pages never reach outside an array. Every call
 works under `jax.jit`. `plan` shares the planning between layers, and `append` fills the cache.
 
-A TPU does not keep a cache of this shape in rows that the kernel can fetch, so XLA COPIES THE WHOLE
-CACHE at each call. The spec's `interleaved` and `concat` layouts are read in place.
+A cache of 576 channels works too, but on a TPU XLA then copies all of it at each call.
 """
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -53,13 +53,18 @@ DTYPE = jnp.bfloat16
 KV_DTYPE = jnp.bfloat16
 PACKING = 2  # elements of the cache in a 32-bit word
 LANES = 128
+TILE_SLOTS = 8
 INT_MAX = 2**31 - 1
 LOG2_E = 1.4426950408889634
 
 
 class Tiling(NamedTuple):
     tokens: int  # a tile's rows are these tokens times the query heads of one KV head
-    keys: int  # a multiple of LANES, and at most 1024
+    keys: int  # 128, 256, 512 or 1024
+    # The KV heads that are unrolled together, so that one's products overlap another's softmax: in
+    # a block that needs no mask, and in one that does. Each divides KV_HEADS.
+    heads: int = 1
+    edge_heads: int = 1
 
 
 class Settings(NamedTuple):
@@ -156,7 +161,8 @@ def _list_work(requests, chosen, tile_tokens, capacity, tokens, inputs):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _plan(tilings, tokens, decode_only, cu_q_lens, kv_lens, key_range, inputs):
+def _plan(tilings, ranges, tokens, cu_q_lens, kv_lens, key_range, inputs):
+    """A tiling's range `(a, b)` gives it the requests with `a < q_len <= b`."""
     count = len(kv_lens)
     if not tokens or not count:
         return ()
@@ -172,61 +178,73 @@ def _plan(tilings, tokens, decode_only, cu_q_lens, kv_lens, key_range, inputs):
         "k_stop": jnp.clip(stop, 0, kv_len),
         "holds_sink": ((start <= 0) & (stop > 0)).astype(jnp.int32),
     }
-    capacity = min(count, tokens) if decode_only else tokens
-    chosen = q_len == 1 if decode_only else q_len > 0
-    return (_list_work(requests, chosen, tilings[0].tokens, capacity, tokens, inputs),)
+    works = []
+    for tiling, (fewer, most) in zip(tilings, ranges):
+        # Each request has an item, and one more for each edge between blocks that it crosses.
+        edges = 0 if most == 1 else pl.cdiv(tokens, tiling.tokens) - 1
+        capacity = min(min(count, tokens // (fewer + 1)) + edges, tokens)
+        chosen = (fewer < q_len) & (q_len <= most)
+        works.append(_list_work(requests, chosen, tiling.tokens, capacity, tokens, inputs))
+    return tuple(works)
 
 
 # The kernel.
 
 
-def _folds(x):
-    return [x[:, first : first + LANES] for first in range(0, x.shape[1], LANES)]
+def _viewed(cache):
+    """The cache as [tiles, folds, words, PACKING, LANES], where a word holds consecutive slots.
 
-
-def _as_lines(cache, rows, channels, block):
-    """The cache as [slots, words, PACKING, LANES], where a line is 128 channels of one row.
-
-    A TPU keeps `block` rows together, a line of each at a time. In that order no data moves.
+    A TPU keeps the slots of a tile together, 128 channels at a time. In that order no data moves.
     """
-    folds = pl.cdiv(channels, LANES)
-    cache = cache.reshape(-1, rows, channels)
-    cache = jnp.pad(cache, ((0, 0 if len(cache) else PAGE), (0, 0), (0, -channels % LANES)))
-    slots = len(cache)
-    lines = cache.reshape(slots, -1, block, folds, LANES).swapaxes(2, 3).reshape(slots, -1, LANES)
-    lines = jnp.pad(lines, ((0, 0), (0, -rows * folds % PACKING), (0, 0)))
-    return lines.reshape(slots, -1, PACKING, LANES)
+    cache = cache.reshape(-1, cache.shape[-1])
+    more = -len(cache) % TILE_SLOTS if len(cache) else TILE_SLOTS
+    cache = jnp.pad(cache, ((0, more), (0, -cache.shape[1] % LANES)))
+    tiles = cache.reshape(-1, TILE_SLOTS // PACKING, PACKING, cache.shape[1] // LANES, LANES)
+    return jnp.moveaxis(tiles, 3, 1)
 
 
-def _line(buffers, buffer, line, interpret):
-    """One line of each key in a buffer, as f32[keys, LANES]."""
-    _, keys, words, _, channels = buffers.shape
-    folds = channels // LANES
-    words *= folds
-    word, part = lax.div(line, PACKING), lax.rem(line, PACKING)
-    if isinstance(interpret, pltpu.InterpretParams):
-        # The checking interpreter cannot follow a ref through a bitcast.
-        lanes = pl.ds(word % folds * LANES, LANES)
-        return buffers[buffer, :, word // folds, part, lanes].astype(jnp.float32)
-    packed = buffers.bitcast(jnp.int32).reshape(2, keys * words, LANES)
-    bits = packed[buffer, pl.ds(word, keys, stride=words), :]
-    return lax.bitcast_convert_type((bits << (16 - 16 * part)) & -65536, jnp.float32)
+def _buffers_for(cache, keys):
+    """Two buffers. Where a key's words would all fall in few of VMEM's banks, it gets one more."""
+    words, channels = cache.shape[1], cache.shape[-1]
+    spare = words % 2 == 0 and words * channels // LANES % 8 == 0
+    return pltpu.VMEM((2, keys, words + spare, PACKING, channels), KV_DTYPE)
 
 
-def _keys(buffers, buffer, g, interpret):
-    row = g
-    first = row * 5
-    lines = [first + fold for fold in range(5)]
-    x = jnp.concatenate([_line(buffers[0], buffer, line, interpret) for line in lines], 1)
-    return x
+class _Block(NamedTuple):
+    """A run of keys in one buffer of each cache."""
 
+    buffers: Any
+    buffer: Any
+    first: Any
+    keys: int
+    interpret: Any
+    parts: Any  # i32[keys, LANES]: each key's place in the word that was fetched for it
 
-def _values(buffers, buffer, g, interpret):
-    row = g
-    first = row * 5
-    lines = [first + fold for fold in range(0, 4)]
-    x = jnp.concatenate([_line(buffers[0], buffer, line, interpret) for line in lines], 1)
-    return x
+    def _words(self, buffers, word):
+        """One word of each key, as i32[keys, LANES]."""
+        _, keys, words, _, channels = buffers.shape
+        folds = channels // LANES
+        if isinstance(self.interpret, pltpu.InterpretParams):
+            # The checking interpreter cannot follow a ref through a bitcast.
+            run, lanes = pl.ds(self.first, self.keys), pl.ds(word % folds * LANES, LANES)
+            parts = buffers[self.buffer, run, word // folds, :, lanes].swapaxes(1, 2)
+            return lax.bitcast_convert_type(parts, jnp.int32).reshape(self.keys, LANES)
+        stride = words * folds
+        lines = buffers.bitcast(jnp.int32).reshape(2, keys * stride, LANES)
+        return lines[self.buffer, pl.ds(self.first * stride + word, self.keys, stride=stride), :]
+
+    def _line(self, buffers, line):
+        words, part = self._words(buffers, line), self.parts
+        element = (words >> 16 * part).astype(jnp.int16)
+        return lax.bitcast_convert_type(element, KV_DTYPE)
+
+    def key_lines(self, g):
+        first = g * 5
+        return [self._line(self.buffers[0], first + fold) for fold in range(5)]
+
+    def value_lines(self, g):
+        first = g * 5
+        return [self._line(self.buffers[0], first + fold) for fold in range(0, 4)]
 
 
 class _Copies(NamedTuple):
@@ -237,27 +255,31 @@ class _Copies(NamedTuple):
     semaphores: Any
     pending: Any  # i32[2]: the keys on their way to each buffer
 
-    def _each(self, buffer, slot, at, keys):
-        for cache, buffers in zip(self.caches, self.buffers):
-            source, place = cache.at[pl.ds(slot, keys)], buffers.at[buffer, pl.ds(at, keys)]
-            yield pltpu.make_async_copy(source, place, self.semaphores.at[buffer])
+    def _places(self, buffer, at, keys):
+        pairs = zip(self.caches, self.buffers)
+        return [buffers.at[buffer, pl.ds(at, keys), : cache.shape[1]] for cache, buffers in pairs]
 
     def start(self, buffer, slot, at, keys):
-        for copy in self._each(buffer, slot, at, keys):
-            copy.start()
+        tile, word = slot >> 3, (slot & (TILE_SLOTS - 1)) >> 1
+        for cache, place in zip(self.caches, self._places(buffer, at, keys)):
+            source = cache.at[pl.ds(tile, keys), :, word]
+            pltpu.make_async_copy(source, place, self.semaphores.at[buffer]).start()
 
     def wait(self, buffer, sizes):
         """A semaphore counts bytes, so one wait can stand for many copies. `sizes` must fall."""
         left = self.pending[buffer]
-        for keys in sizes:
-            if keys <= self.caches[0].shape[0]:
 
-                @pl.loop(0, lax.div(left, keys))
-                def _(_):
-                    for copy in self._each(buffer, 0, 0, keys):
-                        copy.wait()
+        def wait_for(keys):
+            for place in self._places(buffer, 0, keys):
+                pltpu.make_async_copy(place, place, self.semaphores.at[buffer]).wait()
 
-                left = lax.rem(left, keys)
+        def wait_in_parts():
+            rest = left
+            for keys in sizes[1:]:
+                pl.loop(0, lax.div(rest, keys))(lambda _: wait_for(keys))
+                rest = lax.rem(rest, keys)
+
+        lax.cond(left == sizes[0], lambda: wait_for(sizes[0]), wait_in_parts)
 
 
 def _fetch(copies, slots, step, buffer, tiling):
@@ -285,9 +307,20 @@ def _product(a, b, axis):
     return lax.dot_general(a, b, axes, lax.Precision.DEFAULT, jnp.float32)
 
 
+def _folds(x):
+    return [x[:, first : first + LANES] for first in range(0, x.shape[1], LANES)]
+
+
 def _across(x, width):
     """From [rows, LANES] with equal lanes."""
     return jnp.concatenate([x] * (width // LANES), 1)
+
+
+def _dot(queries, lines):
+    # The queries are 0 in the last line's other channels, which would not cancel a NaN.
+    channel = lax.broadcasted_iota(jnp.int32, lines[-1].shape, 1)
+    lines = [*lines[:-1], jnp.where(channel < HEAD_DIM % LANES, lines[-1], 0)]
+    return _product(queries, jnp.concatenate(lines, 1), 1)
 
 
 def _accumulate(sums, g, logits, values):
@@ -319,6 +352,7 @@ class _Item(NamedTuple):
     kv_len: Any
     holds_sink: Any
     first_buffer: Any
+    skew: Any
     steps: Any
 
 
@@ -336,10 +370,10 @@ def _kernel(
 
     item = item_at(index)
 
-    def for_each_head(often):
-        """Unrolled, one head's products overlap another's softmax, but tall tiles build slowly."""
-        worthwhile = KV_HEADS <= 8 and (often or tiling.tokens == 1)
-        return pl.loop(0, KV_HEADS, unroll=worthwhile and not interpret)
+    def for_each_head(together, body):
+        @pl.loop(0, KV_HEADS // together)
+        def _(n):
+            pl.loop(0, together, unroll=not interpret)(lambda g: body(n * together + g))
 
     def place_rows(g):
         """Whether each row is the item's, and its q, t and h. Other rows repeat one that is."""
@@ -350,26 +384,28 @@ def _kernel(
         q, t = item.kv_len - item.q_len + own, item.first_token + own
         return own == token, q, t, g * GROUP + row - within * GROUP
 
-    def attend(buffer, k):
+    def attend(block, k):
         live, k = k >= 0, jnp.maximum(k, 0)
 
-        @for_each_head(often=True)
-        def _(g):
+        def head(g):
             _, q, t, h = place_rows(g)
-            s = _product(queries[g], _keys(buffers, buffer, g, interpret), 1) * scales[g]
-            values = _values(buffers, buffer, g, interpret)
+            s = _dot(queries[g], block.key_lines(g)) * scales[g]
+            values = jnp.concatenate(block.value_lines(g), 1)
             seen = live
             seen &= _visible(k, q)
             s = jnp.where(seen, s, -jnp.inf)
             # A key that no row sees may hold NaN, which a weight of 0 would not cancel.
             used = jnp.where(seen, 1.0, 0.0).max(0, keepdims=True)
-            used = _across(jnp.broadcast_to(used, (LANES, tiling.keys)).T, values.shape[1]) > 0
-            values = jnp.where(used, values, 0.0)
+            used = _across(jnp.broadcast_to(used, (LANES, block.keys)).T, values.shape[1]) > 0
+            values = jnp.where(used, values, 0)
             _accumulate(sums, g, s, values)
 
-    sums.top[...] = jnp.full(sums.top.shape, -jnp.inf, jnp.float32)
-    sums.total[...] = jnp.zeros(sums.total.shape, jnp.float32)
-    sums.values[...] = jnp.zeros(sums.values.shape, jnp.float32)
+        for_each_head(tiling.edge_heads, head)
+
+    @pl.loop(0, KV_HEADS)
+    def _(g):
+        for array, empty in zip(sums, (-jnp.inf, 0.0, 0.0)):
+            array[g] = jnp.full(array.shape[1:], empty, jnp.float32)
 
     # The launch's first item has a step -1, which only fetches.
     @pl.loop(jnp.where(index == 0, -1, 0), item.steps)
@@ -383,9 +419,11 @@ def _kernel(
         @pl.when(step >= 0)
         def _():
             copies.wait(buffer, (tiling.keys, 16, 1))
-            attend(buffer, positions[pl.ds(step, 1), :])
+            k = positions[pl.ds(step, 1), :]
+            parts = jnp.broadcast_to((k + item.skew) & (PACKING - 1), (LANES, tiling.keys)).T
+            attend(_Block(buffers, buffer, 0, tiling.keys, interpret, parts), k)
 
-    @for_each_head(often=False)
+    @pl.loop(0, KV_HEADS, unroll=tiling.edge_heads == KV_HEADS and not interpret)
     def _(g):
         own, *_ = place_rows(g)
         factor, row_lse = _normalise(sums, g)
@@ -439,6 +477,8 @@ def _launch(
 
     items = _within(work.items, capacities[work.items["r"]])
     items["origin"] = origins[items["r"]]
+    # An unpaged request may start anywhere in a word.
+    items["skew"] = items["origin"] % PACKING if table is None else 0
     k = inputs["picks"][items["block"]]
     k = jnp.pad(
         k, ((0, 0), (0, -k.shape[1] % tiling.keys if k.size else tiling.keys)), constant_values=-1
@@ -472,6 +512,7 @@ def _launch(
     def result(width, dtype):
         return jax.ShapeDtypeStruct((blocks, KV_HEADS, rows, width), dtype)
 
+    sums = [pltpu.VMEM((KV_HEADS, rows, n), jnp.float32) for n in (LANES, LANES, channels)]
     out, lse = pl.pallas_call(
         functools.partial(_kernel, tiling=tiling, interpret=interpret),
         out_shape=[result(channels, DTYPE), result(LANES, jnp.float32) if return_lse else None],
@@ -485,22 +526,16 @@ def _launch(
             ],
             out_specs=[by_block(channels), by_block(LANES) if return_lse else None],
             scratch_shapes=[
-                _Sums(
-                    *(
-                        pltpu.VMEM(
-                            (KV_HEADS, rows, n), jnp.float32
-                        ) for n in (LANES, LANES, channels)
-                    )
-                ),
-                [pltpu.VMEM((2, tiling.keys, *cache.shape[1:]), KV_DTYPE) for cache in caches],
+                _Sums(*sums),
+                [_buffers_for(cache, tiling.keys) for cache in caches],
                 pltpu.SemaphoreType.DMA((2,)),
                 pltpu.SMEM((2,), jnp.int32),
             ],
         ),
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=(
-                "arbitrary",
-            ), vmem_limit_bytes=VMEM_BYTES, disable_bounds_checks=True
+            dimension_semantics=("arbitrary",),
+            vmem_limit_bytes=VMEM_BYTES,
+            disable_bounds_checks=True,
         ),
         interpret=interpret,
         name=f"attend_{tiling.tokens}x{tiling.keys}",
@@ -512,6 +547,12 @@ def _launch(
 
     out = by_token(out[..., :VALUE_DIM])
     return out, by_token(lse[..., :1])[..., 0].T if return_lse else None
+
+
+_COPIED = (
+    "XLA copies the whole cache at each call, as a TPU cannot fetch from one of this shape; "
+    "give it 640 channels and, if it is unpaged, a multiple of 16 rows"
+)
 
 
 def _by_head(scale):
@@ -527,7 +568,9 @@ def _attention(
     v_scale = k_scale if v_scale is None else v_scale
     scale = _by_head(k_scale) * _scale() * LOG2_E
     scales = jnp.concatenate([scale, _by_head(v_scale)])
-    caches = [_as_lines(k_cache, 1, 576, block=1)]
+    caches = [_viewed(k_cache)]
+    if not settings.interpret and 0 < k_cache.size < caches[0].size:
+        warnings.warn(_COPIED)
     if kv_starts is None:
         requests, width = block_table.shape
         table = jnp.clip(block_table, 0, max(len(k_cache) - 1, 0)).reshape(-1) * PAGE
@@ -554,13 +597,15 @@ def _attention(
 def plan(cu_q_lens, kv_lens, *, tokens, max_q_len=None, key_range=None, splits=None, **inputs):
     """The work lists for these lengths: a pytree, which serves every layer of a step.
 
-    max_q_len: a bound on a request's new tokens. At 1, only the work for decoding is launched.
+    max_q_len: a bound on a request's new tokens. Tilings that only longer ones take are left out.
     key_range: i32[requests, 2]; a request sees only the keys in [start, stop).
     splits: has no effect, as one core walks all of a row's keys.
     """
     inputs = {}
-    decode_only = max_q_len is not None and max_q_len <= 1
-    return _plan(_settings().tilings, tokens, decode_only, cu_q_lens, kv_lens, key_range, inputs)
+    longest = tokens if max_q_len is None else min(max_q_len, tokens)
+    tilings = _settings().tilings
+    ranges = ((0, 1 if longest <= 1 else INT_MAX),)
+    return _plan(tilings, ranges, tokens, cu_q_lens, kv_lens, key_range, inputs)
 
 
 _make_plan = plan
@@ -612,4 +657,5 @@ def append(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
     if not slots.size or not k_cache.size:
         return k_cache, v_cache
     k = _stored(k[: len(slots)], k_scale)
+    k = jnp.pad(k, ((0, 0), (0, 0), (0, k_cache.shape[-1] - HEAD_DIM)))
     return _scatter(k_cache, slots, k), None

@@ -17,7 +17,7 @@ It needs only JAX. With no TPU, the kernel runs in Pallas's interpreter.
     out = attention(q, k_cache, None, cu_q_lens, kv_lens, block_table)
 
     q            bf16[tokens, 128, 576], requests packed end to end
-    k_cache      bf16[pages, 64, 1, 576]
+    k_cache      bf16[pages, 64, 1, 640]; channels from 576 are padding
     cu_q_lens    i32[requests + 1]; rows past its last entry are padding, and give 0
     kv_lens      i32[requests], counting the new tokens, which are already in the cache
     block_table  i32[requests, any]
@@ -26,12 +26,12 @@ It needs only JAX. With no TPU, the kernel runs in Pallas's interpreter.
 Shapes and types are not checked. Wrong lengths or pages never reach outside an array. Every call
 works under `jax.jit`. `plan` shares the planning between layers, and `append` fills the cache.
 
-A TPU does not keep a cache of this shape in rows that the kernel can fetch, so XLA COPIES THE WHOLE
-CACHE at each call. The spec's `interleaved` and `concat` layouts are read in place.
+A cache of 576 channels works too, but on a TPU XLA then copies all of it at each call.
 """
 
 import functools
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -50,17 +50,23 @@ DTYPE = jnp.bfloat16
 KV_DTYPE = jnp.bfloat16
 PACKING = 2  # elements of the cache in a 32-bit word
 LANES = 128
+ALIGNED = 16  # a copy starts and ends at a multiple of this many slots
+EDGE_KEYS = 256  # a block that needs a mask is taken in parts this long, less those out of reach
 INT_MAX = 2**31 - 1
 LOG2_E = 1.4426950408889634
 
 
 class Tiling(NamedTuple):
     tokens: int  # a tile's rows are these tokens times the query heads of one KV head
-    keys: int  # a multiple of LANES, and at most 1024
+    keys: int  # 128, 256, 512 or 1024
+    # The KV heads that are unrolled together, so that one's products overlap another's softmax: in
+    # a block that needs no mask, and in one that does. Each divides KV_HEADS.
+    heads: int = 1
+    edge_heads: int = 1
 
 
 class Settings(NamedTuple):
-    tilings: tuple[Tiling, ...]  # for requests of one token, then for the others
+    tilings: tuple[Tiling, ...]  # rising from 1 token; the last takes what no other holds
     interpret: Any  # False, True, or a pltpu.InterpretParams
 
 
@@ -171,7 +177,8 @@ def _list_work(requests, chosen, tile_tokens, capacity, tokens, inputs):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _plan(tilings, tokens, decode_only, cu_q_lens, kv_lens, key_range, inputs):
+def _plan(tilings, ranges, tokens, cu_q_lens, kv_lens, key_range, inputs):
+    """A tiling's range `(a, b)` gives it the requests with `a < q_len <= b`."""
     count = len(kv_lens)
     if not tokens or not count:
         return ()
@@ -187,66 +194,46 @@ def _plan(tilings, tokens, decode_only, cu_q_lens, kv_lens, key_range, inputs):
         "k_stop": jnp.clip(stop, 0, kv_len),
         "holds_sink": ((start <= 0) & (stop > 0)).astype(jnp.int32),
     }
-    decodes = _list_work(
-        requests, q_len == 1, tilings[0].tokens, min(count, tokens), tokens, inputs
-    )
-    if decode_only or tokens == 1:
-        return (decodes,)
-    tall = tilings[1].tokens
-    capacity = pl.cdiv(tokens, tall) + min(count, tokens // 2)
-    return decodes, _list_work(requests, q_len > 1, tall, capacity, tokens, inputs)
+    works = []
+    for tiling, (fewer, most) in zip(tilings, ranges):
+        # Each request has an item, and one more for each edge between blocks that it crosses.
+        edges = 0 if most == 1 else pl.cdiv(tokens, tiling.tokens) - 1
+        capacity = min(min(count, tokens // (fewer + 1)) + edges, tokens)
+        chosen = (fewer < q_len) & (q_len <= most)
+        works.append(_list_work(requests, chosen, tiling.tokens, capacity, tokens, inputs))
+    return tuple(works)
 
 
 # The kernel.
 
 
-def _folds(x):
-    return [x[:, first : first + LANES] for first in range(0, x.shape[1], LANES)]
+def _viewed(cache):
+    """The cache as [slots, channels], which is how a TPU keeps one of a single KV head."""
+    cache = cache.reshape(-1, cache.shape[-1])
+    more = -len(cache) % ALIGNED if len(cache) else PAGE
+    return jnp.pad(cache, ((0, more), (0, -cache.shape[1] % LANES)))
 
 
-def _as_lines(cache, rows, channels, block):
-    """The cache as [slots, words, PACKING, LANES], where a line is 128 channels of one row.
-
-    A TPU keeps `block` rows together, a line of each at a time. In that order no data moves.
-    """
-    folds = pl.cdiv(channels, LANES)
-    cache = cache.reshape(-1, rows, channels)
-    cache = jnp.pad(cache, ((0, 0 if len(cache) else PAGE), (0, 0), (0, -channels % LANES)))
-    slots = len(cache)
-    lines = cache.reshape(slots, -1, block, folds, LANES).swapaxes(2, 3).reshape(slots, -1, LANES)
-    lines = jnp.pad(lines, ((0, 0), (0, -rows * folds % PACKING), (0, 0)))
-    return lines.reshape(slots, -1, PACKING, LANES)
+def _buffers_for(cache, keys):
+    return pltpu.VMEM((2, keys, cache.shape[1]), KV_DTYPE)
 
 
-def _line(buffers, buffer, line, interpret):
-    """One line of each key in a buffer, as f32[keys, LANES]."""
-    _, keys, words, _, channels = buffers.shape
-    folds = channels // LANES
-    words *= folds
-    word, part = lax.div(line, PACKING), lax.rem(line, PACKING)
-    if isinstance(interpret, pltpu.InterpretParams):
-        # The checking interpreter cannot follow a ref through a bitcast.
-        lanes = pl.ds(word % folds * LANES, LANES)
-        return buffers[buffer, :, word // folds, part, lanes].astype(jnp.float32)
-    packed = buffers.bitcast(jnp.int32).reshape(2, keys * words, LANES)
-    bits = packed[buffer, pl.ds(word, keys, stride=words), :]
-    return lax.bitcast_convert_type((bits << (16 - 16 * part)) & -65536, jnp.float32)
+class _Block(NamedTuple):
+    """A run of keys in one buffer of each cache."""
 
+    buffers: Any
+    buffer: Any
+    first: Any
+    keys: int
 
-def _keys(buffers, buffer, g, interpret):
-    row = g
-    first = row * 5
-    lines = [first + fold for fold in range(5)]
-    x = jnp.concatenate([_line(buffers[0], buffer, line, interpret) for line in lines], 1)
-    return x
+    def _lines(self, buffers):
+        return _folds(buffers[self.buffer, pl.ds(self.first, self.keys), :])
 
+    def key_lines(self, g):
+        return self._lines(self.buffers[0])
 
-def _values(buffers, buffer, g, interpret):
-    row = g
-    first = row * 5
-    lines = [first + fold for fold in range(0, 4)]
-    x = jnp.concatenate([_line(buffers[0], buffer, line, interpret) for line in lines], 1)
-    return x
+    def value_lines(self, g):
+        return self._lines(self.buffers[-1])[:4]
 
 
 class _Copies(NamedTuple):
@@ -257,41 +244,61 @@ class _Copies(NamedTuple):
     semaphores: Any
     pending: Any  # i32[2]: the keys on their way to each buffer
 
-    def _each(self, buffer, slot, at, keys):
-        for cache, buffers in zip(self.caches, self.buffers):
-            source, place = cache.at[pl.ds(slot, keys)], buffers.at[buffer, pl.ds(at, keys)]
-            yield pltpu.make_async_copy(source, place, self.semaphores.at[buffer])
+    def _places(self, buffer, at, keys):
+        return [buffers.at[buffer, pl.ds(at, keys)] for buffers in self.buffers]
 
     def start(self, buffer, slot, at, keys):
-        for copy in self._each(buffer, slot, at, keys):
-            copy.start()
+        slot, at = (pl.multiple_of(jnp.int32(x), ALIGNED) for x in (slot, at))
+        for cache, place in zip(self.caches, self._places(buffer, at, keys)):
+            source = cache.at[pl.ds(slot, keys)]
+            pltpu.make_async_copy(source, place, self.semaphores.at[buffer]).start()
 
     def wait(self, buffer, sizes):
         """A semaphore counts bytes, so one wait can stand for many copies. `sizes` must fall."""
         left = self.pending[buffer]
-        for keys in sizes:
-            if keys <= self.caches[0].shape[0]:
 
-                @pl.loop(0, lax.div(left, keys))
-                def _(_):
-                    for copy in self._each(buffer, 0, 0, keys):
-                        copy.wait()
+        def wait_for(keys):
+            for place in self._places(buffer, 0, keys):
+                pltpu.make_async_copy(place, place, self.semaphores.at[buffer]).wait()
 
-                left = lax.rem(left, keys)
+        def wait_in_parts():
+            rest = left
+            for keys in sizes[1:]:
+                pl.loop(0, lax.div(rest, keys))(lambda _: wait_for(keys))
+                rest = lax.rem(rest, keys)
+
+        lax.cond(left == sizes[0], lambda: wait_for(sizes[0]), wait_in_parts)
 
 
-def _piece(tiling, paged, slots):
+def _piece(tiling, paged):
     """The keys of one copy: they never straddle a page or a tile."""
-    return math.gcd(PAGE, tiling.keys) if paged else 16 if slots >= 16 else 1
+    return math.gcd(PAGE, tiling.keys) if paged else ALIGNED
+
+
+def _first_key(item, step, tiling):
+    return _tile_start(step, tiling.keys, item.skipped0) - item.skew
+
+
+def _spans(item, k_first):
+    """The may intervals, counted from the start of a tile."""
+    return [(item.may_lo0 - k_first, item.may_hi0 - k_first)]
+
+
+def _for_each_reached(spans, keys, piece, body):
+    """Run `body(at)` for each aligned piece of a tile that shares a key with a span."""
+    first, stop = (jnp.clip(end, 0, keys) for end in spans[0])
+
+    @pl.loop(lax.div(first, piece), jnp.where(first < stop, lax.div(stop + piece - 1, piece), 0))
+    def _(n):
+        at = pl.multiple_of(n * piece, piece)
+        body(at)
 
 
 def _fetch(copies, table, item, step, buffer, tiling, interpret):
     """Start the copies for one step of an item's walk. Unpaged, `table` is None."""
-    k_first = _tile_start(step, tiling.keys, item.skipped0)
-    slots = copies.caches[0].shape[0]
-    piece = _piece(tiling, table is not None, slots)
-    # The may intervals, counted from the start of the tile.
-    spans = [(item.may_lo0 - k_first, item.may_hi0 - k_first)]
+    k_first = _first_key(item, step, tiling)
+    spans = _spans(item, k_first)
+    piece = _piece(tiling, table is not None)
 
     def slot_of(at):
         if table is None:
@@ -307,26 +314,13 @@ def _fetch(copies, table, item, step, buffer, tiling, interpret):
 
         copies.pending[buffer] = tiling.keys
 
+    def start(at, keys=piece):
+        copies.start(buffer, slot_of(at), at, keys)
+        copies.pending[buffer] += keys
+
     def fetch_some():
         copies.pending[buffer] = 0
-        first = functools.reduce(jnp.minimum, [jnp.clip(lo, 0, tiling.keys) for lo, _ in spans])
-        stop = functools.reduce(jnp.maximum, [jnp.clip(hi, 0, tiling.keys) for _, hi in spans])
-
-        def start(at, keys):
-            copies.start(buffer, slot_of(at), at, keys)
-            copies.pending[buffer] += keys
-
-        @pl.loop(lax.div(first, piece), lax.div(stop + piece - 1, piece))
-        def _(n):
-            at = n * piece
-            wanted = first < stop
-            if table is None:
-                # The last piece of an unpaged cache may be short.
-                left = slots - slot_of(at)
-                tail = jnp.where(wanted & (left < piece), left, 0)
-                pl.loop(0, tail)(lambda key: start(at + key, 1))
-                wanted &= left >= piece
-            pl.when(wanted)(lambda: start(at, piece))
+        _for_each_reached(spans, tiling.keys, piece, start)
 
     whole = functools.reduce(jnp.logical_or, [(lo <= 0) & (tiling.keys <= hi) for lo, hi in spans])
     lax.cond(whole, fetch_all, fetch_some)
@@ -346,9 +340,20 @@ def _product(a, b, axis):
     return lax.dot_general(a, b, axes, lax.Precision.DEFAULT, jnp.float32)
 
 
+def _folds(x):
+    return [x[:, first : first + LANES] for first in range(0, x.shape[1], LANES)]
+
+
 def _across(x, width):
     """From [rows, LANES] with equal lanes."""
     return jnp.concatenate([x] * (width // LANES), 1)
+
+
+def _dot(queries, lines):
+    # The queries are 0 in the last line's other channels, which would not cancel a NaN.
+    channel = lax.broadcasted_iota(jnp.int32, lines[-1].shape, 1)
+    lines = [*lines[:-1], jnp.where(channel < HEAD_DIM % LANES, lines[-1], 0)]
+    return _product(queries, jnp.concatenate(lines, 1), 1)
 
 
 def _accumulate(sums, g, logits, values):
@@ -380,6 +385,7 @@ class _Item(NamedTuple):
     kv_len: Any
     holds_sink: Any
     first_buffer: Any
+    skew: Any
     origin: Any
     may_lo0: Any
     may_hi0: Any
@@ -403,10 +409,10 @@ def _kernel(
 
     item = item_at(index)
 
-    def for_each_head(often):
-        """Unrolled, one head's products overlap another's softmax, but tall tiles build slowly."""
-        worthwhile = KV_HEADS <= 8 and (often or tiling.tokens == 1)
-        return pl.loop(0, KV_HEADS, unroll=worthwhile and not interpret)
+    def for_each_head(together, body):
+        @pl.loop(0, KV_HEADS // together)
+        def _(n):
+            pl.loop(0, together, unroll=not interpret)(lambda g: body(n * together + g))
 
     def place_rows(g):
         """Whether each row is the item's, and its q, t and h. Other rows repeat one that is."""
@@ -417,14 +423,13 @@ def _kernel(
         q, t = item.kv_len - item.q_len + own, item.first_token + own
         return own == token, q, t, g * GROUP + row - within * GROUP
 
-    def attend(buffer, k_first, edge):
-        k = k_first + lax.broadcasted_iota(jnp.int32, (1, tiling.keys), 1)
+    def attend(block, k_first, edge):
+        k = k_first + lax.broadcasted_iota(jnp.int32, (1, block.keys), 1)
 
-        @for_each_head(often=not edge)
-        def _(g):
+        def head(g):
             _, q, t, h = place_rows(g)
-            s = _product(queries[g], _keys(buffers, buffer, g, interpret), 1) * scales[g]
-            values = _values(buffers, buffer, g, interpret)
+            s = _dot(queries[g], block.key_lines(g)) * scales[g]
+            values = jnp.concatenate(block.value_lines(g), 1)
             if edge:
                 seen = _reached(k, item.may_hi0, item.may_lo0)
                 seen &= _visible(k, q)
@@ -432,12 +437,15 @@ def _kernel(
                 # A key that no row sees may hold NaN, which a weight of 0 would not cancel.
                 down = k_first + lax.broadcasted_iota(jnp.int32, values.shape, 0)
                 used = _reached(down, item.may_hi0, item.may_lo0)
-                values = jnp.where(used, values, 0.0)
+                values = jnp.where(used, values, 0)
             _accumulate(sums, g, s, values)
 
-    sums.top[...] = jnp.full(sums.top.shape, -jnp.inf, jnp.float32)
-    sums.total[...] = jnp.zeros(sums.total.shape, jnp.float32)
-    sums.values[...] = jnp.zeros(sums.values.shape, jnp.float32)
+        for_each_head(tiling.edge_heads if edge else tiling.heads, head)
+
+    @pl.loop(0, KV_HEADS)
+    def _(g):
+        for array, empty in zip(sums, (-jnp.inf, 0.0, 0.0)):
+            array[g] = jnp.full(array.shape[1:], empty, jnp.float32)
 
     # The launch's first item has a step -1, which only fetches.
     @pl.loop(jnp.where(index == 0, -1, 0), item.steps)
@@ -454,16 +462,20 @@ def _kernel(
 
         @pl.when(step >= 0)
         def _():
-            piece = _piece(tiling, table is not None, caches[0].shape[0])
-            copies.wait(buffer, (tiling.keys, piece, 1) if table is None else (tiling.keys, piece))
-            k_first = _tile_start(step, tiling.keys, item.skipped0)
-            interior = _interior(k_first, tiling.keys, item.must_hi0, item.must_lo0)
-            lax.cond(
-                interior, lambda: attend(buffer, k_first, edge=False),
-                lambda: attend(buffer, k_first, edge=True)
-            )
+            copies.wait(buffer, (tiling.keys, _piece(tiling, table is not None)))
+            k_first = _first_key(item, step, tiling)
 
-    @for_each_head(often=False)
+            def part(at, keys, edge):
+                attend(_Block(buffers, buffer, at, keys), k_first + at, edge)
+
+            def masked():
+                spans, keys = _spans(item, k_first), min(tiling.keys, EDGE_KEYS)
+                _for_each_reached(spans, tiling.keys, keys, lambda at: part(at, keys, True))
+
+            interior = _interior(k_first, tiling.keys, item.must_hi0, item.must_lo0)
+            lax.cond(interior, lambda: part(0, tiling.keys, False), masked)
+
+    @pl.loop(0, KV_HEADS, unroll=tiling.edge_heads == KV_HEADS and not interpret)
     def _(g):
         own, *_ = place_rows(g)
         factor, row_lse = _normalise(sums, g)
@@ -519,7 +531,9 @@ def _launch(
 
     items = _within(work.items, capacities[work.items["r"]])
     items["origin"] = origins[items["r"]]
-    walk = _steps(tiling.keys, items["may_hi0"], items["may_lo0"])
+    # An unpaged request may start anywhere, so its tiles start early, at an aligned slot.
+    items["skew"] = items["origin"] % ALIGNED if table is None else 0
+    walk = _steps(tiling.keys, items["may_hi0"] + items["skew"], items["may_lo0"] + items["skew"])
     items.update(zip(("steps", "skipped0"), walk))
     # An item with no keys takes one empty step, in which it fetches for the next.
     items["steps"] = jnp.maximum(items["steps"], 1)
@@ -540,6 +554,7 @@ def _launch(
     def result(width, dtype):
         return jax.ShapeDtypeStruct((blocks, KV_HEADS, rows, width), dtype)
 
+    sums = [pltpu.VMEM((KV_HEADS, rows, n), jnp.float32) for n in (LANES, LANES, channels)]
     out, lse = pl.pallas_call(
         functools.partial(_kernel, tiling=tiling, interpret=interpret),
         out_shape=[result(channels, DTYPE), result(LANES, jnp.float32) if return_lse else None],
@@ -552,22 +567,16 @@ def _launch(
             ],
             out_specs=[by_block(channels), by_block(LANES) if return_lse else None],
             scratch_shapes=[
-                _Sums(
-                    *(
-                        pltpu.VMEM(
-                            (KV_HEADS, rows, n), jnp.float32
-                        ) for n in (LANES, LANES, channels)
-                    )
-                ),
-                [pltpu.VMEM((2, tiling.keys, *cache.shape[1:]), KV_DTYPE) for cache in caches],
+                _Sums(*sums),
+                [_buffers_for(cache, tiling.keys) for cache in caches],
                 pltpu.SemaphoreType.DMA((2,)),
                 pltpu.SMEM((2,), jnp.int32),
             ],
         ),
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=(
-                "arbitrary",
-            ), vmem_limit_bytes=VMEM_BYTES, disable_bounds_checks=True
+            dimension_semantics=("arbitrary",),
+            vmem_limit_bytes=VMEM_BYTES,
+            disable_bounds_checks=True,
         ),
         interpret=interpret,
         name=f"attend_{tiling.tokens}x{tiling.keys}",
@@ -579,6 +588,12 @@ def _launch(
 
     out = by_token(out[..., :VALUE_DIM])
     return out, by_token(lse[..., :1])[..., 0].T if return_lse else None
+
+
+_COPIED = (
+    "XLA copies the whole cache at each call, as a TPU cannot fetch from one of this shape; "
+    "give it 640 channels and, if it is unpaged, a multiple of 16 rows"
+)
 
 
 def _by_head(scale):
@@ -594,7 +609,9 @@ def _attention(
     v_scale = k_scale if v_scale is None else v_scale
     scale = _by_head(k_scale) * _scale() * LOG2_E
     scales = jnp.concatenate([scale, _by_head(v_scale)])
-    caches = [_as_lines(k_cache, 1, 576, block=1)]
+    caches = [_viewed(k_cache)]
+    if not settings.interpret and 0 < k_cache.size < caches[0].size:
+        warnings.warn(_COPIED)
     if kv_starts is None:
         requests, width = block_table.shape
         table = jnp.clip(block_table, 0, max(len(k_cache) - 1, 0)).reshape(-1) * PAGE
@@ -621,13 +638,16 @@ def _attention(
 def plan(cu_q_lens, kv_lens, *, tokens, max_q_len=None, key_range=None, splits=None, **inputs):
     """The work lists for these lengths: a pytree, which serves every layer of a step.
 
-    max_q_len: a bound on a request's new tokens. At 1, only the work for decoding is launched.
+    max_q_len: a bound on a request's new tokens. Tilings that only longer ones take are left out.
     key_range: i32[requests, 2]; a request sees only the keys in [start, stop).
     splits: has no effect, as one core walks all of a row's keys.
     """
     inputs = {}
-    decode_only = max_q_len is not None and max_q_len <= 1
-    return _plan(_settings().tilings, tokens, decode_only, cu_q_lens, kv_lens, key_range, inputs)
+    longest = tokens if max_q_len is None else min(max_q_len, tokens)
+    tilings = _settings().tilings
+    ends = [0, *(tiling.tokens for tiling in tilings[:-1]), INT_MAX]
+    ranges = tuple(pair for pair in zip(ends, ends[1:]) if pair[0] < max(longest, 1))
+    return _plan(tilings, ranges, tokens, cu_q_lens, kv_lens, key_range, inputs)
 
 
 _make_plan = plan
@@ -679,4 +699,5 @@ def append(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
     if not slots.size or not k_cache.size:
         return k_cache, v_cache
     k = _stored(k[: len(slots)], k_scale)
+    k = jnp.pad(k, ((0, 0), (0, 0), (0, k_cache.shape[-1] - HEAD_DIM)))
     return _scatter(k_cache, slots, k), None

@@ -1,10 +1,11 @@
 """Where a head's keys and values lie in a cache, as a TPU holds it.
 
 A kernel sees one slot of a cache as *lines* of 128 channels. The device packs consecutive lines
-into 32-bit words: two of bf16, four of fp8.
+into 32-bit words: two of bf16, four of fp8. A cache with one KV head has no lines to pair, so there
+a word holds consecutive slots instead: such a cache is a *matrix* of slots by channels.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnc.dsl.ir import Layout, Variant
 
@@ -35,11 +36,6 @@ class Store:
     def words(self) -> int:
         return -(-self.rows * self.folds // self.packing)
 
-    @property
-    def in_place(self) -> bool:
-        """Whether the kernel's view is the device's own layout, so that XLA need not copy."""
-        return self.channels % LANES == 0 and self.block >= self.packing
-
 
 @dataclass(frozen=True)
 class Packing:
@@ -49,27 +45,76 @@ class Packing:
     key_folds: int
     value_folds: range
     value_start: int  # the value's first channel, within `value_folds`
+    # Whether a key's last line has lanes that may hold NaN when the key is visible.
+    padded_keys: bool
+    # Whether the kernel's view is the device's own layout, so that XLA need not copy. A latent
+    # cache counts as padded to whole lines, as it has no other layout to turn to.
+    in_place: bool
+    matrix: bool = False
 
     @property
     def slot_bytes(self) -> int:
+        if self.matrix:
+            return sum(store.folds * LANES * 4 // store.packing for store in self.stores)
         return sum(store.words for store in self.stores) * LANES * 4
+
+    @property
+    def aligned_slots(self) -> int:
+        """A copy from a matrix starts and ends at a multiple of this."""
+        return _TILE_ROWS * self.stores[0].packing
+
+    @property
+    def tile_slots(self) -> int:
+        """The device keeps this many slots of a matrix together, 128 channels at a time."""
+        return self.aligned_slots if self.stores[0].packing == 4 else _TILE_ROWS
+
+
+def _split(variant: Variant, per_word: int) -> Packing:
+    rows = variant.kv_heads
+    tiled = rows % _TILE_ROWS == 0 or (rows < _TILE_ROWS and rows.bit_count() == 1)
+    block = min(rows, _TILE_ROWS) if tiled else 1
+    widths = [variant.head_dim, variant.value_dim]
+    if variant.latent:
+        widths = [folds(variant.head_dim) * LANES]
+    whole = all(width % LANES == 0 for width in widths)
+    matrix = whole and rows == 1 < per_word and variant.page % (_TILE_ROWS * per_word) == 0
+    return Packing(
+        stores=tuple(Store(rows, width, block, per_word) for width in widths),
+        key_row="g",
+        value_row="g",
+        key_folds=folds(variant.head_dim),
+        value_folds=range(folds(variant.value_dim)),
+        value_start=0,
+        padded_keys=variant.latent and variant.head_dim % LANES > 0,
+        in_place=matrix or (whole and tiled and block >= per_word),
+        matrix=matrix,
+    )
 
 
 def packing(variant: Variant) -> Packing:
     per_word = 4 // variant.kv_dtype.bytes
-    keys, values = folds(variant.head_dim), range(folds(variant.value_dim))
     if variant.layout is Layout.SPLIT:
-        rows = variant.kv_heads
-        tiled = rows % _TILE_ROWS == 0 or (rows < _TILE_ROWS and rows.bit_count() == 1)
-        block = min(rows, _TILE_ROWS) if tiled else 1
-        widths = [variant.head_dim] if variant.latent else [variant.head_dim, variant.value_dim]
-        stores = tuple(Store(rows, width, block, per_word) for width in widths)
-        return Packing(stores, "g", "g", keys, values, 0)
+        return _split(variant, per_word)
 
     *_, words, _, channels = variant.cache_shape
     fused = (Store(words * per_word, channels, per_word, per_word),)
+    keys, width = folds(variant.head_dim), variant.head_dim + variant.value_dim
     if variant.layout is Layout.INTERLEAVED:
-        return Packing(fused, "2 * g", "2 * g + 1", keys, values, 0)
+        values, padded = range(folds(variant.value_dim)), variant.head_dim % LANES > 0
+        return Packing(fused, "2 * g", "2 * g + 1", keys, values, 0, padded, in_place=True)
     first, start = divmod(variant.head_dim, LANES)
-    values = range(first, folds(variant.head_dim + variant.value_dim))
-    return Packing(fused, "g", "g", keys, values, start)
+    values = range(first, folds(width))
+    return Packing(fused, "g", "g", keys, values, start, width < keys * LANES, in_place=True)
+
+
+def fused_layout(variant: Variant) -> Layout:
+    """The one that takes less memory."""
+    layouts = Layout.INTERLEAVED, Layout.CONCAT
+    return min(layouts, key=lambda layout: packing(replace(variant, layout=layout)).slot_bytes)
+
+
+def remedy_for_copying(variant: Variant) -> str:
+    """How to have a cache read in place, where `packing(variant).in_place` is false."""
+    if variant.latent:
+        return "use one KV head, and pages of a multiple of 32 tokens"
+    return f"set `layout = {fused_layout(variant)}` in the spec"

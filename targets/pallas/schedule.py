@@ -9,12 +9,16 @@ from attnc.targets.pallas.packing import LANES, packing
 VMEM_BYTES = 60 << 20
 _KEY_BUFFER_BYTES = 16 << 20
 _ROW_BYTES = 22 << 20
+_DRAFT_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class Tiling:
     tokens: int
     keys: int
+    # The KV heads that are unrolled together, in a block that needs no mask and in one that does.
+    heads: int = 1
+    edge_heads: int = 1
 
 
 def _fitted(most: int, least: int, bytes_each: int, budget: int) -> int:
@@ -29,17 +33,25 @@ def _tokens(variant: Variant, rows: int) -> int:
     return 1 << max((rows // variant.group).bit_length() - 1, 1)
 
 
+def _heads(variant: Variant, most: int) -> int:
+    return max(n for n in range(1, most + 1) if variant.kv_heads % n == 0)
+
+
 def for_device(variant: Variant) -> tuple[Tiling, ...]:
-    """For requests of one token, then for the others. Listed keys differ by token."""
+    """For decodes, drafts and prefills. Listed keys differ by token."""
     packed = packing(variant)
     keys = _fitted(1024, LANES, 2 * packed.slot_bytes, _KEY_BUFFER_BYTES)
+    many, few = _heads(variant, 8), _heads(variant, 2)
     if variant.keys is not None:
-        return (Tiling(1, min(keys, 256)),)
+        return (Tiling(1, min(keys, 256), many, many),)
     # Queries, outputs and lses are double-buffered; the sums, maxima and totals are not.
     values = len(packed.value_folds)
     row_bytes = LANES * (2 * variant.dtype.bytes * (packed.key_folds + values) + 4 * (values + 4))
     tokens = _fitted(_tokens(variant, 512), 2, variant.heads * row_bytes, _ROW_BYTES)
-    return Tiling(1, keys), Tiling(tokens, min(keys, 512))
+    decode, prefill = Tiling(1, keys, many, many), Tiling(tokens, min(keys, 512), few)
+    if tokens < 4 * _DRAFT_TOKENS:
+        return decode, prefill
+    return decode, Tiling(_DRAFT_TOKENS, keys, few, few), prefill
 
 
 def for_interpreter(variant: Variant) -> tuple[Tiling, ...]:

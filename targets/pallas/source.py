@@ -10,7 +10,7 @@ from attnc.codegen.statements import Function
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Input, Variant
 from attnc.targets.pallas import dialect, schedule
-from attnc.targets.pallas.packing import Packing, packing
+from attnc.targets.pallas.packing import Packing, packing, remedy_for_copying
 
 SHARED_MODULE = "shared_ops"
 
@@ -31,6 +31,8 @@ class _Context:
     variant: Variant
     lowered: Lowered
     packing: Packing
+    dense_matrix: bool  # whether runs of slots are fetched from a matrix
+    remedy_for_copying: str
     dtype: str
     kv_dtype: str
     device_tilings: tuple[schedule.Tiling, ...]
@@ -64,6 +66,7 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
 
 def _fields(lowered: Lowered) -> tuple[str, ...]:
     own = ["block", "r", "first_token", "q_len", "kv_len", "holds_sink", "first_buffer"]
+    own += ["skew"] * packing(lowered.variant).matrix
     if lowered.variant.keys is not None:
         return (*own, "steps")
     return (*own, "origin", *lowered.walk.bounds.results, *lowered.walk.steps.results)
@@ -75,7 +78,7 @@ def variant_source(variant: Variant) -> str:
             f"`{variant.name}` uses f16, which a TPU cannot load; for the pallas target set "
             "`dtype` and `kv_dtype` to bf16 or f32"
         )
-    lowered = lower(variant)
+    lowered, packed = lower(variant), packing(variant)
     functions = _functions(lowered)
     printer = dialect.Functions(variant.inputs)
     bounds = lowered.walk.bounds
@@ -83,7 +86,9 @@ def variant_source(variant: Variant) -> str:
     context = _Context(
         variant=variant,
         lowered=lowered,
-        packing=packing(variant),
+        packing=packed,
+        dense_matrix=packed.matrix and variant.keys is None,
+        remedy_for_copying=remedy_for_copying(variant),
         dtype=_ELEMENTS[variant.dtype],
         kv_dtype=_ELEMENTS[variant.kv_dtype],
         device_tilings=schedule.for_device(variant),
