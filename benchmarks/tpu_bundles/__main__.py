@@ -145,7 +145,11 @@ def main() -> int:
         variant = attnc.load(name, target="pallas", layout="interleaved", **overrides).variant
         ours, theirs = measure(variant, "ours"), measure(variant, "theirs", options.sums)
         for phase, tiling in _phases(variant).items():
-            a, b, shape = ours[phase].bundles, theirs[phase].bundles, f"{tiling.tokens} x {tiling.keys}"
+            a, b, shape = (
+                ours[phase].bundles,
+                theirs[phase].bundles,
+                f"{tiling.tokens} x {tiling.keys}",
+            )
             print(f"{case:18}{phase:9}{shape:>14}{a:8}{b:8}{a / b:7.2f}", flush=True)
             if options.profile:
                 _print_profile({"ours": ours[phase], "v3": theirs[phase]})

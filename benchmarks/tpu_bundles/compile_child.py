@@ -43,7 +43,9 @@ def _theirs(job: dict[str, Any], folder: Path) -> Callable[[Arrays], Any]:
 
     def call(a: Arrays) -> Any:
         lengths = a["kv_lens"], a["table"].reshape(-1), a["cu_q_lens"], a["distribution"]
-        return kernel.ragged_paged_attention(a["q"], a["k"], a["v"], a["cache"], *lengths, **options)
+        return kernel.ragged_paged_attention(
+            a["q"], a["k"], a["v"], a["cache"], *lengths, **options
+        )
 
     return call
 
@@ -83,7 +85,9 @@ def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     call = {"ours": _ours, "theirs": _theirs}[job["side"]](job, folder)
     device = topologies.get_topology_desc("v6e:2x2", "tpu").devices[0]
-    abstract: Any = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device))
+    abstract: Any = partial(
+        jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device)
+    )
     arrays = {name: abstract(*like) for name, like in job["arrays"].items()}
     # Pallas asks the mesh which TPU it lowers for.
     chip = jax.sharding.AbstractDevice(device.device_kind, device.num_cores, device.platform)

@@ -52,7 +52,7 @@ LOG2_E = 1.4426950408889634
 
 
 class Tiling(NamedTuple):
-    tokens: int  # a tile's rows are these tokens times the query heads of one KV head
+    tokens: int  # a power of two; a tile's rows are these for each query head of one KV head
     keys: int  # 128, 256, 512 or 1024
     # The KV heads that are unrolled together, so that one's products overlap another's softmax: in
     # a block that needs no mask, and in one that does. Each divides KV_HEADS.
@@ -140,11 +140,17 @@ def _interior(k_first, TILE_KEYS, must_hi0, must_lo0):
 # Planning.
 
 
+_PLANNED = (
+    "block", "r", "first_token", "q_len", "kv_len", "holds_sink", "may_lo0", "may_hi0", "must_lo0",
+    "must_hi0"
+)
+
+
 class Work(NamedTuple):
     """One tiling's work. An item is the part of one request that lies in one block of tokens."""
 
     count: jax.Array  # the items in use
-    items: dict[str, jax.Array]  # each i32[capacity]
+    items: jax.Array  # i32[capacity * len(_PLANNED)]
     covered: jax.Array  # bool[tokens]: the rows that some item writes
 
 
@@ -178,7 +184,9 @@ def _list_work(requests, chosen, tile_tokens, capacity, tokens, inputs):
     items["k_stop"] = jnp.where(jnp.arange(capacity) < ends[-1], items["k_stop"], 0)
     items |= jax.vmap(lambda item: _intervals(item, tile_tokens, inputs))(items)
     t = jnp.arange(tokens)[:, None]
-    return Work(ends[-1], items, (chosen & (first <= t) & (t < stop)).any(1))
+    covered = (chosen & (first <= t) & (t < stop)).any(1)
+    words = jnp.stack([items[field] for field in _PLANNED], 1).reshape(-1)
+    return Work(jnp.maximum(ends[-1], 1), words, covered)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -210,6 +218,44 @@ def _plan(tilings, ranges, tokens, cu_q_lens, kv_lens, key_range, inputs):
 
 
 # The kernel.
+
+
+class _Item(NamedTuple):
+    """The scalars of one work item."""
+
+    block: Any
+    r: Any
+    first_token: Any
+    q_len: Any
+    kv_len: Any
+    holds_sink: Any
+    may_lo0: Any
+    may_hi0: Any
+    must_lo0: Any
+    must_hi0: Any
+    origin: Any  # its request's first entry in the block table or, with no table, its first slot
+    steps: Any
+    skipped0: Any
+
+
+def _item(
+    block, r, first_token, q_len, kv_len, holds_sink, may_lo0, may_hi0, must_lo0, must_hi0, *,
+    starts, width, capacity, tiling
+):
+    """`capacity` is the keys that a row of `width` pages holds or, given `starts`, the cache."""
+    origin = r * width if starts is None else starts[r]
+    if starts is not None:
+        capacity -= origin
+    may_hi0 = jnp.minimum(may_hi0, capacity)
+    may_lo0, may_hi0 = (jnp.where(may_lo0 < may_hi0, end, 0) for end in (may_lo0, may_hi0))
+    must_hi0 = jnp.minimum(must_hi0, capacity)
+    steps, *runs = _steps(tiling.keys, may_hi0, may_lo0)
+    # An item with no keys takes one empty step, in which it fetches for the next.
+    steps = jnp.maximum(steps, 1)
+    return _Item(
+        block, r, first_token, q_len, kv_len, holds_sink, may_lo0, may_hi0, must_lo0, must_hi0,
+        origin, steps, *runs
+    )
 
 
 def _viewed(cache):
@@ -410,53 +456,43 @@ def _normalise(sums, g):
     return 1 / total, top + jnp.log(total)
 
 
-class _Item(NamedTuple):
-    """The scalars of one work item."""
-
-    block: Any
-    r: Any
-    first_token: Any
-    q_len: Any
-    kv_len: Any
-    holds_sink: Any
-    first_buffer: Any
-    origin: Any
-    may_lo0: Any
-    may_hi0: Any
-    must_lo0: Any
-    must_hi0: Any
-    steps: Any
-    skipped0: Any
+def _repeat(count, body, unroll=False):
+    """A loop of one trip would only slow tracing."""
+    if count == 1:
+        body(0)
+    else:
+        pl.loop(0, count, unroll=unroll)(body)
 
 
 def _kernel(
-    items, table, scales, queries, caches, out, lse, sums, buffers, semaphores, pending, *, tiling,
-    interpret
+    items, table, starts, scales, queries, caches, out, lse, sums, buffers, semaphores, pending,
+    turn, *, width, capacity, tiling, interpret
 ):
     """One item, for every head. Its last step starts the copies for the next item's first."""
     index, last = pl.program_id(0), pl.num_programs(0) - 1
     copies = _Copies(caches, buffers, semaphores, pending)
 
     def item_at(index):
-        count = len(_Item._fields)
-        return _Item(*(items[index * count + field] for field in range(count)))
+        planned = (items[index * len(_PLANNED) + field] for field in range(len(_PLANNED)))
+        return _item(*planned, starts=starts, width=width, capacity=capacity, tiling=tiling)
 
-    item = item_at(index)
+    item, following = item_at(index), item_at(jnp.minimum(index + 1, last))
+    steps = item.steps
 
     def for_each_head(together, body):
-        @pl.loop(0, KV_HEADS // together)
-        def _(n):
-            pl.loop(0, together, unroll=not interpret)(lambda g: body(n * together + g))
+        def run(n):
+            _repeat(together, lambda g: body(n * together + g), unroll=not interpret)
+
+        _repeat(KV_HEADS // together, run)
 
     def place_rows(g):
         """Whether each row is the item's, and its q, t and h. Other rows repeat one that is."""
-        row = lax.broadcasted_iota(jnp.int32, (tiling.tokens * GROUP, 1), 0)
-        # row // GROUP, which the vector unit has no instruction for.
-        within = ((row.astype(jnp.float32) + 0.5) * (1 / GROUP)).astype(jnp.int32)
-        token = item.block * tiling.tokens + within - item.first_token
+        row = lax.broadcasted_iota(jnp.int32, (GROUP * tiling.tokens, 1), 0)
+        head = row >> (tiling.tokens.bit_length() - 1)
+        token = item.block * tiling.tokens + (row & (tiling.tokens - 1)) - item.first_token
         own = jnp.clip(token, 0, item.q_len - 1)
         q, t = item.kv_len - item.q_len + own, item.first_token + own
-        return own == token, q, t, g * GROUP + row - within * GROUP
+        return own == token, q, t, g * GROUP + head
 
     def attend(block, k_first, edge):
         k = k_first + lax.broadcasted_iota(jnp.int32, (1, block.keys), 1)
@@ -477,20 +513,25 @@ def _kernel(
 
         for_each_head(tiling.edge_heads if edge else tiling.heads, head)
 
-    @pl.loop(0, KV_HEADS)
-    def _(g):
+    def clear(g):
         for array, empty in zip(sums, (-jnp.inf, 0.0, 0.0)):
             array[g] = jnp.full(array.shape[1:], empty, jnp.float32)
 
+    for_each_head(1, clear)
+
+    # The buffers take turns from one item to the next.
+    first_buffer = jnp.where(index == 0, 0, turn[0])
+    turn[0] = (first_buffer + steps) & 1
+
     # The launch's first item has a step -1, which only fetches.
-    @pl.loop(jnp.where(index == 0, -1, 0), item.steps)
+    @pl.loop(jnp.where(index == 0, -1, 0), steps)
     def _(step):
-        buffer = (item.first_buffer + step) & 1
-        more = step + 1 < item.steps
+        buffer = (first_buffer + step) & 1
+        more = step + 1 < steps
 
         @pl.when(more | (index < last))
         def _():
-            ahead = item_at(jnp.where(more, index, index + 1))
+            ahead = jax.tree.map(functools.partial(jnp.where, more), item, following)
             _fetch(
                 copies, table, ahead, jnp.where(more, step + 1, 0), 1 - buffer, tiling, interpret
             )
@@ -505,14 +546,17 @@ def _kernel(
                 attend(_Block(buffers, buffer, at, keys, interpret), k_first + at, edge)
 
             def masked():
-                spans, keys = _spans(item, k_first), min(tiling.keys, EDGE_KEYS)
-                _for_each_reached(spans, tiling.keys, keys, lambda at: part(at, keys, True))
+                if tiling.keys <= EDGE_KEYS:
+                    return part(0, tiling.keys, True)
+                spans = _spans(item, k_first)
+                _for_each_reached(
+                    spans, tiling.keys, EDGE_KEYS, lambda at: part(at, EDGE_KEYS, True)
+                )
 
             interior = _interior(k_first, tiling.keys, item.must_hi0, item.must_lo0)
             lax.cond(interior, lambda: part(0, tiling.keys, False), masked)
 
-    @pl.loop(0, KV_HEADS, unroll=tiling.edge_heads == KV_HEADS and not interpret)
-    def _(g):
+    def finish(g):
         own, *_ = place_rows(g)
         factor, row_lse = _normalise(sums, g)
         result = sums.values[g] * _across(factor * scales[KV_HEADS + g], out.shape[2])
@@ -521,21 +565,10 @@ def _kernel(
         if lse is not None:
             lse[g] = jnp.where(own, row_lse, lse[g])
 
+    for_each_head(tiling.edge_heads, finish)
+
 
 # Launching.
-
-
-def _within(items, capacity):
-    """The items, with their intervals cut to the keys that the table or the cache can hold."""
-    items = dict(items)
-    for n in range(1):
-        lo, hi = items[f"may_lo{n}"], jnp.minimum(items[f"may_hi{n}"], capacity)
-        items[f"may_lo{n}"], items[f"may_hi{n}"] = jnp.where(
-            lo < hi, lo, 0
-        ), jnp.where(lo < hi, hi, 0)
-    for n in range(1):
-        items[f"must_hi{n}"] = jnp.minimum(items[f"must_hi{n}"], capacity)
-    return items
 
 
 def _check_memory(scalars, tables):
@@ -552,49 +585,45 @@ def _check_memory(scalars, tables):
 
 
 def _launch(
-    tiling, interpret, work, q, caches, table, origins, capacities, scales, inputs, return_lse
+    tiling, interpret, work, q, caches, table, starts, width, capacity, scales, inputs, return_lse
 ):
     """One tiling's out and lse, which mean nothing outside the rows that `work` covers.
 
-    `table` holds the first slot of each page. A request's `origin` is its first entry there or,
-    with no table, its first slot.
+    `table` holds the first slot of each page, in rows of `width`. Unpaged, `starts` holds that of
+    each request instead.
     """
-    tokens, rows = len(q), tiling.tokens * GROUP
+    if tiling.tokens.bit_count() != 1 or KV_HEADS % tiling.heads or KV_HEADS % tiling.edge_heads:
+        raise ValueError(f"{tiling} needs a power of two of tokens, and heads that divide KV_HEADS")
+    tokens, rows = len(q), GROUP * tiling.tokens
     blocks, channels = pl.cdiv(tokens, tiling.tokens), LANES
     q = jnp.pad(q, ((0, -tokens % tiling.tokens), (0, 0), (0, -HEAD_DIM % LANES)))
-    q = q.reshape(blocks, tiling.tokens, KV_HEADS, GROUP, -1).swapaxes(1, 2)
+    q = q.reshape(blocks, tiling.tokens, HEADS, -1).swapaxes(1, 2)
     q = q.reshape(blocks, KV_HEADS, rows, -1)
 
-    items = _within(work.items, capacities[work.items["r"]])
-    items["origin"] = origins[items["r"]]
-    walk = _steps(tiling.keys, items["may_hi0"], items["may_lo0"])
-    items.update(zip(("steps", "skipped0"), walk))
-    # An item with no keys takes one empty step, in which it fetches for the next.
-    items["steps"] = jnp.maximum(items["steps"], 1)
-    items["first_buffer"] = (lax.cumsum(items["steps"]) - items["steps"]) & 1
-    fields = jnp.broadcast_arrays(*(items[field] for field in _Item._fields))
-    scalars = jnp.stack(fields, 1).reshape(-1), table, scales
+    scalars = work.items, table, starts, scales
     if not interpret:
         _check_memory(scalars, ())
         # Or XLA may move the whole of a small cache to VMEM at each call.
         caches = [pltpu.with_memory_space_constraint(cache, pltpu.HBM) for cache in caches]
 
-    def by_block(width):
+    def by_block(lanes):
         def place(index, items, *_):
-            return items[index * len(_Item._fields)], 0, 0, 0
+            return items[index * len(_PLANNED)], 0, 0, 0
 
-        return pl.BlockSpec((None, KV_HEADS, rows, width), place)
+        return pl.BlockSpec((None, KV_HEADS, rows, lanes), place)
 
-    def result(width, dtype):
-        return jax.ShapeDtypeStruct((blocks, KV_HEADS, rows, width), dtype)
+    def result(lanes, dtype):
+        return jax.ShapeDtypeStruct((blocks, KV_HEADS, rows, lanes), dtype)
 
     sums = [pltpu.VMEM((KV_HEADS, rows, n), jnp.float32) for n in (LANES, LANES, channels)]
     out, lse = pl.pallas_call(
-        functools.partial(_kernel, tiling=tiling, interpret=interpret),
+        functools.partial(
+            _kernel, width=width, capacity=capacity, tiling=tiling, interpret=interpret
+        ),
         out_shape=[result(channels, DTYPE), result(LANES, jnp.float32) if return_lse else None],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
-            grid=(jnp.maximum(work.count, 1),),
+            grid=(work.count,),
             in_specs=[
                 by_block(q.shape[3]),
                 [pl.BlockSpec(memory_space=pltpu.HBM) for _ in caches],
@@ -605,6 +634,7 @@ def _launch(
                 [_buffers_for(cache, tiling.keys) for cache in caches],
                 pltpu.SemaphoreType.DMA((2,)),
                 pltpu.SMEM((2,), jnp.int32),
+                pltpu.SMEM((1,), jnp.int32),
             ],
         ),
         compiler_params=pltpu.CompilerParams(
@@ -616,12 +646,11 @@ def _launch(
         name=f"attend_{tiling.tokens}x{tiling.keys}",
     )(*scalars, q, caches)
 
-    def by_token(x):
-        x = x.reshape(blocks, KV_HEADS, tiling.tokens, GROUP, -1).swapaxes(1, 2)
-        return x.reshape(blocks * tiling.tokens, HEADS, -1)[:tokens]
-
-    out = by_token(out[..., :VALUE_DIM])
-    return out, by_token(lse[..., :1])[..., 0].T if return_lse else None
+    out = out[..., :VALUE_DIM].reshape(blocks, HEADS, tiling.tokens, VALUE_DIM)
+    out = out.swapaxes(1, 2).reshape(-1, HEADS, VALUE_DIM)[:tokens]
+    if return_lse:
+        lse = lse[..., 0].reshape(blocks, HEADS, -1).swapaxes(0, 1).reshape(HEADS, -1)[:, :tokens]
+    return out, lse
 
 
 def _by_head(scale):
@@ -638,21 +667,19 @@ def _attention(
     scales = jnp.concatenate([scale, _by_head(v_scale)])
     caches = [_viewed(k_cache), _viewed(v_cache)]
     if kv_starts is None:
-        requests, width = block_table.shape
+        starts, width = None, block_table.shape[1]
         table = jnp.clip(block_table, 0, max(len(k_cache) - 1, 0)).reshape(-1) * PAGE
         table = table if width else jnp.zeros(1, jnp.int32)
-        origins = jnp.arange(requests) * width
-        capacities = jnp.full(requests, min(width * PAGE, INT_MAX - 1024) if len(k_cache) else 0)
+        capacity = min(width * PAGE, INT_MAX - 1024) if len(k_cache) else 0
     else:
-        table, origins = None, jnp.clip(kv_starts, 0, len(k_cache))
-        capacities = len(k_cache) - origins
+        table, starts, width, capacity = None, jnp.clip(kv_starts, 0, len(k_cache)), 0, len(k_cache)
 
     out = jnp.zeros((len(q), HEADS, VALUE_DIM), DTYPE)
     lse = jnp.full((HEADS, len(q)), -jnp.inf, jnp.float32)
     for tiling, work in zip(settings.tilings, plan):
         part, part_lse = _launch(
-            tiling, settings.interpret, work, q, caches, table, origins, capacities, scales, inputs,
-            return_lse
+            tiling, settings.interpret, work, q, caches, table, starts, width, capacity, scales,
+            inputs, return_lse
         )
         out = jnp.where(work.covered[:, None, None], part, out)
         if return_lse:

@@ -61,6 +61,10 @@ def _run(folder: Path) -> dict[str, Any]:
 
 
 def main() -> None:
+    import jax
+
+    # Recording where each operation came from takes a good part of a build's time.
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # type: ignore[no-untyped-call]
     # Whatever a library prints must not be taken for a reply.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -57,6 +57,8 @@ def _offline(arguments: Sequence[str], variables: Mapping[str, str]) -> dict[str
     path = os.pathsep.join(filter(None, [str(libtpu_folder()), os.environ.get("PYTHONPATH")]))
     # No device is opened, so several compilers may run at once.
     own = {"PYTHONPATH": path, "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    # The caller's flags are for its own devices.
+    own["XLA_FLAGS"] = ""
     return {
         "args": [*_without_network(), sys.executable, "-P", *arguments],
         "env": {**os.environ, **own, **variables, **_OFFLINE},

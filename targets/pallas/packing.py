@@ -63,11 +63,6 @@ class Packing:
         """A copy from a matrix starts and ends at a multiple of this."""
         return _TILE_ROWS * self.stores[0].packing
 
-    @property
-    def tile_slots(self) -> int:
-        """The device keeps this many slots of a matrix together, 128 channels at a time."""
-        return self.aligned_slots if self.stores[0].packing == 4 else _TILE_ROWS
-
 
 def _split(variant: Variant, per_word: int) -> Packing:
     rows = variant.kv_heads
@@ -78,6 +73,8 @@ def _split(variant: Variant, per_word: int) -> Packing:
         widths = [folds(variant.head_dim) * LANES]
     whole = all(width % LANES == 0 for width in widths)
     matrix = whole and rows == 1 < per_word and variant.page % (_TILE_ROWS * per_word) == 0
+    # XLA does not see that the words of an fp8 matrix lie where a copy of one key needs them.
+    matrix = matrix and (variant.keys is None or per_word == 2)
     return Packing(
         stores=tuple(Store(rows, width, block, per_word) for width in widths),
         key_row="g",
@@ -115,6 +112,8 @@ def fused_layout(variant: Variant) -> Layout:
 
 def remedy_for_copying(variant: Variant) -> str:
     """How to have a cache read in place, where `packing(variant).in_place` is false."""
+    if variant.latent and variant.keys and variant.kv_dtype.bytes == 1:
+        return "use a cache of bf16, with one KV head and pages of a multiple of 16 tokens"
     if variant.latent:
         return "use one KV head, and pages of a multiple of 32 tokens"
     return f"set `layout = {fused_layout(variant)}` in the spec"

@@ -40,7 +40,7 @@ class _Context:
     vmem_bytes: int
     functions: tuple[Function, ...]
     helpers: frozenset[str]  # those of parts/exact.j2 that `functions` call
-    fields: tuple[str, ...]  # of a work item
+    planned_fields: tuple[str, ...]  # of a work item
     may_count: int
     must_count: int
     has_gaps: bool
@@ -64,12 +64,10 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
     return tuple(fn for fn in (*spec, walk.bounds, walk.reached, *dense) if fn is not None)
 
 
-def _fields(lowered: Lowered) -> tuple[str, ...]:
-    own = ["block", "r", "first_token", "q_len", "kv_len", "holds_sink", "first_buffer"]
-    own += ["skew"] * packing(lowered.variant).matrix
-    if lowered.variant.keys is not None:
-        return (*own, "steps")
-    return (*own, "origin", *lowered.walk.bounds.results, *lowered.walk.steps.results)
+def _planned_fields(lowered: Lowered) -> tuple[str, ...]:
+    own = "block", "r", "first_token", "q_len", "kv_len", "holds_sink"
+    dense = lowered.variant.keys is None
+    return (*own, *(end for end in lowered.walk.bounds.results if dense or end.startswith("may")))
 
 
 def variant_source(variant: Variant) -> str:
@@ -96,7 +94,7 @@ def variant_source(variant: Variant) -> str:
         vmem_bytes=schedule.VMEM_BYTES,
         functions=functions,
         helpers=frozenset(re.findall(r"\b_exact_(\w+)\(", "".join(map(printer.define, functions)))),
-        fields=_fields(lowered),
+        planned_fields=_planned_fields(lowered),
         may_count=sum(name.startswith("may_lo") for name in bounds.results),
         must_count=sum(name.startswith("must_lo") for name in bounds.results),
         # One fetch serves every KV head, so their intervals are joined, and that can leave gaps.

@@ -2,19 +2,22 @@
 
 import math
 import re
+import warnings
+from dataclasses import replace
 
 import pytest
 
 from attnc import TargetError, targets
 from attnc.specs import bundled
 from attnc.targets.pallas import compiler, packing, schedule, source
-from support.pallas import KIT, bundled_op
+from support.pallas import KIT, SHOWCASE, bundled_op
 
 pytestmark = pytest.mark.compiles
 
-SHOWCASE = ["gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deepseek_v32_sparse"]
 PALLAS = targets.get("pallas")
 INSTRUCTION = re.compile(r"= \(?\w+\[([\d,]+)\]\S* (?:.*?\) )?([\w-]+)\(")
+UPDATES = {"scatter", "fusion", "dynamic-update-slice", "get-tuple-element", "while", "custom-call"}
+SLOW = pytest.mark.exhaustive
 
 
 @pytest.fixture
@@ -34,42 +37,99 @@ def cache_sized_operations(variant, binary):
     return large - {"parameter", "bitcast", "tuple"}
 
 
-def check_build(variant, architecture):
-    """Returns whether the cache is used in place, which must be as the generated file says."""
-    attention, append = PALLAS.build(variant, architecture)
+def in_place(name, **overrides):
+    """A bundled variant, in the layout that its warning asks for if it has one."""
+    variant = bundled_op(name, **overrides).variant
+    if packing.packing(variant).in_place:
+        return variant
+    return replace(variant, layout=packing.fused_layout(variant))
+
+
+def check_build(variant, architecture, calls=None):
+    """Returns the warning that XLA copies the cache, which must be given if and only if it does."""
+    calls = calls or compiler.variant_calls(variant)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        text = source.variant_source(variant)
+        attention, append = compiler.compile_calls(text, calls, architecture)
     kernels = re.findall(r'custom_call_target="tpu_custom_call"', attention.assembly)
-    assert len(kernels) == len(schedule.for_device(variant))
+    assert (
+        0
+        < len(kernels)
+        == (calls["attention"].get("max_q_len") or len(schedule.for_device(variant)))
+    )
     assert 0 < attention.shared_bytes <= schedule.VMEM_BYTES
-    in_place = not cache_sized_operations(variant, attention)
-    assert in_place == all(store.in_place for store in packing.packing(variant).stores)
-    if in_place:
-        updates = {"scatter", "fusion", "dynamic-update-slice", "get-tuple-element", "while"}
-        assert cache_sized_operations(variant, append) <= updates
+    messages = [str(warning.message) for warning in warned if "XLA copies" in str(warning.message)]
+    assert len(messages) == bool(cache_sized_operations(variant, attention))
+    if not messages:
+        assert cache_sized_operations(variant, append) <= UPDATES
         assert "input_output_alias" in append.assembly
-    return in_place
+    return "".join(messages)
+
+
+def decode_calls(variant):
+    """Where the cache is the question, one launch answers it."""
+    calls = compiler.variant_calls(variant)
+    calls["attention"] |= {"max_q_len": 1, "return_lse": False}
+    return calls
 
 
 @pytest.mark.parametrize("name", bundled())
-def test_a_bundled_variant_compiles_for_v6e(libtpu, name):
-    check_build(bundled_op(name).variant, "v6e")
+def test_a_bundled_variant_compiles_for_v6e_and_its_cache_is_not_copied(libtpu, name):
+    assert not check_build(in_place(name), "v6e")
 
 
 @pytest.mark.parametrize("architecture", ["v5e", "tpu7x"])
 @pytest.mark.parametrize("name", SHOWCASE)
 def test_a_showcase_variant_compiles_for_other_tpus(libtpu, name, architecture):
-    check_build(bundled_op(name).variant, architecture)
+    assert not check_build(in_place(name), architecture)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", bundled())
+def test_a_bundled_variant_compiles_with_the_split_cache_that_xla_copies(libtpu, name):
+    variant = bundled_op(name).variant
+    if packing.packing(variant).in_place:
+        pytest.skip("it is read in place")
+    assert "layout = " in check_build(variant, "v6e")
 
 
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [
-        ("gpt_oss_local", {"layout": "concat"}),
-        ("smollm2", {"layout": "concat", "dtype": "f32"}),
-        ("mimo_global", {"layout": "interleaved", "kv_dtype": "fp8_e4m3"}),
+        ("deepseek_v3_mla", {"kv_dtype": "fp8_e4m3"}),
+        pytest.param("smollm2", {"layout": "concat", "dtype": "f32"}, marks=SLOW),
+        pytest.param("mimo_global", {"layout": "interleaved", "kv_dtype": "fp8_e4m3"}, marks=SLOW),
+        pytest.param("llama3", {"kv_dtype": "fp8_e4m3"}, marks=SLOW),
+        pytest.param("llama3", {"kv_heads": 1, "kv_dtype": "fp8_e4m3", "page": 32}, marks=SLOW),
+        pytest.param("deepseek_v32_sparse", {"dtype": "f32"}, marks=SLOW),
     ],
 )
-def test_a_fused_cache_is_never_copied(libtpu, name, overrides):
-    assert check_build(bundled_op(name, **overrides).variant, "v6e")
+def test_caches_of_other_types_are_not_copied(libtpu, name, overrides):
+    variant = bundled_op(name, **overrides).variant
+    assert not check_build(variant, "v6e", decode_calls(variant))
+
+
+def test_a_split_cache_that_xla_copies_gives_a_warning(libtpu):
+    variant = bundled_op("smollm2").variant
+    assert "set `layout = concat`" in check_build(variant, "v6e", decode_calls(variant))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["deepseek_v3_mla", "deepseek_v32_sparse"])
+@pytest.mark.parametrize(
+    ("shape", "copied"),
+    [((2048, 64, 1, 576), True), ((2**17, 1, 640), False), ((2**17 + 1, 1, 640), True)],
+    ids=["narrow", "unpaged", "odd rows"],
+)
+def test_a_latent_cache_gives_a_warning_where_it_is_copied(libtpu, name, shape, copied):
+    variant = bundled_op(name).variant
+    calls = decode_calls(variant)
+    call = calls["attention"]
+    call["k_cache"] = {"dtype": "bfloat16", "shape": shape}
+    if len(shape) == 3:
+        call |= {"block_table": None, "kv_starts": call["kv_lens"]}
+    assert ("give it 640 channels" in check_build(variant, "v6e", calls)) == copied
 
 
 def test_every_kind_of_expression_compiles(libtpu):
@@ -107,6 +167,12 @@ def test_a_table_too_large_for_scalar_memory_is_a_target_error(libtpu):
     assert build(3940)
     with pytest.raises(TargetError, match=r"scalar memory.*use larger pages"):
         build(4096)
+
+
+def test_a_failed_build_says_why_and_the_next_one_works(libtpu):
+    with pytest.raises(RuntimeError, match=r"(?s)did not compile for v6e.*ZeroDivisionError"):
+        compiler.compile_calls("1 / 0", {}, "v6e")
+    assert compiler.compile_calls("print('not an answer')", {}, "v6e") == ()
 
 
 def test_f16_is_a_target_error():

@@ -6,7 +6,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
 from support.calls import assert_same_bits
-from support.pallas import KIT, bundled_op, module_of, run
+from support.pallas import KIT, bundled_op, module_of, padded, run
 
 # A copy happens only when it is waited for, so a missing wait leaves NaN in the buffer.
 CHECKS = pltpu.InterpretParams(
@@ -61,7 +61,8 @@ def test_a_showcase_variant_has_no_race_and_reads_only_what_it_wrote(name):
         q_lens, kv_lens = [1, 0, 2], [200, 9, 70]
         inputs["picks"] = KIT.ints([[0, 69, -1, 5, 5, 199]] * 4)
     call = KIT.call(op, q_lens, kv_lens, padding=1, **inputs)
-    result, raced = run_checked(checked_module(op.variant), call)
+    given = padded(call) if op.variant.latent else call
+    result, raced = run_checked(checked_module(op.variant), given)
     assert not raced
     call.check(result)
 
@@ -86,8 +87,9 @@ def test_wrong_lengths_and_pages_stay_inside_the_arrays():
     assert_same_bits((out[:1], lse[:, :1]), (healthy[0][:1], healthy[1][:, :1]))
 
 
-def test_unpaged_keys_are_read_to_the_last_row_and_no_further():
-    op = KIT.op()
+@pytest.mark.parametrize("head_dim", [64, 128], ids=["lines", "matrix"])
+def test_unpaged_keys_are_read_to_the_last_row_and_no_further(head_dim):
+    op = KIT.op(head_dim=head_dim)
     module, call = checked_module(op.variant), KIT.call(op, [1, 1], [5, 19], paged=False)
     call = call.but(k=call.k[:-3], v=call.v[:-3])
     expected = call.check(run_checked(module, call, max_q_len=1)[0])

@@ -1,11 +1,13 @@
 """What the kernel fetches from HBM, with the block sizes that a device uses."""
 
+from functools import partial
+
 import jax
+import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from attnc.verify.layouts import pack
-from support.pallas import KIT, module_of, run
+from support.pallas import KIT, device_module, fused_call, run
 
 PAGE = 16
 
@@ -26,18 +28,6 @@ def fetched(monkeypatch):
 
     monkeypatch.setattr(pltpu, "make_async_copy", Counted)
     return sizes
-
-
-def fused_call(op, *lengths, **options):
-    call = KIT.call(op, *lengths, **options)
-    k, v = pack(op.variant, call.k, call.v)
-    return call.but(k=k, v=v)
-
-
-def device_module(op):
-    module = module_of(op.variant)
-    module.SETTINGS = module.ON_DEVICE._replace(interpret=True)
-    return module
 
 
 @pytest.mark.parametrize(
@@ -68,6 +58,22 @@ def test_listed_keys_are_fetched_one_by_one_and_holes_are_not(fetched):
 
 
 def test_a_mixed_batch_is_right_with_a_device_s_blocks():
-    op = KIT.op(heads=8, kv_heads=2, head_dim=128, layout="interleaved")
-    call = fused_call(op, [1, 150, 0, 3, 1], [2100, 1300, 7, 513, 1024], padding=2)
-    call.check(run(device_module(op), call))
+    op = KIT.op(heads=16, kv_heads=8, head_dim=128, layout="interleaved")
+    module = device_module(op)
+    assert [tiling.tokens for tiling in module.SETTINGS.tilings] == [1, 8, 256]
+    q_lens, kv_lens = [1, 270, 0, 3, 1, 8, 9], [2100, 1300, 7, 513, 1024, 1100, 9]
+    call = fused_call(op, q_lens, kv_lens, padding=2)
+    call.check(run(module, call))
+
+
+def test_the_parts_of_a_block_between_two_intervals_have_no_effect():
+    op = KIT.op(mask="window(100) or first(4)", heads=3, kv_heads=1, head_dim=128)
+    call = KIT.call(op, [1, 5, 1], [1000, 1090, 300])
+    call.poison(0, range(4, 900))
+    call.check(run(device_module(op), call, max_q_len=5))
+
+
+@pytest.mark.parametrize(("max_q_len", "launches"), [(1, 1), (2, 2), (8, 2), (9, 3), (None, 3)])
+def test_a_bound_on_new_tokens_leaves_out_the_taller_tilings(max_q_len, launches):
+    plan = partial(device_module(KIT.op()).plan, tokens=64, max_q_len=max_q_len)
+    assert len(jax.eval_shape(plan, np.zeros(5, np.int32), np.zeros(4, np.int32))) == launches

@@ -9,9 +9,11 @@ import torch
 
 import attnc
 from attnc import targets
+from attnc.verify.layouts import pack
 from support.calls import Kit, bits
 
 KIT = Kit("pallas", torch.device("cpu"))
+SHOWCASE = ["gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deepseek_v32_sparse"]
 
 
 def bundled_op(name, **overrides):
@@ -24,6 +26,27 @@ def module_of(variant):
     module = types.ModuleType("generated")
     exec(source, module.__dict__)
     return module
+
+
+def device_module(op):
+    """Interpreted, with the block sizes that a device uses."""
+    module = module_of(op.variant)
+    module.SETTINGS = module.ON_DEVICE._replace(interpret=True)
+    return module
+
+
+def fused_call(op, *lengths, **options):
+    call = KIT.call(op, *lengths, **options)
+    k, v = pack(op.variant, call.k, call.v)
+    return call.but(k=k, v=v)
+
+
+def padded(call):
+    """With its latent cache widened to whole lanes, which hold NaN."""
+    wide = call.k.new_empty((*call.k.shape[:-1], -(-call.k.shape[-1] // 128) * 128))
+    bits(wide).fill_(-1)
+    wide[..., : call.k.shape[-1]] = call.k
+    return call.but(k=wide)
 
 
 def to_jax(value):
