@@ -335,8 +335,8 @@ class _Sums(NamedTuple):
 
 
 def _product(a, b, axis):
-    """Contracts the columns of `a` with one axis of `b`, in DTYPE, into f32."""
-    a, b, axes = a.astype(DTYPE), b.astype(DTYPE), (((1,), (axis,)), ((), ()))
+    """Contracts the columns of `a` with one axis of `b`, into f32."""
+    a, axes = a.astype(DTYPE), (((1,), (axis,)), ((), ()))
     return lax.dot_general(a, b, axes, lax.Precision.DEFAULT, jnp.float32)
 
 

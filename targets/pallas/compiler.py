@@ -12,7 +12,7 @@ from attnc.dsl.ir import DType, Type, Variant
 from attnc.targets.base import Binary
 from attnc.targets.pallas import source
 from attnc.targets.pallas.libtpu import LIBTPU_VARIABLE as LIBTPU_VARIABLE
-from attnc.targets.pallas.libtpu import Server
+from attnc.targets.pallas.libtpu import Died, Server
 from attnc.targets.pallas.libtpu import libtpu_folder as libtpu_folder
 from attnc.targets.pallas.libtpu import run_with_libtpu as run_with_libtpu
 from attnc.targets.pallas.packing import packing
@@ -91,7 +91,7 @@ def compile_calls(
         (folder / "job.json").write_text(json.dumps(job))
         try:
             result = _COMPILER.ask(name)
-        except RuntimeError as error:
+        except Died as error:
             raise RuntimeError(f"libtpu did not compile for {architecture}:\n{error}") from None
     if "limit" in result:
         raise TargetError(result["limit"])

@@ -1,5 +1,6 @@
-"""The process that loads libtpu. Each line that `compiler.py` sends it names a folder with a job."""
+"""The process that loads libtpu. Each line from `compiler.py` names a folder with a job."""
 
+import gc
 import json
 import os
 import re
@@ -65,6 +66,8 @@ def main() -> None:
 
     # Recording where each operation came from takes a good part of a build's time.
     jax.config.update("jax_traceback_in_locations_limit", 0)  # type: ignore[no-untyped-call]
+    # Tracing makes many objects and few cycles.
+    gc.set_threshold(100_000)
     # Whatever a library prints must not be taken for a reply.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

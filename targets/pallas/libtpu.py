@@ -73,6 +73,10 @@ def run_with_libtpu(
     return subprocess.run(**_offline(arguments, variables or {}), capture_output=True)
 
 
+class Died(Exception):
+    """A server's last words."""
+
+
 class Server:
     """A script that answers each line of JSON with another. It is kept, as it starts slowly."""
 
@@ -83,7 +87,6 @@ class Server:
         atexit.register(self._stop)
 
     def ask(self, question: Any) -> Any:
-        """If the script dies, this raises RuntimeError with its last words."""
         with self._lock:
             process = self._running()
             assert process.stdin and process.stdout
@@ -98,7 +101,7 @@ class Server:
                 return json.loads(answer)
             process.wait()
             self._log.seek(0)
-            raise RuntimeError(self._log.read()[-3000:].decode(errors="replace"))
+            raise Died(self._log.read()[-3000:].decode(errors="replace"))
 
     def _running(self) -> subprocess.Popen[str]:
         wanted = os.getpid(), libtpu_folder()

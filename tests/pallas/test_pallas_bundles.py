@@ -12,11 +12,11 @@ COMMAND = Path(__file__).parents[2] / "benchmarks" / "tpu_bundles"
 
 # Loops as often as its operand's second word says, and fetches 64 granules on the odd trips.
 LISTING = """
-   0 : { %s1_s0 = inlined_call_operand.vmem [shape: s32[2], index: 0] ;; %s2_s1 = smov [#allocation1] }
+   0 : { %s1_s0 = inlined_call_operand.vmem [index: 0] ;; %s2_s1 = smov [#allocation1] }
  0x1 : { %s3_s0 = sshll.u32 %s1_s0, 4 ;; %s4_s0 = int_to_ptr.vmem [resolvable:$true] %s3_s0 }
  0x2 : { %5 = dma.vmem_to_smem /*vmem=*/%s4_s0, /*size_in_granules=*/16, %s2_s1, [#allocation2] }
  0x3 : { %s6_s2 = sld [smem:[#allocation1 + $0x1]] }
- 0x4 LB: > { %s7_s2 = sadd.s32 4294967295, %s6_s2 ;; %s8_s3 = sand.u32 1, %s6_s2 } /* Start region 7 */
+ 0x4 LB: > { %s7_s2 = ssub.s32 %s6_s2, 1 ;; %s8_s3 = sand.u32 1, %s6_s2 } /* Start region 7 */
  0x5 : > { %p9_p0 = scmp.le.s32.totalorder %s7_s2, 0 ;; %p10_p1 = scmp.eq.s32.totalorder %s8_s3, 1 }
  0x6 : > { %11 = sbr.rel (!%p9_p0) target = $region7 }
  0x7 : > { %12 = dma.hbm_to_vmem [thread:$0] (%p10_p1), %s20_s9, 64, %s21_s10, [#allocation2] }

@@ -58,10 +58,10 @@ def test_listed_keys_are_fetched_one_by_one_and_holes_are_not(fetched):
 
 
 def test_a_mixed_batch_is_right_with_a_device_s_blocks():
-    op = KIT.op(heads=16, kv_heads=8, head_dim=128, layout="interleaved")
+    op = KIT.op(heads=16, kv_heads=4, head_dim=256, layout="interleaved")
     module = device_module(op)
-    assert [tiling.tokens for tiling in module.SETTINGS.tilings] == [1, 8, 256]
-    q_lens, kv_lens = [1, 270, 0, 3, 1, 8, 9], [2100, 1300, 7, 513, 1024, 1100, 9]
+    assert [tiling.tokens for tiling in module.SETTINGS.tilings] == [1, 8, 128]
+    q_lens, kv_lens = [1, 150, 0, 3, 1, 8, 9], [1100, 700, 7, 513, 1024, 1100, 9]
     call = fused_call(op, q_lens, kv_lens, padding=2)
     call.check(run(module, call))
 
