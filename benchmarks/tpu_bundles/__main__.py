@@ -16,7 +16,7 @@ from scalar_unit import Count, Program
 
 import attnc
 from attnc.dsl.ir import Variant
-from attnc.targets.pallas import compiler, packing, schedule, source
+from attnc.targets.pallas import compiler, libtpu, packing, schedule, source
 
 # Plain causal variants with heads that the v3 kernel takes, and their overrides.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -30,6 +30,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
 _TOKENS, _REQUESTS, _CONTEXT, _SLOTS = 512, 32, 8192, 1 << 17
 # The count is the difference between contexts of this many blocks and of one more.
 _BLOCKS = 4
+_MOST_RATIO = 1.1
 
 
 def _phases(variant: Variant) -> dict[str, schedule.Tiling]:
@@ -49,7 +50,7 @@ def _batches(variant: Variant) -> Iterator[dict[str, list[int]]]:
             }
 
 
-def _job(variant: Variant, side: str, sums: str) -> dict[str, Any]:
+def _job(variant: Variant, side: str) -> dict[str, Any]:
     kv_dtype = compiler.DTYPES[variant.kv_dtype]
     new_rows = (_TOKENS, variant.kv_heads, variant.head_dim), kv_dtype
     decode, prefill = ((t.tokens, t.keys) * 2 for t in _phases(variant).values())
@@ -70,7 +71,7 @@ def _job(variant: Variant, side: str, sums: str) -> dict[str, Any]:
             "sm_scale": variant.head_dim**-0.5,
             "d_block_sizes": decode,
             "m_block_sizes": prefill,
-            "out_dtype": sums,
+            "out_dtype": "bfloat16",
             # Ours leaves that to `append`.
             "update_kv_cache": False,
             "vmem_limit_bytes": 100 << 20,
@@ -78,14 +79,14 @@ def _job(variant: Variant, side: str, sums: str) -> dict[str, Any]:
     }
 
 
-def _compile(variant: Variant, side: str, sums: str) -> tuple[dict[str, str], list[Any]]:
+def _compile(variant: Variant, side: str) -> tuple[dict[str, str], list[Any]]:
     """Each kernel's listing, and for each batch each kernel's scalars."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "kernels.py").write_text(source.variant_source(variant), encoding="utf-8")
-        (folder / "job.json").write_text(json.dumps(_job(variant, side, sums)))
+        (folder / "job.json").write_text(json.dumps(_job(variant, side)))
         flags = "to=" + name, "llo_text=true", "llo_pass_label_regex=final_bundles"
-        done = compiler.run_with_libtpu(
+        done = libtpu.run_with_libtpu(
             [str(Path(__file__).with_name("compile_child.py")), name],
             {"LIBTPU_INIT_ARGS": " ".join(f"--xla_jf_dump_{flag}" for flag in flags)},
         )
@@ -99,9 +100,9 @@ def _compile(variant: Variant, side: str, sums: str) -> tuple[dict[str, str], li
     return listings, batches
 
 
-def measure(variant: Variant, side: str, sums: str = "bfloat16") -> dict[str, Count]:
+def measure(variant: Variant, side: str) -> dict[str, Count]:
     """What one more block of keys costs `side`, in each phase."""
-    listings, batches = _compile(variant, side, sums)
+    listings, batches = _compile(variant, side)
     programs = {kernel: Program(listing) for kernel, listing in listings.items()}
     counts = {}
     for n, (phase, tiling) in enumerate(_phases(variant).items()):
@@ -123,10 +124,7 @@ def _print_profile(sides: Mapping[str, Count]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python benchmarks/tpu_bundles", description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="the default is all")
-    parser.add_argument("--sums", default="bfloat16", choices=["bfloat16", "float32"],
-                        help="the v3 kernel's accumulators; ours are always f32")  # fmt: skip
     parser.add_argument("--profile", action="store_true", help="list the commonest instructions")
-    parser.add_argument("--bar", type=float, default=1.1, help="fail above this ratio")
     options = parser.parse_args()
     if not Path(os.environ.get("ATTNC_TPU_INFERENCE", ""), "tpu_inference").is_dir():
         parser.error(
@@ -134,7 +132,7 @@ def main() -> int:
             "and set ATTNC_TPU_INFERENCE=DIR"
         )
     try:
-        compiler.libtpu_folder()
+        libtpu.libtpu_folder()
     except attnc.TargetError as error:
         parser.error(str(error))
 
@@ -143,18 +141,15 @@ def main() -> int:
     for case in options.case or CASES:
         name, overrides = CASES[case]
         variant = attnc.load(name, target="pallas", layout="interleaved", **overrides).variant
-        ours, theirs = measure(variant, "ours"), measure(variant, "theirs", options.sums)
+        ours, theirs = measure(variant, "ours"), measure(variant, "theirs")
         for phase, tiling in _phases(variant).items():
-            a, b, shape = (
-                ours[phase].bundles,
-                theirs[phase].bundles,
-                f"{tiling.tokens} x {tiling.keys}",
-            )
+            a, b = ours[phase].bundles, theirs[phase].bundles
+            shape = f"{tiling.tokens} x {tiling.keys}"
             print(f"{case:18}{phase:9}{shape:>14}{a:8}{b:8}{a / b:7.2f}", flush=True)
             if options.profile:
                 _print_profile({"ours": ours[phase], "v3": theirs[phase]})
             worst = max(worst, a / b)
-    return int(worst > options.bar)
+    return int(worst > _MOST_RATIO)
 
 
 if __name__ == "__main__":

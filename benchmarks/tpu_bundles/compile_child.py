@@ -23,14 +23,14 @@ _PACKAGE = "tpu_inference.kernels.ragged_paged_attention.v3"
 Arrays = dict[str, Any]
 
 
-def _ours(job: dict[str, Any], folder: Path) -> Callable[[Arrays], Any]:
+def _ours(folder: Path) -> Callable[[Arrays], Any]:
     module = runpy.run_path(str(folder / "kernels.py"))
     attention = module["attention"]
     attention.__globals__["SETTINGS"] = module["ON_DEVICE"]
     return lambda a: attention(a["q"], a["cache"], None, a["cu_q_lens"], a["kv_lens"], a["table"])
 
 
-def _theirs(job: dict[str, Any], folder: Path) -> Callable[[Arrays], Any]:
+def _theirs(job: dict[str, Any]) -> Callable[[Arrays], Any]:
     # The package's own start-up needs vLLM and probes for a TPU, so only the kernel is imported.
     parts = _PACKAGE.split(".")
     for depth in range(1, len(parts) + 1):
@@ -83,8 +83,8 @@ def _scalars(call: Callable[[Arrays], Any], job: dict[str, Any]) -> list[dict[st
 
 def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
-    call = {"ours": _ours, "theirs": _theirs}[job["side"]](job, folder)
-    device = topologies.get_topology_desc("v6e:2x2", "tpu").devices[0]
+    call = _ours(folder) if job["side"] == "ours" else _theirs(job)
+    device: Any = topologies.get_topology_desc("v6e:2x2", "tpu").devices[0]
     abstract: Any = partial(
         jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device)
     )

@@ -108,8 +108,8 @@ class Server:
         if self._process is None or self._started_for != wanted or self._process.poll() is not None:
             self._stop()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-            self._process = subprocess.Popen(**_offline([str(self._script)], {}) | pipes)
+            pipe, command = subprocess.PIPE, _offline([str(self._script)], {})
+            self._process = subprocess.Popen(**command, stdin=pipe, stdout=pipe, stderr=self._log)
             self._started_for = wanted
         return self._process
 
