@@ -1,5 +1,6 @@
 """Where tests run: on every target that this machine has, and on the GPU if there is one."""
 
+import gc
 import os
 
 import pytest
@@ -9,6 +10,16 @@ WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 if WORKERS > 1:
     # The workers already fill the cores. This must be set before torch is imported.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# XLA takes far longer to optimise an interpreted kernel for the CPU than any test runs it.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+# Tracing a kernel makes many objects and few cycles.
+gc.set_threshold(100_000)
 
 
 def has_gpu():
@@ -39,16 +50,26 @@ def pytest_generate_tests(metafunc):
 # Each variant or shape costs the pallas target seconds of compiling. Of these tests, `make test`
 # runs the pallas cases whose names hold one of the words given, and `make test-all` the rest.
 SAMPLED_ON_PALLAS = {
-    "test_a_bundled_variant_compiles_for_v6e": ("gpt_oss_local", "llama3", "deepseek_v32_sparse"),
-    "test_a_bundled_variant_verifies": ("gpt_oss_local", "block_sparse"),
+    "test_a_bundled_variant_verifies": ("gpt_oss_local",),
     "test_a_decode_fetches_only_the_pages_that_it_sees": ("window", "chunk"),
-    "test_a_fused_cache_is_never_copied": ("mimo_global",),
-    "test_a_showcase_variant_compiles_for_other_tpus": ("gpt_oss_local",),
+    "test_a_fused_cache_may_be_a_view": (),
+    "test_a_mixed_batch_is_right_with_a_device_s_blocks": (),
+    "test_an_awkward_cache_is_not_copied": (),
     "test_append_then_attention_is_their_fused_call": ("f32",),
-    "test_features_combine": ("-24-", "-100-"),
-    "test_ints_and_decisions_are_exact": ("a // b", "floor(x)", "log2"),
+    "test_attention_means_what_it_does_with_two_caches": ("fp8_e4m3-interleaved", "bf16-concat"),
+    "test_every_channel_of_a_small_or_odd_head_is_written": ("32", "80"),
+    "test_features_combine": ("dense-100", "sparse-24"),
+    "test_greedy_tokens_equal_those_of_transformers": (),
+    "test_groups_that_are_no_power_of_two": ("14",),
+    "test_ints_and_decisions_are_exact": ("a // b",),
+    "test_masks_at_the_edge_of_a_known_range": ("3-k < (h",),
+    "test_narrower_values_unpaged": ("concat",),
     "test_random_masks": (),
-    "test_scores": ("-f32",),
+    "test_real_activations": ("mixed-bf16",),
+    "test_scores": ("(h + 1)-f32", "7.5-f32"),
+    "test_scratch_does_not_grow_with_the_context": (),
+    "test_the_page_size_does_not_change_the_result": ("48-49", "2048", "6144"),
+    "test_verify_makes_fused_caches": (),
 }
 
 
