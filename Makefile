@@ -29,7 +29,7 @@ test: $(READY) $(TOOLS)/.ready
 	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m "not timing and not exhaustive"
 	$(BIN)/pytest -m timing
 
-# Adds the rest of the Pallas cases: every bundled variant, interpreted and compiled for TPUs.
+# Adds the rest of the Pallas cases: every bundled variant in the interpreter, and the bundle counts.
 test-all: test
 	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m exhaustive
 
@@ -40,6 +40,7 @@ lint: $(READY)
 	$(BIN)/python .ci/link_package.py build/typed
 	MYPYPATH=build/typed $(BIN)/mypy -p attnc
 	MYPYPATH=build/typed $(BIN)/mypy examples .ci/link_package.py
+	MYPYPATH=build/typed $(BIN)/mypy benchmarks/tpu_bundles
 
 format: $(READY)
 	$(BIN)/ruff check --select I --fix
