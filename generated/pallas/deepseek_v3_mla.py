@@ -17,7 +17,7 @@ It needs only JAX. With no TPU, the kernel runs in Pallas's interpreter.
     out = attention(q, k_cache, None, cu_q_lens, kv_lens, block_table)
 
     q            bf16[tokens, 128, 576], requests packed end to end
-    k_cache      bf16[pages, 64, 1, 576]
+    k_cache      bf16[pages, 64, 1, 640]; channels from 576 are padding
     cu_q_lens    i32[requests + 1]; rows past its last entry are padding, and give 0
     kv_lens      i32[requests], counting the new tokens, which are already in the cache
     block_table  i32[requests, any]
@@ -26,12 +26,12 @@ It needs only JAX. With no TPU, the kernel runs in Pallas's interpreter.
 Shapes and types are not checked. Wrong lengths or pages never reach outside an array. Every call
 works under `jax.jit`. `plan` shares the planning between layers, and `append` fills the cache.
 
-A TPU does not keep a cache of this shape in rows that the kernel can fetch, so XLA COPIES THE WHOLE
-CACHE at each call. The spec's `interleaved` and `concat` layouts are read in place.
+A cache of 576 channels works too, but on a TPU XLA then copies all of it at each call.
 """
 
 import functools
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -50,17 +50,23 @@ DTYPE = jnp.bfloat16
 KV_DTYPE = jnp.bfloat16
 PACKING = 2  # elements of the cache in a 32-bit word
 LANES = 128
+ALIGNED = 16  # a copy starts and ends at a multiple of this many slots
+EDGE_KEYS = 256  # a block that needs a mask is taken in parts this long, less those out of reach
 INT_MAX = 2**31 - 1
 LOG2_E = 1.4426950408889634
 
 
 class Tiling(NamedTuple):
-    tokens: int  # a tile's rows are these tokens times the query heads of one KV head
-    keys: int  # a multiple of LANES, and at most 1024
+    tokens: int  # a power of two; a tile's rows are these for each query head of one KV head
+    keys: int  # 128, 256, 512 or 1024
+    # The KV heads that are unrolled together, so that one's products overlap another's softmax: in
+    # a block that needs no mask, and in one that does. Each divides KV_HEADS.
+    heads: int = 1
+    edge_heads: int = 1
 
 
 class Settings(NamedTuple):
-    tilings: tuple[Tiling, ...]  # for requests of one token, then for the others
+    tilings: tuple[Tiling, ...]  # rising from 1 token; the last takes what no other holds
     interpret: Any  # False, True, or a pltpu.InterpretParams
 
 
@@ -129,11 +135,17 @@ def _interior(k_first, TILE_KEYS, must_hi0, must_lo0):
 # Planning.
 
 
+_PLANNED = (
+    "block", "r", "first_token", "q_len", "kv_len", "holds_sink", "may_lo0", "may_hi0", "must_lo0",
+    "must_hi0"
+)
+
+
 class Work(NamedTuple):
     """One tiling's work. An item is the part of one request that lies in one block of tokens."""
 
     count: jax.Array  # the items in use
-    items: dict[str, jax.Array]  # each i32[capacity]
+    items: jax.Array  # i32[capacity * len(_PLANNED)]
     covered: jax.Array  # bool[tokens]: the rows that some item writes
 
 
@@ -167,11 +179,14 @@ def _list_work(requests, chosen, tile_tokens, capacity, tokens, inputs):
     items["k_stop"] = jnp.where(jnp.arange(capacity) < ends[-1], items["k_stop"], 0)
     items |= jax.vmap(lambda item: _intervals(item, tile_tokens, inputs))(items)
     t = jnp.arange(tokens)[:, None]
-    return Work(ends[-1], items, (chosen & (first <= t) & (t < stop)).any(1))
+    covered = (chosen & (first <= t) & (t < stop)).any(1)
+    words = jnp.stack([items[field] for field in _PLANNED], 1).reshape(-1)
+    return Work(jnp.maximum(ends[-1], 1), words, covered)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _plan(tilings, tokens, decode_only, cu_q_lens, kv_lens, key_range, inputs):
+def _plan(tilings, ranges, tokens, cu_q_lens, kv_lens, key_range, inputs):
+    """A tiling's range `(a, b)` gives it the requests with `a < q_len <= b`."""
     count = len(kv_lens)
     if not tokens or not count:
         return ()
@@ -187,66 +202,86 @@ def _plan(tilings, tokens, decode_only, cu_q_lens, kv_lens, key_range, inputs):
         "k_stop": jnp.clip(stop, 0, kv_len),
         "holds_sink": ((start <= 0) & (stop > 0)).astype(jnp.int32),
     }
-    decodes = _list_work(
-        requests, q_len == 1, tilings[0].tokens, min(count, tokens), tokens, inputs
-    )
-    if decode_only or tokens == 1:
-        return (decodes,)
-    tall = tilings[1].tokens
-    capacity = pl.cdiv(tokens, tall) + min(count, tokens // 2)
-    return decodes, _list_work(requests, q_len > 1, tall, capacity, tokens, inputs)
+    works = []
+    for tiling, (fewer, most) in zip(tilings, ranges):
+        # Each request has an item, and one more for each edge between blocks that it crosses.
+        edges = 0 if most == 1 else pl.cdiv(tokens, tiling.tokens) - 1
+        capacity = min(min(count, tokens // (fewer + 1)) + edges, tokens)
+        chosen = (fewer < q_len) & (q_len <= most)
+        works.append(_list_work(requests, chosen, tiling.tokens, capacity, tokens, inputs))
+    return tuple(works)
 
 
 # The kernel.
 
 
-def _folds(x):
-    return [x[:, first : first + LANES] for first in range(0, x.shape[1], LANES)]
+class _Item(NamedTuple):
+    """The scalars of one work item."""
+
+    block: Any
+    r: Any
+    first_token: Any
+    q_len: Any
+    kv_len: Any
+    holds_sink: Any
+    may_lo0: Any
+    may_hi0: Any
+    must_lo0: Any
+    must_hi0: Any
+    origin: Any  # its request's first entry in the block table or, with no table, its first slot
+    skew: Any  # its tiles start this many keys early, so that they start at an aligned slot
+    steps: Any
+    skipped0: Any
 
 
-def _as_lines(cache, rows, channels, block):
-    """The cache as [slots, words, PACKING, LANES], where a line is 128 channels of one row.
-
-    A TPU keeps `block` rows together, a line of each at a time. In that order no data moves.
-    """
-    folds = pl.cdiv(channels, LANES)
-    cache = cache.reshape(-1, rows, channels)
-    cache = jnp.pad(cache, ((0, 0 if len(cache) else PAGE), (0, 0), (0, -channels % LANES)))
-    slots = len(cache)
-    lines = cache.reshape(slots, -1, block, folds, LANES).swapaxes(2, 3).reshape(slots, -1, LANES)
-    lines = jnp.pad(lines, ((0, 0), (0, -rows * folds % PACKING), (0, 0)))
-    return lines.reshape(slots, -1, PACKING, LANES)
-
-
-def _line(buffers, buffer, line, interpret):
-    """One line of each key in a buffer, as f32[keys, LANES]."""
-    _, keys, words, _, channels = buffers.shape
-    folds = channels // LANES
-    words *= folds
-    word, part = lax.div(line, PACKING), lax.rem(line, PACKING)
-    if isinstance(interpret, pltpu.InterpretParams):
-        # The checking interpreter cannot follow a ref through a bitcast.
-        lanes = pl.ds(word % folds * LANES, LANES)
-        return buffers[buffer, :, word // folds, part, lanes].astype(jnp.float32)
-    packed = buffers.bitcast(jnp.int32).reshape(2, keys * words, LANES)
-    bits = packed[buffer, pl.ds(word, keys, stride=words), :]
-    return lax.bitcast_convert_type((bits << (16 - 16 * part)) & -65536, jnp.float32)
+def _item(
+    block, r, first_token, q_len, kv_len, holds_sink, may_lo0, may_hi0, must_lo0, must_hi0, *,
+    starts, width, capacity, tiling
+):
+    """`capacity` is the keys that a row of `width` pages holds or, given `starts`, the cache."""
+    origin = r * width if starts is None else starts[r]
+    if starts is not None:
+        capacity -= origin
+    may_hi0 = jnp.minimum(may_hi0, capacity)
+    may_lo0, may_hi0 = (jnp.where(may_lo0 < may_hi0, end, 0) for end in (may_lo0, may_hi0))
+    must_hi0 = jnp.minimum(must_hi0, capacity)
+    skew = 0 if starts is None else lax.rem(origin, ALIGNED)
+    steps, *runs = _steps(tiling.keys, may_hi0 + skew, may_lo0 + skew)
+    # An item with no keys takes one empty step, in which it fetches for the next.
+    steps = jnp.maximum(steps, 1)
+    return _Item(
+        block, r, first_token, q_len, kv_len, holds_sink, may_lo0, may_hi0, must_lo0, must_hi0,
+        origin, skew, steps, *runs
+    )
 
 
-def _keys(buffers, buffer, g, interpret):
-    row = g
-    first = row * 5
-    lines = [first + fold for fold in range(5)]
-    x = jnp.concatenate([_line(buffers[0], buffer, line, interpret) for line in lines], 1)
-    return x
+def _viewed(cache):
+    """The cache as [slots, channels], which is how a TPU keeps one of a single KV head."""
+    cache = cache.reshape(-1, cache.shape[-1])
+    more = -len(cache) % ALIGNED if len(cache) else PAGE
+    return jnp.pad(cache, ((0, more), (0, -cache.shape[1] % LANES)))
 
 
-def _values(buffers, buffer, g, interpret):
-    row = g
-    first = row * 5
-    lines = [first + fold for fold in range(0, 4)]
-    x = jnp.concatenate([_line(buffers[0], buffer, line, interpret) for line in lines], 1)
-    return x
+def _buffers_for(cache, keys):
+    return pltpu.VMEM((2, keys, cache.shape[1]), KV_DTYPE)
+
+
+class _Block(NamedTuple):
+    """A run of keys in one buffer of each cache."""
+
+    buffers: Any
+    buffer: Any
+    first: Any
+    keys: int
+
+    def _lines(self, buffers):
+        return _folds(buffers[self.buffer, pl.ds(self.first, self.keys), :])
+
+    def key_lines(self, g):
+        return self._lines(self.buffers[0])
+
+    def value_lines(self, g):
+        return self._lines(self.buffers[-1])[:4]
 
 
 class _Copies(NamedTuple):
@@ -257,41 +292,61 @@ class _Copies(NamedTuple):
     semaphores: Any
     pending: Any  # i32[2]: the keys on their way to each buffer
 
-    def _each(self, buffer, slot, at, keys):
-        for cache, buffers in zip(self.caches, self.buffers):
-            source, place = cache.at[pl.ds(slot, keys)], buffers.at[buffer, pl.ds(at, keys)]
-            yield pltpu.make_async_copy(source, place, self.semaphores.at[buffer])
+    def _places(self, buffer, at, keys):
+        return [buffers.at[buffer, pl.ds(at, keys)] for buffers in self.buffers]
 
     def start(self, buffer, slot, at, keys):
-        for copy in self._each(buffer, slot, at, keys):
-            copy.start()
+        slot, at = (pl.multiple_of(jnp.int32(x), ALIGNED) for x in (slot, at))
+        for cache, place in zip(self.caches, self._places(buffer, at, keys)):
+            source = cache.at[pl.ds(slot, keys)]
+            pltpu.make_async_copy(source, place, self.semaphores.at[buffer]).start()
 
     def wait(self, buffer, sizes):
         """A semaphore counts bytes, so one wait can stand for many copies. `sizes` must fall."""
         left = self.pending[buffer]
-        for keys in sizes:
-            if keys <= self.caches[0].shape[0]:
 
-                @pl.loop(0, lax.div(left, keys))
-                def _(_):
-                    for copy in self._each(buffer, 0, 0, keys):
-                        copy.wait()
+        def wait_for(keys):
+            for place in self._places(buffer, 0, keys):
+                pltpu.make_async_copy(place, place, self.semaphores.at[buffer]).wait()
 
-                left = lax.rem(left, keys)
+        def wait_in_parts():
+            rest = left
+            for keys in sizes[1:]:
+                pl.loop(0, lax.div(rest, keys))(lambda _: wait_for(keys))
+                rest = lax.rem(rest, keys)
+
+        lax.cond(left == sizes[0], lambda: wait_for(sizes[0]), wait_in_parts)
 
 
-def _piece(tiling, paged, slots):
+def _piece(tiling, paged):
     """The keys of one copy: they never straddle a page or a tile."""
-    return math.gcd(PAGE, tiling.keys) if paged else 16 if slots >= 16 else 1
+    return math.gcd(PAGE, tiling.keys) if paged else ALIGNED
+
+
+def _first_key(item, step, tiling):
+    return _tile_start(step, tiling.keys, item.skipped0) - item.skew
+
+
+def _spans(item, k_first):
+    """The may intervals, counted from the start of a tile."""
+    return [(item.may_lo0 - k_first, item.may_hi0 - k_first)]
+
+
+def _for_each_reached(spans, keys, piece, body):
+    """Run `body(at)` for each aligned piece of a tile that shares a key with a span."""
+    first, stop = (jnp.clip(end, 0, keys) for end in spans[0])
+
+    @pl.loop(lax.div(first, piece), jnp.where(first < stop, lax.div(stop + piece - 1, piece), 0))
+    def _(n):
+        at = pl.multiple_of(n * piece, piece)
+        body(at)
 
 
 def _fetch(copies, table, item, step, buffer, tiling, interpret):
     """Start the copies for one step of an item's walk. Unpaged, `table` is None."""
-    k_first = _tile_start(step, tiling.keys, item.skipped0)
-    slots = copies.caches[0].shape[0]
-    piece = _piece(tiling, table is not None, slots)
-    # The may intervals, counted from the start of the tile.
-    spans = [(item.may_lo0 - k_first, item.may_hi0 - k_first)]
+    k_first = _first_key(item, step, tiling)
+    spans = _spans(item, k_first)
+    piece = _piece(tiling, table is not None)
 
     def slot_of(at):
         if table is None:
@@ -307,26 +362,13 @@ def _fetch(copies, table, item, step, buffer, tiling, interpret):
 
         copies.pending[buffer] = tiling.keys
 
+    def start(at, keys=piece):
+        copies.start(buffer, slot_of(at), at, keys)
+        copies.pending[buffer] += keys
+
     def fetch_some():
         copies.pending[buffer] = 0
-        first = functools.reduce(jnp.minimum, [jnp.clip(lo, 0, tiling.keys) for lo, _ in spans])
-        stop = functools.reduce(jnp.maximum, [jnp.clip(hi, 0, tiling.keys) for _, hi in spans])
-
-        def start(at, keys):
-            copies.start(buffer, slot_of(at), at, keys)
-            copies.pending[buffer] += keys
-
-        @pl.loop(lax.div(first, piece), lax.div(stop + piece - 1, piece))
-        def _(n):
-            at = n * piece
-            wanted = first < stop
-            if table is None:
-                # The last piece of an unpaged cache may be short.
-                left = slots - slot_of(at)
-                tail = jnp.where(wanted & (left < piece), left, 0)
-                pl.loop(0, tail)(lambda key: start(at + key, 1))
-                wanted &= left >= piece
-            pl.when(wanted)(lambda: start(at, piece))
+        _for_each_reached(spans, tiling.keys, piece, start)
 
     whole = functools.reduce(jnp.logical_or, [(lo <= 0) & (tiling.keys <= hi) for lo, hi in spans])
     lax.cond(whole, fetch_all, fetch_some)
@@ -341,14 +383,25 @@ class _Sums(NamedTuple):
 
 
 def _product(a, b, axis):
-    """Contracts the columns of `a` with one axis of `b`, in DTYPE, into f32."""
-    a, b, axes = a.astype(DTYPE), b.astype(DTYPE), (((1,), (axis,)), ((), ()))
+    """Contracts the columns of `a` with one axis of `b`, into f32."""
+    a, axes = a.astype(DTYPE), (((1,), (axis,)), ((), ()))
     return lax.dot_general(a, b, axes, lax.Precision.DEFAULT, jnp.float32)
+
+
+def _folds(x):
+    return [x[:, first : first + LANES] for first in range(0, x.shape[1], LANES)]
 
 
 def _across(x, width):
     """From [rows, LANES] with equal lanes."""
     return jnp.concatenate([x] * (width // LANES), 1)
+
+
+def _dot(queries, lines):
+    # The queries are 0 in the last line's other channels, which would not cancel a NaN.
+    channel = lax.broadcasted_iota(jnp.int32, lines[-1].shape, 1)
+    lines = [*lines[:-1], jnp.where(channel < HEAD_DIM % LANES, lines[-1], 0)]
+    return _product(queries, jnp.concatenate(lines, 1), 1)
 
 
 def _accumulate(sums, g, logits, values):
@@ -370,61 +423,51 @@ def _normalise(sums, g):
     return 1 / total, top + jnp.log(total)
 
 
-class _Item(NamedTuple):
-    """The scalars of one work item."""
-
-    block: Any
-    r: Any
-    first_token: Any
-    q_len: Any
-    kv_len: Any
-    holds_sink: Any
-    first_buffer: Any
-    origin: Any
-    may_lo0: Any
-    may_hi0: Any
-    must_lo0: Any
-    must_hi0: Any
-    steps: Any
-    skipped0: Any
+def _repeat(count, body, unroll=False):
+    """A loop of one trip would only slow tracing."""
+    if count == 1:
+        body(0)
+    else:
+        pl.loop(0, count, unroll=unroll)(body)
 
 
 def _kernel(
-    items, table, scales, queries, caches, out, lse, sums, buffers, semaphores, pending, *, tiling,
-    interpret
+    items, table, starts, scales, queries, caches, out, lse, sums, buffers, semaphores, pending,
+    turn, *, width, capacity, tiling, interpret
 ):
     """One item, for every head. Its last step starts the copies for the next item's first."""
     index, last = pl.program_id(0), pl.num_programs(0) - 1
     copies = _Copies(caches, buffers, semaphores, pending)
 
     def item_at(index):
-        count = len(_Item._fields)
-        return _Item(*(items[index * count + field] for field in range(count)))
+        planned = (items[index * len(_PLANNED) + field] for field in range(len(_PLANNED)))
+        return _item(*planned, starts=starts, width=width, capacity=capacity, tiling=tiling)
 
-    item = item_at(index)
+    item, following = item_at(index), item_at(jnp.minimum(index + 1, last))
+    steps = item.steps
 
-    def for_each_head(often):
-        """Unrolled, one head's products overlap another's softmax, but tall tiles build slowly."""
-        worthwhile = KV_HEADS <= 8 and (often or tiling.tokens == 1)
-        return pl.loop(0, KV_HEADS, unroll=worthwhile and not interpret)
+    def for_each_head(together, body):
+        def run(n):
+            _repeat(together, lambda g: body(n * together + g), unroll=not interpret)
+
+        _repeat(KV_HEADS // together, run)
 
     def place_rows(g):
         """Whether each row is the item's, and its q, t and h. Other rows repeat one that is."""
-        row = lax.broadcasted_iota(jnp.int32, (tiling.tokens * GROUP, 1), 0)
-        within = row >> 7
-        token = item.block * tiling.tokens + within - item.first_token
+        row = lax.broadcasted_iota(jnp.int32, (GROUP * tiling.tokens, 1), 0)
+        head = row >> (tiling.tokens.bit_length() - 1)
+        token = item.block * tiling.tokens + (row & (tiling.tokens - 1)) - item.first_token
         own = jnp.clip(token, 0, item.q_len - 1)
         q, t = item.kv_len - item.q_len + own, item.first_token + own
-        return own == token, q, t, g * GROUP + row - within * GROUP
+        return own == token, q, t, g * GROUP + head
 
-    def attend(buffer, k_first, edge):
-        k = k_first + lax.broadcasted_iota(jnp.int32, (1, tiling.keys), 1)
+    def attend(block, k_first, edge):
+        k = k_first + lax.broadcasted_iota(jnp.int32, (1, block.keys), 1)
 
-        @for_each_head(often=not edge)
-        def _(g):
+        def head(g):
             _, q, t, h = place_rows(g)
-            s = _product(queries[g], _keys(buffers, buffer, g, interpret), 1) * scales[g]
-            values = _values(buffers, buffer, g, interpret)
+            s = _dot(queries[g], block.key_lines(g)) * scales[g]
+            values = jnp.concatenate(block.value_lines(g), 1)
             if edge:
                 seen = _reached(k, item.may_hi0, item.may_lo0)
                 seen &= _visible(k, q)
@@ -432,39 +475,54 @@ def _kernel(
                 # A key that no row sees may hold NaN, which a weight of 0 would not cancel.
                 down = k_first + lax.broadcasted_iota(jnp.int32, values.shape, 0)
                 used = _reached(down, item.may_hi0, item.may_lo0)
-                values = jnp.where(used, values, 0.0)
+                values = jnp.where(used, values, 0)
             _accumulate(sums, g, s, values)
 
-    sums.top[...] = jnp.full(sums.top.shape, -jnp.inf, jnp.float32)
-    sums.total[...] = jnp.zeros(sums.total.shape, jnp.float32)
-    sums.values[...] = jnp.zeros(sums.values.shape, jnp.float32)
+        for_each_head(tiling.edge_heads if edge else tiling.heads, head)
+
+    def clear(g):
+        for array, empty in zip(sums, (-jnp.inf, 0.0, 0.0)):
+            array[g] = jnp.full(array.shape[1:], empty, jnp.float32)
+
+    for_each_head(1, clear)
+
+    # The buffers take turns from one item to the next.
+    first_buffer = jnp.where(index == 0, 0, turn[0])
+    turn[0] = (first_buffer + steps) & 1
 
     # The launch's first item has a step -1, which only fetches.
-    @pl.loop(jnp.where(index == 0, -1, 0), item.steps)
+    @pl.loop(jnp.where(index == 0, -1, 0), steps)
     def _(step):
-        buffer = (item.first_buffer + step) & 1
-        more = step + 1 < item.steps
+        buffer = (first_buffer + step) & 1
+        more = step + 1 < steps
 
         @pl.when(more | (index < last))
         def _():
-            ahead = item_at(jnp.where(more, index, index + 1))
+            ahead = jax.tree.map(functools.partial(jnp.where, more), item, following)
             _fetch(
                 copies, table, ahead, jnp.where(more, step + 1, 0), 1 - buffer, tiling, interpret
             )
 
         @pl.when(step >= 0)
         def _():
-            piece = _piece(tiling, table is not None, caches[0].shape[0])
-            copies.wait(buffer, (tiling.keys, piece, 1) if table is None else (tiling.keys, piece))
-            k_first = _tile_start(step, tiling.keys, item.skipped0)
-            interior = _interior(k_first, tiling.keys, item.must_hi0, item.must_lo0)
-            lax.cond(
-                interior, lambda: attend(buffer, k_first, edge=False),
-                lambda: attend(buffer, k_first, edge=True)
-            )
+            copies.wait(buffer, (tiling.keys, _piece(tiling, table is not None)))
+            k_first = _first_key(item, step, tiling)
 
-    @for_each_head(often=False)
-    def _(g):
+            def part(at, keys, edge):
+                attend(_Block(buffers, buffer, at, keys), k_first + at, edge)
+
+            def masked():
+                if tiling.keys <= EDGE_KEYS:
+                    return part(0, tiling.keys, True)
+                spans = _spans(item, k_first)
+                _for_each_reached(
+                    spans, tiling.keys, EDGE_KEYS, lambda at: part(at, EDGE_KEYS, True)
+                )
+
+            interior = _interior(k_first, tiling.keys, item.must_hi0, item.must_lo0)
+            lax.cond(interior, lambda: part(0, tiling.keys, False), masked)
+
+    def finish(g):
         own, *_ = place_rows(g)
         factor, row_lse = _normalise(sums, g)
         result = sums.values[g] * _across(factor * scales[KV_HEADS + g], out.shape[2])
@@ -473,21 +531,10 @@ def _kernel(
         if lse is not None:
             lse[g] = jnp.where(own, row_lse, lse[g])
 
+    for_each_head(tiling.edge_heads, finish)
+
 
 # Launching.
-
-
-def _within(items, capacity):
-    """The items, with their intervals cut to the keys that the table or the cache can hold."""
-    items = dict(items)
-    for n in range(1):
-        lo, hi = items[f"may_lo{n}"], jnp.minimum(items[f"may_hi{n}"], capacity)
-        items[f"may_lo{n}"], items[f"may_hi{n}"] = jnp.where(
-            lo < hi, lo, 0
-        ), jnp.where(lo < hi, hi, 0)
-    for n in range(1):
-        items[f"must_hi{n}"] = jnp.minimum(items[f"must_hi{n}"], capacity)
-    return items
 
 
 def _check_memory(scalars, tables):
@@ -504,81 +551,78 @@ def _check_memory(scalars, tables):
 
 
 def _launch(
-    tiling, interpret, work, q, caches, table, origins, capacities, scales, inputs, return_lse
+    tiling, interpret, work, q, caches, table, starts, width, capacity, scales, inputs, return_lse
 ):
     """One tiling's out and lse, which mean nothing outside the rows that `work` covers.
 
-    `table` holds the first slot of each page. A request's `origin` is its first entry there or,
-    with no table, its first slot.
+    `table` holds the first slot of each page, in rows of `width`. Unpaged, `starts` holds that of
+    each request instead.
     """
-    tokens, rows = len(q), tiling.tokens * GROUP
+    if tiling.tokens.bit_count() != 1 or KV_HEADS % tiling.heads or KV_HEADS % tiling.edge_heads:
+        raise ValueError(f"{tiling} needs a power of two of tokens, and heads that divide KV_HEADS")
+    tokens, rows = len(q), GROUP * tiling.tokens
     blocks, channels = pl.cdiv(tokens, tiling.tokens), 4 * LANES
     q = jnp.pad(q, ((0, -tokens % tiling.tokens), (0, 0), (0, -HEAD_DIM % LANES)))
-    q = q.reshape(blocks, tiling.tokens, KV_HEADS, GROUP, -1).swapaxes(1, 2)
+    q = q.reshape(blocks, tiling.tokens, HEADS, -1).swapaxes(1, 2)
     q = q.reshape(blocks, KV_HEADS, rows, -1)
 
-    items = _within(work.items, capacities[work.items["r"]])
-    items["origin"] = origins[items["r"]]
-    walk = _steps(tiling.keys, items["may_hi0"], items["may_lo0"])
-    items.update(zip(("steps", "skipped0"), walk))
-    # An item with no keys takes one empty step, in which it fetches for the next.
-    items["steps"] = jnp.maximum(items["steps"], 1)
-    items["first_buffer"] = (lax.cumsum(items["steps"]) - items["steps"]) & 1
-    fields = jnp.broadcast_arrays(*(items[field] for field in _Item._fields))
-    scalars = jnp.stack(fields, 1).reshape(-1), table, scales
+    scalars = work.items, table, starts, scales
     if not interpret:
         _check_memory(scalars, ())
         # Or XLA may move the whole of a small cache to VMEM at each call.
         caches = [pltpu.with_memory_space_constraint(cache, pltpu.HBM) for cache in caches]
 
-    def by_block(width):
+    def by_block(lanes):
         def place(index, items, *_):
-            return items[index * len(_Item._fields)], 0, 0, 0
+            return items[index * len(_PLANNED)], 0, 0, 0
 
-        return pl.BlockSpec((None, KV_HEADS, rows, width), place)
+        return pl.BlockSpec((None, KV_HEADS, rows, lanes), place)
 
-    def result(width, dtype):
-        return jax.ShapeDtypeStruct((blocks, KV_HEADS, rows, width), dtype)
+    def result(lanes, dtype):
+        return jax.ShapeDtypeStruct((blocks, KV_HEADS, rows, lanes), dtype)
 
+    sums = [pltpu.VMEM((KV_HEADS, rows, n), jnp.float32) for n in (LANES, LANES, channels)]
     out, lse = pl.pallas_call(
-        functools.partial(_kernel, tiling=tiling, interpret=interpret),
+        functools.partial(
+            _kernel, width=width, capacity=capacity, tiling=tiling, interpret=interpret
+        ),
         out_shape=[result(channels, DTYPE), result(LANES, jnp.float32) if return_lse else None],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
-            grid=(jnp.maximum(work.count, 1),),
+            grid=(work.count,),
             in_specs=[
                 by_block(q.shape[3]),
                 [pl.BlockSpec(memory_space=pltpu.HBM) for _ in caches],
             ],
             out_specs=[by_block(channels), by_block(LANES) if return_lse else None],
             scratch_shapes=[
-                _Sums(
-                    *(
-                        pltpu.VMEM(
-                            (KV_HEADS, rows, n), jnp.float32
-                        ) for n in (LANES, LANES, channels)
-                    )
-                ),
-                [pltpu.VMEM((2, tiling.keys, *cache.shape[1:]), KV_DTYPE) for cache in caches],
+                _Sums(*sums),
+                [_buffers_for(cache, tiling.keys) for cache in caches],
                 pltpu.SemaphoreType.DMA((2,)),
                 pltpu.SMEM((2,), jnp.int32),
+                pltpu.SMEM((1,), jnp.int32),
             ],
         ),
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=(
-                "arbitrary",
-            ), vmem_limit_bytes=VMEM_BYTES, disable_bounds_checks=True
+            dimension_semantics=("arbitrary",),
+            vmem_limit_bytes=VMEM_BYTES,
+            disable_bounds_checks=True,
         ),
         interpret=interpret,
         name=f"attend_{tiling.tokens}x{tiling.keys}",
     )(*scalars, q, caches)
 
-    def by_token(x):
-        x = x.reshape(blocks, KV_HEADS, tiling.tokens, GROUP, -1).swapaxes(1, 2)
-        return x.reshape(blocks * tiling.tokens, HEADS, -1)[:tokens]
+    out = out[..., :VALUE_DIM].reshape(blocks, HEADS, tiling.tokens, VALUE_DIM)
+    out = out.swapaxes(1, 2).reshape(-1, HEADS, VALUE_DIM)[:tokens]
+    if return_lse:
+        lse = lse[..., 0].reshape(blocks, HEADS, -1).swapaxes(0, 1).reshape(HEADS, -1)[:, :tokens]
+    return out, lse
 
-    out = by_token(out[..., :VALUE_DIM])
-    return out, by_token(lse[..., :1])[..., 0].T if return_lse else None
+
+_COPIED = (
+    "XLA copies the whole cache at each call, as a TPU cannot fetch from one of this shape; "
+    "give it 640 channels and, if it is unpaged, a multiple of 16 rows"
+)
 
 
 def _by_head(scale):
@@ -594,23 +638,23 @@ def _attention(
     v_scale = k_scale if v_scale is None else v_scale
     scale = _by_head(k_scale) * _scale() * LOG2_E
     scales = jnp.concatenate([scale, _by_head(v_scale)])
-    caches = [_as_lines(k_cache, 1, 576, block=1)]
+    caches = [_viewed(k_cache)]
+    if not settings.interpret and 0 < k_cache.size < caches[0].size:
+        warnings.warn(_COPIED)
     if kv_starts is None:
-        requests, width = block_table.shape
+        starts, width = None, block_table.shape[1]
         table = jnp.clip(block_table, 0, max(len(k_cache) - 1, 0)).reshape(-1) * PAGE
         table = table if width else jnp.zeros(1, jnp.int32)
-        origins = jnp.arange(requests) * width
-        capacities = jnp.full(requests, min(width * PAGE, INT_MAX - 1024) if len(k_cache) else 0)
+        capacity = min(width * PAGE, INT_MAX - 1024) if len(k_cache) else 0
     else:
-        table, origins = None, jnp.clip(kv_starts, 0, len(k_cache))
-        capacities = len(k_cache) - origins
+        table, starts, width, capacity = None, jnp.clip(kv_starts, 0, len(k_cache)), 0, len(k_cache)
 
     out = jnp.zeros((len(q), HEADS, VALUE_DIM), DTYPE)
     lse = jnp.full((HEADS, len(q)), -jnp.inf, jnp.float32)
     for tiling, work in zip(settings.tilings, plan):
         part, part_lse = _launch(
-            tiling, settings.interpret, work, q, caches, table, origins, capacities, scales, inputs,
-            return_lse
+            tiling, settings.interpret, work, q, caches, table, starts, width, capacity, scales,
+            inputs, return_lse
         )
         out = jnp.where(work.covered[:, None, None], part, out)
         if return_lse:
@@ -621,13 +665,16 @@ def _attention(
 def plan(cu_q_lens, kv_lens, *, tokens, max_q_len=None, key_range=None, splits=None, **inputs):
     """The work lists for these lengths: a pytree, which serves every layer of a step.
 
-    max_q_len: a bound on a request's new tokens. At 1, only the work for decoding is launched.
+    max_q_len: a bound on a request's new tokens. Tilings that only longer ones take are left out.
     key_range: i32[requests, 2]; a request sees only the keys in [start, stop).
     splits: has no effect, as one core walks all of a row's keys.
     """
     inputs = {}
-    decode_only = max_q_len is not None and max_q_len <= 1
-    return _plan(_settings().tilings, tokens, decode_only, cu_q_lens, kv_lens, key_range, inputs)
+    longest = tokens if max_q_len is None else min(max_q_len, tokens)
+    tilings = _settings().tilings
+    ends = [0, *(tiling.tokens for tiling in tilings[:-1]), INT_MAX]
+    ranges = tuple(pair for pair in zip(ends, ends[1:]) if pair[0] < max(longest, 1))
+    return _plan(tilings, ranges, tokens, cu_q_lens, kv_lens, key_range, inputs)
 
 
 _make_plan = plan
@@ -679,4 +726,5 @@ def append(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
     if not slots.size or not k_cache.size:
         return k_cache, v_cache
     k = _stored(k[: len(slots)], k_scale)
+    k = jnp.pad(k, ((0, 0), (0, 0), (0, k_cache.shape[-1] - HEAD_DIM)))
     return _scatter(k_cache, slots, k), None

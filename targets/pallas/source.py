@@ -10,7 +10,7 @@ from attnc.codegen.statements import Function
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Input, Variant
 from attnc.targets.pallas import dialect, schedule
-from attnc.targets.pallas.packing import Packing, packing
+from attnc.targets.pallas.packing import Packing, packing, remedy_for_copying
 
 SHARED_MODULE = "shared_ops"
 
@@ -31,6 +31,8 @@ class _Context:
     variant: Variant
     lowered: Lowered
     packing: Packing
+    dense_matrix: bool  # whether runs of slots are fetched from a matrix
+    remedy_for_copying: str
     dtype: str
     kv_dtype: str
     device_tilings: tuple[schedule.Tiling, ...]
@@ -38,7 +40,7 @@ class _Context:
     vmem_bytes: int
     functions: tuple[Function, ...]
     helpers: frozenset[str]  # those of parts/exact.j2 that `functions` call
-    fields: tuple[str, ...]  # of a work item
+    planned_fields: tuple[str, ...]  # of a work item
     may_count: int
     must_count: int
     has_gaps: bool
@@ -62,11 +64,10 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
     return tuple(fn for fn in (*spec, walk.bounds, walk.reached, *dense) if fn is not None)
 
 
-def _fields(lowered: Lowered) -> tuple[str, ...]:
-    own = ["block", "r", "first_token", "q_len", "kv_len", "holds_sink", "first_buffer"]
-    if lowered.variant.keys is not None:
-        return (*own, "steps")
-    return (*own, "origin", *lowered.walk.bounds.results, *lowered.walk.steps.results)
+def _planned_fields(lowered: Lowered) -> tuple[str, ...]:
+    own = "block", "r", "first_token", "q_len", "kv_len", "holds_sink"
+    dense = lowered.variant.keys is None
+    return (*own, *(end for end in lowered.walk.bounds.results if dense or end.startswith("may")))
 
 
 def variant_source(variant: Variant) -> str:
@@ -75,7 +76,7 @@ def variant_source(variant: Variant) -> str:
             f"`{variant.name}` uses f16, which a TPU cannot load; for the pallas target set "
             "`dtype` and `kv_dtype` to bf16 or f32"
         )
-    lowered = lower(variant)
+    lowered, packed = lower(variant), packing(variant)
     functions = _functions(lowered)
     printer = dialect.Functions(variant.inputs)
     bounds = lowered.walk.bounds
@@ -83,7 +84,9 @@ def variant_source(variant: Variant) -> str:
     context = _Context(
         variant=variant,
         lowered=lowered,
-        packing=packing(variant),
+        packing=packed,
+        dense_matrix=packed.matrix and variant.keys is None,
+        remedy_for_copying=remedy_for_copying(variant),
         dtype=_ELEMENTS[variant.dtype],
         kv_dtype=_ELEMENTS[variant.kv_dtype],
         device_tilings=schedule.for_device(variant),
@@ -91,7 +94,7 @@ def variant_source(variant: Variant) -> str:
         vmem_bytes=schedule.VMEM_BYTES,
         functions=functions,
         helpers=frozenset(re.findall(r"\b_exact_(\w+)\(", "".join(map(printer.define, functions)))),
-        fields=_fields(lowered),
+        planned_fields=_planned_fields(lowered),
         may_count=sum(name.startswith("may_lo") for name in bounds.results),
         must_count=sum(name.startswith("must_lo") for name in bounds.results),
         # One fetch serves every KV head, so their intervals are joined, and that can leave gaps.
