@@ -1,0 +1,1 @@
+DEVICES = {"pvc": "intel_gpu_pvc", "bmg": "intel_gpu_bmg_g21"}

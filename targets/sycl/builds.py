@@ -1,0 +1,94 @@
+"""Building generated source into the cache.
+
+A *whole* build is the one command that the source opens with. Most of its time goes to parsing
+SYCL's host headers twice. A *split* build of the same text compiles the kernels alone, against a
+precompiled header, and the host code as plain C++; a fixed launcher joins them at run time.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from attnc.targets.cache import cached
+from attnc.targets.sycl.source import jit_source
+from attnc.targets.sycl.toolchain import Toolchain
+
+LIBRARY = "library.so"
+KERNELS = "kernels.spv"
+
+FLAGS = ("-fsycl", "-O2", "-fp-model=precise")
+_DEVICE_FLAGS = (
+    *FLAGS,
+    "-fsycl-device-only",
+    "-fno-sycl-instrument-device-code",
+    # icpx 2025.3 crashes when it reads these two back from a precompiled header. Only a check in
+    # sycl::handler uses them, and a split build has no handler.
+    "-D__builtin_field_type(T,I)=I",
+    "-D__builtin_base_type(T,I)=I",
+)
+
+
+def built(
+    sources: Mapping[str, str], key: Sequence[str], compile: Callable[[Path, str], object]
+) -> Path:
+    """The cache's folder for `sources`, after `compile` has had it and the name of their .cpp."""
+
+    def build(folder: Path) -> None:
+        for name, text in sources.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        compile(folder, next((name for name in sources if name.endswith(".cpp")), ""))
+
+    return cached([*key, *sources, *sources.values()], build)
+
+
+def whole(toolchain: Toolchain, sources: Mapping[str, str], flags: Sequence[str]) -> Path:
+    """A folder with LIBRARY, whose entry points take a sycl::queue."""
+    options = *FLAGS, *flags, *toolchain.library, "-o", LIBRARY
+    return built(sources, [*toolchain.key, *options], lambda at, f: toolchain.run(at, f, *options))
+
+
+def split(toolchain: Toolchain, sources: Mapping[str, str], flags: Sequence[str]) -> Path:
+    """A folder with KERNELS, and LIBRARY, whose entry points take the launcher's program."""
+    headers = _headers()
+
+    def compile(folder: Path, file: str) -> None:
+        precompiled = _precompiled(toolchain, headers / "device.hpp")
+        clang = (
+            "-Xclang",
+            "-include-pch",
+            "-Xclang",
+            str(precompiled),
+            "-Xclang",
+            "-fno-validate-pch",
+        )
+        spirv = "-fsycl-device-obj=spirv", "-o", KERNELS
+        toolchain.run(folder, file, *_DEVICE_FLAGS, *flags, *clang, *spirv)
+        host = "-O0", "-include", str(headers / "host.hpp"), "-o", LIBRARY
+        toolchain.run(folder, file, *flags, *toolchain.library, *host)
+
+    return built(sources, [*toolchain.key, headers.name, *_DEVICE_FLAGS, *flags], compile)
+
+
+def launcher(toolchain: Toolchain) -> Path:
+    sycl = "-isystem", str(toolchain.prefix / "include"), "-lsycl"
+    return plain(toolchain, "launcher.cpp", "-I", str(_headers()), *sycl)
+
+
+def plain(toolchain: Toolchain, file: str, *flags: str) -> Path:
+    """A library from one of the JIT's own files, which have no kernels."""
+    options = "-O0", *flags, *toolchain.library, "-o", LIBRARY
+    sources, key = {file: jit_source(file)}, [*toolchain.key, *options]
+    return built(sources, key, lambda at, f: toolchain.run(at, f, *options)) / LIBRARY
+
+
+def _headers() -> Path:
+    """An entry of their own, because a precompiled header records their path."""
+    files = {name: jit_source(name) for name in ("program.hpp", "host.hpp", "device.hpp")}
+    return built(files, ["sycl"], lambda folder, file: None)
+
+
+def _precompiled(toolchain: Toolchain, header: Path) -> Path:
+    def build(folder: Path) -> None:
+        emit = "-Xclang", "-emit-pch", "-Xclang", "-fpch-instantiate-templates"
+        toolchain.run(folder, *_DEVICE_FLAGS, "-x", "c++", str(header), *emit, "-o", "device.pch")
+
+    return cached([*toolchain.key, str(header), *_DEVICE_FLAGS], build) / "device.pch"

@@ -1,0 +1,118 @@
+"""How the statement IR is written in SYCL: as members of a struct that holds the spec's inputs."""
+
+from collections.abc import Iterator
+
+from attnc.codegen import cpp_forms
+from attnc.codegen.expressions import input_name
+from attnc.codegen.printer import Form, print_function
+from attnc.codegen.statements import Function
+from attnc.codegen.values import Prim
+from attnc.dsl.ir import Input, Variant
+from attnc.targets.sycl.across_rows import REDUCTIONS, cut
+
+_ROUNDED = (Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
+
+DIALECT = cpp_forms.dialect(
+    forms={
+        Prim.MIN: Form("sycl::min({0}, {1})"),
+        Prim.MAX: Form("sycl::max({0}, {1})"),
+        Prim.ABS: Form("sycl::abs({0})"),
+    },
+    float_forms={
+        Prim.MIN: Form("sycl::fmin({0}, {1})"),
+        Prim.MAX: Form("sycl::fmax({0}, {1})"),
+        Prim.ABS: Form("sycl::fabs({0})"),
+        Prim.POW: Form("sycl::pow({0}, {1})"),
+        **{prim: Form(f"sycl::{prim.name.lower()}({{0}})") for prim in (*_ROUNDED, Prim.FLOOR)},
+    },
+    # `/` is correctly rounded as it stands, under the flags that the source asks for.
+    exact_forms={
+        Prim.POW: Form("float(sycl::pow(double({0}), double({1})))"),
+        **{prim: Form(f"float(sycl::{prim.name.lower()}(double({{0}})))") for prim in _ROUNDED},
+    },
+)
+
+# A reduction's start, one lane's step, and the sub-group's.
+_FOLDS = {
+    Prim.ROW_MIN: ("int {} = INT_MAX;", "sycl::min({}, {})", "least"),
+    Prim.ROW_MAX: ("int {} = INT_MIN;", "sycl::max({}, {})", "greatest"),
+    Prim.ROW_ANY: ("bool {} = false;", "{} || ({})", "any"),
+    Prim.ROW_ALL: ("bool {} = true;", "{} && ({})", "all"),
+}
+_OF_A_ROW = ("q", "h", "t")
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _reduces(function: Function) -> bool:
+    return any(value.prim in REDUCTIONS for value in function.values)
+
+
+class Functions:
+    """Definitions of the statement IR's functions, and calls that match them."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._inputs = variant.read_inputs
+        roles = ("in", *(f"len{axis}" for i in self._inputs for axis in range(len(i.dims))))
+        self._members = {input_name(input, role) for input in self._inputs for role in roles}
+
+    def _parameters(self, function: Function) -> dict[str, str]:
+        """Names, with their types. A function across rows takes the tile in place of one row."""
+        reduces = _reduces(function)
+        passed = {
+            str(param.data): cpp_forms.TYPES[param.type]
+            for param in function.params
+            if param.data not in self._members and not (reduces and param.data in _OF_A_ROW)
+        }
+        return {"tile": "const Tile&", **passed} if reduces else passed
+
+    def _scalars(self, function: Function) -> list[Input]:
+        return [i for i in self._inputs if not i.dims and input_name(i) in function.names]
+
+    def _across_rows(self, function: Function) -> Iterator[str]:
+        pieces = cut(function)
+        folds = {name: _FOLDS[prim] for name, prim in pieces.reductions.items()}
+        printed = print_function(pieces.terms, DIALECT)
+        yield from (start.format(name) for name, (start, _, _) in folds.items())
+        yield "for (int first = 0; first < tile.rows; first += LANES) {"
+        yield "    const Row row = tile.row(first + lane());"
+        yield from (f"    const int {n} = row.{n};" for n in _OF_A_ROW if n in pieces.terms.names)
+        yield from _indented(list(printed.lines))
+        for (name, (_, step, _)), term in zip(folds.items(), printed.results, strict=True):
+            yield f"    {name} = {step.format(name, term)};"
+        yield "}"
+        yield from (f"{name} = {across}_of_lanes({name});" for name, (*_, across) in folds.items())
+
+    def define(self, function: Function) -> str:
+        body = ["#pragma clang fp contract(off)"] if function.exact else []
+        for input in self._scalars(function):
+            at, number = input_name(input, "at"), input_name(input, "number")
+            type = cpp_forms.TYPES[input.type]
+            body.append(f"const {type} {input_name(input)} = {at} ? *{at} : {number};")
+        body += self._across_rows(function) if _reduces(function) else ()
+        printed = print_function(cut(function).rest, DIALECT)
+        types = {name: cpp_forms.TYPES[value.type] for name, value in function.results.items()}
+        lines = []
+        if len(types) == 1:
+            (returns,), (result,) = types.values(), printed.results
+        else:
+            returns = function.name.title().replace("_", "")
+            result = f"{{{', '.join(printed.results)}}}"
+            members = [f"{type} {name};" for name, type in types.items()]
+            lines += [f"struct {returns} {{", *_indented(members), "};", ""]
+        parameters = ", ".join(f"{type} {n}" for n, type in self._parameters(function).items())
+        lines += [f"// {function.summary}", f"{returns} {function.name}({parameters}) const {{"]
+        return "\n".join([*lines, *_indented([*body, *printed.lines, f"return {result};"]), "}"])
+
+    def invoke(self, function: Function, /, **arguments: str) -> str:
+        """A call. A parameter gets the caller's variable of its name, unless told otherwise."""
+        passed = (arguments.get(name, name) for name in self._parameters(function))
+        return f"spec.{function.name}({', '.join(passed)})"
+
+    def call(self, function: Function, /, **arguments: str) -> str:
+        """A statement that binds the results to their own names."""
+        names = ", ".join(function.results)
+        names = f"[{names}]" if len(function.results) > 1 else names
+        return f"const auto {names} = {self.invoke(function, **arguments)};"

@@ -1,0 +1,117 @@
+"""SYCL's tile sizes, from the variant's shape and the local memory of a class of devices."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from attnc.codegen.schedule import next_power_of_two
+from attnc.dsl.ir import DType, Variant
+
+LANES = 16  # of a sub-group
+
+
+class Body(StrEnum):
+    """A build holds one schedule, with one body for the two matrix products."""
+
+    CPU = "cpu"
+    PORTABLE = "portable"
+    XMX = "xmx"
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return () if self is Body.PORTABLE else (f"-DATTNC_{self.name}",)
+
+
+# What a work-group may use. Every Intel GPU has 64 KiB, and those with this XMX shape twice that.
+LOCAL_BYTES = {Body.CPU: 256 << 10, Body.PORTABLE: 64 << 10, Body.XMX: 128 << 10}
+# Of a thread's 128 registers, those that XMX sums may take.
+_SUM_REGISTERS = 64
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int  # a row is one query head of one token; a tile's rows share a KV head
+    keys: int
+    sub_groups: int  # of a work-group
+    band: int  # rows that one sub-group multiplies together
+    least_keys: int  # a split has at least this many
+    resident: int = 1  # work-groups to aim at for each core
+
+
+def bodies(variant: Variant) -> tuple[Body, ...]:
+    """XMX multiplies 16-bit operands."""
+    return tuple(b for b in Body if b is not Body.XMX or variant.dtype is not DType.F32)
+
+
+def _padded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def local_bytes(variant: Variant, body: Body, tiling: Tiling) -> int:
+    """At least the size of a kernel's local memory; the source asserts that it fits."""
+    rows, keys = tiling.rows, tiling.keys
+    sharers = tiling.sub_groups * tiling.band // rows if body is Body.XMX else 1
+    head, value = _padded(variant.head_dim, LANES), _padded(variant.value_dim, LANES * sharers)
+    operands, sums = rows * head + keys * max(head, value), rows * value
+    notes = 20 * keys + 12 * rows + 128
+    if body is Body.XMX:
+        return max(2 * operands + 6 * rows * keys, 4 * sums) + notes
+    return 4 * (operands + rows * keys + sums) + notes
+
+
+def _smaller(tiling: Tiling) -> Iterator[Tiling]:
+    """`tiling`, then ever smaller ones, giving up first what costs least speed."""
+    yield tiling
+    for field, least in ("keys", 32), ("rows", 16), ("keys", 16), ("rows", 4):
+        while (now := getattr(tiling, field)) > least:
+            tiling = replace(tiling, **{field: now // 2})
+            yield tiling
+
+
+def _for_cpu(variant: Variant, tiling: Tiling) -> Tiling:
+    """One sub-group is one core's vector loop, and needs no barrier. Four rows fill its FMAs."""
+    return replace(tiling, sub_groups=1, band=4)
+
+
+def _for_portable(variant: Variant, tiling: Tiling) -> Tiling:
+    return replace(tiling, sub_groups=4 if tiling.rows <= 8 else 8, band=min(tiling.rows, 8))
+
+
+def _for_xmx(variant: Variant, tiling: Tiling) -> Tiling:
+    """Sub-groups that share a band divide its channels, finely enough for the sums to fit."""
+    band = min(tiling.rows, 16)
+    sharers = 4
+    while band * -(-variant.value_dim // (LANES * sharers)) > _SUM_REGISTERS:
+        sharers *= 2
+    return replace(tiling, band=band, sub_groups=tiling.rows // band * sharers)
+
+
+_DIVIDERS: dict[Body, Callable[[Variant, Tiling], Tiling]] = {
+    Body.CPU: _for_cpu,
+    Body.PORTABLE: _for_portable,
+    Body.XMX: _for_xmx,
+}
+
+
+def _fitted(variant: Variant, body: Body, rows: int, least_keys: int) -> Tiling:
+    for wanted in _smaller(Tiling(rows, 64, sub_groups=1, band=1, least_keys=least_keys)):
+        tiling = _DIVIDERS[body](variant, wanted)
+        if (needed := local_bytes(variant, body, tiling)) <= LOCAL_BYTES[body]:
+            break
+    if body is Body.CPU:
+        return replace(tiling, resident=4)
+    # An Xe core has 128 KiB of local memory, and 64 threads.
+    return replace(tiling, resident=min((128 << 10) // needed, 64 // tiling.sub_groups))
+
+
+def tilings(variant: Variant, body: Body) -> tuple[Tiling, ...]:
+    """Short tiles for requests with few rows, then tall ones unless they would be no taller.
+
+    The CPU needs only one kind, since its loops stop at a tile's last real row.
+    """
+    group = min(max(next_power_of_two(variant.group), 8), 64)
+    if variant.keys is not None:
+        return (_fitted(variant, body, group, least_keys=256),)
+    tall = _fitted(variant, body, 64, least_keys=512)
+    short = _fitted(variant, body, group, least_keys=256)
+    return (tall,) if body is Body.CPU or short.rows >= tall.rows else (short, tall)

@@ -1,0 +1,94 @@
+"""Whether the XMX kernels may stand in for the portable ones on the user's own device."""
+
+import warnings
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc.dsl.errors import TargetError
+from attnc.dsl.ir import DType, Input, Type, Variant
+from attnc.targets.base import Kernels
+
+# A decode and a prefill, so both tilings run, each over several tiles of keys and a partial one.
+_Q_LENS, _KV_LENS = (1, 70), (150, 201)
+# Int inputs are all one of these. Under some of them, a mask should show keys.
+_FILLS = (200, 1, 0)
+_DTYPES = {
+    DType.BF16: torch.bfloat16,
+    DType.F16: torch.float16,
+    DType.F32: torch.float32,
+    DType.FP8_E4M3: torch.float8_e4m3fn,
+}
+
+
+def trusted(
+    variant: Variant, portable: Kernels, xmx: Callable[[], Kernels], device: torch.device
+) -> Kernels:
+    """The XMX kernels if they build, run and match. Otherwise the portable ones, with a warning."""
+    try:
+        candidate = xmx()
+        doubt = _doubt(variant, portable, candidate, device)
+    except TargetError as error:
+        doubt = str(error)
+    if doubt is None:
+        return candidate
+    warnings.warn(
+        f"`{variant.name}` runs without XMX on {device}: {doubt}. "
+        "Set ATTNC_SYCL_BODY=portable to skip this check.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return portable
+
+
+def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.device) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(dtype: DType, *shape: int) -> Tensor:
+        drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return drawn.to(_DTYPES[dtype]).to(device)
+
+    def ints(*values: int) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    keys, one_cache = max(_KV_LENS), variant.latent or variant.fused
+    arguments = (
+        normal(variant.dtype, sum(_Q_LENS), variant.heads, variant.head_dim),
+        normal(variant.kv_dtype, keys, *variant.cache_shape[1:]),
+        None if one_cache else normal(variant.kv_dtype, keys, variant.kv_heads, variant.value_dim),
+        ints(0, *accumulate(_Q_LENS)),
+        ints(*_KV_LENS),
+        None,
+    )
+    saw_keys = [False] * len(_Q_LENS)
+    for fill in _FILLS:
+        given = {i.name: _input(variant, i, fill, device) for i in variant.read_inputs}
+        given |= {"kv_starts": ints(0, 0), "splits": 1, "return_lse": True}
+        (out, lse), (got, got_lse) = (
+            [part.float().cpu() for part in kernels.attention(*arguments, **given)]
+            for kernels in (portable, xmx)
+        )
+        # XMX rounds its weights, and the keys and values of a wider cache, to `dtype`.
+        slack = 4 * torch.finfo(_DTYPES[variant.dtype]).eps
+        size = float(out.nan_to_num(0, 0, 0).abs().max())
+        for name, a, b, bound in ("out", got, out, slack * size), ("lse", got_lse, lse, slack):
+            if not torch.allclose(a, b, rtol=1e-5, atol=bound, equal_nan=True):
+                return f"in a self-check, its `{name}` differed from the portable body's"
+        for r, rows in enumerate(out.nan_to_num(0).split(list(_Q_LENS))):  # type: ignore[no-untyped-call]
+            saw_keys[r] |= bool(rows.any())
+        if all(saw_keys):
+            return None
+    return "the self-check found no inputs under which the mask shows a key"
+
+
+def _input(variant: Variant, input: Input, fill: int, device: torch.device) -> Any:
+    number = {Type.BOOL: True, Type.I32: fill, Type.F32: 0.125}[input.type]
+    sizes = {"requests": len(_Q_LENS), "tokens": sum(_Q_LENS), "_": max(_KV_LENS)}
+    shape = [dim if isinstance(dim, int) else sizes[dim] for dim in input.dims]
+    if input is variant.keys:
+        spread = torch.arange(shape[-1], device=device) * 37 % max(_KV_LENS)
+        return spread.int().expand(shape)
+    return torch.tensor(number, device=device).expand(shape) if shape else number
