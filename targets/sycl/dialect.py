@@ -14,8 +14,8 @@ _ROUNDED = (Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
 
 DIALECT = cpp_forms.dialect(
     forms={
-        Prim.MIN: Form("sycl::min({0}, {1})"),
-        Prim.MAX: Form("sycl::max({0}, {1})"),
+        Prim.MIN: Form("min({0}, {1})"),
+        Prim.MAX: Form("max({0}, {1})"),
         Prim.ABS: Form("sycl::abs({0})"),
     },
     float_forms={
@@ -34,10 +34,10 @@ DIALECT = cpp_forms.dialect(
 
 # A reduction's start, one lane's step, and the sub-group's.
 _FOLDS = {
-    Prim.ROW_MIN: ("int {} = INT_MAX;", "sycl::min({}, {})", "least"),
-    Prim.ROW_MAX: ("int {} = INT_MIN;", "sycl::max({}, {})", "greatest"),
-    Prim.ROW_ANY: ("bool {} = false;", "{} || ({})", "any"),
-    Prim.ROW_ALL: ("bool {} = true;", "{} && ({})", "all"),
+    Prim.ROW_MIN: ("int {} = INT_MAX;", "min({}, {})", "minimum"),
+    Prim.ROW_MAX: ("int {} = INT_MIN;", "max({}, {})", "maximum"),
+    Prim.ROW_ANY: ("bool {} = false;", "{} || ({})", "logical_or"),
+    Prim.ROW_ALL: ("bool {} = true;", "{} && ({})", "logical_and"),
 }
 _OF_A_ROW = ("q", "h", "t")
 
@@ -76,21 +76,24 @@ class Functions:
         folds = {name: _FOLDS[prim] for name, prim in pieces.reductions.items()}
         printed = print_function(pieces.terms, DIALECT)
         yield from (start.format(name) for name, (start, _, _) in folds.items())
-        yield "for (int first = 0; first < tile.rows; first += LANES) {"
-        yield "    const Row row = tile.row(first + lane());"
+        yield "for (int first = 0; first < tile.rows; first += RowFolders::SIZE) {"
+        yield "    const Row row = tile.row(first + RowFolders::member());"
         yield from (f"    const int {n} = row.{n};" for n in _OF_A_ROW if n in pieces.terms.names)
         yield from _indented(list(printed.lines))
         for (name, (_, step, _)), term in zip(folds.items(), printed.results, strict=True):
             yield f"    {name} = {step.format(name, term)};"
         yield "}"
-        yield from (f"{name} = {across}_of_lanes({name});" for name, (*_, across) in folds.items())
+        for name, (_, _, operation) in folds.items():
+            yield f"{name} = RowFolders::reduce({name}, sycl::{operation}<>());"
 
     def define(self, function: Function) -> str:
         body = ["#pragma clang fp contract(off)"] if function.exact else []
         for input in self._scalars(function):
             at, number = input_name(input, "at"), input_name(input, "number")
             type = cpp_forms.TYPES[input.type]
-            body.append(f"const {type} {input_name(input)} = {at} ? *{at} : {number};")
+            body.append(f"const {type} {input_name(input)} = {at} ? *global({at}) : {number};")
+        tables = map(input_name, function.tables)
+        body += [f"const auto {table} = global(this->{table});" for table in tables]
         body += self._across_rows(function) if _reduces(function) else ()
         printed = print_function(cut(function).rest, DIALECT)
         types = {name: cpp_forms.TYPES[value.type] for name, value in function.results.items()}
