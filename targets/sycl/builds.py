@@ -51,19 +51,10 @@ def split(toolchain: Toolchain, sources: Mapping[str, str], flags: Sequence[str]
     headers = _headers()
 
     def compile(folder: Path, file: str) -> None:
-        precompiled = _precompiled(toolchain, headers / "device.hpp")
-        clang = (
-            "-Xclang",
-            "-include-pch",
-            "-Xclang",
-            str(precompiled),
-            "-Xclang",
-            "-fno-validate-pch",
-        )
-        spirv = "-fsycl-device-obj=spirv", "-o", KERNELS
-        toolchain.run(folder, file, *_DEVICE_FLAGS, *flags, *clang, *spirv)
-        host = "-O0", "-include", str(headers / "host.hpp"), "-o", LIBRARY
-        toolchain.run(folder, file, *flags, *toolchain.library, *host)
+        device = _with_header(toolchain, headers / "device.hpp", _DEVICE_FLAGS)
+        toolchain.run(folder, file, *device, *flags, "-fsycl-device-obj=spirv", "-o", KERNELS)
+        host = _with_header(toolchain, headers / "host.hpp", ("-O0", "-fPIC"))
+        toolchain.run(folder, file, *host, *flags, *toolchain.library, "-o", LIBRARY)
 
     return built(sources, [*toolchain.key, headers.name, *_DEVICE_FLAGS, *flags], compile)
 
@@ -86,9 +77,14 @@ def _headers() -> Path:
     return built(files, ["sycl"], lambda folder, file: None)
 
 
-def _precompiled(toolchain: Toolchain, header: Path) -> Path:
-    def build(folder: Path) -> None:
-        emit = "-Xclang", "-emit-pch", "-Xclang", "-fpch-instantiate-templates"
-        toolchain.run(folder, *_DEVICE_FLAGS, "-x", "c++", str(header), *emit, "-o", "device.pch")
+def _with_header(toolchain: Toolchain, header: Path, flags: tuple[str, ...]) -> tuple[str, ...]:
+    """`flags`, and those that include `header`, precompiled under them."""
 
-    return cached([*toolchain.key, str(header), *_DEVICE_FLAGS], build) / "device.pch"
+    def build(folder: Path) -> None:
+        emit = "-c", "-Xclang", "-emit-pch", "-o", "header.pch"
+        toolchain.run(folder, *flags, "-x", "c++", str(header), *emit)
+
+    path = cached([*toolchain.key, str(header), *flags], build) / "header.pch"
+    # The cache's key stands for the check of file times, which a copied cache would fail.
+    include = "-include-pch", str(path), "-fno-validate-pch"
+    return (*flags, *(word for option in include for word in ("-Xclang", option)))

@@ -77,7 +77,7 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
         for name, a, b, bound in ("out", got, out, slack * size), ("lse", got_lse, lse, slack):
             if not torch.allclose(a, b, rtol=1e-5, atol=bound, equal_nan=True):
                 return f"in a self-check, its `{name}` differed from the portable body's"
-        for r, rows in enumerate(out.nan_to_num(0).split(list(_Q_LENS))):  # type: ignore[no-untyped-call]
+        for r, rows in enumerate(out.nan_to_num(0).split(list(_Q_LENS))):
             saw_keys[r] |= bool(rows.any())
         if all(saw_keys):
             return None
