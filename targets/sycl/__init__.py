@@ -11,7 +11,7 @@ from attnc.codegen.lower import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
-from attnc.targets.sycl import ahead_of_time, schedule, source, toolchain
+from attnc.targets.sycl import abi, ahead_of_time, schedule, source, toolchain
 from attnc.targets.sycl.schedule import Body
 
 if TYPE_CHECKING:
@@ -70,14 +70,15 @@ class SyclTarget:
 
     def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
         if variant is None:
-            return ahead_of_time.build(self.shared_sources(), Body.PORTABLE, architecture)
-        bodies = [body for body in schedule.bodies(variant) if body is not Body.CPU]
-        return tuple(
-            binary
-            for body in bodies
-            if self.body in (None, body)
-            for binary in ahead_of_time.build(self.sources(variant), body, architecture)
-        )
+            kernels = [*(["Merge"] * len(abi.MERGE_DTYPES)), "ToSlots"]
+            return ahead_of_time.build(self.shared_sources(), kernels, Body.PORTABLE, architecture)
+        binaries: tuple[Binary, ...] = ()
+        for body in schedule.bodies(variant):
+            if body is not Body.CPU and self.body in (None, body):
+                attends = ["Attend"] * len(schedule.tilings(variant, body))
+                kernels = ["Plan", *attends, "Finish", "Append"]
+                binaries += ahead_of_time.build(self.sources(variant), kernels, body, architecture)
+        return binaries
 
     def toolchain(self) -> str:
         return toolchain.find().version
