@@ -90,6 +90,8 @@ class SyclTarget:
         chosen = self.body or _setting("ATTNC_SYCL_BODY", "auto", *Body)
         if chosen == "auto":
             return Body.CPU if on.type == "cpu" else None
+        if chosen == Body.XMX and on.type == "cpu" and self.body is None:
+            raise TargetError("ATTNC_SYCL_BODY is `xmx`, and the CPU has no XMX units; unset it")
         return Body(chosen)
 
     def _bodies(self, variant: Variant, on: device) -> tuple[Body, ...]:

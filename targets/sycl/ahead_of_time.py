@@ -32,7 +32,9 @@ def ocloc() -> Path:
     return Path(found).absolute()
 
 
-def build(sources: Mapping[str, str], kernels: Sequence[str], body: Body, architecture: str) -> tuple[Binary, ...]:
+def build(
+    sources: Mapping[str, str], kernels: Sequence[str], body: Body, architecture: str
+) -> tuple[Binary, ...]:
     """Raises if one of `kernels` spills, or if XMX attention does not use the matrix units."""
     if architecture not in DEVICES:
         raise TargetError(

@@ -53,9 +53,9 @@ class _Cpu:
         tbb.preload(toolchain)
         self._launcher = Library(builds.launcher(toolchain))
         self._process = os.getpid()
-        self._queue = ctypes.c_void_p()
+        self.queue = ctypes.c_void_p()
         try:
-            self._launcher.call("attnc_cpu_queue", ctypes.byref(self._queue))
+            self._launcher.call("attnc_cpu_queue", ctypes.byref(self.queue))
         except TargetError as error:
             raise TargetError(
                 f"SYCL finds no CPU device ({error}); install Intel's OpenCL runtime for CPUs "
@@ -63,14 +63,14 @@ class _Cpu:
             ) from None
 
     def module(self, folder: Path) -> Module:
-        handle = self._queue
+        handle = self.queue
         if (folder / builds.KERNELS).exists():
             spirv, handle = (folder / builds.KERNELS).read_bytes(), ctypes.c_void_p()
             size = ctypes.c_size_t(len(spirv))
             self._launcher.call(
-                "attnc_load", self._own(self._queue), spirv, size, ctypes.byref(handle)
+                "attnc_load", self._own(self.queue), spirv, size, ctypes.byref(handle)
             )
-        return Module(Library(folder / builds.LIBRARY), lambda: self._own(handle), self._wait)
+        return Module(Library(folder / builds.LIBRARY), lambda: self._own(handle), self.wait)
 
     def _own(self, handle: ctypes.c_void_p) -> ctypes.c_void_p:
         if os.getpid() != self._process:
@@ -79,16 +79,16 @@ class _Cpu:
             )
         return handle
 
-    def _wait(self) -> None:
-        self._launcher.call("attnc_wait", self._own(self._queue))
+    def wait(self) -> None:
+        self._launcher.call("attnc_wait", self._own(self.queue))
 
 
-_cpu = cache(_Cpu)
+cpu_device = cache(_Cpu)
 
 
 @cache
 def _on_cpu(toolchain: Toolchain, folder: Path) -> Module:
-    return _cpu(toolchain).module(folder)
+    return cpu_device(toolchain).module(folder)
 
 
 def require_same_runtime(toolchain: Toolchain, torch_xpu: str | None) -> None:
