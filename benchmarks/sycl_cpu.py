@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -44,7 +44,7 @@ class Attention:
     window: int | None = None
 
     def race(self, dtype: str) -> Race:
-        span = {} if self.window is None else {"span": self.window}
+        span: Any = {} if self.window is None else {"span": self.window}
         op = attnc.load(self.variant, target="sycl", dtype=dtype, **span)
         variant, requests = op.variant, self.requests
         batch = Batch((self.q_len,) * requests, (self.kv_len,) * requests)
@@ -89,10 +89,12 @@ class Merge:
         lse_a, lse_b, lse = torch.randn(3, self.heads, self.tokens)
         share = torch.sigmoid(lse_a - lse_b).T[..., None]
         # A copy reads and writes each of its bytes, so half as many make the same traffic.
-        source, copy = torch.ones(2, 3 * (a.nbytes + lse.nbytes) // 8)
+        source = torch.ones(3 * (a.nbytes + lse.nbytes) // 8)
+        copy = source.clone()
 
         def ours() -> Tensor:
-            return attnc.merge_states(a, lse_a, b, lse_b, "sycl", out, lse)[0]
+            merged: Tensor = attnc.merge_states(a, lse_a, b, lse_b, "sycl", out, lse)[0]
+            return merged
 
         def memcpy() -> Tensor:
             copy.numpy()[:] = source.numpy()

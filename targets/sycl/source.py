@@ -1,6 +1,7 @@
 """The text of a variant's header and source, of the shared ones, and of the JIT's own files."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -55,10 +56,11 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
 
 
 def _files(name: str, template: str, context: object) -> dict[str, str]:
-    return {
-        f"{name}.{suffix}": tidy(render("sycl", f"{template}.{suffix}.j2", context))
-        for suffix in ("h", "cpp")
-    }
+    def text(suffix: str) -> str:
+        rendered = render("sycl", f"{template}.{suffix}.j2", context)
+        return tidy(re.sub(r"(?m)^ +#pragma", "#pragma", rendered))
+
+    return {f"{name}.{suffix}": text(suffix) for suffix in ("h", "cpp")}
 
 
 def variant_sources(variant: Variant) -> dict[str, str]:

@@ -47,7 +47,9 @@ class Toolchain:
         )
         if done.returncode:
             lines = [line[:200] for line in done.stdout.splitlines()]
-            shown = [line for line in lines if "error" in line][:8] or lines[-8:]
+            shown = [line for line in lines if "error" in line or "undefined" in line][:8] or lines[
+                -8:
+            ]
             raise TargetError("\n".join([f"icpx failed with status {done.returncode}:", *shown]))
         return done.stdout
 

@@ -7,6 +7,8 @@ namespace sycl {
 inline namespace _V1 {
 namespace ext::oneapi::experimental::matrix {
 
+using sycl::sub_group;
+
 enum class use { a, b, accumulator };
 enum class layout { row_major, ext_intel_packed, dynamic };
 
@@ -29,6 +31,7 @@ inline int column_of(sub_group lanes) { return 15 - lanes.get_local_linear_id();
 
 template <size_t ROWS>
 void joint_matrix_fill(sub_group, accumulator<ROWS>& c, float x) {
+#pragma nounroll
     for (float& element : c.at) element = x;
 }
 
@@ -39,6 +42,7 @@ void joint_matrix_load(sub_group, Matrix& operand, Pointer start, size_t stride)
 
 template <size_t ROWS, class Pointer>
 void joint_matrix_store(sub_group lanes, accumulator<ROWS>& c, Pointer to, size_t stride, layout) {
+#pragma nounroll
     for (size_t row = 0; row < ROWS; ++row) to.get()[row * stride + column_of(lanes)] = c.at[row];
 }
 
@@ -53,19 +57,18 @@ void joint_matrix_mad(
     const joint_matrix<sub_group, T, use::b, 16, 16, layout::ext_intel_packed>& b,
     const accumulator<ROWS>& c
 ) {
-    accumulator<ROWS> sum = c;
+    // Rolled, or the CPU device takes most of a minute to compile a kernel.
 #pragma nounroll
-    for (size_t depth = 0; depth < 16; ++depth) {
+    for (size_t step = 0; step < ROWS * 16; ++step) {
+        const size_t row = step / 16, depth = step % 16, column = column_of(lanes);
 #ifdef MODEL_UNPACKED
-        const float right = widened(b.start[depth * 16 + column_of(lanes)]);
+        const T right = b.start[depth * 16 + column];
 #else
-        const float right = widened(b.start[depth / 2 * b.stride + column_of(lanes) * 2 + depth % 2]);
+        const T right = b.start[depth / 2 * b.stride + column * 2 + depth % 2];
 #endif
-        for (size_t row = 0; row < ROWS; ++row) {
-            sum.at[row] += widened(a.start[row * a.stride + depth]) * right;
-        }
+        const float product = widened(a.start[row * a.stride + depth]) * widened(right);
+        d.at[row] = (depth == 0 ? c : d).at[row] + product;
     }
-    d = sum;
 }
 
 }  // namespace ext::oneapi::experimental::matrix
@@ -74,9 +77,10 @@ namespace ext::intel::experimental::matrix {
 
 template <size_t ROWS, class Visit>
 void joint_matrix_apply(
-    sub_group lanes, oneapi::experimental::matrix::accumulator<ROWS>& c, Visit visit
+    sycl::sub_group lanes, oneapi::experimental::matrix::accumulator<ROWS>& c, Visit visit
 ) {
     const size_t column = oneapi::experimental::matrix::column_of(lanes);
+#pragma nounroll
     for (size_t row = 0; row < ROWS; ++row) visit(c.at[row], row, column);
 }
 

@@ -1,5 +1,7 @@
 """The GPU's schedules, with their barriers and packed loads, on the CPU device."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -95,7 +97,22 @@ def test_the_self_check_takes_xmx_when_it_matches(gpu_body, icpx, variant, recwa
     assert not recwarn
 
 
-def test_the_self_check_refuses_xmx_that_computes_wrongly(gpu_body, variant):
+@pytest.mark.parametrize("part", ["out", "lse"])
+def test_the_self_check_refuses_one_wrong_number(variant, part):
+    right = attnc.targets.get("reference").kernels(variant, CPU)
+
+    def attention(*arguments, **keywords):
+        out, lse = right.attention(*arguments, **keywords)
+        (out[40, 5] if part == "out" else lse[5])[40] += 0.25
+        return out, lse
+
+    wrong = SimpleNamespace(attention=attention)
+    with pytest.warns(RuntimeWarning, match=f"runs without XMX.*`{part}` differed"):
+        assert self_check.trusted(variant, right, lambda: wrong, CPU) is right
+
+
+@pytest.mark.exhaustive
+def test_the_self_check_refuses_xmx_that_misreads_an_operand(gpu_body, variant):
     portable = attnc.targets.get("sycl").kernels(variant, CPU)
     faulty = gpu_body("xmx", "-DMODEL_UNPACKED").kernels(variant, CPU)
     with pytest.warns(RuntimeWarning, match="runs without XMX.*`out` differed"):

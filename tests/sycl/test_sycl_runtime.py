@@ -94,12 +94,12 @@ def test_threads_may_share_an_op(icpx):
 
 def test_a_missing_compiler_is_named_with_a_remedy(monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNC_ONEAPI", str(tmp_path))
-    with pytest.raises(TargetError, match="ATTNC_ONEAPI is .* no bin/icpx"):
+    with pytest.raises(TargetError, match=r"ATTNC_ONEAPI is .* no bin/icpx"):
         SYCL.toolchain()
     monkeypatch.delenv("ATTNC_ONEAPI")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
-    with pytest.raises(TargetError, match="needs Intel's icpx.*micromamba create"):
+    with pytest.raises(TargetError, match=r"needs Intel's icpx.*micromamba create"):
         SYCL.shared_kernels(CPU)
 
 

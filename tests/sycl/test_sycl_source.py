@@ -1,6 +1,5 @@
 """Generated SYCL as a product: tidy, within a device's memory, and usable without attnc."""
 
-import os
 import subprocess
 from pathlib import Path
 
@@ -53,12 +52,11 @@ def test_a_cpp_program_calls_them_on_its_own_queue(icpx, tmp_path):
         options = *builds.FLAGS, "-fPIC", "-shared", *WARNINGS, "-o", libraries[-1]
         icpx.run(tmp_path, str(source), *options)
     program = str(Path(__file__).with_name("stand_alone.cpp"))
+    search = f"-Wl,-rpath,{icpx.prefix / 'lib'},--disable-new-dtags"
     includes = "-I", str(GENERATED), "-isystem", str(icpx.prefix / "include")
-    icpx.run(tmp_path, program, "-O0", *includes, *libraries, "-lsycl", "-o", "engine")
+    icpx.run(tmp_path, program, "-O0", *includes, *libraries, "-lsycl", search, "-o", "engine")
 
-    search = os.pathsep.join([str(icpx.prefix / "lib"), os.environ.get("LD_LIBRARY_PATH", "")])
-    environment = os.environ | {"LD_LIBRARY_PATH": search}
-    done = subprocess.run([tmp_path / "engine"], env=environment, capture_output=True, text=True)
+    done = subprocess.run([tmp_path / "engine"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     # Keys 22 to 149 average 85.5, and the sink weighs as much as those 128 keys.
     assert done.stdout.splitlines() == [
