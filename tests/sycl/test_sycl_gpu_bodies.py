@@ -47,7 +47,7 @@ def test_dense_attention(gpu_body, body, fields):
         assert_same_bits(with_aligned_rows(call).run(splits=splits), narrow)
 
 
-@pytest.mark.parametrize("body", ["portable", "xmx"])
+@pytest.mark.parametrize("body", ["portable", pytest.param("xmx", marks=pytest.mark.exhaustive)])
 def test_listed_keys_of_a_wide_latent_cache(gpu_body, body):
     kit = Kit(gpu_body(body), CPU)
     sizes = {"heads": 40, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "latent": "true"}
