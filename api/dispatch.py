@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 AUTO = "auto"
 
 # By the type of a torch device. On the CPU the reference beats any target's interpreter.
-_FASTEST = {"cpu": "reference", "cuda": "triton"}
+_FASTEST = {"cpu": "reference", "cuda": "triton", "xpu": "sycl"}
 FOR_JAX = "pallas"
 
 
@@ -34,8 +34,8 @@ def takes_jax(target: Target) -> bool:
 
 
 def takes_gpu_tensors(target: Target) -> bool:
-    """A target on JAX reaches its device through JAX, and takes torch tensors from the CPU."""
-    return not takes_jax(target)
+    """CUDA tensors. A target on JAX reaches its device through JAX, and SYCL's is an XPU."""
+    return not takes_jax(target) and "cuda" in getattr(target, "device_types", ("cuda",))
 
 
 def fastest(on: device) -> Target:

@@ -48,7 +48,7 @@ def verify(
     chosen = named or dispatch.fastest(on)
     runner = _Runner(block, chosen, on, seed)
     variant = runner.op(0).variant
-    device_name = "cpu" if on.type == "cpu" else torch.cuda.get_device_name(on)
+    device_name = "cpu" if on.type == "cpu" else getattr(torch, on.type).get_device_name(on)
 
     cases: list[Case | str]
     if case is None:
@@ -129,7 +129,9 @@ def choose_device(device: str | torch.device | None, target: Target | None = Non
         raise InputError(f"`device`: expected cpu, cuda or cuda:N, got {device!r}") from None
     if on.type == "cpu":
         return torch.device("cpu")
-    if target is not None and not on_gpu:
+    if on.type == "xpu" and (on.index or 0) < torch.xpu.device_count():
+        return torch.device("xpu", on.index or 0)
+    if target is not None and not on_gpu and on.type != "xpu":
         raise TargetError(f"the {target.name} target does not run on {on}; use --device cpu")
     if on.type != "cuda" or (on.index or 0) >= torch.cuda.device_count():
         raise TargetError(

@@ -168,7 +168,7 @@ def test_only_running_kernels_needs_torch():
 
 
 def test_verify_says_where_it_ran():
-    result = run("verify two.attn --name local --device cpu --case 3:12/splits=2")
+    result = run("verify two.attn --name local --target triton --device cpu --case 3:12/splits=2")
     assert result.exit_code == 0
     assert result.stdout.startswith("ok    local  triton  ran on the CPU: 1 case, worst error")
 
@@ -189,9 +189,12 @@ def test_verify_skips_a_missing_toolchain_but_needs_one(monkeypatch):
     def missing():
         raise TargetError("install it")
 
-    monkeypatch.setattr(targets.get("pallas"), "toolchain", missing)
+    others = [name for name in targets.names() if name not in ("reference", "triton")]
+    for name in others:
+        monkeypatch.setattr(targets.get(name), "toolchain", missing)
     result = run("verify two.attn --case 1:5")
-    assert (result.exit_code, result.stderr) == (0, "skipped pallas: install it\n")
+    assert result.exit_code == 0
+    assert result.stderr == "".join(f"skipped {name}: install it\n" for name in others)
     monkeypatch.setattr(targets.get("triton"), "toolchain", missing)
     assert as_json("verify two.attn --case 1:5", 1)["errors"][0]["message"] == "install it"
 
