@@ -13,25 +13,32 @@ LIBTPU := libtpu==0.0.42.*
 TPU_INFERENCE := tpu-inference==0.32.0
 export ATTNC_LIBTPU ?= $(TOOLS)/libtpu
 export ATTNC_TPU_INFERENCE ?= $(TOOLS)/tpu-inference
+# Intel's compilers go inside the venv, where attnc looks for them if PATH has none.
+ONEAPI := dpcpp_linux-64=2025.3.2 intel-opencl-rt
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
 WORKERS ?= auto
 DEMO ?= gpt_oss_local
 SHOWCASE := gpt_oss_local llama3 llama4_chunk deepseek_v3_mla deepseek_v32_sparse
 
-.PHONY: demo test test-all lint format generated setup
+.PHONY: demo test test-all lint format generated setup oneapi ocloc intel-gpus
 
 demo: $(READY)
 	$(BIN)/attnc gen $(DEMO) -o build/demo
 	$(BIN)/attnc verify $(DEMO)
 
 # Tests that measure time run afterwards, with the machine to themselves.
-test: $(READY) $(TOOLS)/.ready
+test: $(READY) $(TOOLS)/.ready oneapi
 	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m "not timing and not exhaustive"
 	$(BIN)/pytest -m timing
 
-# Adds the rest of the Pallas cases: every bundled variant, interpreted and compiled for TPUs.
+# Adds the rest of the Pallas and SYCL cases, each of which takes seconds to compile.
 test-all: test
 	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m exhaustive
+
+# Fails if a SYCL kernel spills, or if XMX attention has no dpas.
+intel-gpus: oneapi ocloc
+	$(BIN)/attnc verify $(SHOWCASE) --target sycl --arch pvc --arch bmg
 
 # mypy cannot follow package-dir, so it reads a tree of links that has the installed layout.
 lint: $(READY)
@@ -39,7 +46,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/python .ci/link_package.py build/typed
 	MYPYPATH=build/typed $(BIN)/mypy -p attnc
-	MYPYPATH=build/typed $(BIN)/mypy examples .ci/link_package.py
+	MYPYPATH=build/typed $(BIN)/mypy examples benchmarks .ci/link_package.py
 
 format: $(READY)
 	$(BIN)/ruff check --select I --fix
@@ -68,3 +75,15 @@ $(TOOLS)/.ready: Makefile | $(READY)
 	[ "$$(uname -sm)" != "Linux x86_64" ] || \
 		$(BIN)/python -m pip install --quiet --no-deps --target $(TOOLS)/libtpu '$(LIBTPU)'
 	touch $@
+
+oneapi: $(READY)
+	@if [ -n "$$ATTNC_ONEAPI" ] || command -v icpx >/dev/null || [ -e $(VENV)/oneapi/.ready ]; then :; \
+	elif [ -n "$(CONDA)" ] && [ "$$(uname -sm)" = "Linux x86_64" ]; then \
+		echo "Installing Intel's SYCL compiler (3.4 GB) into $(VENV)/oneapi"; \
+		rm -rf $(VENV)/oneapi && $(CONDA) create --yes --quiet --prefix $(abspath $(VENV))/oneapi \
+			--override-channels --channel conda-forge $(ONEAPI) && touch $(VENV)/oneapi/.ready; \
+	else echo "Skipping the SYCL tests: on x86-64 Linux, put oneAPI's icpx on PATH or install micromamba."; fi
+
+ocloc: $(READY)
+	@[ -n "$$ATTNC_OCLOC" ] || command -v ocloc >/dev/null || [ -e $(VENV)/ocloc/bin/ocloc ] || \
+		.ci/install_ocloc $(VENV)/ocloc

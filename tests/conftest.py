@@ -51,14 +51,25 @@ SAMPLED_ON_PALLAS = {
     "test_scores": ("-f32",),
 }
 
+# The same for the sycl target, whose every variant takes icpx and the CPU device two seconds.
+SAMPLED_ON_SYCL = {
+    # tests/sycl runs the same cases on every bundled variant, with one build where this has three.
+    "test_a_bundled_variant_verifies": ("gpt_oss_local",),
+    "test_features_combine": ("-24-", "-100-"),
+    "test_masks_at_the_edge_of_a_known_range": ("-3-",),
+    "test_random_masks": ("-0]", "-1]"),
+    "test_scores": ("-f32",),
+}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        kept = SAMPLED_ON_PALLAS.get(getattr(item, "originalname", None))
-        on_pallas = item.path.parent.name == "pallas" or "pallas" in item.name
-        if kept is not None and on_pallas and not any(word in item.name for word in kept):
-            item.add_marker(pytest.mark.exhaustive)
+        for name, sampled in ("pallas", SAMPLED_ON_PALLAS), ("sycl", SAMPLED_ON_SYCL):
+            kept = sampled.get(getattr(item, "originalname", None))
+            on_target = item.path.parent.name == name or name in item.name
+            if kept is not None and on_target and not any(word in item.name for word in kept):
+                item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_runtest_setup(item):
@@ -72,12 +83,9 @@ def pytest_runtest_setup(item):
 def target(request):
     """The name of each target in turn."""
     from attnc import targets
-    from attnc.dsl.errors import TargetError
+    from support.toolchains import require
 
-    try:
-        targets.get(request.param).toolchain()
-    except TargetError as missing:
-        pytest.skip(str(missing))
+    require(targets.get(request.param).toolchain)
     return request.param
 
 

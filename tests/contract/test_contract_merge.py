@@ -9,6 +9,7 @@ import torch
 import attnc
 from attnc import targets
 from support.calls import INF, NAN, SINK, Kit, assert_rows, assert_same_bits, misaligned
+from support.toolchains import require
 
 
 def state(kit, out, lse):
@@ -58,6 +59,7 @@ def test_parts_of_very_different_mass(kit):
 
 @pytest.mark.parametrize("producer", targets.names())
 def test_every_target_means_the_same_by_lse(kit, producer):
+    require(targets.get(producer).toolchain)
     other = Kit(producer, kit.device)
     few = other.call(other.op(), [1], [2], values=lambda r, k, g: 0).run()
     many = kit.call(kit.op(), [1], [8], values=lambda r, k, g: 1).run()
