@@ -13,7 +13,7 @@ It needs only Intel's compiler. Keep -fp-model=precise: masks and rounding rely 
 
     icpx -fsycl -O2 -fp-model=precise -fPIC -shared llama3.cpp
 
-That build suits any GPU with sub-groups of 16. One more flag chooses another:
+That build suits any Intel GPU. One more flag chooses another:
 
     -DATTNC_XMX  products on the matrix units of PVC, BMG and their successors. Compare it with the
                  plain build on your device before you rely on it
@@ -1063,7 +1063,7 @@ struct Attention {
         for (int first = 0; first < VALUE_DIM; first += LANES) {
             const int channel = first + lane();
             const Element x = narrow<Element>(local.memory.sums[index][channel] * factor);
-            if (VALUE_DIM % LANES == 0 || channel < VALUE_DIM) store(to + channel, x);
+            store(to + channel, x);
         }
     }
 
@@ -1142,7 +1142,6 @@ inline void run(const Finish& finish, sycl::nd_item<1> item) {
 #pragma nounroll
         for (int64_t split = 0; split < splits; ++split) top = sycl::fmax(top, lses[split * HEADS]);
         const float base = top == -INFINITY ? 0.0f : top;
-        if (VALUE_DIM % LANES != 0 && channel >= VALUE_DIM) continue;
 #pragma nounroll
         for (int64_t split = 0; split < splits; ++split) {
             const float weight = sycl::exp(lses[split * HEADS] - base);

@@ -15,7 +15,7 @@ It needs only Intel's compiler. Keep -fp-model=precise: masks and rounding rely 
 
     icpx -fsycl -O2 -fp-model=precise -fPIC -shared llama4_chunk.cpp
 
-That build suits any GPU with sub-groups of 16. One more flag chooses another:
+That build suits any Intel GPU. One more flag chooses another:
 
     -DATTNC_XMX  products on the matrix units of PVC, BMG and their successors. Compare it with the
                  plain build on your device before you rely on it
