@@ -54,7 +54,9 @@ SAMPLED_ON_PALLAS = {
 # The same for the sycl target, whose every variant takes icpx and the CPU device two seconds.
 SAMPLED_ON_SYCL = {
     # tests/sycl runs the same cases on every bundled variant, with one build where this has three.
-    "test_a_bundled_variant_verifies": ("gpt_oss_local",),
+    "test_a_bundled_variant_verifies": (),
+    "test_append_writes_its_rows_and_no_padding": ("-64-", "fp8_e4m3-concat"),
+    "test_attention_means_what_it_does_with_two_caches": ("-64-", "fp8_e4m3-concat"),
     "test_features_combine": ("-24-", "-100-"),
     "test_masks_at_the_edge_of_a_known_range": ("-3-",),
     "test_random_masks": ("-0]", "-1]"),
