@@ -136,7 +136,7 @@ class Tensors:
         return named or dispatch.fastest(self.device)
 
     def kernels(self, named: Target | None, variant: Variant) -> Kernels:
-        return self.target(named).kernels(variant, self.device)
+        return (named or dispatch.fastest(self.device, variant)).kernels(variant, self.device)
 
     def shared_kernels(self, named: Target | None) -> SharedKernels:
         return self.target(named).shared_kernels(self.device)

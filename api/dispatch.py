@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from attnc import targets
 from attnc.dsl.errors import TargetError
+from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
 
 if TYPE_CHECKING:
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 AUTO = "auto"
 
 # By the type of a torch device. On the CPU the reference beats any target's interpreter.
-_FASTEST = {"cpu": "reference", "cuda": "triton"}
+_FASTEST = {"cpu": "reference", "cuda": "triton", "xpu": "sycl"}
 FOR_JAX = "pallas"
 
 
@@ -34,8 +36,8 @@ def takes_jax(target: Target) -> bool:
 
 
 def takes_gpu_tensors(target: Target) -> bool:
-    """A target on JAX reaches its device through JAX, and takes torch tensors from the CPU."""
-    return not takes_jax(target)
+    """CUDA tensors. A target on JAX reaches its device through JAX, and SYCL's is an XPU."""
+    return not takes_jax(target) and "cuda" in getattr(target, "device_types", ("cuda",))
 
 
 def built_instead(target: Target) -> tuple[str, ...]:
@@ -43,8 +45,25 @@ def built_instead(target: Target) -> tuple[str, ...]:
     return tuple(getattr(target, "built_instead", ()))
 
 
-def fastest(on: device) -> Target:
+def fastest(on: device, variant: Variant | None = None) -> Target:
     if on.type not in _FASTEST:
         devices = " or ".join(_FASTEST)
         raise TargetError(f"no target of this release runs on {on.type}; use {devices} tensors")
+    if on.type == "cuda" and _prefers_cuda(on, variant):
+        return targets.get("cuda")
     return targets.get(_FASTEST[on.type])
+
+
+def _prefers_cuda(on: device, variant: Variant | None) -> bool:
+    """Where it is known to beat Triton, or is the only one of the two that can run."""
+    from attnc.targets.cuda import TARGET as cuda
+    from attnc.targets.cuda.standing import outruns_triton
+
+    try:
+        cuda.toolchain()
+        architecture = cuda.architecture(on)
+    except TargetError:
+        return False
+    if find_spec("triton") is None:
+        return True
+    return variant is not None and outruns_triton(variant, architecture)

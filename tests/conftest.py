@@ -6,6 +6,8 @@ from functools import cache
 
 import pytest
 
+from support.sampling import is_left_out
+
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 
 if WORKERS > 1:
@@ -67,60 +69,10 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("target", names, indirect=True)
 
 
-# Each variant or shape costs the pallas target seconds of compiling. Of these tests, `make test`
-# runs the pallas cases whose names hold one of the words given, and `make test-all` the rest.
-SAMPLED_ON_PALLAS = {
-    "test_a_bundled_variant_verifies": ("gpt_oss_local",),
-    "test_a_decode_fetches_only_the_pages_that_it_sees": ("window", "chunk"),
-    "test_a_fused_cache_may_be_a_view": (),
-    "test_a_mixed_batch_is_right_with_a_device_s_blocks": (),
-    "test_an_awkward_cache_is_not_copied": (),
-    "test_append_then_attention_is_their_fused_call": ("f32",),
-    "test_attention_means_what_it_does_with_two_caches": ("fp8_e4m3-interleaved", "bf16-concat"),
-    "test_every_channel_of_a_small_or_odd_head_is_written": ("32", "80"),
-    "test_features_combine": ("dense-100", "sparse-24"),
-    "test_greedy_tokens_equal_those_of_transformers": (),
-    "test_groups_that_are_no_power_of_two": ("14",),
-    "test_ints_and_decisions_are_exact": ("a // b",),
-    "test_masks_at_the_edge_of_a_known_range": ("3-k < (h",),
-    "test_narrower_values_unpaged": ("concat",),
-    "test_random_masks": (),
-    "test_real_activations": ("mixed-bf16",),
-    "test_scores": ("(h + 1)-f32", "7.5-f32"),
-    "test_scratch_does_not_grow_with_the_context": (),
-    "test_the_page_size_does_not_change_the_result": ("48-49", "2048", "6144"),
-    "test_verify_makes_fused_caches": (),
-}
-
-
-# Likewise for the cuda target's emulator: `make test` runs the cases whose ids hold one of these.
-SAMPLED_EMULATED = (
-    "test_cuda_",
-    "test_contract_bad_metadata.py",
-    "test_contract_merge.py",
-    "verifies[emulated_sm_90a-gpt_oss_local",
-    "verifies[emulated_sm_90a-gemma3_local",
-    "verifies[emulated_sm_80-deepseek_v32_sparse",
-)
-SAMPLED_RANDOM_SPECS = 4
-
-
-def is_left_out_of_emulation(item):
-    if "[emulated_" not in item.name:
-        return False
-    if item.originalname == "test_a_random_spec":
-        return item.callspec.params["number"] >= SAMPLED_RANDOM_SPECS
-    return not any(part in item.nodeid for part in SAMPLED_EMULATED)
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if is_left_out_of_emulation(item):
-            item.add_marker(pytest.mark.exhaustive)
-        kept = SAMPLED_ON_PALLAS.get(getattr(item, "originalname", None))
-        on_pallas = item.path.parent.name == "pallas" or "pallas" in item.name
-        if kept is not None and on_pallas and not any(word in item.name for word in kept):
+        if is_left_out(item):
             item.add_marker(pytest.mark.exhaustive)
 
 
@@ -134,12 +86,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def target(request):
     """Each target in turn, as `target=` takes it."""
-    from attnc.dsl.errors import TargetError
+    from support.toolchains import require
 
-    try:
-        resolved(request.param).toolchain()
-    except TargetError as missing:
-        pytest.skip(str(missing))
+    require(resolved(request.param).toolchain)
     return cuda_paths().get(request.param, request.param)
 
 

@@ -46,10 +46,10 @@ def verify(
     block = _Block.find(spec, name, overrides)
     named = dispatch.named(target)
     on = choose_device(device, named)
-    chosen = named or dispatch.fastest(on)
+    chosen = named or dispatch.fastest(on, block.variant())
     runner = _Runner(block, chosen, on, seed)
     variant = runner.op(0).variant
-    device_name = "cpu" if on.type == "cpu" else torch.cuda.get_device_name(on)
+    device_name = "cpu" if on.type == "cpu" else getattr(torch, on.type).get_device_name(on)
 
     cases: list[Case | str]
     if case is None:
@@ -137,7 +137,9 @@ def choose_device(device: str | torch.device | None, target: Target | None = Non
                 "without one"
             )
         return torch.device("cpu")
-    if target is not None and not on_gpu:
+    if on.type == "xpu" and (on.index or 0) < torch.xpu.device_count():
+        return torch.device("xpu", on.index or 0)
+    if target is not None and not on_gpu and on.type != "xpu":
         raise TargetError(f"the {target.name} target does not run on {on}; use --device cpu")
     if on.type != "cuda" or (on.index or 0) >= torch.cuda.device_count():
         raise TargetError(

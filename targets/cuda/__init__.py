@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from attnc.codegen.lower import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
+from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape
 from attnc.targets.cuda import compiler, machine_code, source
 from attnc.targets.cuda.schedule import Schedule, Tiles, schedule
 
@@ -113,4 +113,4 @@ def _shapes(tiles: Tiles) -> tuple[TileShape, ...]:
     return tuple(TileShape(rows, tiles.keys) for rows in sorted({min(tiles.rows, 64), tiles.rows}))
 
 
-TARGET: Target = CudaTarget()
+TARGET = CudaTarget()

@@ -68,7 +68,9 @@ class PallasTarget:
         return runtime.load(source.shared_source())
 
     def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
-        return {}
+        tilings = schedule.for_device(variant)
+        shapes = tuple(TileShape(t.tokens * variant.group, t.keys) for t in tilings)
+        return dict.fromkeys(self.architectures, shapes)
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
         _require_cpu(on)
