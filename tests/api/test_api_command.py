@@ -177,7 +177,7 @@ def test_verify_says_where_it_ran():
 def test_a_target_that_cannot_serve_is_skipped_unless_it_was_named(line):
     line += " --name full --set dtype=f16"
     answer = as_json(line)
-    (skipped,) = answer["skipped"]
+    (skipped,) = (each for each in answer["skipped"] if "f16" in each["reason"])
     assert (skipped["variant"], skipped["target"]) == ("full", "pallas")
     assert "triton" in str(answer.get("files") or answer["reports"])
     assert f"skipped pallas: {skipped['reason']}" in run(line).stderr

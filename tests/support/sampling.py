@@ -1,5 +1,7 @@
 """Which cases `make test` leaves to `make test-all`, to keep within its time."""
 
+from attnc.specs import bundled
+
 # Each variant or shape costs the pallas target seconds of compiling. Of these tests, `make test`
 # runs the pallas cases whose names hold one of the words given, and `make test-all` the rest.
 SAMPLED_ON_PALLAS = {
@@ -56,7 +58,15 @@ def _is_left_out_of_emulation(item):
     return not any(part in item.nodeid for part in SAMPLED_EMULATED)
 
 
+# Triton compiles these for every architecture, and each other variant for one, in turn.
+SHOWCASE = ("gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deepseek_v32_sparse")
+
+
 def is_left_out(item):
+    if getattr(item, "originalname", None) == "test_triton_compiles_a_bundled_variant":
+        name, architecture = (item.callspec.params[key] for key in ("name", "architecture"))
+        turn = ("sm_80", "sm_90", "sm_100", "gfx942")[list(bundled()).index(name) % 4]
+        return name not in SHOWCASE and architecture != turn
     if "[emulated_" in item.name:
         return _is_left_out_of_emulation(item)
     for name, sampled in ("pallas", SAMPLED_ON_PALLAS), ("sycl", SAMPLED_ON_SYCL):
