@@ -139,14 +139,17 @@ def verify(
 
         for index, result in _run_all(work, jobs, advance):
             results[index] = result
+            # At once, so that an interrupted run keeps what it has passed.
+            if record and not isinstance(result, AttncError):
+                _record(record, work[index], result)
             bar.update(task, completed=len(results))
             if not as_json and not isinstance(result, AttncError):
                 _show(screen, result, max(len(job.name) for job in work))
     ordered = [result for _, result in sorted(results.items())]
     reports = [result for result in ordered if not isinstance(result, AttncError)]
     passed = sum(report.passed for report in reports)
-    if record:
-        _record(record, [(job, results[index]) for index, job in enumerate(work)])
+    if record and not any(report.reach is Reach.DEVICE for report in reports):
+        print(f"nothing ran on a device, so {record} is unchanged", file=sys.stderr)
     if not as_json and len(work) > 1:
         print(f"{passed} of {len(work)} passed")
     finish(
@@ -222,25 +225,21 @@ class _Job:
             return error
 
 
-def _record(file: Path, results: Sequence[tuple[_Job, Report | AttncError]]) -> None:
-    runs = [
-        device_runs.DeviceRun(
-            spec=job.spec if job.spec in bundled() else os.path.relpath(job.spec, file.parent),
-            variant=report.variant,
-            overrides=job.overrides,
-            target=report.target,
-            device=report.device,
-            architecture=report.architecture,
-            date=date.today().isoformat(),
-            cases=report.cases,
-            source_sha256=report.source_sha256,
-        )
-        for job, report in results
-        if not isinstance(report, AttncError) and report.passed and report.reach is Reach.DEVICE
-    ]
-    if runs:
-        device_runs.add(file, runs)
-    print(f"recorded {count(len(runs), 'run')} on a device in {file}", file=sys.stderr)
+def _record(file: Path, job: _Job, report: Report) -> None:
+    if not report.passed or report.reach is not Reach.DEVICE:
+        return
+    run = device_runs.DeviceRun(
+        spec=job.spec if job.spec in bundled() else os.path.relpath(job.spec, file.parent),
+        variant=report.variant,
+        overrides=job.overrides,
+        target=report.target,
+        device=report.device,
+        architecture=report.architecture,
+        date=date.today().isoformat(),
+        cases=report.cases,
+        source_sha256=report.source_sha256,
+    )
+    device_runs.add(file, [run])
 
 
 def _run_all(
