@@ -7,9 +7,6 @@ import pkgutil
 from attnc.dsl.errors import TargetError
 from attnc.targets.base import Target
 
-# Names that the interface reserves. A folder of that name takes precedence.
-RESERVED = ("cuda", "pallas", "sycl")
-
 
 @functools.cache
 def names() -> tuple[str, ...]:
@@ -23,6 +20,4 @@ def get(name: str) -> Target:
         target: Target = importlib.import_module(f"{__name__}.{name}").TARGET
         return target
     choices = ", ".join(names())
-    if name in RESERVED:
-        raise TargetError(f"the `{name}` target is not in this release; use one of: {choices}")
     raise TargetError(f"there is no target `{name}`; use one of: {choices}")

@@ -24,7 +24,7 @@ def doctor(as_json: Json = False) -> None:
     with progress_bar() as bar:
         bar.add_task("trying each target", total=None)
         devices = _devices()
-        found = [_examine(name, devices) for name in (*targets.names(), *_absent())]
+        found = [_examine(name, devices) for name in targets.names()]
     facts: dict[str, Any] = {
         "attnc": metadata.version("attnc"),
         "python": platform.python_version(),
@@ -36,10 +36,6 @@ def doctor(as_json: Json = False) -> None:
     if not as_json:
         _show(facts)
     finish(as_json, **facts)
-
-
-def _absent() -> list[str]:
-    return [name for name in targets.RESERVED if name not in targets.names()]
 
 
 def _devices() -> dict[str, str]:

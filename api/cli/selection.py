@@ -106,7 +106,7 @@ def _with_the_rest(
 
 def select_targets(names: Sequence[str] | None) -> list[Target]:
     for name in names or ():
-        if name not in (*targets.names(), *targets.RESERVED):
+        if name not in targets.names():
             remedy = did_you_mean(name, targets.names(), f"use one of {quoted(targets.names())}")
             raise typer.BadParameter(f"no target `{name}`; {remedy}", param_hint="--target")
     if names:

@@ -92,9 +92,6 @@ def test_load_explains_what_it_cannot_find(spec, error, text):
 
 
 def test_an_absent_target_is_refused_and_never_replaced():
-    for name in set(targets.RESERVED) - set(targets.names()):
-        with pytest.raises(TargetError, match=f"`{name}` target is not in this release"):
-            attnc.load("llama3", target=name)
     for name in "tritn", None:
         with pytest.raises(TargetError, match=r"there is no target .*reference, .*triton"):
             attnc.load("llama3", target=name)

@@ -224,7 +224,7 @@ def test_workers_report_what_one_process_does():
 
 def test_doctor_tries_each_target():
     found = {target["name"]: target for target in as_json("doctor")["targets"]}
-    assert found.keys() == {*targets.names(), *targets.RESERVED}
+    assert found.keys() == set(targets.names())
     assert "cpu" in found["triton"]["runs_on"] and "sm_90" in found["triton"]["builds_for"]
     assert not found["reference"]["generates"]
 
