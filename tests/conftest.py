@@ -77,7 +77,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not uses_gpu(item):
+    gpu = item.get_closest_marker("gpu")
+    # SYCL's CPU device runs machine code, so it can take what is too large for an interpreter.
+    if gpu and not uses_gpu(item) and not (gpu.kwargs.get("or_sycl") and "[sycl" in item.name):
         pytest.skip("needs a GPU, and a target that runs on one")
     if item.get_closest_marker("timing") and WORKERS > 1:
         pytest.skip("measures time, so run it alone: pytest -m timing")

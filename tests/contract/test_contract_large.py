@@ -89,7 +89,7 @@ def test_the_last_of_131073_tokens(kit):
     assert out.amax().isfinite() and lse.isfinite().all()
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(or_sycl=True)
 @pytest.mark.kernels_only
 @pytest.mark.parametrize(("requests", "heads"), [(65536, 1), (70000, 1), (8192, 8)])
 @pytest.mark.parametrize("max_q_len", [None, 1])
@@ -113,7 +113,7 @@ def test_a_few_rows_among_thousands_of_empty_requests(kit):
     assert_rows(call.run(), [0, 23, 24, 99], [0] * 4)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(or_sycl=True)
 @pytest.mark.kernels_only
 def test_the_shared_operations_on_more_rows_than_a_grid_axis_holds(kit):
     rows = 70000
