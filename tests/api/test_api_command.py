@@ -194,7 +194,7 @@ def test_verify_skips_a_missing_toolchain_but_needs_one(monkeypatch):
         monkeypatch.setattr(targets.get(name), "toolchain", missing)
     result = run("verify two.attn --case 1:5")
     assert result.exit_code == 0
-    assert result.stderr == "".join(f"skipped {name}: install it\n" for name in others)
+    assert sorted(result.stderr.splitlines()) == [f"skipped {name}: install it" for name in others]
     monkeypatch.setattr(targets.get("triton"), "toolchain", missing)
     assert as_json("verify two.attn --case 1:5", 1)["errors"][0]["message"] == "install it"
 

@@ -40,3 +40,10 @@ def test_the_prompts_make_a_ragged_batch(prompts, expected):
 
 def test_greedy_tokens_equal_those_of_transformers(target, device, prompts, expected):
     assert generate(prompts, STEPS, target, str(device)) == expected
+
+
+def test_the_first_tokens_in_tritons_interpreter(prompts, expected):
+    """The whole batch takes it minutes, and is left to `make test-all`."""
+    shortest = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))[:2]
+    tokens = generate([prompts[i] for i in shortest], 2, "triton", "cpu")
+    assert tokens == [expected[i][:2] for i in shortest]

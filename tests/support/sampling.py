@@ -1,7 +1,5 @@
 """Which cases `make test` leaves to `make test-all`, to keep within its time."""
 
-from attnc.specs import bundled
-
 # Each variant or shape costs the pallas target seconds of compiling. Of these tests, `make test`
 # runs the pallas cases whose names hold one of the words given, and `make test-all` the rest.
 SAMPLED_ON_PALLAS = {
@@ -33,21 +31,23 @@ SAMPLED_ON_SYCL = {
     "test_a_bundled_variant_verifies": (),
     "test_append_writes_its_rows_and_no_padding": ("-64-", "fp8_e4m3-concat"),
     "test_attention_means_what_it_does_with_two_caches": ("-64-", "fp8_e4m3-concat"),
-    "test_features_combine": ("-24-", "-100-"),
+    "test_features_combine": ("dense-100", "sparse-24"),
+    "test_ints_and_decisions_are_exact": ("a // b", "floor(x)"),
     "test_masks_at_the_edge_of_a_known_range": ("-3-",),
     "test_random_masks": ("-0]", "-1]"),
-    "test_scores": ("-f32",),
+    "test_scores": ("(h + 1)-f32", "7.5-f32", "-inf-f32"),
 }
 
 
 # Likewise for the cuda target's emulator: `make test` runs the cases whose ids hold one of these.
 SAMPLED_EMULATED = (
     "test_cuda_",
+    "test_targets_spec_text.py",
     "test_contract_bad_metadata.py",
     "test_contract_merge.py",
     "verifies[emulated_sm_90a-gpt_oss_local",
     "verifies[emulated_sm_90a-gemma3_local",
-    "verifies[emulated_sm_80-deepseek_v32_sparse",
+    "verifies[emulated_sm_80-streaming",
 )
 SAMPLED_RANDOM_SPECS = 4
 
@@ -58,18 +58,29 @@ def _is_left_out_of_emulation(item):
     return not any(part in item.nodeid for part in SAMPLED_EMULATED)
 
 
-# Triton compiles these for every architecture, and each other variant for one, in turn.
 SHOWCASE = ("gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deepseek_v32_sparse")
+
+# The same for the triton target, whose interpreter and compiler are both slow.
+SAMPLED_ON_TRITON = {
+    "test_features_combine": ("-24-", "-100-"),
+    "test_greedy_tokens_equal_those_of_transformers": (),
+    "test_ints_and_decisions_are_exact": ("a // b", "floor(x)"),
+    "test_random_masks": ("-0]", "-1]", "-3]", "-4]"),
+    "test_triton_compiles_a_bundled_variant": (
+        *SHOWCASE,
+        *("gemma2_local-sm_90", "block_sparse-gfx942", "mimo_local-sm_100", "phi3-sm_80"),
+    ),
+    "test_triton_fits_tables_and_extreme_constants_beside_wide_heads": ("gfx942",),
+    "test_triton_fits_the_widest_heads_in_every_device": ("sm_89",),
+}
+
+SAMPLES = {"pallas": SAMPLED_ON_PALLAS, "sycl": SAMPLED_ON_SYCL, "triton": SAMPLED_ON_TRITON}
 
 
 def is_left_out(item):
-    if getattr(item, "originalname", None) == "test_triton_compiles_a_bundled_variant":
-        name, architecture = (item.callspec.params[key] for key in ("name", "architecture"))
-        turn = ("sm_80", "sm_90", "sm_100", "gfx942")[list(bundled()).index(name) % 4]
-        return name not in SHOWCASE and architecture != turn
     if "[emulated_" in item.name:
         return _is_left_out_of_emulation(item)
-    for name, sampled in ("pallas", SAMPLED_ON_PALLAS), ("sycl", SAMPLED_ON_SYCL):
+    for name, sampled in SAMPLES.items():
         kept = sampled.get(getattr(item, "originalname", None))
         on_target = item.path.parent.name == name or name in item.name
         if kept is not None and on_target and not any(word in item.name for word in kept):

@@ -23,7 +23,9 @@ def variant(name, **overrides):
 @pytest.mark.kernels_only
 @pytest.mark.parametrize("name", bundled())
 def test_a_bundled_variant_verifies(name, target, device):
-    report = verify(name, target=target, device=device)
+    # `verify` drops only whole KV heads, and an interpreter takes minutes over a group of 128.
+    shard = {"heads": 16} if device.type == "cpu" and variant(name).group > 16 else {}
+    report = verify(name, target=target, device=device, overrides=shard)
     assert report.passed, report
 
 
