@@ -44,6 +44,5 @@ def test_greedy_tokens_equal_those_of_transformers(target, device, prompts, expe
 
 def test_the_first_tokens_in_tritons_interpreter(prompts, expected):
     """The whole batch takes it minutes, and is left to `make test-all`."""
-    shortest = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))[:2]
-    tokens = generate([prompts[i] for i in shortest], 2, "triton", "cpu")
-    assert tokens == [expected[i][:2] for i in shortest]
+    prompt, tokens = min(zip(prompts, expected, strict=True), key=lambda pair: len(pair[0]))
+    assert generate([prompt], 2, "triton", "cpu") == [tokens[:2]]
