@@ -28,8 +28,11 @@ class Outcome:
 
 
 def check_attention(op: Op, case: Case, seed: int, device: torch.device) -> Outcome:
-    variant = op.variant
-    batch = Batch(variant, case, seed, device)
+    return check_batch(op, Batch(op.variant, case, seed, device))
+
+
+def check_batch(op: Op, batch: Batch) -> Outcome:
+    variant, case, device = op.variant, batch.case, batch.device
     hostile = batch.hostile()
     dtype = TORCH_DTYPES[variant.dtype]
     shape = case.tokens, variant.heads, variant.value_dim
