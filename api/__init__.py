@@ -7,12 +7,14 @@ from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
 from attnc.loading import compile, load
 
 if TYPE_CHECKING:
+    from attnc.indexer import Indexer
     from attnc.op import Op
     from attnc.plan import Plan
     from attnc.shared import merge_states, to_slots
 
 __all__ = [
     "AttncError",
+    "Indexer",
     "InputError",
     "Op",
     "Plan",
@@ -25,7 +27,13 @@ __all__ = [
 ]
 
 # These import NumPy, which checking a spec and generating source do not need.
-_HOMES = {"Op": "op", "Plan": "plan", "merge_states": "shared", "to_slots": "shared"}
+_HOMES = {
+    "Indexer": "indexer",
+    "Op": "op",
+    "Plan": "plan",
+    "merge_states": "shared",
+    "to_slots": "shared",
+}
 
 if not TYPE_CHECKING:
 

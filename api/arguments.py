@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attnc import dispatch
 from attnc.arrays import DTYPE_NAMES, Arrays, DTypes
-from attnc.dsl.ir import DType, Variant
+from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.overlap import apart, writable
 from attnc.plan import Plan
 from attnc.targets.base import Kernels, SharedKernels, Target
@@ -113,6 +113,17 @@ class Tensors:
         if outer != packing * inner and words > 1 and packing > 1 and cache.numel():
             expected = "strides that let the two axes before the last be viewed as one"
             raise wrong(name, expected, f"strides {list(cache.stride())}")
+
+    def words(self, name: str, cache: Tensor, whole_pages: bool) -> None:
+        shape, strides = cache.shape, cache.stride()
+        if not cache.numel():
+            return
+        if whole_pages and shape[1] > 1 and strides[1] != shape[-1]:
+            raise wrong(name, "each page as one run of bytes", f"strides {list(strides)}")
+        steps = (stride for size, stride in zip(shape[:-1], strides, strict=False) if size > 1)
+        if cache.data_ptr() % SCALE_BYTES or any(step % SCALE_BYTES for step in steps):
+            expected = f"an address and strides that are multiples of {SCALE_BYTES}, for its scales"
+            raise wrong(name, expected, f"strides {list(strides)} from {cache.data_ptr():#x}")
 
     def in_place(self, name: str) -> None:
         """Any tensor can be written to."""

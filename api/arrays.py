@@ -29,6 +29,8 @@ DTYPE_NAMES = {
     DType.F16: "float16",
     DType.F32: "float32",
     DType.FP8_E4M3: "float8_e4m3fn",
+    DType.FP8_DS_MLA: "uint8",
+    DType.FP8_DS_INDEX: "uint8",
 }
 I32: DTypes = ("int32",)
 F32: DTypes = ("float32",)
@@ -55,6 +57,9 @@ class Arrays(Protocol):
 
     def rows(self, name: str, cache: Any) -> None:
         """Kernels step through the two axes before a fused cache's lanes with one stride."""
+
+    def words(self, name: str, cache: Any, whole_pages: bool) -> None:
+        """Kernels read f32 scales from a cache of bytes; with `whole_pages`, a page as one run."""
 
     def in_place(self, name: str) -> None:
         """Raises if a result cannot be written into an argument."""

@@ -77,6 +77,10 @@ class _In32Bits:
         with jax.enable_x64(False):
             return self._kernels.attention(*arguments, **keywords)
 
+    def index(self, /, *arguments: Any, **keywords: Any) -> Any:
+        with jax.enable_x64(False):
+            return self._kernels.index(*arguments, **keywords)
+
 
 class JaxArrays:
     """`Arrays` for JAX."""
@@ -115,6 +119,9 @@ class JaxArrays:
         """An array is dense."""
 
     def rows(self, name: str, cache: jax.Array) -> None:
+        """An array is dense."""
+
+    def words(self, name: str, cache: jax.Array, whole_pages: bool) -> None:
         """An array is dense."""
 
     def in_place(self, name: str) -> None:

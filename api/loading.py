@@ -10,7 +10,7 @@ from attnc.dispatch import AUTO, named, takes_jax
 from attnc.dsl import Program, parse, parse_file
 from attnc.dsl.errors import InputError, SpecError, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
-from attnc.specs import bundled
+from attnc.specs import bundled_blocks
 from attnc.targets.base import Target
 
 if TYPE_CHECKING:
@@ -25,9 +25,10 @@ def load(
     """The variant `name` of a spec file, or a bundled variant by its name alone.
 
     `name` is optional for a file of one block. Other keywords override a constant field or a `let`.
+    An `indexer` block gives an `Indexer`.
     """
     program, implied = open_spec(spec)
-    return _op(program.variant(implied if name is None else name, overrides), target)
+    return make_op(program.variant(implied if name is None else name, overrides), target)
 
 
 def compile(
@@ -39,7 +40,7 @@ def compile(
             f"`text`: expected a spec's text, got a value of type {type(text).__name__}; "
             "attnc.load reads a file"
         )
-    return _op(parse(text).variant(name, overrides), target)
+    return make_op(parse(text).variant(name, overrides), target)
 
 
 def open_spec(spec: Spec) -> tuple[Program, str | None]:
@@ -52,13 +53,14 @@ def open_spec(spec: Spec) -> tuple[Program, str | None]:
     path = os.fspath(spec)
     if os.path.isfile(path):
         return parse_file(path), None
-    if path in bundled():
-        return parse_file(bundled()[path]), path
+    if path in bundled_blocks():
+        return parse_file(bundled_blocks()[path]), path
     if os.path.exists(path):
         return parse_file(path), None
     if "{" in path:
         raise SpecError("this is a spec's text, not a file's name", remedy="use attnc.compile")
-    remedy = did_you_mean(path, bundled(), f"the bundled variants are {quoted(bundled())}")
+    known = bundled_blocks()
+    remedy = did_you_mean(path, known, f"the bundled variants are {quoted(known)}")
     raise SpecError(f"`{path}` is neither a file nor a bundled variant", remedy=remedy)
 
 
@@ -67,13 +69,14 @@ def require_torch() -> None:
         raise TargetError("running kernels needs PyTorch: pip install 'attnc[triton]'")
 
 
-def _op(variant: Variant, target: str | Target) -> Op:
+def make_op(variant: Variant, target: str | Target) -> Op:
     chosen = named(target)
     if chosen is not None and takes_jax(chosen):
         if find_spec("jax") is None:
             chosen.toolchain()  # raises, and says what to install
     elif chosen is not None or find_spec("jax") is None:
         require_torch()
+    from attnc.indexer import Indexer
     from attnc.op import Op
 
-    return Op(variant, target)
+    return (Indexer if variant.is_indexer else Op)(variant, target)

@@ -27,7 +27,12 @@ class Op:
     wrong argument raises InputError before anything is launched or written.
     """
 
+    _indexes = False
+
     def __init__(self, variant: Variant, target: str | Target = dispatch.AUTO) -> None:
+        if variant.is_indexer != self._indexes:
+            right = "attnc.Indexer" if variant.is_indexer else "attnc.Op"
+            raise wrong("variant", "a block of this class's kind", variant.name, f"use {right}")
         self.variant = variant
         self._named = dispatch.named(target)
         self.target = dispatch.AUTO if self._named is None else self._named.name

@@ -7,7 +7,7 @@ import numpy as np
 
 from attnc.arrays import DTYPE_NAMES, F32, FLOATS, I32, Arrays, DTypes
 from attnc.dsl.errors import InputError, did_you_mean
-from attnc.dsl.ir import INT_MIN, LANES, DType, Input, Type, Variant
+from attnc.dsl.ir import INT_MAX, INT_MIN, LANES, DType, Input, Type, Variant
 from attnc.wording import describe, integer, is_jax_array, is_tensor, number, wrong, wrong_shape
 
 _INPUT_DTYPES: dict[Type, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: ("bool",)}
@@ -24,7 +24,9 @@ class Signature:
         self.dtypes: DTypes = (DTYPE_NAMES[variant.dtype],)
         self.kv_dtypes: DTypes = (DTYPE_NAMES[variant.kv_dtype],)
         self._is_fp8 = variant.kv_dtype is DType.FP8_E4M3
+        self._holds_scales = variant.kv_dtype.holds_scales
         self._is_fused, self._cache_shape = variant.fused, variant.cache_shape
+        self._no_values = "an indexer has no values" if variant.is_indexer else _LATENT
         self.declared = {declared.name: declared for declared in variant.inputs}
         self.required = tuple(declared.name for declared in variant.read_inputs)
 
@@ -48,6 +50,10 @@ class Signature:
 
     def caches(self, k_cache: Any, v_cache: Any, paged: bool, arrays: Arrays) -> None:
         variant = self.variant
+        if self._holds_scales:
+            self._records(k_cache, paged, arrays)
+            _absent("v_cache", v_cache, self._no_values)
+            return
         heads = variant.kv_heads
         dtypes = arrays.fp8 if self._is_fp8 else self.kv_dtypes
         shape = arrays.shape("k_cache", k_cache, dtypes)
@@ -65,13 +71,23 @@ class Signature:
             raise wrong_shape("k_cache", shape, *dims, ("head_dim", variant.head_dim))
         arrays.channels("k_cache", k_cache)
         if variant.latent:
-            _absent("v_cache", v_cache, _LATENT)
+            _absent("v_cache", v_cache, self._no_values)
             return
         shape = arrays.shape("v_cache", v_cache, dtypes)
         if shape != (*outer, variant.value_dim):
             dims = self._cache_dims(paged, ("pages" if paged else "rows", size))
             raise wrong_shape("v_cache", shape, *dims, ("value_dim", variant.value_dim))
         arrays.channels("v_cache", v_cache)
+
+    def _records(self, cache: Any, paged: bool, arrays: Arrays) -> None:
+        # Engines type these bytes either way, and only torch can view one as the other.
+        dtypes = self.kv_dtypes if is_jax_array(cache) else arrays.fp8
+        shape = arrays.shape("k_cache", cache, dtypes)
+        if shape[1:] != self._cache_shape[0 if paged else 1 :]:
+            dims = self._cache_dims(paged, "pages" if paged else "rows")
+            raise wrong_shape("k_cache", shape, *dims, ("bytes", self._cache_shape[-1]))
+        arrays.channels("k_cache", cache)
+        arrays.words("k_cache", cache, self.variant.kv_dtype is DType.FP8_DS_INDEX)
 
     def _fused(self, cache: Any, shape: tuple[int, ...], paged: bool, arrays: Arrays) -> None:
         page, *token = self._cache_shape
@@ -96,7 +112,7 @@ class Signature:
         arrays.channels("k", k)
         tokens = shape[0]
         if variant.latent:
-            _absent("v", v, _LATENT)
+            _absent("v", v, self._no_values)
         else:
             shape = arrays.shape("v", v, self.dtypes)
             if shape != (tokens, variant.kv_heads, variant.value_dim):
@@ -144,6 +160,8 @@ class Signature:
                 raise self._unknown(name, keywords)
             if declared.dims:
                 _table(declared, value, tokens, requests, arrays)
+                if declared is self.variant.keys:
+                    self._list_length(name, value.shape[-1])
             else:
                 given[name] = _scalar(declared, value, arrays)
         for name in needed:
@@ -152,6 +170,11 @@ class Signature:
                 dims = f"[{', '.join(map(str, declared.dims))}]" if declared.dims else ""
                 expected = f"the input {name}: {declared.type}{dims} of {self.variant.name}"
                 raise wrong(name, expected, "nothing", f"pass {name}=...")
+
+    def _list_length(self, name: str, entries: int) -> None:
+        most = INT_MAX // 2 // self.variant.key_block
+        if entries > most:
+            raise wrong(name, f"at most {most} entries a row", str(entries))
 
     def _unknown(self, name: str, keywords: Collection[str]) -> InputError:
         inputs = ", ".join(self.declared) or "it has none"

@@ -45,11 +45,13 @@ def a_seen_key(
     """One of `keys` that some row of the request sees, if there is any."""
     device = keys.device
     picks = None if variant.keys is None else inputs[variant.keys.name]
-    width = len(keys) if picks is None else picks.shape[1]
+    width = len(keys) if picks is None else picks.shape[-1] * variant.key_block
     step = max(1, _CHUNK // max(1, width * variant.heads))
     for first in rows[::step]:
         t = torch.arange(first, min(first + step, rows.stop), device=device)
-        k = keys[None, None, :] if picks is None else picks[t, None, :].long()
+        k = keys[None, None, :] if picks is None else reference.listed_keys(variant, picks[t])
+        if variant.keys_by_head:
+            k = k.repeat_interleave(variant.group, 1)
         seen = shown(variant, r, rows, kv_len, t, k, inputs)
         if picks is not None:
             seen = seen & torch.isin(k, keys)

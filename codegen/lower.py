@@ -8,8 +8,8 @@ from attnc.codegen import intervals
 from attnc.codegen.expressions import Scope, builtins, input_name
 from attnc.codegen.splitting import Splitting, splitting
 from attnc.codegen.statements import Function, function
-from attnc.codegen.walk import Walk, tile_test, walk
-from attnc.dsl.ir import Input, Variant
+from attnc.codegen.walk import Walk, listed_key, tile_test, walk
+from attnc.dsl.ir import INT_MAX, Input, Variant
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Lowered:
     # Whether a tile's may intervals can hold keys that closed-form terms hide from all of its rows.
     # Their slots may hold NaN, so an edge tile must then read only the keys that a row sees.
     has_gaps: bool
+    listed_key: Function | None = None  # None unless `keys` lists blocks
 
     def inputs_of(self, *functions: Function | None) -> tuple[Input, ...]:
         """The inputs that these functions read, in the spec's order."""
@@ -46,7 +47,8 @@ def lower(variant: Variant) -> Lowered:
     keys, open_terms = intervals.solve(variant.mask, scope)
     mask, score = scope.lower(variant.mask), scope.lower(variant.score)
     sink = None if variant.sink is None else scope.lower(variant.sink)
-    listed = None if variant.keys is None else variant.keys.dims[-1]
+    entries = None if variant.keys is None else variant.keys.dims[-1]
+    listed = min(entries * variant.key_block, INT_MAX) if isinstance(entries, int) else None
 
     visible = function("visible", "The mask.", seen=mask)
     logit = function("score", "The logit, from the scaled dot product.", logit=score)
@@ -58,6 +60,7 @@ def lower(variant: Variant) -> Lowered:
         sink=None if sink is None else function("sink", "A logit with no value.", sink=sink),
         walk=walk(keys, scope),
         tile_test=None if variant.keys else tile_test(variant.mask, scope, open_terms),
-        splitting=splitting(keys, listed if isinstance(listed, int) else None),
+        splitting=splitting(keys, listed, variant.batch_invariant),
         has_gaps=keys.coarse or not all(part.gapless for part in keys.may),
+        listed_key=listed_key(variant.key_block) if variant.key_block > 1 else None,
     )

@@ -19,12 +19,29 @@ SAMPLED_ROWS = 4
 
 
 @dataclass(frozen=True)
+class OwnSplits:
+    """How a batch-invariant variant splits: by a request's own lengths, whatever the load.
+
+    Scratch must hold `most` parts for each of min(tokens, requests * `tokens`) tokens.
+    """
+
+    tokens: int = 4  # a request with more is not split
+    least_keys: int = 1024
+    most: int = 8
+
+
+OWN_SPLITS = OwnSplits()
+
+
+@dataclass(frozen=True)
 class Splitting:
     row_keys: Function  # of one row: about how many keys it may see
     split_count: Function  # of those keys and the batch's load: how many splits
     share: Function  # of a walk's length and a split: its steps
     profile: Function  # of the keys of SAMPLED_ROWS rows: how a request's work is distributed
-    halved: Function  # of a profile and the batch's: whether two splits end sooner than one
+    # Of a profile and the batch's: whether two splits end sooner than one. It reads the batch, so
+    # a batch-invariant variant must not ask.
+    halved: Function
 
 
 def _row_keys(keys: KeySet, listed: int | None) -> Value:
@@ -49,6 +66,12 @@ def _split_count() -> Value:
     keys = b.to_float(b.param("keys", LENGTH))
     count = floor_to_int(b.real(Prim.DIV, keys, size))
     return b.minimum(b.maximum(count, 1), b.param("most_splits", _COUNT))
+
+
+def _own_split_count() -> Value:
+    count = floor_div(b.param("keys", LENGTH), OWN_SPLITS.least_keys)
+    count = b.minimum(b.maximum(count, 1), OWN_SPLITS.most)
+    return b.select(b.le(b.param("q_len", LENGTH), OWN_SPLITS.tokens), count, 1)
 
 
 def _profile() -> Function:
@@ -84,22 +107,23 @@ def _halved() -> Value:
     )
 
 
-def splitting(keys: KeySet, listed: int | None) -> Splitting:
-    """`listed` is the length of a sparse row's list of keys, if that is fixed."""
+def splitting(keys: KeySet, listed: int | None, batch_invariant: bool = False) -> Splitting:
+    """`listed` is how many keys a sparse row lists, if that is fixed."""
     steps, splits = b.param("steps", LENGTH), b.param("splits", _COUNT)
     each, spare = floor_div(steps, splits), floor_mod(steps, splits)
 
     def start(split: Value) -> Value:
         return b.add(b.mul(split, each), b.minimum(split, spare))
 
+    if batch_invariant:
+        summary, count = "How many splits a request gets, in any batch.", _own_split_count()
+    else:
+        summary = "How many splits give a tile of `keys` keys its share of a batch's `load`."
+        count = _split_count()
     split = b.param("split", LENGTH)
     return Splitting(
         function("row_keys", "At most how many keys a row sees.", keys=_row_keys(keys, listed)),
-        function(
-            "split_count",
-            "How many splits give a tile of `keys` keys its share of a batch's `load`.",
-            splits=_split_count(),
-        ),
+        function("split_count", summary, splits=count),
         function(
             "share",
             "The steps of a walk that fall to one split.",

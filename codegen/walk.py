@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from attnc.codegen import build as b
 from attnc.codegen.expressions import LENGTH, POSITION, Scope
-from attnc.codegen.integers import floor_div
+from attnc.codegen.integers import floor_div, floor_mod
 from attnc.codegen.keysets import Interval, KeySet, without_empty_ends
 from attnc.codegen.spans import Span, Spans
 from attnc.codegen.statements import Function, function
 from attnc.codegen.values import Axis, Prim, Value
-from attnc.dsl.ir import Expr
+from attnc.dsl.ir import INT_MAX, Expr
 
 TILE_KEYS = b.param("TILE_KEYS", (16, 1024))
 
@@ -111,6 +111,15 @@ def walk(keys: KeySet, scope: Scope) -> Walk:
         function("reached", "Whether a key is one that the tile may read.", live=reached),
         function("interior", "Whether every row sees a whole key tile.", interior=inside),
     )
+
+
+def listed_key(key_block: int) -> Function:
+    """A row that lists N blocks walks N * key_block entries. `pick` is `entry`'s block."""
+    pick, entry = b.param("pick", axes=Axis.KEY), b.param("entry", POSITION, Axis.KEY)
+    # The last block below 2**31 may wrap, to keys that are negative and so holes too.
+    exists = b.both(b.le(0, pick), b.le(pick, INT_MAX // key_block))
+    k = b.select(exists, b.add(b.mul(pick, key_block), floor_mod(entry, key_block)), -1)
+    return function("listed_key", "The key at an entry of a list of blocks; negative if none.", k=k)
 
 
 def _tile() -> Span:

@@ -2,12 +2,14 @@
 
 import math
 
-from attnc.dsl import names
+from attnc.dsl import names, syntax
 from attnc.dsl.builder import A_TYPE, CHOOSE_A_NUMBER, COMPARE_IT, check_divisors
 from attnc.dsl.errors import SpecError, quoted
 from attnc.dsl.flatten import Statements
 from attnc.dsl.ir import (
     INT_MAX,
+    MLA_RECORD,
+    SCALE_BYTES,
     Builtin,
     Const,
     DType,
@@ -20,12 +22,26 @@ from attnc.dsl.ir import (
     walk,
 )
 from attnc.dsl.scope import Scope, describe
+from attnc.dsl.source import Span
 
 MIN_WIDTH = 8
 MAX_WIDTH = 576
+MAX_KEY_BLOCK = 1 << 16
+MAX_TOP = 1 << 20
 
 
-def build_variant(name: str, statements: Statements, scope: Scope, listing: str) -> Variant:
+def implied_by_indexer(span: Span) -> Statements:
+    """The fields that an indexer cannot set, where they differ from their defaults."""
+    values = {
+        "kv_heads": syntax.Literal(span, 1, "1"),
+        "latent": syntax.Literal(span, True, "true"),
+    }
+    return {name: syntax.Field(syntax.Name(span, name), value) for name, value in values.items()}
+
+
+def build_variant(
+    name: str, statements: Statements, scope: Scope, listing: str, is_indexer: bool = False
+) -> Variant:
     heads = _integer(scope, "heads", 1, INT_MAX)
     kv_heads = _integer(scope, "kv_heads", 1, INT_MAX)
     if heads % kv_heads:
@@ -45,13 +61,13 @@ def build_variant(name: str, statements: Statements, scope: Scope, listing: str)
         message = f"`layout = {layout}` stores a value beside each key, and `latent` stores none"
         remedy = "use `layout = split`: a latent cache is already one array"
         raise SpecError(message, scope.span("layout"), remedy)
-    _refuse_unsupported(scope)
+    key_block = _integer(scope, "key_block", 1, MAX_KEY_BLOCK)
 
     # Every statement is checked, whether or not a field reads it.
     values = {each: scope.value(each) for each in statements}
     check_divisors(*(value for value in values.values() if isinstance(value, Expr)))
 
-    return Variant(
+    variant = Variant(
         name=name,
         heads=heads,
         kv_heads=kv_heads,
@@ -66,24 +82,39 @@ def build_variant(name: str, statements: Statements, scope: Scope, listing: str)
         mask=_mask(scope),
         score=_number(scope, "score"),
         sink=_sink(scope),
-        keys=_keys(scope),
+        keys=_keys(scope, kv_heads),
         inputs=tuple(v for each, v in values.items() if isinstance(v, Input) and v.name == each),
         listing=listing,
+        # `keys = none` makes any variant dense.
+        key_block=1 if scope.value("keys") is None else key_block,
+        batch_invariant=bool(_constant(scope, "batch_invariant", Type.BOOL)),
+        top=_integer(scope, "top", 1, MAX_TOP) if is_indexer else None,
     )
+    if is_indexer:
+        _forbid(variant.mask, "mask", "h", "an indexer's picks serve all heads; use `h` in `score`")
+    _check_stored_scales(variant, scope.span("kv_dtype"))
+    return variant
 
 
-def _refuse_unsupported(scope: Scope) -> None:
-    if _choice(scope, "kv_dtype") == "fp8_ds_mla":
-        raise _unsupported(scope, "kv_dtype", "`fp8_ds_mla`", "use `fp8_e4m3` or `bf16`")
-    if _integer(scope, "key_block", 1, INT_MAX) != 1:
-        remedy = "list each key of a block in `keys`"
-        raise _unsupported(scope, "key_block", "a `key_block` other than 1", remedy)
-    if _constant(scope, "batch_invariant", Type.BOOL):
-        raise _unsupported(scope, "batch_invariant", "`batch_invariant = true`", "remove it")
-
-
-def _unsupported(scope: Scope, field: str, what: str, remedy: str) -> SpecError:
-    return SpecError(f"{what} is not supported yet", scope.span(field), remedy)
+def _check_stored_scales(variant: Variant, span: Span) -> None:
+    """DeepSeek's two formats each serve one kind of block."""
+    if variant.kv_dtype is DType.FP8_DS_INDEX:
+        if not variant.is_indexer:
+            remedy = "for attention, write `fp8_ds_mla` or `fp8_e4m3`"
+            raise SpecError("`fp8_ds_index` is the format of an indexer's cache", span, remedy)
+        if variant.head_dim % SCALE_BYTES:
+            message = f"`fp8_ds_index` needs a `head_dim` that is a multiple of {SCALE_BYTES}"
+            raise SpecError(message, span, "its f32 scales follow the keys, and must be aligned")
+    if variant.kv_dtype is DType.FP8_DS_MLA:
+        if variant.is_indexer:
+            remedy = "DeepSeek's index cache is `fp8_ds_index`"
+            raise SpecError("`fp8_ds_mla` is the format of attention's cache", span, remedy)
+        width, values = MLA_RECORD.scaled + MLA_RECORD.rotary, MLA_RECORD.scaled
+        shape = variant.latent, variant.kv_heads, variant.head_dim, variant.value_dim
+        if shape != (True, 1, width, values):
+            remedy = f"set `latent = true; kv_heads = 1; head_dim = {width}; value_dim = {values}`"
+            message = "`fp8_ds_mla` holds only keys of DeepSeek's shape"
+            raise SpecError(message, span, f"{remedy}, or use `fp8_e4m3`")
 
 
 def _wrong_kind(scope: Scope, field: str, wanted: str, remedy: str) -> SpecError:
@@ -169,7 +200,7 @@ def _forbid(expr: Expr, field: str, builtin: str, remedy: str) -> None:
             raise SpecError(f"`{field}` cannot read `{builtin}`", node.span, remedy)
 
 
-def _keys(scope: Scope) -> Input | None:
+def _keys(scope: Scope, kv_heads: int) -> Input | None:
     keys = scope.value("keys")
     if keys is None:
         return None
@@ -178,6 +209,8 @@ def _keys(scope: Scope) -> Input | None:
         raise _wrong_kind(scope, "keys", "the name of an input", remedy)
     if keys.type is not Type.I32 or keys.dims[0] != "tokens" or len(keys.dims) not in (2, 3):
         raise SpecError(f"`{keys.name}` is not an `i32[tokens, N]`", scope.span("keys"), remedy)
-    if len(keys.dims) == 3:
-        raise _unsupported(scope, "keys", "a list of `keys` for each head", remedy)
+    if len(keys.dims) == 3 and keys.dims[1] != kv_heads:
+        message = f"`{keys.name}` must have a list for each of the {kv_heads} KV heads"
+        remedy = f"declare `input {keys.name}: i32[tokens, kv_heads, N]`"
+        raise SpecError(message, scope.span("keys"), remedy)
     return keys

@@ -14,7 +14,7 @@ Statements = dict[str, syntax.Statement]
 
 @cache
 def default(field: str) -> syntax.Node | None:
-    text = names.FIELDS[field]
+    text = names.FIELDS.get(field)
     return parse_expression(Source(f"<default of {field}>", text)) if text else None
 
 

@@ -28,10 +28,39 @@ class DType(StrEnum):
     F16 = "f16"
     F32 = "f32"
     FP8_E4M3 = "fp8_e4m3"
+    # A token is 512 e4m3 values, an f32 scale for each 128 of them, then 64 bf16 values.
+    FP8_DS_MLA = "fp8_ds_mla"
+    # A page is all its keys in e4m3, then an f32 scale for each.
+    FP8_DS_INDEX = "fp8_ds_index"
 
     @property
     def bytes(self) -> int:
-        return {DType.F32: 4, DType.FP8_E4M3: 1}.get(self, 2)
+        """Of one element of a tensor."""
+        return {DType.F32: 4, DType.BF16: 2, DType.F16: 2}.get(self, 1)
+
+    @property
+    def holds_scales(self) -> bool:
+        """Such a cache is a tensor of bytes, whose keys and pages start on multiples of 4."""
+        return self in (DType.FP8_DS_MLA, DType.FP8_DS_INDEX)
+
+
+@dataclass(frozen=True)
+class MlaRecord:
+    """The parts of an `fp8_ds_mla` token. Offsets are in bytes."""
+
+    scaled: int = 512  # the leading channels, which are e4m3 from offset 0, and are the value
+    run: int = 128  # channels to a scale
+    rotary: int = 64  # the other channels, in bf16
+    scales_at: int = 512
+    rotary_at: int = 528
+    bytes: int = 656
+
+
+MLA_RECORD = MlaRecord()
+SCALE_BYTES = 4
+# `append` gives a run of channels the scale max(largest magnitude, LEAST_MAGNITUDE) / E4M3_MAX.
+E4M3_MAX = 448.0
+LEAST_MAGNITUDE = 1e-4
 
 
 class Layout(StrEnum):
@@ -160,7 +189,10 @@ class Apply(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """One `attention` block, checked, with every default filled in."""
+    """One block, checked, with every default filled in.
+
+    An `indexer` block has a `top`. It stores no values, so it is `latent`, with one KV head.
+    """
 
     name: str
     heads: int
@@ -176,11 +208,23 @@ class Variant:
     mask: Expr  # bool
     score: Expr  # f32
     sink: Expr | None  # f32
-    keys: Input | None  # i32[tokens, N]
+    keys: Input | None  # i32[tokens, N] or i32[tokens, kv_heads, N]
     inputs: tuple[Input, ...]
     # A self-contained spec that compiles to this variant, printed from the syntax tree: printable
     # ASCII with no comment, quote or backslash, so it is safe inside any generated comment.
     listing: str
+    key_block: int = 1  # an entry `e` of `keys` lists the positions from `e * key_block`
+    batch_invariant: bool = False
+    top: int | None = None
+
+    @property
+    def is_indexer(self) -> bool:
+        return self.top is not None
+
+    @property
+    def keys_by_head(self) -> bool:
+        """Whether `keys` has a list for each KV head."""
+        return self.keys is not None and len(self.keys.dims) == 3
 
     @property
     def group(self) -> int:
@@ -195,6 +239,10 @@ class Variant:
     @property
     def cache_shape(self) -> tuple[int, ...]:
         """Of `k_cache`, after the pages axis. An unpaged cache has no `page` axis either."""
+        if self.kv_dtype is DType.FP8_DS_MLA:
+            return self.page, 1, MLA_RECORD.bytes
+        if self.kv_dtype is DType.FP8_DS_INDEX:
+            return self.page, 1, self.head_dim + SCALE_BYTES
         if self.layout is Layout.SPLIT:
             return self.page, self.kv_heads, self.head_dim
         if self.layout is Layout.INTERLEAVED:

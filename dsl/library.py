@@ -58,6 +58,9 @@ class Library:
                 others = [name for name in self.blocks if name != chain[-1].name.text]
                 remedy = did_you_mean(parent.text, others, "define it, or `use` its file")
                 raise SpecError(f"there is no block named `{parent.text}`", parent.span, remedy)
+            if (kind := self.blocks[parent.text].kind.text) != chain[-1].kind.text:
+                message = f"an `{chain[-1].kind.text}` block cannot extend an `{kind}` block"
+                raise SpecError(message, parent.span, "share an expression through a `def`")
             if self.blocks[parent.text] in chain:
                 route = " -> ".join([*(each.name.text for each in chain), parent.text])
                 message = f"`{parent.text}` extends itself: {route}"
@@ -77,9 +80,6 @@ class Library:
                 if earlier := self.defs.get(item.name.text):
                     raise _given_twice(item.name, earlier.name)
                 self.defs[item.name.text] = item
-            elif item.kind.text == "indexer":
-                remedy = "choose the keys outside attnc, and pass them as the input of `keys`"
-                raise SpecError("`indexer` blocks are not supported yet", item.kind.span, remedy)
             elif other := self.blocks.get(item.name.text):
                 raise _given_twice(item.name, other.name)
             else:
@@ -134,24 +134,29 @@ class Library:
             raise SpecError(message, span, "a `def` cannot be recursive") from None
 
     def _check_statements(self, block: syntax.Block) -> None:
+        fields = names.fields_of(block.kind.text)
         for statement in block.statements:
             name = statement.name
             if isinstance(statement, syntax.Field):
-                if name.text not in names.FIELDS:
-                    raise SpecError(f"unknown field `{name.text}`", name.span, self._field(name))
-            elif taken := self._taken_as(name.text):
+                if name.text not in fields:
+                    raise self._wrong_field(name, fields)
+            elif taken := "a field" if name.text in fields else self._taken_as(name.text):
                 remedy = "choose another name"
                 if taken == "a field" and isinstance(statement, syntax.Let):
                     remedy = "remove `let` to set the field, or choose another name"
                 raise SpecError(f"`{name.text}` is already {taken}", name.span, remedy)
         _check_distinct(statement.name for statement in block.statements)
 
-    def _field(self, name: syntax.Name) -> str:
-        """The remedy for an unknown field."""
+    def _wrong_field(self, name: syntax.Name, fields: tuple[str, ...]) -> SpecError:
+        if name.text in names.FIELDS:
+            remedy = f"it has one key a token and no values; its fields are {quoted(fields)}"
+            return SpecError(f"an `indexer` has no `{name.text}`", name.span, remedy)
         if name.text in self.defs:
-            return f"`{name.text}` is a `def`: use it in `mask = ...` or `score = ...`"
-        otherwise = f"write `let {name.text} = ...`, or set one of {quoted(names.FIELDS)}"
-        return names.suggest(name.text, list(names.FIELDS), otherwise)
+            remedy = f"`{name.text}` is a `def`: use it in `mask = ...` or `score = ...`"
+        else:
+            otherwise = f"write `let {name.text} = ...`, or set one of {quoted(fields)}"
+            remedy = names.suggest(name.text, list(fields), otherwise)
+        return SpecError(f"unknown field `{name.text}`", name.span, remedy)
 
     def _taken_as(self, name: str) -> str | None:
         if name in self.defs:

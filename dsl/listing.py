@@ -11,7 +11,7 @@ _POWER = _PRECEDENCE["**"] = _SIGN + 1
 _ATOM = _POWER + 1
 
 
-def listing(name: str, statements: Statements, library: Library) -> str:
+def listing(name: str, statements: Statements, library: Library, kind: str = "attention") -> str:
     """The flattened block, after the defs outside the prelude that it needs."""
     roots = [node for statement in statements.values() for node in syntax.expressions(statement)]
     pending = [each.text for each in syntax.mentions(*roots) if each.text in library.defs]
@@ -23,7 +23,7 @@ def listing(name: str, statements: Statements, library: Library) -> str:
     needed -= set(prelude())
     lines = [_definition(library.defs[each]) for each in library.defs if each in needed]
     lines += [""] if lines else []
-    lines += [f"attention {name} {{", *(f"  {_statement(s)}" for s in statements.values()), "}"]
+    lines += [f"{kind} {name} {{", *(f"  {_statement(s)}" for s in statements.values()), "}"]
     return "\n".join(lines) + "\n"
 
 

@@ -23,6 +23,8 @@ FIELDS: dict[str, str | None] = {
     "batch_invariant": "false",
 }
 CONSTANT_FIELDS = tuple(name for name in FIELDS if name not in ("mask", "score", "sink", "keys"))
+# `top` is a field of indexers alone, so an `attention` block may have a `let top`.
+INDEXER_FIELDS = ("heads", "head_dim", "top", "dtype", "kv_dtype", "page", "scale", "mask", "score")
 
 BUILTINS = {
     **dict.fromkeys(("q", "k", "h", "g", "r", "t", "q_len", "kv_len"), Type.I32),
@@ -37,7 +39,7 @@ OPEN_DIMS = ("requests", "tokens", "_")
 # What a field of these may be set to. Like `inf`, they yield to a spec's own names.
 CHOICES = {
     "dtype": (DType.BF16.value, DType.F16.value, DType.F32.value),
-    "kv_dtype": (*(dtype.value for dtype in DType), "fp8_ds_mla"),
+    "kv_dtype": tuple(dtype.value for dtype in DType),
     "layout": tuple(layout.value for layout in Layout),
 }
 WORDS = frozenset(word for words in CHOICES.values() for word in words)
@@ -73,9 +75,15 @@ _FOREIGN_NAMES = {
     **dict.fromkeys(("sm_scale", "softmax_scale", "scaling"), "scale"),
     "v_head_dim": "value_dim",
     "sliding_window": "window",
+    **dict.fromkeys(("topk", "top_k", "index_topk"), "top"),
     "q_idx": "q",
     "kv_idx": "k",
 }
+
+
+def fields_of(kind: str) -> tuple[str, ...]:
+    """Those that a block of this kind may set."""
+    return INDEXER_FIELDS if kind == "indexer" else tuple(FIELDS)
 
 
 def suggest(name: str, candidates: list[str], otherwise: str) -> str:

@@ -14,7 +14,8 @@ from attnc.dsl.source import Source, Span, normalise
 
 def overridable(lineage: Sequence[syntax.Block]) -> list[str]:
     lets = [name for name, each in _latest(lineage).items() if isinstance(each, syntax.Let)]
-    return [*lets, *names.CONSTANT_FIELDS, "sink", "keys"]
+    fields = names.fields_of(lineage[-1].kind.text)
+    return [*lets, *(name for name in fields if name not in ("mask", "score"))]
 
 
 def override_layer(
@@ -26,7 +27,7 @@ def override_layer(
         if name not in allowed:
             raise _refusal(lineage, name, allowed)
         source = Source(f"<override of {name}>", _text(name, value, lineage[-1].name.span))
-        kind = syntax.Field if name in names.FIELDS else syntax.Let
+        kind = syntax.Field if name in names.fields_of(lineage[-1].kind.text) else syntax.Let
         layer.append(kind(syntax.Name(Span(source, 1, 1), name), parse_expression(source)))
     return layer
 
@@ -43,7 +44,7 @@ def _refusal(lineage: Sequence[syntax.Block], name: str, allowed: list[str]) -> 
         return SpecError(
             f"`{name}` is an input, so it cannot be overridden", span, "pass it at each call"
         )
-    if name in names.FIELDS:
+    if name in names.fields_of(lineage[-1].kind.text):
         remedy = f"override a `let` that it reads, or write a block that extends `{block.text}`"
         return SpecError(f"`{name}` is not a constant, so it cannot be overridden", span, remedy)
     remedy = names.suggest(name, allowed, f"choose from {quoted(allowed)}")

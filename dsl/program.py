@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from attnc.dsl import syntax
 from attnc.dsl.errors import SpecError, did_you_mean, quoted
-from attnc.dsl.fields import build_variant
+from attnc.dsl.fields import build_variant, implied_by_indexer
 from attnc.dsl.flatten import flatten
 from attnc.dsl.ir import Variant
 from attnc.dsl.library import Library, read_source
@@ -35,12 +35,15 @@ class Program:
         lineage = self._library.lineage(block)
         layers = [*(each.statements for each in lineage), override_layer(lineage, overrides)]
         statements = flatten(layers, self._library.defs)
+        text = listing(block.name.text, statements, self._library, block.kind.text)
+        is_indexer = block.kind.text == "indexer"
+        if is_indexer:
+            statements |= implied_by_indexer(block.name.span)
         scope = Scope(block.name, statements, self._library.defs)
-        text = listing(block.name.text, statements, self._library)
-        return build_variant(block.name.text, statements, scope, text)
+        return build_variant(block.name.text, statements, scope, text, is_indexer)
 
     def overridable(self, name: str | None = None) -> set[str]:
-        """The constant fields, the block's lets, `sink` and `keys`."""
+        """The block's lets, and every field but `mask` and `score`."""
         return set(overridable(self._library.lineage(self._block(name))))
 
     def span_of(self, name: str | None, statement: str) -> Span:

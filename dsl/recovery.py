@@ -15,11 +15,12 @@ MOST_ERRORS = 30
 _STAND_INS: dict[str, dict[str, object]] = {
     "heads": {"heads": 8, "kv_heads": 8},
     "head_dim": {"head_dim": 576},
+    "top": {"top": 8},
 }
 _NAME = re.compile(r"[A-Za-z_]\w*")
 _PIECE = re.compile(r"#[^\n]*|[()\[\]{};\n]")
 # A line that begins like this starts a statement, even if a bracket before it is still open.
-_FRESH_LINE = re.compile(r"\s*((let|input|def|use|attention)\b|\w+\s*=[^=])")
+_FRESH_LINE = re.compile(r"\s*((let|input|def|use|attention|indexer)\b|\w+\s*=[^=])")
 
 
 def all_errors(

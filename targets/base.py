@@ -67,6 +67,26 @@ class Kernels(Protocol):
     ) -> tuple[Tensor, Tensor | None]: ...
 
 
+class IndexKernels(Protocol):
+    """What an indexer's source has in place of `plan` and `attention`. Its `append` is that of
+    any latent variant.
+    """
+
+    def index(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        cu_q_lens: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        *,
+        k_scale: Tensor | float | None = None,
+        out: Tensor | None = None,
+        **inputs: Any,
+    ) -> Tensor:
+        """i32[tokens, top]: each row's picks in rising order of position, then -1s."""
+
+
 class SharedKernels(Protocol):
     """The entry points that belong to no variant."""
 
@@ -129,7 +149,10 @@ class Target(Protocol):
         """The tiles on each class of device, shortest first. It needs no toolchain."""
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
-        """Raises TargetError where the target cannot run on that device."""
+        """Raises TargetError where the target cannot run on that device.
+
+        For an indexer the result is an `IndexKernels`.
+        """
 
     def shared_kernels(self, on: device) -> SharedKernels: ...
 

@@ -80,7 +80,10 @@ def bench(
         selected, errors = select_variants(specs, None, settings)
         if errors:
             finish(as_json, errors)
-        cases = cases_of([each.variant for each in selected], suite)
+        attention = [each.variant for each in selected if not each.variant.is_indexer]
+        if not attention:
+            raise typer.BadParameter("it times `attention` blocks, and these are all indexers")
+        cases = cases_of(attention, suite)
     try:
         cases = select(cases, patterns or ())
     except InputError as error:

@@ -71,7 +71,12 @@ def _summary(variant: Variant) -> str:
         f"{variant.dtype}/{variant.kv_dtype}",
         f"page {variant.page}",
     ]
-    if variant.latent:
+    if variant.is_indexer:
+        words[:2] = (
+            f"indexer of top {variant.top}",
+            f"heads {variant.heads}, dim {variant.head_dim}",
+        )
+    elif variant.latent:
         words.append("latent")
     if variant.inputs:
         words.append("inputs " + " ".join(declared.name for declared in variant.inputs))
@@ -84,5 +89,6 @@ def _fields(selected: Selected) -> dict[str, Any]:
         "name": variant.name,
         "spec": selected.spec,
         **{field: getattr(variant, field) for field in _FIELDS},
+        **({"top": variant.top} if variant.is_indexer else {}),
         "inputs": [{"name": i.name, "type": i.type, "dims": i.dims} for i in variant.inputs],
     }

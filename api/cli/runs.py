@@ -12,7 +12,7 @@ from attnc.cli.selection import Json
 from attnc.device_runs import DeviceRun
 from attnc.dsl.errors import AttncError
 from attnc.loading import open_spec
-from attnc.specs import bundled
+from attnc.specs import bundled_blocks
 
 
 def runs(
@@ -35,7 +35,7 @@ def runs(
 def _state(run: DeviceRun, folder: Path) -> str:
     """A run is "gone" if its spec, its block or its target no longer gives any source."""
     try:
-        program, _ = open_spec(run.spec if run.spec in bundled() else folder / run.spec)
+        program, _ = open_spec(run.spec if run.spec in bundled_blocks() else folder / run.spec)
         variant = program.variant(run.variant, run.overrides)
         today = device_runs.source_hash(targets.get(run.target), variant)
     except AttncError:

@@ -16,7 +16,7 @@ from attnc.dsl.ir import Variant
 from attnc.dsl.recovery import all_errors
 from attnc.dsl.source import Span
 from attnc.loading import open_spec
-from attnc.specs import bundled
+from attnc.specs import bundled_blocks
 from attnc.targets.base import Target
 
 Specs = Annotated[
@@ -159,7 +159,7 @@ def _files(specs: Sequence[str], errors: list[SpecError]) -> Iterator[str]:
             yield spec
         elif files := sorted(Path(spec).glob("*.attn")):
             yield from map(str, files)
-        elif spec in bundled():
+        elif spec in bundled_blocks():
             yield spec  # as after `attnc gen NAME -o NAME`
         else:
             errors.append(SpecError(f"the folder {spec} holds no .attn file"))

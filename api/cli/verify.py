@@ -36,7 +36,7 @@ from attnc.dispatch import built_instead, takes_jax
 from attnc.dsl.errors import AttncError, InputError, TargetError, quoted
 from attnc.dsl.ir import Variant
 from attnc.loading import require_torch
-from attnc.specs import bundled
+from attnc.specs import bundled_blocks
 from attnc.targets.base import Reach, Target
 
 if TYPE_CHECKING:
@@ -229,7 +229,7 @@ def _record(file: Path, job: _Job, report: Report) -> None:
     if not report.passed or report.reach is not Reach.DEVICE:
         return
     run = device_runs.DeviceRun(
-        spec=job.spec if job.spec in bundled() else os.path.relpath(job.spec, file.parent),
+        spec=job.spec if job.spec in bundled_blocks() else os.path.relpath(job.spec, file.parent),
         variant=report.variant,
         overrides=job.overrides,
         target=report.target,

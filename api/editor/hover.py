@@ -26,6 +26,7 @@ MEANINGS = {
     "keys": "An input that lists each row's keys, for sparse attention.",
     "key_block": "How many keys each entry of `keys` stands for.",
     "batch_invariant": "Whether a row's bits must not depend on the other requests.",
+    "top": "How many positions an indexer picks for each row.",
     "q": "The query's place in its request's cache, from 0.",
     "k": "The key's place in its request's cache, from 0.",
     "h": "The query head, within this shard.",
@@ -52,9 +53,9 @@ def hover(source: Source, line: int, column: int) -> str | None:
         return f"```attn\n{_declaration(word, prelude()[word].name.span.source.text)}\n```"
     if word in names.BUILTINS:
         return f"`{word}: {names.BUILTINS[word]}`. {MEANINGS[word]}"
-    if word not in names.FIELDS:
+    if word not in MEANINGS:
         return None
-    default = f"Default: `{names.FIELDS[word]}`." if names.FIELDS[word] else "Required."
+    default = f"Default: `{names.FIELDS[word]}`." if names.FIELDS.get(word) else "Required."
     choices = f" One of: {', '.join(names.CHOICES[word])}." if word in names.CHOICES else ""
     derived = _intervals(source, before) if word == "mask" else ""
     return f"{MEANINGS[word]}{choices} {default}{derived}"
@@ -67,7 +68,7 @@ def _declaration(word: str, text: str) -> str | None:
 
 
 def _intervals(source: Source, before: str) -> str:
-    blocks = re.findall(r"^\s*attention\s+(\w+)", before, re.M)
+    blocks = re.findall(r"^\s*(?:attention|indexer)\s+(\w+)", before, re.M)
     try:
         may = formulas(Program(source).variant(blocks[-1]))["may"] if blocks else []
     except SpecError:

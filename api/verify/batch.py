@@ -9,17 +9,19 @@ import torch
 from torch import Tensor
 
 from attnc.arguments import TORCH_DTYPES
-from attnc.dsl.ir import Variant
+from attnc.dsl.ir import MLA_RECORD, Variant
+from attnc.dsl.reference import listed_keys
 from attnc.verify.analysis import closed_form
 from attnc.verify.case import Case
 from attnc.verify.inputs import Array, make_inputs
-from attnc.verify.layouts import pack, place, place_cache, poison
+from attnc.verify.layouts import place, place_cache, poison, poison_slots, stored
 from attnc.visibility import shown
 
 # Rows times keys times heads of a mask that are evaluated at once.
 _CHUNK = 1 << 24
 # Rows of a request whose edges are probed. More would mark every key of a long prefill.
 _PROBED_ROWS = 8
+_TIED_KEYS = 5
 
 
 @dataclass
@@ -46,18 +48,23 @@ class Batch:
         self.ranges = [self._range(request.kv_len) for request in case.requests]
         self.places, self.slots, cache_shape = self._allocate()
 
-        dtype, kv_dtype = TORCH_DTYPES[variant.dtype], TORCH_DTYPES[variant.kv_dtype]
         q = self._normal(case.tokens, variant.heads, variant.head_dim)
-        q *= {"random": 1, "sharp": 6, "edges": 0}[case.data]
         k = self._normal(*cache_shape, variant.kv_heads, variant.head_dim)
         v = None if variant.latent else self._normal(*k.shape[:-1], variant.value_dim)
-        if case.data == "edges":
+        if variant.kv_dtype.holds_scales:
+            k *= self._run_sizes(k)
+        if case.data == "sharp":
+            q *= 6
+        elif case.data == "edges" and variant.is_indexer:
+            q, k = q.round(), self._few_keys(k)
+        elif case.data == "edges":
+            q *= 0
             self._mark_edges(k if v is None else v)
         places = self._ints(self.places)
         self.clean = Arguments(
             (
-                q.to(dtype),
-                *pack(variant, k.to(kv_dtype), None if v is None else v.to(kv_dtype)),
+                q.to(TORCH_DTYPES[variant.dtype]),
+                *stored(variant, k, v),
                 self._ints(self.ends),
                 self._ints([request.kv_len for request in case.requests]),
                 None if case.unpaged else places,
@@ -94,7 +101,7 @@ class Batch:
                 table[r].masked_fill_(freed, -1)
         for cache in k, v:
             if cache is not None:
-                poison(cache, unused)
+                poison_slots(self.variant, cache, unused)
 
         def placed(values: dict[str, Any]) -> dict[str, Any]:
             return {
@@ -153,9 +160,19 @@ class Batch:
         for t in torch.split(rows, max(1, _CHUNK // max(1, kv_len * wide.heads))):
             needed |= self._seen(wide, r, t).flatten(0, 1).any(0)
         if wide.keys is not None:
-            picks = self.inputs[wide.keys.name][rows]
+            picks = listed_keys(wide, self.inputs[wide.keys.name][rows])
             needed &= torch.isin(torch.arange(kv_len, device=self.device), picks)
         return needed
+
+    def _run_sizes(self, k: Tensor) -> Tensor:
+        """Each run of channels gets a size of its own, so that reading a wrong scale shows."""
+        sizes = 2 ** (2 * self._uniform(*k.shape[:-1], -(-k.shape[-1] // MLA_RECORD.run)) - 1.5)
+        return sizes.repeat_interleave(MLA_RECORD.run, -1)[..., : k.shape[-1]]
+
+    def _few_keys(self, k: Tensor) -> Tensor:
+        """Every slot holds one of a few keys of whole numbers, so that an indexer's sums tie."""
+        few = (2 * self._normal(_TIED_KEYS, *k.shape[-2:])).round()
+        return few[(self._uniform(*k.shape[:-2]) * _TIED_KEYS).long() % _TIED_KEYS]
 
     def _mark_edges(self, values: Tensor) -> None:
         """One key too many among thousands hides in random values, but not among a few one-hots."""

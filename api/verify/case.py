@@ -28,6 +28,7 @@ class Case:
     requests: tuple[Request, ...]
     # random: normal values. sharp: large logits, so that the running maximum keeps moving.
     # edges: q = 0, and V is zero but for the keys on both sides of where a row's mask changes.
+    # For an indexer, edges: a few keys recur, so that sums tie.
     data: str = "random"
     layout: str = "dense"
     scales: str = "none"

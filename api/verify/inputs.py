@@ -45,7 +45,7 @@ class _Maker:
         flat = 1e-5 if self.case.data == "edges" else 1
         match use.role:
             case Role.PICKS:
-                return self.picks(shape[1])
+                return self.picks(shape)
             case Role.POSITION:
                 return self.positions(declared, shape) // use.unit
             case Role.DISTANCE:
@@ -63,6 +63,8 @@ class _Maker:
                 return self.log_uniform(2**-9, 2**-1, shape) * flat
             case Role.THRESHOLD:
                 return rng.random(shape)
+            case Role.WEIGHT if self.variant.is_indexer:
+                return rng.uniform(-1, 2, shape)
             case Role.WEIGHT:
                 return rng.uniform(0.25, 2, shape) * flat
 
@@ -80,7 +82,7 @@ class _Maker:
         }
         free = extents(variant, declared, largest)
         if declared is variant.keys:
-            free[-1] = FREE_PICKS
+            free[-1] = max(FREE_PICKS // variant.key_block, 3)
         elif self.rng.random() < 0.3:
             # Some reads fall outside the table.
             free = [size - size // 8 for size in free]
@@ -94,20 +96,22 @@ class _Maker:
             sizes[max(axes, key=sizes.__getitem__)] //= 2
         return tuple(sizes)
 
-    def picks(self, count: int) -> Array:
+    def picks(self, shape: tuple[int, ...]) -> Array:
         """Mostly keys up to the query's own, with repeats; some later keys, and holes."""
-        rng, shape = self.rng, (self.case.tokens, count)
-        q, kv_len = self.q[:, None], self.kv_len[:, None]
-        past = rng.integers(0, np.maximum(q + 1, 1), shape)
-        any_key = rng.integers(0, np.maximum(kv_len, 1), shape)
-        beyond = kv_len + rng.choice([0, 1, self.variant.page, 1 << 30], shape)
+        rng, count, block = self.rng, shape[-1], self.variant.key_block
+        q, kv_len = (x.reshape(-1, *[1] * (len(shape) - 1)) for x in (self.q, self.kv_len))
+        past = rng.integers(0, np.maximum(q + 1, 1), shape) // block
+        any_key = rng.integers(0, np.maximum(kv_len, 1), shape) // block
+        # Times a block's size, the last of these wraps to a key that exists.
+        beyond = kv_len // block + rng.choice([0, 1, self.variant.page, 1 << 30], shape)
         kind = rng.random(shape)
         picks = np.select(
             [kind < 0.7, kind < 0.85, kind < 0.9, kind < 0.92], [past, any_key, beyond, -7], -1
         )
         # Some rows end early in -1s, as an indexer's do, and a few have nothing else.
-        filled = rng.choice([count, count, count // 2, 1, 0], len(q), p=[0.4, 0.3, 0.2, 0.05, 0.05])
-        return np.where(np.arange(count) < filled[:, None], picks, -1)
+        lengths = [count, count, count // 2, 1, 0]
+        filled = rng.choice(lengths, shape[:-1], p=[0.4, 0.3, 0.2, 0.05, 0.05])
+        return np.where(np.arange(count) < filled[..., None], picks, -1)
 
     def positions(self, declared: Input, shape: tuple[int, ...]) -> Array:
         """Near the queries, or anywhere from just before the request's keys to just after."""

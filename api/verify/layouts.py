@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from attnc.dsl.ir import Variant
-from attnc.dsl.reference import unfused
+from attnc.arguments import TORCH_DTYPES
+from attnc.dsl.ir import DType, Variant
+from attnc.dsl.reference import append, records, unfused
 
-_POISON = {torch.bool: True, torch.int32: 1 << 30, torch.int64: 1 << 30}
+_POISON = {torch.bool: True, torch.uint8: 0xFF, torch.int32: 1 << 30, torch.int64: 1 << 30}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Elements on both sides of every view; a multiple of 16, which keeps the view aligned.
 _GUARD = 64
@@ -53,10 +54,41 @@ def place(x: Tensor, layout: str, *, channels: bool = True) -> Tensor:
 
 
 def place_cache(variant: Variant, cache: Tensor, layout: str) -> Tensor:
-    """As `place`. The two axes that number a fused cache's rows move as one."""
+    """As `place`. The two axes that number a fused cache's rows move as one.
+
+    A cache that holds scales moves by whole words, and an index cache's pages stay whole.
+    """
+    if variant.kv_dtype is DType.FP8_DS_INDEX:
+        return _place_words(cache.flatten(1), layout).view(cache.shape)
+    if variant.kv_dtype is DType.FP8_DS_MLA:
+        return _place_words(cache, layout)
     if not variant.fused:
         return place(cache, layout)
     return place(cache.flatten(-3, -2), layout).view(cache.shape)
+
+
+def _place_words(x: Tensor, layout: str) -> Tensor:
+    return place(x.view(torch.float32), layout).view(torch.uint8)
+
+
+def poison_slots(variant: Variant, cache: Tensor, where: Tensor) -> None:
+    """`where` is bool[pages, page], or bool[rows] for an unpaged cache."""
+    if variant.kv_dtype is not DType.FP8_DS_INDEX:
+        poison(cache, where)
+        return
+    for part in records.parts(variant, cache):
+        poison(part, where)
+
+
+def stored(variant: Variant, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Real keys and values, f32[..., kv_heads, dim], as the variant's caches."""
+    if not variant.kv_dtype.holds_scales:
+        dtype = TORCH_DTYPES[variant.kv_dtype]
+        return pack(variant, k.to(dtype), None if v is None else v.to(dtype))
+    cache = k.new_empty((*k.shape[:-1], variant.cache_shape[-1]), dtype=torch.uint8)
+    slots = torch.arange(math.prod(k.shape[:-2]), device=k.device)
+    append(variant, k.flatten(0, -3), None, cache, None, slots)
+    return cache, None
 
 
 def pack(variant: Variant, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -14,7 +14,7 @@ from attnc.op import Op
 from attnc.shared import merge_states, to_slots
 from attnc.targets.base import Target
 from attnc.verify.attention import Outcome, poisoned_allocations
-from attnc.verify.layouts import bits, pack, place, place_cache, poison, whole, wrote_outside
+from attnc.verify.layouts import bits, place, place_cache, poison, stored, whole, wrote_outside
 from attnc.verify.tolerance import compare_lse, compare_out
 
 # Ties, subnormals and overflows of e4m3.
@@ -24,7 +24,7 @@ _AWKWARD = (272.0, 304.0, 448.0, 464.0, -1000.0, 2.0**-10, 3 * 2.0**-10, -0.0)
 def check_append(op: Op, seed: int, device: torch.device) -> Outcome:
     variant = op.variant
     random = torch.Generator().manual_seed(seed)
-    dtype, kv_dtype = TORCH_DTYPES[variant.dtype], TORCH_DTYPES[variant.kv_dtype]
+    dtype = TORCH_DTYPES[variant.dtype]
     widths = [variant.head_dim] if variant.latent else [variant.head_dim, variant.value_dim]
     pages = 2 + 8 // variant.page
     size = pages * variant.page
@@ -40,11 +40,13 @@ def check_append(op: Op, seed: int, device: torch.device) -> Outcome:
         for index, width in enumerate(widths):
             rows = 3 * torch.randn(len(slots) + 2, variant.kv_heads, width, generator=random)
             rows[3, :, : len(_AWKWARD)] = torch.tensor(_AWKWARD[:width])
+            if variant.kv_dtype.holds_scales:
+                rows[4] *= 1e-6  # under the least magnitude that sets a scale
             rows[0] = rows[len(slots) :] = math.nan
             new[index] = place(rows.to(device, dtype), layout)
             held = torch.randn(pages, variant.page, variant.kv_heads, width, generator=random)
-            old[index] = held.to(kv_dtype).to(device)
-        caches = pack(variant, old[0], old[1])
+            old[index] = held.to(device)
+        caches = stored(variant, old[0], old[1])
         got: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
         expected: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
         op.append(new[0], new[1], got[0], got[1], slots, **scales)

@@ -14,7 +14,7 @@ from attnc.device_runs import source_hash
 from attnc.dsl import Program
 from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
 from attnc.dsl.ir import Variant
-from attnc.loading import Spec, open_spec
+from attnc.loading import Spec, make_op, open_spec
 from attnc.op import Op
 from attnc.targets.base import Reach, Target
 from attnc.verify import suite
@@ -22,6 +22,7 @@ from attnc.verify.analysis import constants, treats_heads_alike
 from attnc.verify.attention import Outcome, check_attention
 from attnc.verify.case import OPERATIONS, Case, parse_case
 from attnc.verify.operations import check_append, check_merge_states, check_to_slots
+from attnc.verify.picks import check_index
 from attnc.verify.report import Failure, Report
 from attnc.verify.shrink import shrink
 
@@ -55,11 +56,12 @@ def verify(
     if case is None:
         budget = suite.CPU if on.type == "cpu" else suite.DEVICE
         tiles = chosen.tile_shapes(variant, on)
-        drop_heads = budget.small and runner.can_drop_heads()
+        drop_heads = budget.small and variant.kv_heads > 1 and runner.can_drop_heads()
         calls = suite.make_cases(variant, tiles, budget, seed, drop_heads)
         cases, notes = [*calls, *OPERATIONS], suite.limits(variant, calls, budget)
     else:
         cases, notes = [parse_case(case)], []
+        suite.require_meaningful(variant, cases[0])
 
     worst, failure, done = 0.0, None, 0
     for each in cases:
@@ -194,7 +196,7 @@ class _Runner:
             fewer = {}
             if kv_heads:
                 fewer = {"heads": kv_heads * self.op(0).variant.group, "kv_heads": kv_heads}
-            self._ops[kv_heads] = Op(self.block.variant(**fewer), self.target)
+            self._ops[kv_heads] = make_op(self.block.variant(**fewer), self.target)
         return self._ops[kv_heads]
 
     def can_drop_heads(self) -> bool:
@@ -211,7 +213,8 @@ class _Runner:
         op = self.op(case.kv_heads if isinstance(case, Case) else 0)
         try:
             if isinstance(case, Case):
-                return check_attention(op, case, self.seed, self.device)
+                call = check_index if op.variant.is_indexer else check_attention
+                return call(op, case, self.seed, self.device)
             if case == "append":
                 return check_append(op, self.seed, self.device)
             check = check_merge_states if case == "merge_states" else check_to_slots

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import TileShape
 from attnc.verify.analysis import constants
@@ -67,6 +68,17 @@ def make_cases(
     ranged = [(3, 2 * keys + 1), mixed[1], *near, (1, 2), *mixed]
 
     case = suite.case
+    if variant.top is not None:
+        top = min(variant.top, budget.longest)
+        # Rows that see fewer keys than they may pick, as many, and more.
+        full = [(4, top + 2), (1, 2 * top + keys + 3), (rows + 1, top + rows // 2)]
+        return [
+            case([*mixed[:2], *empty, *mixed[2:], *some[:2]], padding=2),
+            case([*full[:2], *across, *around], at_least=2 + len(across), data="edges"),
+            case([full[1], *beyond[:1], full[0], *decoding], most_rows=1, padding=3, data="sharp"),
+            case([full[2], prefills[0], *longer, *prefills], layout="strided", scales="scalar"),
+            case([full[0], mixed[1], (0, 5), *near, *some], layout="unaligned", scales="heads"),
+        ]
     return [
         case([*mixed[:2], *empty, *mixed[2:], *some[:2]], padding=2),
         # Every constant gets its request, whatever the budget.
@@ -81,6 +93,12 @@ def make_cases(
         case([*mixed[:2], (0, 5), *near, *some], layout="unaligned", scales="heads", padding=1),
         case([*mixed[:3], (1, 0), *near, *some], unpaged=True, layout="strided", scales="heads"),
     ]
+
+
+def require_meaningful(variant: Variant, case: Case | str) -> None:
+    if variant.is_indexer and isinstance(case, Case):
+        for name in case.options().keys() - {"data", "layout", "scales", "padding"}:
+            raise InputError(f"`case`: expected options that an indexer has, got {name!r}")
 
 
 def limits(variant: Variant, cases: Iterable[Case], budget: Budget) -> list[str]:
@@ -156,7 +174,7 @@ class _Suite:
         programs = -(-request.q_len * group // self.tile_rows)
         if self.variant.keys is not None:
             count = self.variant.keys.dims[-1]
-            keys = count if isinstance(count, int) else FREE_PICKS
+            keys = count * self.variant.key_block if isinstance(count, int) else FREE_PICKS
             programs = request.q_len * -(-group // self.tile_rows)
         merges = request.q_len * group if splits > 1 else 0
         return programs * (splits + -(-keys // self.keys)) + merges

@@ -1,8 +1,20 @@
 """What a variant means: its IR, evaluated in float64 on the tensors' own device."""
 
 from attnc.dsl.reference.expressions import evaluate, visible
+from attnc.dsl.reference.indexer import index, index_sums
 from attnc.dsl.reference.layouts import unfused
 from attnc.dsl.reference.operations import append, merge_states, to_slots
-from attnc.dsl.reference.paged import attention
+from attnc.dsl.reference.paged import attention, listed_keys
 
-__all__ = ["append", "attention", "evaluate", "merge_states", "to_slots", "unfused", "visible"]
+__all__ = [
+    "append",
+    "attention",
+    "evaluate",
+    "index",
+    "index_sums",
+    "listed_keys",
+    "merge_states",
+    "to_slots",
+    "unfused",
+    "visible",
+]

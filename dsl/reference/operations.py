@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import INT_MAX, Variant
+from attnc.dsl.reference import records
 from attnc.dsl.reference.layouts import unfused
 
 Scale = Tensor | float | None
@@ -29,20 +30,23 @@ def append(
 ) -> tuple[Tensor, Tensor | None]:
     """Stores `x / scale` in place. A latent cache holds only keys, so `v_scale` has no part."""
     keys, values = unfused(variant, k_cache, v_cache)
-    _store(k, keys, slots, k_scale)
+    _store(variant, k, keys, slots, k_scale)
     if not variant.latent:
         assert v is not None and values is not None
-        _store(v, values, slots, v_scale)
+        _store(variant, v, values, slots, v_scale)
     return k_cache, v_cache
 
 
-def _store(x: Tensor, cache: Tensor, slots: Tensor, scale: Scale) -> None:
+def _store(variant: Variant, x: Tensor, cache: Tensor, slots: Tensor, scale: Scale) -> None:
     if cache.dim() == 3:
         cache = cache.unsqueeze(1)  # unpaged rows are pages of one token
     pages, page = cache.shape[:2]
     slots = slots[: len(x)].long()
     rows = ((slots >= 0) & (slots < pages * page)).nonzero()[:, 0]
     stored = x[rows].float() / head_scales(scale, x.device)
+    if variant.kv_dtype.holds_scales:
+        records.write(variant, cache, slots[rows] // page, slots[rows] % page, stored)
+        return
     if cache.dtype == torch.float8_e4m3fn:
         largest = torch.finfo(cache.dtype).max
         stored = stored.clamp(-largest, largest)

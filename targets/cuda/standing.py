@@ -15,6 +15,8 @@ _FEW_HEADS = 16
 def outruns_triton(variant: Variant, architecture: str) -> bool:
     """What has not been timed stays with Triton: other devices, other caches, masks with inputs."""
     lowered = lower(variant)
+    if variant.is_indexer or variant.batch_invariant or variant.key_block > 1:
+        return False
     if architecture != "sm_90a" or schedule(variant).hopper is None:
         return False
     if variant.kv_dtype is not variant.dtype or lowered.inputs_of(lowered.visible, lowered.score):

@@ -76,6 +76,22 @@ class ReferenceKernels:
         out = _stored(exact, q.dtype, out)
         return (out, _stored(lse, torch.float32, None)) if return_lse else out
 
+    def index(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        cu_q_lens: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        *,
+        k_scale: Tensor | float | None = None,
+        out: Tensor | None = None,
+        **inputs: Any,
+    ) -> Tensor:
+        arguments = q, _decoded(k_cache), cu_q_lens, kv_lens, block_table
+        picks = reference.index(self.variant, *arguments, k_scale=k_scale, inputs=inputs)
+        return _stored(picks, torch.int32, out)
+
     def append(
         self,
         k: Tensor,

@@ -13,7 +13,7 @@ import torch
 from attnc.dsl import parse, parse_file
 from attnc.dsl.errors import SpecError
 from attnc.dsl.ir import Const, DType, Op, Read
-from attnc.specs import bundled
+from attnc.specs import bundled, bundled_blocks
 
 BASE = """
 attention base {
@@ -223,7 +223,7 @@ def test_a_cycle_of_files(tmp_path):
         parse_file(tmp_path / "a.attn")
 
 
-@pytest.mark.parametrize(("name", "path"), bundled().items(), ids=list(bundled()))
+@pytest.mark.parametrize(("name", "path"), bundled_blocks().items(), ids=list(bundled_blocks()))
 def test_a_bundled_variant_equals_its_listing(name, path):
     variant = parse_file(path).variant(name)
     again = parse(variant.listing).variant()
@@ -236,7 +236,7 @@ def test_a_bundled_variant_equals_its_listing(name, path):
 def test_the_index_of_bundled_variants_agrees_with_the_parser():
     files = sorted(set(bundled().values()))
     assert files == sorted(files[0].parent.glob("*.attn"))
-    assert list(bundled().items()) == [(n, f) for f in files for n in parse_file(f).names]
+    assert list(bundled_blocks().items()) == [(n, f) for f in files for n in parse_file(f).names]
 
 
 def test_the_manuals_specs_compile():

@@ -10,6 +10,8 @@ import torch
 import attnc
 from attnc.arguments import TORCH_DTYPES
 from attnc.dsl import reference
+from attnc.verify import layouts
+from attnc.verify.picks import judge
 from attnc.verify.tolerance import compare
 
 NAN = math.nan
@@ -29,11 +31,11 @@ class Kit:
     target: str
     device: torch.device
 
-    def op(self, *statements, **fields):
+    def op(self, *statements, kind="attention", **fields):
         """Unless told otherwise: one head of 64, pages of 16, bf16, causal."""
         fields = {"heads": 1, "head_dim": 64} | fields
         lines = [*(f"{name} = {value}" for name, value in sorted(fields.items())), *statements]
-        return compiled("attention case {\n" + "\n".join(lines) + "\n}\n", self.target)
+        return compiled(kind + " case {\n" + "\n".join(lines) + "\n}\n", self.target)
 
     def ints(self, values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=self.device)
@@ -71,6 +73,8 @@ class Kit:
             stored = torch.full((size, *rows.shape[1:]), NAN)
             stored[slots] = rows
             stored = stored.unflatten(0, (-1, variant.page)) if paged else stored
+            if variant.kv_dtype.holds_scales:
+                return layouts.stored(variant, stored, None)[0].to(self.device)
             return stored.to(TORCH_DTYPES[variant.kv_dtype]).to(self.device)
 
         if not paged:
@@ -151,6 +155,21 @@ class Call:
         comparison = compare(variant, result, exact, plain)
         assert comparison.passed, str(comparison)
         return result
+
+    def index(self, **keywords):
+        """An indexer's picks."""
+        q, k, _, *lengths = self.arguments
+        return self.op(q, k, *lengths, **self.keywords | keywords)
+
+    def check_index(self, picks=None, **keywords):
+        """Judge `picks`, or else a run's, by the reference. Returns them."""
+        picks = self.index(**keywords) if picks is None else picks
+        inputs = self.keywords | keywords
+        q, k, _, *lengths = self.arguments
+        k_scale = inputs.pop("k_scale", None)
+        outcome = judge(self.op.variant, picks, q, k, *lengths, k_scale=k_scale, inputs=inputs)
+        assert not outcome.fault, outcome.fault
+        return picks
 
     def poison(self, r, keys):
         """Put NaN in the slots of these keys of request `r`."""

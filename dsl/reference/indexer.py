@@ -1,0 +1,105 @@
+"""An indexer's sums, and the positions that it picks."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnc.dsl.ir import Variant
+from attnc.dsl.reference.batch import Cache, Request, requests
+from attnc.dsl.reference.expressions import Operand, evaluate
+from attnc.dsl.reference.operations import Scale, head_scales
+from attnc.dsl.reference.paged import STEP_ELEMENTS, STEP_ROWS
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Of some rows of one request."""
+
+    request: int
+    rows: Tensor
+    # float64 [rows, keys]: `score` summed over the heads. A hidden key and a NaN give -inf.
+    values: Tensor
+    # Likewise, of the terms' magnitudes; 0 where `values` is not finite.
+    sizes: Tensor
+
+
+@torch.no_grad()
+def index(
+    variant: Variant,
+    q: Tensor,
+    k_cache: Tensor,
+    cu_q_lens: Tensor,
+    kv_lens: Tensor,
+    block_table: Tensor,
+    *,
+    k_scale: Scale = None,
+    inputs: Mapping[str, Operand] | None = None,
+) -> Tensor:
+    """i32 [tokens, top]: each row's picks in rising order of position, then -1s."""
+    assert variant.top is not None
+    picks = torch.full((len(q), variant.top), -1, dtype=torch.int32, device=q.device)
+    arguments = q, k_cache, cu_q_lens, kv_lens, block_table
+    for part in index_sums(variant, *arguments, k_scale=k_scale, inputs=inputs):
+        # A stable sort leaves ties in the order of their positions.
+        best, positions = part.values.sort(dim=1, descending=True, stable=True)
+        past = part.values.shape[1]
+        chosen = positions.masked_fill(best == -math.inf, past)[:, : variant.top].sort(1).values
+        picks[part.rows, : chosen.shape[1]] = chosen.masked_fill(chosen == past, -1).int()
+    return picks
+
+
+def index_sums(
+    variant: Variant,
+    q: Tensor,
+    k_cache: Tensor,
+    cu_q_lens: Tensor,
+    kv_lens: Tensor,
+    block_table: Tensor,
+    *,
+    k_scale: Scale = None,
+    inputs: Mapping[str, Operand] | None = None,
+    precision: torch.dtype = torch.float64,
+) -> Iterator[Sums]:
+    """A lower `precision` rounds the stored keys to it, and works in f32."""
+    keys = Cache(variant, k_cache, head_scales(None, q.device), block_table, None)
+    call = _Call(variant, q, keys, head_scales(k_scale, q.device), inputs or {}, precision)
+    for request, rows in requests(torch.arange(len(q)), cu_q_lens, kv_lens, None):
+        for part in torch.split(rows.to(q.device), STEP_ROWS):
+            yield call.sums(request, part)
+
+
+@dataclass(frozen=True)
+class _Call:
+    variant: Variant
+    q: Tensor
+    keys: Cache
+    k_scale: Tensor
+    inputs: Mapping[str, Operand]
+    precision: torch.dtype
+
+    def sums(self, request: Request, rows: Tensor) -> Sums:
+        variant, device = self.variant, rows.device
+        working = torch.float64 if self.precision == torch.float64 else torch.float32
+        env = request.builtins(variant, rows)
+        scale = (evaluate(variant.scale, env, self.inputs) * self.k_scale).to(working)
+        queries = self.q[rows].to(working).transpose(0, 1)
+        length = max(min(request.stop, self.keys.capacity), 0)
+        values = torch.empty((len(rows), length), dtype=torch.float64, device=device)
+        sizes = torch.empty_like(values)
+        step = max(1, STEP_ELEMENTS // max(len(rows) * variant.heads, variant.head_dim))
+        for start in range(0, length, step):
+            k = torch.arange(start, min(start + step, length), device=device)
+            keys = self.keys.gather(request.index, k, working)
+            # A format's own scale multiplies the product, and so rounds no key.
+            if not variant.kv_dtype.holds_scales:
+                keys = keys.to(self.precision).to(working)
+            s = (queries @ keys.mT * scale)[None]
+            scores = evaluate(variant.score, {**env, "k": k, "s": s}, self.inputs).expand_as(s)[0]
+            total = scores.to(working).sum(0).double()
+            seen = evaluate(variant.mask, {**env, "k": k}, self.inputs).expand(1, 1, *total.shape)
+            values[:, k] = total.masked_fill(~seen[0, 0] | total.isnan(), -math.inf)
+            sizes[:, k] = scores.abs().sum(0)
+        return Sums(request.index, rows, values, sizes.masked_fill(~values.isfinite(), 0))

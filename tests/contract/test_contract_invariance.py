@@ -1,0 +1,37 @@
+"""With `batch_invariant = true`, a row's bits do not depend on the other requests."""
+
+import pytest
+
+from support.calls import assert_same_bits
+
+
+def first_request(call, **keywords):
+    out, lse = call.run(**keywords)
+    rows = int(call.cu_q_lens[1])
+    return out[:rows], lse[:, :rows].contiguous()
+
+
+def assert_invariant(kit, op, request, companies):
+    alone = kit.call(op, *zip(request, strict=True))
+    expected = first_request(alone)
+    alone.check()
+    assert_same_bits(first_request(alone, max_q_len=request[0]), expected)
+    for company in companies:
+        call = kit.call(op, *zip(request, *company, strict=True), padding=len(company))
+        assert_same_bits(first_request(call), expected)
+
+
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("request_", [(1, 2200), (12, 1100)], ids=["decode", "chunk"])
+def test_a_row_keeps_its_bits_in_any_company(kit, request_):
+    op = kit.op(heads=7, kv_heads=1, batch_invariant="true")
+    assert_invariant(kit, op, request_, [[(10, 10)], [(1, 1500), (3, 1500), (0, 4)]])
+
+
+@pytest.mark.gpu(or_sycl=True)
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("request_", [(1, 19802), (4, 5000), (700, 3000)], ids=str)
+def test_a_row_keeps_its_bits_in_a_large_batch(kit, request_):
+    op = kit.op(heads=14, kv_heads=2, batch_invariant="true")
+    companies = [(9, 9)], [(10, 10)], [(1, 4000)] * 200, [(2000, 2000), (1, 60000)]
+    assert_invariant(kit, op, request_, companies)
