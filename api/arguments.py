@@ -92,13 +92,8 @@ class Tensors:
             raise wrong(name, expected, f"one on {value.device}")
         if value.layout is not _STRIDED or value.is_nested:
             raise wrong(name, "a dense tensor", "a sparse or nested one")
-        if value.requires_grad and _is_grad_enabled():
-            raise wrong(
-                name,
-                "a tensor that needs no gradient (there is no backward pass)",
-                "one with requires_grad=True",
-                "call under torch.inference_mode() or torch.no_grad(), or detach it",
-            )
+        if value.requires_grad:
+            no_gradient(name, value)
         return value.shape
 
     def scalar(self, value: Any, dtype: str) -> Any:
@@ -151,6 +146,16 @@ class Tensors:
 
     def shared_kernels(self, named: Target | None) -> SharedKernels:
         return self.target(named).shared_kernels(self.device)
+
+
+def no_gradient(name: str, value: Tensor) -> None:
+    if value.requires_grad and _is_grad_enabled():
+        raise wrong(
+            name,
+            "a tensor that needs no gradient (there is no backward pass)",
+            "one with requires_grad=True",
+            "call under torch.inference_mode() or torch.no_grad(), or detach it",
+        )
 
 
 _by_device: dict[torch.device, Arrays] = {}

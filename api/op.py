@@ -11,6 +11,7 @@ from attnc.overlap import apart, writable
 from attnc.plan import Plan, require_match
 from attnc.signature import Signature, batch, paging
 from attnc.targets.base import Kernels, Target
+from attnc.tracing import is_traced, target_key
 from attnc.wording import flag, integer, wrong
 
 _PLAN_KEYWORDS = ("tokens", "max_q_len", "key_range", "splits", "out")
@@ -36,6 +37,8 @@ class Op:
         self.variant = variant
         self._named = dispatch.named(target)
         self.target = dispatch.AUTO if self._named is None else self._named.name
+        # The `spec` and `target` arguments of `torch.ops.attnc`.
+        self.identity = variant.listing, target_key(target)
         self._signature = Signature(variant)
         self._kernels: dict[Arrays, Kernels] = {}
         self._plan_inputs: dict[Arrays, tuple[str, ...]] = {}
@@ -76,6 +79,13 @@ class Op:
         **inputs: Any,
     ) -> Array | tuple[Array, Array]:
         """`out[tokens, heads, value_dim]`, and with `return_lse` also `lse[heads, tokens]`."""
+        if is_traced(q):
+            from attnc.traced_calls import attention
+
+            inputs.update(kv_starts=kv_starts, k_scale=k_scale, v_scale=v_scale, check=check)
+            inputs.update(key_range=key_range, max_q_len=max_q_len, splits=splits)
+            positional = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table
+            return attention(self.identity, positional, inputs, out, plan, return_lse)
         signature = self._signature
         arrays = arrays_of("q", q)
         tokens = signature.queries(q, arrays)
@@ -166,6 +176,11 @@ class Op:
         """Plan a step once for all its layers. Of the inputs it needs only those that bound the
         mask. `out` is refreshed in place, so calls captured with it stay valid.
         """
+        if is_traced(cu_q_lens):
+            from attnc.traced_calls import plan
+
+            inputs.update(tokens=tokens, max_q_len=max_q_len, key_range=key_range, splits=splits)
+            return plan(self, cu_q_lens, kv_lens, out=out, **inputs)
         arrays = arrays_of("cu_q_lens", cu_q_lens)
         requests = batch(cu_q_lens, kv_lens, key_range, arrays)
         tokens = integer("tokens", tokens, 0)
@@ -223,6 +238,12 @@ class Op:
 
         JAX caches are donated: go on with those that are returned.
         """
+        if is_traced(k):
+            from attnc.traced_calls import append
+
+            scales = {"k_scale": k_scale, "v_scale": v_scale}
+            append(self.identity, (k, v, k_cache, v_cache, slots), scales)
+            return k_cache, v_cache
         signature = self._signature
         arrays = arrays_of("k", k)
         count = signature.new_tokens(k, v, slots, arrays)

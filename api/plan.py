@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from attnc.arrays import Arrays
+from attnc.tracing import plan_number
 from attnc.wording import describe, wrong
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Plan(ABC):
     """What `Op.plan` returns: pass it as `plan=`, or as `out=` to refresh it."""
 
@@ -27,6 +28,17 @@ class Plan(ABC):
     # What the plan was made from, by name: for `check=True`, and for a call with no `key_range`.
     copies: dict[str, Any] = field(default_factory=dict, repr=False)
     scalars: dict[str, Any] = field(default_factory=dict, repr=False)
+    # Stands for the plan in a graph of torch's.
+    number: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.number = plan_number(self)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A copy has scratch of its own, so it must not answer to the original's number."""
+        for name, value in state[1].items():
+            setattr(self, name, value)
+        self.number = plan_number(self)
 
     @property
     def device(self) -> Any:

@@ -6,6 +6,7 @@ from attnc import dispatch
 from attnc.arrays import F32, FLOATS, I32, Array, Arrays, arrays_of
 from attnc.overlap import apart, same_view, writable
 from attnc.targets.base import SharedKernels, Target
+from attnc.tracing import is_traced
 from attnc.wording import integer, is_tensor, wrong_shape
 
 _built: dict[tuple[Target, Arrays], SharedKernels] = {}
@@ -24,6 +25,10 @@ def merge_states(
 
     An infinite lse marks an empty part. `out` and `lse_out` may each be one of the inputs.
     """
+    if is_traced(out_a):
+        from attnc.traced_calls import merge_states as record
+
+        return record((out_a, lse_a, out_b, lse_b), target, out, lse_out)
     arrays = arrays_of("out_a", out_a)
     shape = arrays.shape("out_a", out_a, FLOATS)
     if len(shape) != 3:
@@ -70,6 +75,10 @@ def to_slots(
     target: str | Target = dispatch.AUTO,
 ) -> Array:
     """Positions within each row's request as slots of the cache; -1 where there is none."""
+    if is_traced(picks):
+        from attnc.traced_calls import to_slots as record
+
+        return record((picks, request_of_row, block_table, page), target)
     arrays = arrays_of("picks", picks)
     shape = arrays.shape("picks", picks, I32)
     if len(shape) != 2:

@@ -1,0 +1,87 @@
+"""What a call does while torch traces it: it records one of `torch.ops.attnc`, and checks nothing
+that the operator will check when it runs.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+import attnc.torch_ops  # noqa: F401
+from attnc.arrays import Array
+from attnc.plan import Plan
+from attnc.targets.base import Target
+from attnc.tracing import is_traced, target_key
+from attnc.wording import describe, flag, wrong
+
+_ops = torch.ops.attnc
+_Result = TypeVar("_Result")
+_PLAN_OUTSIDE = "a graph cannot make a plan: call op.plan outside it, or pass no plan"
+
+
+def attention(
+    identity: tuple[str, str],
+    positional: tuple[Any, ...],
+    keywords: dict[str, Any],
+    out: Array | None,
+    plan: Plan | None,
+    return_lse: bool,
+) -> Array | tuple[Array, Array]:
+    flag("return_lse", return_lse)
+    if plan is not None:
+        if not isinstance(plan, Plan):
+            raise wrong("plan", "a plan from op.plan(...)", describe(plan))
+        keywords = {**keywords, "plan": plan.number}
+    arguments = *identity, *positional, *_flat(keywords), return_lse
+    both: tuple[Array, Array] = (
+        _ops.attention(*arguments) if out is None else (out, _ops.attention_into(*arguments, out))
+    )
+    return both if return_lse else both[0]
+
+
+def append(identity: tuple[str, str], positional: tuple[Any, ...], scales: dict[str, Any]) -> None:
+    _ops.append(*identity, *positional, *_flat(scales))
+
+
+def merge_states(
+    states: tuple[Any, Any, Any, Any], target: str | Target, out: Any, lse_out: Any
+) -> tuple[Any, Any]:
+    key = constant(target_key, target)
+    if out is None and lse_out is None:
+        out, lse_out = _ops.merge_states(key, *states)
+        return out, lse_out
+    out = states[0].new_empty(states[0].shape) if out is None else out
+    lse_out = states[1].new_empty(states[1].shape) if lse_out is None else lse_out
+    _ops.merge_states_into(key, *states, out, lse_out)
+    return out, lse_out
+
+
+def to_slots(positional: tuple[Array, Array, Array, int], target: str | Target) -> Array:
+    slots: Array = _ops.to_slots(constant(target_key, target), *positional)
+    return slots
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def constant(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Calls `function` now, untraced. Its result must follow from its arguments."""
+    return function(*arguments)
+
+
+def plan(op: Any, cu_q_lens: Any, kv_lens: Any, /, **keywords: Any) -> Plan:
+    """Breaks the graph, as a plan is an object that owns memory."""
+    made: Plan = _eager_plan(op, cu_q_lens, kv_lens, keywords)
+    return made
+
+
+@torch.compiler.disable(reason=_PLAN_OUTSIDE)  # type: ignore[untyped-decorator]
+def _eager_plan(op: Any, cu_q_lens: Any, kv_lens: Any, keywords: dict[str, Any]) -> Any:
+    if is_traced(cu_q_lens):
+        raise wrong("cu_q_lens", "a real tensor", "a traced one", _PLAN_OUTSIDE)
+    return op.plan(cu_q_lens, kv_lens, **keywords)
+
+
+def _flat(keywords: dict[str, Any]) -> tuple[str, list[Tensor], list[Any]]:
+    tensors = {name: value for name, value in keywords.items() if isinstance(value, Tensor)}
+    numbers = {n: value for n, value in keywords.items() if value is not None and n not in tensors}
+    return " ".join([*tensors, *numbers]), list(tensors.values()), list(numbers.values())

@@ -1,0 +1,47 @@
+"""Whether torch is tracing a call, and names for the objects that a graph cannot hold."""
+
+from itertools import count
+from sys import modules
+from typing import Any
+from weakref import WeakValueDictionary
+
+from attnc import targets
+from attnc.targets.base import Target
+
+# Targets that were passed as objects, and that no name would find.
+_UNLISTED: dict[str, Target] = {}
+PLANS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+# torch compiles for 0 and for 1 apart from all other ints.
+_plan_numbers = count(2)
+
+
+def is_traced(value: object) -> bool:
+    """True under `torch.compile`, and of the stand-ins that `torch.export` and `make_fx` pass."""
+    torch = modules.get("torch")
+    if torch is None:
+        return False
+    # Not `is_compiling`, which is also true in every other thread while one compiles.
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return type(value) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(value)
+
+
+def target_key(target: str | Target) -> str:
+    if isinstance(target, str):
+        return target
+    if target.name in targets.names() and targets.get(target.name) is target:
+        return target.name
+    key = f"{target.name} at {id(target):#x}"
+    _UNLISTED[key] = target
+    return key
+
+
+def keyed_target(key: str) -> str | Target:
+    return _UNLISTED.get(key, key)
+
+
+def plan_number(plan: object) -> int:
+    """A new number, under which `PLANS` has the plan for as long as it lives."""
+    number = next(_plan_numbers)
+    PLANS[number] = plan
+    return number
