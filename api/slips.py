@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnc.codegen import evaluate
 from attnc.codegen.lower import Lowered, lower
-from attnc.dsl.ir import COMPARISONS, Apply, Builtin, Const, Expr, Op, Read, Variant, walk
+from attnc.dsl.ir import COMPARISONS, Apply, Builtin, Const, Expr, Input, Op, Read, Variant, walk
 from attnc.dsl.source import Span, excerpt
 
 # A row in the middle of a very long request, where no constant of a real spec is near an end.
@@ -51,18 +52,17 @@ def _names_read(mask: Expr) -> set[str]:
     return {node.name if isinstance(node, Builtin) else node.input.name for node in nodes}
 
 
+def _stand_in(input: Input) -> NDArray[Any]:
+    value = np.array(0 if input.dims else 128).astype(input.type.replace("32", "4"))
+    return np.broadcast_to(value, [dim if isinstance(dim, int) else 0 for dim in input.dims])
+
+
 def _seen(lowered: Lowered, q: NDArray[np.int64], k: NDArray[np.int64], kv_len: int) -> bool:
     """Whether any pair is visible, in a request whose tokens are all new.
 
     A scalar input is taken to be a window's worth, and a table to hold zeros.
     """
-    inputs = {
-        input.name: np.broadcast_to(
-            np.array(0 if input.dims else 128).astype(input.type.replace("32", "4")),
-            [dim if isinstance(dim, int) else 0 for dim in input.dims],
-        )
-        for input in lowered.variant.read_inputs
-    }
+    inputs = {input.name: _stand_in(input) for input in lowered.inputs_of(lowered.visible)}
     numbers = {"q": q, "t": q, "k": k, "h": 0, "g": 0, "r": 0, "q_len": kv_len, "kv_len": kv_len}
     names = {name: np.asarray(value, np.int32) for name, value in numbers.items()}
     names |= evaluate.bind_inputs(inputs)

@@ -69,6 +69,10 @@ def function(name: str, summary: str, **results: Value) -> Function:
     def let(value: Value) -> Let:
         return Let(own_names.get(value) or next(fresh), value)
 
+    loops: dict[tuple[Value, ...], list[Value]] = {}
+    for scan in (value for value in values if value.prim is Prim.SCAN):
+        loops.setdefault(scan.args, []).append(scan)
+
     def statements() -> Iterator[Let | Loop]:
         scanned: set[Value] = set()
         for value in values:
@@ -77,7 +81,7 @@ def function(name: str, summary: str, **results: Value) -> Function:
             if value.prim is not Prim.SCAN:
                 yield let(value)
                 continue
-            scans = [v for v in values if v.prim is Prim.SCAN and v.args == value.args]
+            scans = loops[value.args]
             scanned.update(scans)
             body = [v for v in ordered(value.args[2]) if v in named and Axis.STEP in v.axes]
             yield Loop(tuple(map(let, scans)), tuple(map(let, body)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from attnc.dsl import limits
+from attnc.dsl import limits, syntax
 from attnc.dsl.errors import SpecError
 from attnc.dsl.folding import constant, fold, wrap
 from attnc.dsl.ir import (
@@ -13,6 +13,7 @@ from attnc.dsl.ir import (
     INT_MIN,
     Apply,
     Const,
+    Dim,
     Expr,
     Input,
     Op,
@@ -44,7 +45,9 @@ class Builder:
         self._terms += terms
         if self._terms > limits.TERMS:
             message = f"this block expands to more than {limits.TERMS:,} terms"
-            raise SpecError(message, span, "name a repeated part with `let`: it is built once")
+            raise limits.PastLimit(
+                message, span, "name a repeated part with `let`: it is built once"
+            )
 
     def literal(self, value: bool | int | float, span: Span) -> Const:
         if isinstance(value, int) and not INT_MIN <= value <= INT_MAX:
@@ -150,6 +153,12 @@ def check_divisors(*roots: Expr) -> None:
     for node in walk(*roots):
         if _divides_by_zero(node):
             raise SpecError("this divides by zero", node.span, "make the divisor another number")
+
+
+def check_elements(name: syntax.Name, dims: Sequence[Dim]) -> None:
+    if math.prod(dim for dim in dims if isinstance(dim, int)) > limits.ELEMENTS:
+        message = f"`{name.text}` has more than {limits.ELEMENTS:,} elements"
+        raise SpecError(message, name.span, "write `_` for a size that the call decides")
 
 
 def _divides_by_zero(node: Expr) -> bool:

@@ -2,8 +2,11 @@
 
 import difflib
 from collections.abc import Iterable
+from itertools import islice
 
 from attnc.dsl.source import Span, excerpt
+
+_MOST_CHARACTERS_COMPARED = 500_000
 
 
 class AttncError(Exception):
@@ -41,7 +44,9 @@ class TargetError(AttncError, RuntimeError):
 def did_you_mean(name: str, candidates: Iterable[str], otherwise: str) -> str:
     """A remedy that names the nearest candidate, if one is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in candidates}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.7)
+    # A full comparison is quadratic in a name's length, and a spec may hold thousands of names.
+    tried = islice(by_lower_case, _MOST_CHARACTERS_COMPARED // (len(name) + 1) ** 2)
+    nearest = difflib.get_close_matches(name.lower(), tried, n=1, cutoff=0.7)
     return f"did you mean `{by_lower_case[nearest[0]]}`?" if nearest else otherwise
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
+from itertools import count
 from pathlib import Path
 
 from attnc.dsl import limits, names, syntax
@@ -42,6 +43,7 @@ class Library:
         self.defs = dict(prelude())
         self.blocks: dict[str, syntax.Block] = {}
         self._finished: dict[str, bool] = {}
+        self._tokens = count()
         self._load(source)
         for definition in self.defs.values():
             self._check_definition(definition)
@@ -52,7 +54,7 @@ class Library:
 
     def lineage(self, block: syntax.Block) -> list[syntax.Block]:
         """The block's ancestors, oldest first, and then the block."""
-        chain = [block]
+        chain, seen = [block], {block.name.text}
         while parent := chain[-1].parent:
             if parent.text not in self.blocks:
                 others = [name for name in self.blocks if name != chain[-1].name.text]
@@ -61,19 +63,20 @@ class Library:
             if (kind := self.blocks[parent.text].kind.text) != chain[-1].kind.text:
                 message = f"an `{chain[-1].kind.text}` block cannot extend an `{kind}` block"
                 raise SpecError(message, parent.span, "share an expression through a `def`")
-            if self.blocks[parent.text] in chain:
+            if parent.text in seen:
                 route = " -> ".join([*(each.name.text for each in chain), parent.text])
                 message = f"`{parent.text}` extends itself: {route}"
                 raise SpecError(message, parent.span, "remove one `extends`")
             if len(chain) > limits.ANCESTORS:
                 message = f"`{block.name.text}` has more than {limits.ANCESTORS} ancestors"
-                raise SpecError(message, block.name.span, "extend an earlier block")
+                raise limits.PastLimit(message, block.name.span, "extend an earlier block")
             chain.append(self.blocks[parent.text])
+            seen.add(parent.text)
         return chain[::-1]
 
     def _load(self, source: Source) -> None:
         self._finished[_identity(source.name)] = False
-        for item in parse_items(source):
+        for item in parse_items(source, self._tokens):
             if isinstance(item, syntax.Use):
                 self._use(item)
             elif isinstance(item, syntax.Definition):
@@ -96,7 +99,7 @@ class Library:
             return
         if len(self._finished) >= limits.FILES:
             message = f"this spec uses more than {limits.FILES} files"
-            raise SpecError(message, use.span, "join some of them")
+            raise limits.PastLimit(message, use.span, "join some of them")
         self._load(read_source(path, use.span))
 
     def _check_definition(self, definition: syntax.Definition) -> None:

@@ -1,6 +1,8 @@
 """Text to syntax tree."""
 
+from collections.abc import Iterator
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,14 @@ _CLOSERS = {"(": ")", "[": "]"}
 _WORDS = {"true": True, "false": False, "none": None}
 
 
-def parse_items(source: Source) -> list[syntax.Item]:
+def parse_items(source: Source, counter: Iterator[int] | None = None) -> list[syntax.Item]:
+    """The files of one spec share a `counter`, which numbers their tokens."""
     reader = _Reader(source)
-    return [reader.item(tree) for tree in _parse(source, "file").children]
+    return [reader.item(tree) for tree in _parse(source, "file", counter or count()).children]
 
 
 def parse_expression(source: Source) -> syntax.Node:
-    return _Reader(source).expression(_parse(source, "override").children[0])
+    return _Reader(source).expression(_parse(source, "override", count()).children[0])
 
 
 @cache
@@ -32,8 +35,8 @@ def _lark() -> Lark:
     )
 
 
-def _parse(source: Source, start: str) -> Any:
-    tokens = _tokens(source)
+def _parse(source: Source, start: str, counter: Iterator[int]) -> Any:
+    tokens = _tokens(source, counter)
     parser = _lark().parse_interactive(start=start)
     for position, token in enumerate(tokens):
         try:
@@ -49,15 +52,15 @@ def _parse(source: Source, start: str) -> Any:
         raise syntax_errors.unfinished(source, tokens) from None
 
 
-def _tokens(source: Source) -> list[Token]:
+def _tokens(source: Source, counter: Iterator[int]) -> list[Token]:
     """With brackets matched, no line end inside them, and an `_END` last."""
     if len(source.text) > limits.FILE_SIZE:
         raise syntax_errors.too_large(source.name)
     tokens: list[Token] = []
     opened: list[Token] = []
     try:
-        for count, token in enumerate(_lark().lex(source.text)):
-            _check_size(source, token, count, len(opened))
+        for token in _lark().lex(source.text):
+            _check_size(source, token, next(counter), len(opened))
             if token in _CLOSERS:
                 opened.append(token)
             elif opened and token == _CLOSERS[opened[-1]]:
@@ -76,10 +79,10 @@ def _tokens(source: Source) -> list[Token]:
     return [*tokens, end]
 
 
-def _check_size(source: Source, token: Token, count: int, depth: int) -> None:
-    if count >= limits.TOKENS:
-        message = f"this file has more than {limits.TOKENS:,} tokens"
-        raise SpecError(message, span_of(source, token), "pass a long table as an `input`")
+def _check_size(source: Source, token: Token, number: int, depth: int) -> None:
+    if number >= limits.TOKENS:
+        message = f"this spec has more than {limits.TOKENS:,} tokens"
+        raise limits.PastLimit(message, span_of(source, token), "pass a long table as an `input`")
     if depth > limits.DEPTH:
         raise syntax_errors.too_deep(span_of(source, token))
     longest = {"NAME": limits.NAME_LENGTH, "NUMBER": limits.NUMBER_LENGTH}.get(token.type)
@@ -115,6 +118,9 @@ class _Reader:
         name = self._name(parts[0])
         if tree.data == "input":
             dims = tuple(map(self.expression, parts[2:]))
+            if len(dims) > limits.DIMENSIONS:
+                message = f"`{name.text}` has more than {limits.DIMENSIONS} dimensions"
+                raise SpecError(message, name.span, "join two, and index them as `x[i * n + j]`")
             return syntax.InputDeclaration(name, self._name(parts[1]), dims)
         kind = syntax.Let if tree.data == "let" else syntax.Field
         return kind(name, self.expression(parts[1]))

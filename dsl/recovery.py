@@ -18,6 +18,7 @@ _STAND_INS: dict[str, dict[str, object]] = {
     "top": {"top": 8},
 }
 _NAME = re.compile(r"[A-Za-z_]\w*")
+_TOKEN = re.compile(r"#[^\n]*|\w+|\S|\n")
 _PIECE = re.compile(r"#[^\n]*|[()\[\]{};\n]")
 # A line that begins like this starts a statement, even if a bracket before it is still open.
 _FRESH_LINE = re.compile(r"\s*((let|input|def|use|attention|indexer)\b|\w+\s*=[^=])")
@@ -32,7 +33,8 @@ def all_errors(
     """
     search = _Search(source, source.text)
     # Each error costs a reading of the file, and a refusal must be quick.
-    readings = max(min(4 * MOST_ERRORS, limits.FILE_SIZE // 20 // (len(source.text) + 1)), 1)
+    tokens = len(_TOKEN.findall(source.text)) + len(source.text) // 50 + 1
+    readings = max(min(4 * MOST_ERRORS, limits.TOKENS // 2 // tokens), 1)
     while readings and len(search.found) < MOST_ERRORS and search.read(name, overrides or {}):
         readings -= 1
     return sorted(search.found.values(), key=lambda e: (e.file != source.name, e.line, e.column))
@@ -46,25 +48,37 @@ class _Search:
     # What the blanked statements declared, or seem to have meant to.
     lost: set[str] = field(default_factory=set)
     stand_ins: dict[str, dict[str, object]] = field(default_factory=dict)
+    # Blocks that need no further reading: what blanking breaks in them only follows from it.
+    right: set[str] = field(default_factory=set)
 
     def read(self, name: str | None, overrides: Mapping[str, object]) -> bool:
         """Whether another reading may find more."""
+        source = Source(self.source.name, self.text)
         try:
-            program = Program(Source(self.source.name, self.text))
+            program = Program(source)
         except SpecError as error:
-            return self._note(error) and self._blank(error)
+            is_ours = self._note(error, source)
+            return is_ours and not isinstance(error, limits.PastLimit) and self._blank(error)
+        changed = False
         for block in (each for each in program.names if name in (None, each)):
+            if block in self.right or len(self.found) >= MOST_ERRORS:
+                continue
             own = {key: overrides[key] for key in overrides.keys() & program.overridable(block)}
             try:
                 program.variant(block, own | self.stand_ins.get(block, {}))
+            except limits.PastLimit as error:
+                self._note(error, source)
+                return False
             except SpecError as error:
-                if self._note(error) and (self._stand_in(block, error) or self._blank(error)):
-                    return True
-        return False
+                if self._note(error, source):
+                    changed |= self._stand_in(block, error) or self._blank(error)
+            else:
+                self.right.add(block)
+        return changed
 
-    def _note(self, error: SpecError) -> bool:
-        """Whether the error is in this file."""
-        is_ours = error.span is not None and error.span.source.text is self.text
+    def _note(self, error: SpecError, read: Source) -> bool:
+        """Whether the error is in this file, which was `read` with some statements blanked."""
+        is_ours = error.span is not None and error.span.source is read
         if error.span and is_ours:
             error = SpecError(error.message, replace(error.span, source=self.source), error.remedy)
         absent = re.match(

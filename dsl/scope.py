@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from attnc.dsl import limits, names, syntax
-from attnc.dsl.builder import A_TYPE, COMPARE_IT, Builder, check_divisors
+from attnc.dsl.builder import A_TYPE, COMPARE_IT, Builder, check_divisors, check_elements
 from attnc.dsl.errors import SpecError, quoted
 from attnc.dsl.flatten import Statements, default
 from attnc.dsl.ir import Builtin, Const, Dim, Expr, Input, Op, Type
@@ -71,6 +71,7 @@ class Scope:
         result: Value
         if isinstance(statement, syntax.InputDeclaration):
             dims = [self._dim(dim) for dim in statement.dims]
+            check_elements(statement.name, dims)
             result = Input(name, _input_type(statement.type), tuple(dims), statement.name.span)
         elif (node := statement.value if statement else default(name)) is None:
             message = f"`{self._block.text}` does not set `{name}`"

@@ -6,6 +6,7 @@ from lark import Token
 
 from attnc.dsl import limits
 from attnc.dsl.errors import SpecError, did_you_mean
+from attnc.dsl.limits import PastLimit
 from attnc.dsl.source import Source, Span
 
 _KEYWORDS = frozenset(
@@ -65,12 +66,12 @@ def span_of(source: Source, token: Token) -> Span:
 
 def too_large(name: str) -> SpecError:
     message = f"this spec is larger than {limits.FILE_SIZE:,} bytes"
-    return SpecError(message, Span(Source(name, ""), 1, 1), "check that it is the right file")
+    return PastLimit(message, Span(Source(name, ""), 1, 1), "check that it is the right file")
 
 
 def too_deep(span: Span) -> SpecError:
     message = f"this expression nests more than {limits.DEPTH} levels deep"
-    return SpecError(message, span, "flatten it: `and`, `or`, `min` and `max` take many operands")
+    return PastLimit(message, span, "flatten it: `and`, `or`, `min` and `max` take many operands")
 
 
 def unclosed(source: Source, opener: Token, closer: str) -> SpecError:

@@ -74,5 +74,5 @@ def _error_fields(error: Exception) -> dict[str, Any]:
     fields: dict[str, Any] = {"type": type(error).__name__, "message": _error_text(error)}
     if isinstance(error, SpecError):
         names = "message", "file", "line", "column", "remedy"
-        fields |= {name: getattr(error, name) for name in names}
+        fields |= {"type": "SpecError", **{name: getattr(error, name) for name in names}}
     return fields

@@ -13,6 +13,7 @@ from attnc import targets
 from attnc.dsl import Program
 from attnc.dsl.errors import SpecError, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
+from attnc.dsl.limits import PastLimit
 from attnc.dsl.recovery import all_errors
 from attnc.dsl.source import Span
 from attnc.loading import open_spec
@@ -84,12 +85,22 @@ def select_variants(
     known = [_overridable(program, block) for _, program, block in blocks]
     unknown = overrides.keys() - set().union(*known)
     selected = []
+    # One search finds the errors of all of a file's blocks, and a limit ends its reading.
+    searched, abandoned = set(), set()
     for (spec, program, block), own in zip(blocks, known, strict=True):
+        if spec in abandoned:
+            continue
         given = {key: value for key, value in overrides.items() if key in own | unknown}
         try:
             variant = program.variant(block, given)
         except SpecError as error:
-            errors += _with_the_rest(error, spec, block, given)
+            if isinstance(error, PastLimit):
+                abandoned.add(spec)
+            if not _is_in(error, spec):
+                errors.append(error)
+            elif spec not in searched:
+                searched.add(spec)
+                errors += _with_the_rest(error, spec, name, overrides)
         else:
             selected.append(Selected(spec, given, variant, program.span_of(block, "mask")))
     return selected, errors
@@ -99,9 +110,13 @@ def _with_the_rest(
     first: SpecError, spec: str, block: str | None, overrides: dict[str, str]
 ) -> list[SpecError]:
     """The other errors of its file too, if it has a place in the one that was named."""
-    if first.span is None or Path(first.file) != Path(spec) or not first.span.source.text:
+    if first.span is None or not _is_in(first, spec) or isinstance(first, PastLimit):
         return [first]
     return all_errors(first.span.source, block, overrides) or [first]
+
+
+def _is_in(error: SpecError, spec: str) -> bool:
+    return bool(error.span and error.span.source.text) and Path(error.file) == Path(spec)
 
 
 def select_targets(names: Sequence[str] | None) -> list[Target]:

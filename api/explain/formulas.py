@@ -1,7 +1,8 @@
 """One row's may and must intervals, written in the spec language."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from attnc.codegen import build as b
 from attnc.codegen import intervals
@@ -15,6 +16,10 @@ from attnc.dsl.ir import Type, Variant
 
 # For positions from 0 to under this, most guards against overflow fall away.
 LONGEST = 2**24
+
+_WORD = re.compile(r"\w+")
+_ATOM = re.compile(r"\w+\[[^][]*\]|\w*\(([^()]|\([^()]*\))*\)")
+_SHORT = 48
 
 _CHOICE, _OR, _AND, _NOT = range(-3, 1)
 _CALLS = (Prim.ABS, Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH, Prim.FLOOR)
@@ -74,13 +79,22 @@ def _lines(parts: Sequence[Interval]) -> Iterator[str]:
         named = dict(line.split(" = ", 1) for line in printed.lines)
         ends = [named.get(end, end) for end in printed.results]
         kept = {n: text for n, text in named.items() if n not in printed.results}
-        # A part is written in place if it is used once, or is only a look-up.
-        for name in reversed(list(kept)):
-            uses = len(re.findall(rf"\b{name}\b", " ".join([*ends, *kept.values()])))
-            is_atom = re.fullmatch(r"\w+\[[^][]*\]|\w*\(([^()]|\([^()]*\))*\)", kept[name])
-            if is_atom and (uses == 1 or "(" not in kept[name]):
-                text = kept.pop(name)
-                ends = [re.sub(rf"\b{name}\b", text, end) for end in ends]
-                kept = {n: re.sub(rf"\b{name}\b", text, other) for n, other in kept.items()}
-        lines = [f"{ends[0]} <= k < {ends[1]}", *(f"where {n} = {x}" for n, x in kept.items())]
-        yield from (re.sub(r"\bin_(?=\w)", "", line) for line in lines)
+        yield from (re.sub(r"\bin_(?=\w)", "", line) for line in _inlined(ends, kept))
+
+
+def _inlined(ends: Sequence[str], parts: Mapping[str, str]) -> list[str]:
+    """A short part is written in place if it is used once, or is only a look-up."""
+    uses = Counter(_WORD.findall(" ".join([*ends, *parts.values()])))
+    in_place: dict[str, str] = {}
+
+    def written(text: str) -> str:
+        return _WORD.sub(lambda word: in_place.get(word[0], word[0]), text)
+
+    kept = []
+    for name, own in parts.items():
+        text = written(own)
+        if _ATOM.fullmatch(own) and (uses[name] == 1 or "(" not in text) and len(text) <= _SHORT:
+            in_place[name] = text
+        else:
+            kept.append(f"where {name} = {text}")
+    return [f"{written(ends[0])} <= k < {written(ends[1])}", *kept]

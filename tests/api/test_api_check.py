@@ -51,6 +51,19 @@ def test_a_file_of_nothing_but_errors_is_refused_quickly(check):
     assert time.process_time() - started < 2
 
 
+def test_wrong_blocks_do_not_each_cost_a_reading_of_the_file(check):
+    block = "attention b{0} {{ heads = 1; head_dim = 8; score = nope }}\n"
+    started = time.process_time()
+    _, answer = check("".join(map(block.format, range(300))) + "attention right extends b0 {}")
+    assert [error["line"] for error in answer["errors"]] == list(range(1, 31))
+    assert time.process_time() - started < 2
+
+
+def test_long_comments_do_not_cut_the_search_for_errors_short(check):
+    _, answer = check(WRONG + f"# {'Notes on the model. ' * 4}\n" * 200)
+    assert len(answer["errors"]) == 11
+
+
 @pytest.mark.parametrize(
     ("statements", "warning"),
     [
