@@ -25,9 +25,12 @@ from attnc.verify.tolerance import F32_SLACK
 
 
 def check_index(op: Op, case: Case, seed: int, device: torch.device) -> Outcome:
-    variant = op.variant
+    return check_picks(op, Batch(op.variant, case, seed, device))
+
+
+def check_picks(op: Op, batch: Batch) -> Outcome:
+    variant, case, device = op.variant, batch.case, batch.device
     assert variant.top is not None
-    batch = Batch(variant, case, seed, device)
     hostile = batch.hostile()
     empty = torch.empty((case.tokens, variant.top), dtype=torch.int32, device=device)
 
