@@ -14,7 +14,7 @@ from attnc.dsl import Program
 from attnc.dsl.errors import SpecError, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
 from attnc.dsl.limits import PastLimit
-from attnc.dsl.recovery import all_errors
+from attnc.dsl.recovery import MOST_ERRORS, all_errors
 from attnc.dsl.source import Span
 from attnc.loading import open_spec
 from attnc.specs import bundled_blocks
@@ -73,7 +73,7 @@ def select_variants(
         try:
             program, implied = open_spec(spec)
         except SpecError as error:
-            errors += _with_the_rest(error, spec, name, overrides)
+            errors += _with_the_rest([error], spec, name, overrides)
             continue
         programs.append(program)
         wanted = implied if name is None else name
@@ -85,38 +85,32 @@ def select_variants(
     known = [_overridable(program, block) for _, program, block in blocks]
     unknown = overrides.keys() - set().union(*known)
     selected = []
-    # One search finds the errors of all of a file's blocks, and a limit ends its reading.
-    searched, abandoned = set(), set()
+    firsts: dict[str, list[SpecError]] = {}
     for (spec, program, block), own in zip(blocks, known, strict=True):
-        if spec in abandoned:
+        if spec in firsts and isinstance(firsts[spec][-1], PastLimit):
             continue
         given = {key: value for key, value in overrides.items() if key in own | unknown}
         try:
             variant = program.variant(block, given)
         except SpecError as error:
-            if isinstance(error, PastLimit):
-                abandoned.add(spec)
-            if not _is_in(error, spec):
-                errors.append(error)
-            elif spec not in searched:
-                searched.add(spec)
-                errors += _with_the_rest(error, spec, name, overrides)
+            firsts.setdefault(spec, []).append(error)
         else:
             selected.append(Selected(spec, given, variant, program.span_of(block, "mask")))
+    for spec, found in firsts.items():
+        errors += _with_the_rest(found, spec, name, overrides)
     return selected, errors
 
 
 def _with_the_rest(
-    first: SpecError, spec: str, block: str | None, overrides: dict[str, str]
+    firsts: Sequence[SpecError], spec: str, block: str | None, overrides: dict[str, str]
 ) -> list[SpecError]:
-    """The other errors of its file too, if it has a place in the one that was named."""
-    if first.span is None or not _is_in(first, spec) or isinstance(first, PastLimit):
-        return [first]
-    return all_errors(first.span.source, block, overrides) or [first]
-
-
-def _is_in(error: SpecError, spec: str) -> bool:
-    return bool(error.span and error.span.source.text) and Path(error.file) == Path(spec)
+    """The first error of each block, and the file's others if one has a place in that file."""
+    found = list(firsts)
+    own = [e.span.source for e in firsts if e.span and Path(e.file) == Path(spec)]
+    if own and own[0].text and not isinstance(firsts[-1], PastLimit):
+        found += all_errors(own[0], block, overrides)
+    found.sort(key=lambda error: (Path(error.file) != Path(spec), error.line, error.column))
+    return list({str(error): error for error in found}.values())[:MOST_ERRORS]
 
 
 def select_targets(names: Sequence[str] | None) -> list[Target]:
