@@ -1,9 +1,6 @@
 """`attnc gen`."""
 
-import errno
-import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +20,7 @@ from attnc.cli.selection import (
     select_variants,
     show_skipped,
 )
+from attnc.cli.writing import write_all
 from attnc.dsl.errors import SpecError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
@@ -65,7 +63,7 @@ def gen(
         if by_variant
         for file, text in _sources(target, by_variant).items()
     }
-    _write_all(files)
+    write_all(folder, files)
     if not as_json:
         show_skipped(skipped)
         print(*files, sep="\n")
@@ -98,29 +96,3 @@ def _sources(target: Target, by_variant: Mapping[Variant, Mapping[str, str]]) ->
                 )
             files[file], owners[file.casefold()] = text, f"`{variant.name}`"
     return files
-
-
-def _write_all(files: Mapping[Path, str]) -> None:
-    """Every file is written beside its place before any is renamed into it."""
-    with ExitStack() as undo:
-        drafts = {}
-        for path, text in files.items():
-            for parent in reversed(path.parents):
-                if not parent.is_dir():
-                    if parent.exists():
-                        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(parent))
-                    parent.mkdir(exist_ok=True)
-                    undo.callback(_remove_if_empty, parent)
-            if path.is_dir():
-                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-            draft = drafts[path] = path.with_name(f".{path.name}.{os.getpid()}")
-            undo.callback(draft.unlink, missing_ok=True)
-            draft.write_bytes(text.encode())
-        for path, draft in drafts.items():
-            draft.replace(path)
-        undo.pop_all()
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

@@ -1,8 +1,10 @@
 """The command's output and exit statuses."""
 
+import errno
 import json
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -152,6 +154,49 @@ def test_gen_changes_nothing_if_one_file_cannot_be_written():
     assert result.exit_code == 1 and "local.py: Is a directory" in result.stderr
     assert sorted(path.name for path in Path("out/triton").iterdir()) == ["full.py", "local.py"]
     assert Path("out/triton/full.py").read_text() == "old"
+
+
+def everything_here():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("step", "error"),
+    [
+        ("write_bytes", OSError(errno.ENOSPC, "No space left on device")),
+        ("replace", PermissionError(errno.EACCES, "Permission denied")),
+        ("replace", KeyboardInterrupt()),
+    ],
+    ids=["full-disk", "file-in-use", "interrupted"],
+)
+def test_gen_that_fails_midway_leaves_earlier_output_whole(step, error, monkeypatch):
+    assert run("gen two.attn --name local --target triton -o out").exit_code == 0
+    before, calls, real = everything_here(), count(1), getattr(Path, step)
+
+    def fail_once(*arguments):
+        if next(calls) == 5:
+            raise error
+        return real(*arguments)
+
+    monkeypatch.setattr(Path, step, fail_once)
+    assert run("gen two.attn --set span=5 --target triton --target cuda -o out").exit_code != 0
+    assert next(calls) > 5 and everything_here() == before
+
+
+def test_gen_writes_nothing_through_a_link():
+    Path("elsewhere").mkdir()
+    Path("elsewhere/mine.py").write_text("mine")
+    Path("out/triton").mkdir(parents=True)
+    Path("out/triton/full.py").symlink_to("../../elsewhere/mine.py")
+    Path("out/cuda").symlink_to("../elsewhere")
+    before = everything_here()
+    result = run("gen two.attn -o out")
+    assert result.exit_code == 1 and "out/cuda: This link leads out of out" in result.stderr
+    assert everything_here() == before
+
+    files = as_json("gen two.attn -o out --target triton")["files"]
+    changed = {str(path) for path, held in everything_here().items() if before.get(path) != held}
+    assert changed == set(files) and Path("elsewhere/mine.py").read_text() == "mine"
 
 
 def test_only_running_kernels_needs_torch():
