@@ -78,16 +78,6 @@ def test_a_scale_that_is_not_positive(kit, scale):
     kit.call(op, [1, 20], [200, 150], factor=scale).check()
 
 
-def test_names_that_are_keywords_or_a_kernels_own_variables(kit):
-    op = kit.op(
-        "input lambda: f32; input table: i32[requests]; input top: bool; input self: f32[heads]",
-        "mask = top and k < table[r]; score = s * lambda; sink = self[h]",
-    )
-    inputs = {"lambda": 0.5, "table": kit.ints([9]), "top": True, "self": kit.floats([1.0])}
-    call = kit.call(op, [3], [20]).but(keywords=inputs)
-    call.check(op(*call.arguments, return_lse=True, **inputs))
-
-
 @pytest.mark.parametrize("draw", range(15))
 def test_random_masks(kit, draw):
     """A test for each mask, so that they compile in parallel."""

@@ -1,9 +1,13 @@
 """A spec's text stays text, in every target's source."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 import attnc
-from attnc import dsl, targets
+from attnc import dsl, targets, templates
+from attnc.dsl import names
 from support.calls import Kit
 
 GENERATING = [name for name in targets.names() if name != "reference"]
@@ -33,9 +37,25 @@ def test_comments_do_not_reach_generated_source(name):
     assert all(other == plain for other in others)
 
 
+def names_that_could_collide():
+    """An input `x` becomes `in_x`, `at_x` and so on, so `step` could hide a template's name."""
+    text = "".join(path.read_text() for path in Path(templates.__file__).parent.rglob("*.j2"))
+    found = set(re.findall(r"\b(?:in|at|number|len\d|stride\d?)_([a-z]\w*)", text))
+    assert "step" in found
+    return sorted(found - names.CALL_KEYWORDS - {n for n in found if names.reserved_as(n)})
+
+
 @pytest.mark.kernels_only
-def test_names_that_are_keywords_of_cpp(target, device):
-    kit, op = Kit(target, device), attnc.compile(SPEC.format(comment=""), target=target)
+def test_names_that_are_keywords_or_the_code_s_own_variables(target, device):
+    scalars = ["lambda", "self", "inputs", "keywords", "variant", "NULL", "__class__"]
+    scalars += names_that_could_collide()
+    declared = "; ".join(f"input {name}: f32" for name in scalars)
+    text = SPEC.format(comment="").replace("s * call", f"s * call; {declared}; sink = SUM")
+    op = attnc.compile(text.replace("SUM", " + ".join(scalars)), target=target)
+    kit = Kit(target, device)
     inputs = {"int": kit.ints([3]), "call": 0.5, "row": kit.ints([0] * 9 + [1]).bool()}
+    inputs |= {name: 0.5 - n / 32 for n, name in enumerate(scalars)}
     call = kit.call(op, [3], [20]).but(keywords=inputs)
-    call.check()
+    call.check(op(*call.arguments, return_lse=True, **inputs))
+    plan = op.plan(call.cu_q_lens, call.kv_lens, tokens=3, **inputs)
+    call.check(op(*call.arguments, return_lse=True, plan=plan, **inputs))
