@@ -30,11 +30,18 @@ def settle(lowered: Lowered, seconds: float) -> Proof:
     )
 
 
+def _check(solver: z3.Solver, deadline: float) -> z3.CheckSatResult:
+    solver.set(timeout=max(int(1000 * (deadline - time.monotonic())), 1))
+    return solver.check()
+
+
 def _settle(claim: Claim, deadline: float) -> tuple[Verdict, str]:
     solver, tile = z3.Solver(), claim.tile
     solver.add(*tile.facts(), z3.Not(claim.holds))
-    solver.set(timeout=max(int(1000 * (deadline - time.monotonic())), 1))
-    answer = solver.check()
+    answer = _check(solver, deadline)
+    if answer == z3.sat and tile.definitions:
+        solver.add(*tile.definitions)
+        answer = _check(solver, deadline)
     if answer == z3.unsat:
         return Verdict.PROVED, ""
     if answer == z3.unknown:

@@ -88,6 +88,7 @@ _ON_FLOATS: dict[Prim, Callable[..., Term]] = {
     Prim.NE: z3.fpNEQ,
 }
 
+_ON_BITS = frozenset({Prim.BITAND, Prim.BITOR, Prim.BITXOR, Prim.SHL, Prim.SHR})
 _BY_TYPE = {Type.BOOL: _ON_BOOLS, Type.I32: _ON_INTS, Type.F32: _ON_FLOATS}
 
 
@@ -107,6 +108,23 @@ def combine(prim: Prim, type: Type, args: list[Term]) -> Term | None:
             return term
     apply = _BY_TYPE[type].get(prim)
     return None if apply is None else apply(*args)
+
+
+def sketch(prim: Prim, type: Type, args: list[Term]) -> tuple[Term, Term] | None:
+    """For an operator on the bits of two unknowns, which z3 is slow at: a function of the same
+    operands, and the little that is known of it. Most claims need no more.
+    """
+    if type is not Type.I32 or prim not in _ON_BITS or z3.is_int_value(args[1]):
+        return None
+    x, y = args
+    result = z3.Function(prim.name, *[z3.IntSort()] * 3)(x, y)
+    known = [is_an_i32(result)]
+    if prim is Prim.BITAND:
+        known += (z3.Implies(each >= 0, z3.And(result >= 0, result <= each)) for each in args)
+    elif prim is not Prim.SHL:
+        most = x if prim is Prim.SHR else x + y
+        known.append(z3.Implies(z3.And(x >= 0, y >= 0), z3.And(result >= 0, result <= most)))
+    return result, z3.And(*known)
 
 
 def is_an_i32(term: Term) -> Term:

@@ -43,6 +43,8 @@ class Tile:
         self._reads: list[tuple[Input, Term, list[Term], Term]] = []
         # What stood in for something that z3 lacks. A model may then be no real counterexample.
         self.approximations: set[str] = set()
+        # What the functions that `facts` only sketches are. With these, a model is real.
+        self.definitions: list[Term] = []
 
         self.names: dict[str, Term] = {}
         for name in "r", "g", "q_len", "kv_len", "k_start", "k_stop", "k":
@@ -164,6 +166,10 @@ class Tile:
             self.approximations.add(f"`{value.prim.name.lower()}` of a float")
             sorts = (SORTS[each.type] for each in (*value.args, value))
             return z3.Function(value.prim.name, *sorts)(*args)
+        if sketched := terms.sketch(value.prim, value.args[0].type, args):
+            self.assume(sketched[1])
+            self.definitions.append(sketched[0] == term)
+            return sketched[0]
         return z3.simplify(term) if all(map(z3.is_int_value, args)) else term
 
     def _read(self, input: Input, inside: Term, indices: list[Term]) -> Term:

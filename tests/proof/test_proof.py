@@ -1,17 +1,21 @@
 """`attnc check --prove`: true walks are proved, and planted faults are refuted."""
 
+import itertools
 import json
 import re
 from dataclasses import replace
 
 import pytest
+import z3
 from typer.testing import CliRunner
 
 from attnc import dsl
 from attnc.cli import app
 from attnc.codegen import build as b
 from attnc.codegen.lower import lower
-from attnc.proof import Verdict, prove
+from attnc.codegen.values import Prim
+from attnc.dsl.ir import Type
+from attnc.proof import Verdict, prove, terms
 from attnc.specs import bundled
 
 
@@ -85,6 +89,29 @@ def test_a_fault_that_shows_only_where_ints_wrap_is_refuted():
 def test_a_model_of_a_function_that_z3_lacks_is_no_refutation():
     proof = prove(replace(lowered("causal and exp(1.0 * h) > 0"), walk=lowered("causal").walk))
     assert proof.verdict is Verdict.UNDECIDED and "`exp`" in proof.detail
+
+
+def test_a_mask_on_the_bits_of_a_distance_is_proved():
+    """PowerAttention: a row sees the blocks that lie a power of two behind its own."""
+    mask = lowered("causal and (d < 5 or d & (d - 1) == 0)", "let d = q // 256 - k // 256")
+    assert prove(mask).verdict is Verdict.PROVED
+
+
+def test_a_fault_that_only_the_bits_show_is_refuted():
+    proof = prove(replace(lowered("k < q_len | h"), walk=lowered("k < q_len ^ h").walk))
+    assert proof.verdict is Verdict.REFUTED
+    k, h, q_len = (int(re.search(rf"\b{n} = (\d+)", proof.detail)[1]) for n in ("k", "h", "q_len"))
+    assert q_len ^ h <= k < q_len | h
+
+
+@pytest.mark.parametrize("prim", [Prim.BITAND, Prim.BITOR, Prim.BITXOR, Prim.SHL, Prim.SHR])
+def test_what_a_sketch_assumes_is_true_of_its_operator(prim):
+    x, y = z3.Ints("x y")
+    sketched, known = terms.sketch(prim, Type.I32, [x, y])
+    real = z3.substitute(known, (sketched, terms.combine(prim, Type.I32, [x, y])))
+    values = [-(2**31), -6, -1, 0, 1, 5, 6, 31, 2**31 - 1]
+    for pair in itertools.product(map(z3.IntVal, values), repeat=2):
+        assert z3.is_true(z3.simplify(z3.substitute(real, *zip((x, y), pair, strict=True))))
 
 
 def test_the_command_says_proved_or_undecided():
