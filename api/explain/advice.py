@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from attnc.codegen import intervals, scans
 from attnc.codegen.expressions import Scope, builtins
 from attnc.codegen.keysets import MOST_INTERVALS
-from attnc.dsl.ir import Apply, Const, Expr, Op, Read, Type, Variant, operands, walk
+from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, Read, Type, Variant, operands, walk
 from attnc.dsl.source import Span
 from attnc.slips import Slip
 
 _PERIODIC = {Op.MOD, Op.BITAND, Op.BITOR, Op.BITXOR}
+_WIDE_RUN = 64  # the commonest width of a tile
 _LIST_THEM = "list them in `keys`"
 
 
@@ -37,16 +38,31 @@ def _hides_by_position(choice: Apply, scope: Scope) -> bool:
     return hides and "s" not in scope.builtins_of(choice.args[0])
 
 
+def _run(term: Expr) -> int:
+    """The keys for which a term keeps one value, if it reads `k` only as `k // n` or `k >> n`."""
+    runs = []
+    for node in (node for node in walk(term) if isinstance(node, Apply)):
+        if any(isinstance(arg, Builtin) and arg.name == "k" for arg in node.args):
+            last = node.args[-1]
+            by = int(last.value) if isinstance(last, Const) else 0
+            runs.append({Op.FLOORDIV: by, Op.SHR: 2 ** (by % 32)}.get(node.op, 1))
+    return math.gcd(*runs) if all(runs) else 1
+
+
 def _about(term: Expr, scope: Scope) -> tuple[str, Span, str]:
     moving = [node for node in walk(term) if scope.reads_key(node)]
     for read in (node for node in moving if isinstance(node, Read)):
         name = read.input.name
         bounds = "if a row's keys form a run, pass its ends and write `start[t] <= k < stop[t]`"
         if any(scans.step_for(node, scope) for node in moving):
-            return f"`{name}` is scanned for each tile, to learn which to skip", read.span, bounds
+            remedy = f"{bounds};\nif they are a few blocks, {_LIST_THEM} with a `key_block`"
+            return f"`{name}` is scanned for each tile, to learn which to skip", read.span, remedy
         coarser = f"index it by `k // 64`, which can be scanned; or, {bounds}"
         return f"`{name}` changes too often by row and key to skip tiles by", read.span, coarser
     for node in (node for node in moving if isinstance(node, Apply) and node.op in _PERIODIC):
+        if (run := _run(node)) >= _WIDE_RUN:
+            message = f"this is tested for each tile, and skips whole runs of {run} keys"
+            return message, node.span, f"that suits a prefill; for long decodes, {_LIST_THEM}"
         remedy = f"keep whole runs of keys, as `k // 128 % 4 == 0` does, or {_LIST_THEM}"
         return "a periodic term skips only the tiles that it hides whole", node.span, remedy
     for part in moving:

@@ -3,6 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import product
 
 from attnc.codegen import build as b
 from attnc.codegen import intervals
@@ -12,7 +15,7 @@ from attnc.codegen.printer import Dialect, Form, infix, print_function
 from attnc.codegen.python_forms import OPERATORS, PRODUCT, UNARY, literal
 from attnc.codegen.statements import function
 from attnc.codegen.values import Prim, Value
-from attnc.dsl.ir import Type, Variant
+from attnc.dsl.ir import Apply, Builtin, Const, Expr, Read, Type, Variant, walk
 
 # For positions from 0 to under this, most guards against overflow fall away.
 LONGEST = 2**24
@@ -20,6 +23,7 @@ LONGEST = 2**24
 _WORD = re.compile(r"\w+")
 _ATOM = re.compile(r"\w+\[[^][]*\]|\w*\(([^()]|\([^()]*\))*\)")
 _SHORT = 48
+_MOST_SWITCHES = 2
 
 _CHOICE, _OR, _AND, _NOT = range(-3, 1)
 _CALLS = (Prim.ABS, Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH, Prim.FLOOR)
@@ -69,17 +73,53 @@ def formulas(variant: Variant) -> dict[str, list[str]]:
     names = builtins(variant)
     for name in "q", "k", "t", "q_len", "kv_len":
         names[name] = b.param(name, (max(names[name].lo, 0), LONGEST), names[name].axes)
-    keys, _ = intervals.solve(variant.mask, Scope(names))
-    return {"may": list(_lines(keys.may)), "must": list(_lines(keys.must))}
+    scope = Scope(names)
+    switches = _switches(variant.mask, scope)
+    may, must = {}, {}
+    for setting in product((True, False), repeat=len(switches)):
+        chosen = dict(zip(switches, setting, strict=True))
+        keys, _ = intervals.solve(_given(variant.mask, chosen, scope), scope)
+        case = "".join(f"{'' if on else 'not '}{switches[x]} and " for x, on in chosen.items())
+        may[case], must[case] = keys.may, keys.must
+    return {"may": _by_case(may), "must": _by_case(must)}
 
 
-def _lines(parts: Sequence[Interval]) -> Iterator[str]:
+def _by_case(cases: Mapping[str, Sequence[Interval]]) -> list[str]:
+    if len({tuple(_lines(parts, "")) for parts in cases.values()}) == 1:
+        cases = {"": next(iter(cases.values()))}
+    return [line for case, parts in cases.items() for line in _lines(parts, case)]
+
+
+def _switches(mask: Expr, scope: Scope) -> dict[Value, str]:
+    """The flags, such as `is_tree[r]`, that are better read as cases than within each end."""
+    flags = {}
+    for read in (node for node in walk(mask) if isinstance(node, Read) and node.type is Type.BOOL):
+        at = [index.name if isinstance(index, Builtin) else "k" for index in read.indices]
+        if "k" not in at:
+            flags[scope.lower(read)] = read.input.name + (f"[{', '.join(at)}]" if at else "")
+    return dict(sorted(flags.items(), key=lambda flag: flag[1])[:_MOST_SWITCHES])
+
+
+def _given(mask: Expr, chosen: Mapping[Value, bool], scope: Scope) -> Expr:
+    @cache
+    def settled(expr: Expr) -> Expr:
+        if isinstance(expr, Read) and (on := chosen.get(scope.lower(expr))) is not None:
+            return Const(Type.BOOL, expr.span, on, on)
+        return (
+            replace(expr, args=tuple(map(settled, expr.args))) if isinstance(expr, Apply) else expr
+        )
+
+    return settled(mask) if chosen else mask
+
+
+def _lines(parts: Sequence[Interval], case: str) -> Iterator[str]:
     for part in parts:
         printed = print_function(function("", "", lo=part.lo, hi=part.hi), _SPEC)
         named = dict(line.split(" = ", 1) for line in printed.lines)
         ends = [named.get(end, end) for end in printed.results]
         kept = {n: text for n, text in named.items() if n not in printed.results}
-        yield from (re.sub(r"\bin_(?=\w)", "", line) for line in _inlined(ends, kept))
+        first, *rest = (re.sub(r"\bin_(?=\w)", "", line) for line in _inlined(ends, kept))
+        yield from (case + first, *rest)
 
 
 def _inlined(ends: Sequence[str], parts: Mapping[str, str]) -> list[str]:

@@ -7,6 +7,7 @@ from functools import cache
 
 from attnc.dsl.ir import (
     COMPARISONS,
+    INT_MAX,
     Apply,
     Builtin,
     Const,
@@ -32,7 +33,23 @@ def constants(variant: Variant) -> list[int]:
     """Lengths at which the variant's behaviour may change, largest first."""
     found: set[float] = set()
     decisions = [e for e in walk(variant.score) if isinstance(e, Apply) and e.type is not Type.F32]
+
+    @cache
+    def unit(expr: Expr) -> int:
+        """Keys to a step of a value: 256 for `q // 256 - k // 256`."""
+        if not isinstance(expr, Apply) or expr.type is not Type.I32:
+            return 1
+        if expr.op in (Op.FLOORDIV, Op.SHR) and isinstance(by := expr.args[1], Const):
+            size = abs(int(by.value)) if expr.op is Op.FLOORDIV else 2 ** (int(by.value) % 32)
+            return min(unit(expr.args[0]) * size, INT_MAX)
+        return max(map(unit, expr.args))
+
     for expr in walk(variant.mask, *decisions):
+        if isinstance(expr, Apply) and expr.op in {*COMPARISONS, Op.MOD, Op.BITAND}:
+            counts = (
+                int(a.value) for a in expr.args if isinstance(a, Const) and a.type is Type.I32
+            )
+            found |= {abs(count) * max(map(unit, expr.args)) for count in counts}
         if isinstance(expr, Const) and math.isfinite(expr.value):
             found.add(abs(expr.value))
         elif isinstance(expr, Apply) and expr.op is Op.SHR and isinstance(expr.args[1], Const):

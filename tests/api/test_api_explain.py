@@ -15,10 +15,11 @@ from attnc.cli import app
 from attnc.codegen.lower import lower
 from attnc.explain.advice import advice
 from attnc.explain.formulas import formulas
-from attnc.explain.survey import Cell, survey
+from attnc.explain.survey import Cell, survey, telling_length
 from attnc.specs import bundled
 from attnc.targets.base import TileShape
 from attnc.verify.case import Request
+from attnc.verify.suite import CPU, make_cases
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,13 +53,14 @@ def test_a_tile_test_shows_as_skipped_tiles():
         "chunk(48)",
         "abs(q - k) <= 64",
         "3 * k < q and h < 1",
+        "(causal if full[t] else window(100) or first(4)); input full: bool[tokens]",
     ],
 )
 def test_the_formulas_are_a_spec_that_means_the_same(mask):
     lets, parts = [], []
     for line in formulas(variant(f"mask = {mask}"))["may"]:
         (lets if line.startswith("where") else parts).append(line.replace("where", "let"))
-    rewritten = variant("\n".join([*lets, "mask = " + " or ".join(parts)]))
+    rewritten = variant("\n".join([*mask.split(";")[1:], *lets, "mask = " + " or ".join(parts)]))
     seen = (
         np.isin(survey(lower(v), Request(300, 300), TileShape(8, 16)).cells, [1, 2])
         for v in (variant(f"mask = {mask}"), rewritten)
@@ -66,10 +68,27 @@ def test_the_formulas_are_a_spec_that_means_the_same(mask):
     assert np.array_equal(*seen)
 
 
+def test_a_flag_splits_the_formulas_into_cases():
+    duo = variant("input full: bool[kv_heads]; mask = causal if full[g] else window(256)")
+    assert formulas(duo)["may"] == [
+        "full[g] and 0 <= k < q + 1",
+        "not full[g] and q - 255 <= k < q + 1",
+    ]
+
+
+def test_a_mask_that_counts_blocks_is_shown_and_verified_past_its_count():
+    blocks = variant("mask = causal and q // 256 - k // 256 < 5")
+    assert telling_length(blocks) == 4 * 5 * 256
+    cases = make_cases(blocks, [TileShape(64, 64)], CPU, seed=0, drop_heads=False)
+    assert any(case.data == "edges" and Request(4, 5 * 256 + 2) in case.requests for case in cases)
+
+
 @pytest.mark.parametrize(
     ("statements", "term", "remedy"),
     [
         ("mask = causal and (q - k) % 2 == 0", "%", "whole runs"),
+        ("mask = k // 128 % 4 == 0", "%", "suits a prefill"),
+        ("mask = (k // 128 ^ k) == 0", "^", "whole runs"),
         ("mask = k < q - k", "<", "2 * k < q"),
         ("mask = k * 0.5 < q", "<", "keep `k` an int"),
         ("input ok: bool[_, _]; mask = ok[t, k]", "ok[t, k]", "k // 64"),
