@@ -55,9 +55,15 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     keys, one_cache = max(_KV_LENS), variant.latent or variant.fused
+    q = normal(variant.dtype, sum(_Q_LENS), variant.heads, variant.head_dim)
+    if variant.kv_dtype.holds_scales:
+        rows = normal(variant.dtype, keys, 1, variant.head_dim)
+        k_cache = _appended(variant, portable, rows).flatten(0, 1)
+    else:
+        k_cache = normal(variant.kv_dtype, keys, *variant.cache_shape[1:])
     arguments = (
-        normal(variant.dtype, sum(_Q_LENS), variant.heads, variant.head_dim),
-        normal(variant.kv_dtype, keys, *variant.cache_shape[1:]),
+        q,
+        k_cache,
         None if one_cache else normal(variant.kv_dtype, keys, variant.kv_heads, variant.value_dim),
         ints(0, *accumulate(_Q_LENS)),
         ints(*_KV_LENS),
@@ -84,11 +90,23 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
     return "the self-check found no inputs under which the mask shows a key"
 
 
+def _appended(variant: Variant, kernels: Kernels, keys: Tensor) -> Tensor:
+    """A latent cache whose first slots hold `keys`, and the others zeros."""
+    shape = -(-len(keys) // variant.page), *variant.cache_shape
+    dtype = _DTYPES.get(variant.kv_dtype, torch.uint8)
+    cache = keys.new_zeros(shape, dtype=dtype)
+    kernels.append(keys, None, cache, None, torch.arange(len(keys), device=keys.device))
+    return cache
+
+
 def _input(variant: Variant, input: Input, fill: int, device: torch.device) -> Any:
     number = {Type.BOOL: True, Type.I32: fill, Type.F32: 0.125}[input.type]
     sizes = {"requests": len(_Q_LENS), "tokens": sum(_Q_LENS), "_": max(_KV_LENS)}
     shape = [dim if isinstance(dim, int) else sizes[dim] for dim in input.dims]
     if input is variant.keys:
-        spread = torch.arange(shape[-1], device=device) * 37 % max(_KV_LENS)
+        blocks = -(-max(_KV_LENS) // variant.key_block)
+        if input.dims[-1] == "_":
+            shape[-1] = blocks
+        spread = torch.arange(shape[-1], device=device) * 37 % blocks
         return spread.int().expand(shape)
     return torch.tensor(number, device=device).expand(shape) if shape else number

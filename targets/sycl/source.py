@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from attnc.codegen import cpp_forms
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
+from attnc.codegen.splitting import OWN_SPLITS, OwnSplits
 from attnc.codegen.statements import Function
-from attnc.dsl.ir import DType, Variant
+from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Variant
 from attnc.targets.sycl import abi, schedule
 from attnc.targets.sycl.dialect import Functions
 
 SHARED_NAME = "shared_ops"
 
 _ELEMENTS = {DType.BF16: "Bf16", DType.F16: "F16", DType.F32: "float", DType.FP8_E4M3: "Fp8"}
+# What a cache that holds its own scales is made of, beside f32. Its strides count the first.
+_PARTS = {DType.FP8_DS_MLA: (DType.FP8_E4M3, DType.BF16), DType.FP8_DS_INDEX: (DType.FP8_E4M3,)}
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,17 @@ class _Context:
     definitions: tuple[str, ...]
     invoke: Callable[..., str]
     call: Callable[..., str]
+    own_splits: OwnSplits = OWN_SPLITS
+    record: MlaRecord = MLA_RECORD
+    least_magnitude: float = LEAST_MAGNITUDE
+    e4m3_max: float = E4M3_MAX
 
 
 def _functions(lowered: Lowered) -> tuple[Function, ...]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
     walk, splitting = lowered.walk, lowered.splitting
     functions = [lowered.scale, lowered.visible, lowered.score, lowered.sink]
-    functions += [walk.bounds, walk.reached]
+    functions += [walk.bounds, walk.reached, lowered.listed_key]
     if lowered.variant.keys is None:
         functions += [walk.steps, walk.tile_start, lowered.tile_test or walk.interior]
     functions += [splitting.row_keys, splitting.split_count, splitting.share]
@@ -66,6 +73,7 @@ def _files(name: str, template: str, context: object) -> dict[str, str]:
 def variant_sources(variant: Variant) -> dict[str, str]:
     lowered, printer = lower(variant), Functions(variant)
     definitions = tuple(map(printer.define, _functions(lowered)))
+    stored = _PARTS.get(variant.kv_dtype, (variant.kv_dtype,))
     context = _Context(
         name=variant.name,
         digest=hashlib.sha256(variant.listing.encode()).hexdigest()[:12],
@@ -73,9 +81,9 @@ def variant_sources(variant: Variant) -> dict[str, str]:
         lowered=lowered,
         structs=tuple(abi.OF_VARIANTS.items()),
         inputs=abi.inputs(variant),
-        dtypes=frozenset({variant.dtype, variant.kv_dtype}),
+        dtypes=frozenset({variant.dtype, *stored}),
         data=_ELEMENTS[variant.dtype],
-        stored=_ELEMENTS[variant.kv_dtype],
+        stored=_ELEMENTS[stored[0]],
         schedules={body: schedule.tilings(variant, body) for body in schedule.bodies(variant)},
         local_bytes=schedule.LOCAL_BYTES,
         helpers=tuple(cpp_forms.helpers("".join(definitions), "inline", floor="sycl::floor")),
