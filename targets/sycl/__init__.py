@@ -84,7 +84,8 @@ class SyclTarget:
         for body in schedule.bodies(variant):
             if body is not Body.CPU and self.body in (None, body):
                 attends = ["Attend"] * len(schedule.tilings(variant, body))
-                kernels = ["Plan", *attends, "Finish", "Append"]
+                own = ["Score", "Select"] if variant.is_indexer else [*attends, "Finish"]
+                kernels = ["Plan", *own, "Append"]
                 binaries += ahead_of_time.build(self.sources(variant), kernels, body, architecture)
         return binaries
 

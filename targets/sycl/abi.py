@@ -100,6 +100,23 @@ CALL = Struct(
         Field("float*", "lse", "NULL, or [heads, tokens]: natural log, sink included"),
     ),
 )
+INDEX_CALL = Struct(
+    "attnc_index_call",
+    "A batch, and one layer's tensors for an indexer.",
+    (
+        Field("int32_t", "requests"),
+        Field("int32_t", "tokens", "rows of q, padding included"),
+        Field("const int32_t*", "cu_q_lens", "[requests + 1]; later rows are padding: all -1"),
+        Field("const int32_t*", "kv_lens", "[requests], counting the new tokens"),
+        Field(ROWS, "q"),
+        Field(CACHE, "k_cache"),
+        Field(SCALE, "k_scale"),
+        Field("const int32_t*", "block_table", "[requests, table_columns]"),
+        *_int64s("table_columns", "table_stride"),
+        Field("int32_t*", "picks", "[tokens, top]"),
+        Field("int64_t", "picks_stride"),
+    ),
+)
 NEW_TOKENS = Struct(
     "attnc_new_tokens",
     "Rows to store in the caches, divided by their scales.",
@@ -157,6 +174,7 @@ PICKS = Struct(
 
 # By the macro that guards them, so that any of the headers may be included together.
 OF_VARIANTS = {"ATTNC_ROWS": (ROWS,), "ATTNC_CALL": (CACHE, SCALE, BATCH, CALL, NEW_TOKENS)}
+OF_INDEXERS = {**OF_VARIANTS, "ATTNC_INDEX_CALL": (INDEX_CALL,)}
 OF_SHARED = {"ATTNC_ROWS": (ROWS,), "ATTNC_MERGE": (STATE, MERGE, MATRIX, PICKS)}
 MERGE_DTYPES = ("f32", "f16", "bf16")
 

@@ -17,7 +17,8 @@ DEVICES = {"pvc": "intel_gpu_pvc", "bmg": "intel_gpu_bmg_g21"}
 
 _DUMPS = "dumps"
 # A kernel's struct of arguments, in its mangled name.
-_KERNEL = re.compile(r"\d(Plan|Attend|Finish|Append|Merge|ToSlots)[EI]")
+_KERNEL = re.compile(r"\d(Plan|Attend|Finish|Score|Select|Append|Merge|ToSlots)[EI]")
+_MULTIPLIERS = ("Attend", "Score")
 
 
 def ocloc() -> Path:
@@ -35,7 +36,7 @@ def ocloc() -> Path:
 def build(
     sources: Mapping[str, str], kernels: Sequence[str], body: Body, architecture: str
 ) -> tuple[Binary, ...]:
-    """Raises if one of `kernels` spills, or if XMX attention does not use the matrix units."""
+    """Raises if one of `kernels` spills, or if an XMX product does not use the matrix units."""
     if architecture not in DEVICES:
         raise TargetError(
             f"the sycl target cannot build for `{architecture}`; use one of: {', '.join(DEVICES)}"
@@ -83,7 +84,7 @@ def read_dumps(folder: Path, body: Body) -> Iterator[Binary]:
             assembly = next(each for each in listings if f"//.kernel {symbol}\n" in each)
             if spilled := _number(text, "spill_size") + _number(text, "private_size"):
                 raise TargetError(f"`{name}` spills {spilled} bytes of registers to memory")
-            if body is Body.XMX and found[1] == "Attend" and "dpas" not in assembly:
+            if body is Body.XMX and found[1] in _MULTIPLIERS and "dpas" not in assembly:
                 raise TargetError(f"`{name}` has no dpas, so it does not use the matrix units")
             yield Binary(name, _number(text, "slm_size"), assembly)
 

@@ -50,6 +50,11 @@ def _reduces(function: Function) -> bool:
     return any(value.prim in REDUCTIONS for value in function.values)
 
 
+def members(holder: str, function: Function) -> dict[str, str]:
+    """Arguments for `Functions.invoke`: the results of `function`, which are kept in `holder`."""
+    return {name: f"{holder}.{name}" for name in function.results}
+
+
 class Functions:
     """Definitions of the statement IR's functions, and calls that match them."""
 

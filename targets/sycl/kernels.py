@@ -35,6 +35,11 @@ class _Arguments:
         values = scale.float()
         return abi.SCALE(1, self.address(values), values.stride(0) if values.numel() > 1 else 0)
 
+    def table(self, block_table: Tensor) -> dict[str, int]:
+        table = block_table if block_table.stride(1) == 1 else block_table.contiguous()
+        sizes = {"table_columns": table.shape[1], "table_stride": table.stride(0)}
+        return {"block_table": self.address(table), **sizes}
+
     def inputs(self, variant: Variant, given: dict[str, Any]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for input in variant.read_inputs:
@@ -71,6 +76,8 @@ class Plan:
 
 
 class Kernels:
+    """An indexer's build has `index` in place of `plan` and `attention`."""
+
     def __init__(self, variant: Variant, module: Module) -> None:
         self._variant, self._module = variant, module
         self._inputs_struct = abi.inputs(variant)
@@ -149,9 +156,7 @@ class Kernels:
         lse = q.new_empty(variant.heads, tokens, dtype=torch.float32) if return_lse else None
         paging: dict[str, Any] = {"kv_starts": held.dense(kv_starts)}
         if block_table is not None:
-            table = block_table if block_table.stride(1) == 1 else block_table.contiguous()
-            paging["block_table"] = held.address(table)
-            paging |= {"table_columns": table.shape[1], "table_stride": table.stride(0)}
+            paging |= held.table(block_table)
         call = abi.CALL(
             q=_rows(q),
             **self._caches(k_cache, v_cache),
@@ -164,6 +169,41 @@ class Kernels:
         structs = ctypes.byref(plan.batch), ctypes.byref(call), *self._inputs(held, inputs)
         self._call("attention", *structs, ctypes.c_void_p(plan.memory.data_ptr()))
         return out if lse is None else (out, lse)
+
+    def index(
+        self,
+        /,
+        q: Tensor,
+        k_cache: Tensor,
+        cu_q_lens: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        *,
+        k_scale: Tensor | float | None = None,
+        out: Tensor | None = None,
+        **inputs: Any,
+    ) -> Tensor:
+        top, held = self._variant.top, _Arguments()
+        assert top is not None
+        if out is None:
+            out = q.new_empty(len(q), top, dtype=torch.int32)
+        call = abi.INDEX_CALL(
+            requests=len(kv_lens),
+            tokens=len(q),
+            cu_q_lens=held.dense(cu_q_lens),
+            kv_lens=held.dense(kv_lens),
+            q=_rows(q),
+            k_cache=_cache(k_cache),
+            k_scale=held.scale(k_scale),
+            **held.table(block_table),
+            picks=out.data_ptr(),
+            picks_stride=out.stride(0),
+        )
+        size = ctypes.c_size_t()
+        self._call("scratch_bytes", ctypes.byref(call), ctypes.byref(size))
+        scratch = ctypes.c_void_p(held.address(q.new_empty(size.value, dtype=torch.uint8)))
+        self._call("index", ctypes.byref(call), *self._inputs(held, inputs), scratch)
+        return out
 
     def append(
         self,

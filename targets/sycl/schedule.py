@@ -26,6 +26,8 @@ class Body(StrEnum):
 LOCAL_BYTES = {Body.CPU: 256 << 10, Body.PORTABLE: 64 << 10, Body.XMX: 128 << 10}
 # Of a thread's 128 registers, those that XMX sums may take.
 _SUM_REGISTERS = 64
+# An indexer's scratch, unless one token's sums need more.
+INDEX_SCRATCH_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Tiling:
     keys: int
     sub_groups: int  # of a work-group
     band: int  # rows that one sub-group multiplies together
-    least_keys: int  # a split has at least this many
+    least_keys: int  # a split has at least this many; an indexer's has about this many
     resident: int = 1  # work-groups to aim at for each core
 
 
@@ -50,6 +52,9 @@ def _padded(size: int, unit: int) -> int:
 def local_bytes(variant: Variant, body: Body, tiling: Tiling) -> int:
     """At least the size of a kernel's local memory; the source asserts that it fits."""
     rows, keys = tiling.rows, tiling.keys
+    if variant.is_indexer:
+        operands = (rows + keys) * _padded(variant.head_dim, LANES)
+        return (2 if body is Body.XMX else 4) * operands + 4 * (rows + 1) * keys
     sharers = tiling.sub_groups * tiling.band // rows if body is Body.XMX else 1
     head, value = _padded(variant.head_dim, LANES), _padded(variant.value_dim, LANES * sharers)
     operands, sums = rows * head + keys * max(head, value), rows * value
@@ -81,7 +86,8 @@ def _for_xmx(variant: Variant, tiling: Tiling) -> Tiling:
     """Sub-groups that share a band divide its channels, finely enough for the sums to fit."""
     band = min(tiling.rows, 16)
     sharers = 4
-    while band * -(-variant.value_dim // (LANES * sharers)) > _SUM_REGISTERS:
+    channels = 0 if variant.is_indexer else variant.value_dim
+    while band * -(-channels // (LANES * sharers)) > _SUM_REGISTERS:
         sharers *= 2
     return replace(tiling, band=band, sub_groups=tiling.rows // band * sharers)
 
@@ -104,11 +110,20 @@ def _fitted(variant: Variant, body: Body, rows: int, least_keys: int) -> Tiling:
     return replace(tiling, resident=min((128 << 10) // needed, 64 // tiling.sub_groups))
 
 
+def _for_indexer(variant: Variant, body: Body) -> Tiling:
+    """Tall, since a tile's rows share the copying of each key. Each split copies them again."""
+    tiling = _fitted(variant, body, 128, least_keys=256)
+    return replace(tiling, least_keys=max(tiling.least_keys, 4 * tiling.rows))
+
+
 def tilings(variant: Variant, body: Body) -> tuple[Tiling, ...]:
     """Short tiles for requests with few rows, then tall ones unless they would be no taller.
 
     The CPU needs only one kind, since its loops stop at a tile's last real row.
+    An indexer has one too: it keeps no sums of values, so rows that a tile lacks cost nothing.
     """
+    if variant.is_indexer:
+        return (_for_indexer(variant, body),)
     group = min(max(next_power_of_two(variant.group), 8), 64)
     if variant.keys is not None:
         return (_fitted(variant, body, group, least_keys=256),)

@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Input, Type, Variant
-from attnc.targets.base import Kernels
+from attnc.targets.base import IndexKernels, Kernels
 
 # A decode and a prefill, so both tilings run, each over several tiles of keys and a partial one.
 _Q_LENS, _KV_LENS = (1, 70), (150, 201)
@@ -30,7 +30,8 @@ def trusted(
     """The XMX kernels if they build, run and match. Otherwise the portable ones, with a warning."""
     try:
         candidate = xmx()
-        doubt = _doubt(variant, portable, candidate, device)
+        compare = _doubt_of_picks if variant.is_indexer else _doubt
+        doubt = compare(variant, portable, candidate, device)
     except TargetError as error:
         doubt = str(error)
     if doubt is None:
@@ -51,9 +52,6 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
         drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         return drawn.to(_DTYPES[dtype]).to(device)
 
-    def ints(*values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
-
     keys, one_cache = max(_KV_LENS), variant.latent or variant.fused
     q = normal(variant.dtype, sum(_Q_LENS), variant.heads, variant.head_dim)
     if variant.kv_dtype.holds_scales:
@@ -65,14 +63,14 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
         q,
         k_cache,
         None if one_cache else normal(variant.kv_dtype, keys, variant.kv_heads, variant.value_dim),
-        ints(0, *accumulate(_Q_LENS)),
-        ints(*_KV_LENS),
+        _ints(device, 0, *accumulate(_Q_LENS)),
+        _ints(device, *_KV_LENS),
         None,
     )
     saw_keys = [False] * len(_Q_LENS)
     for fill in _FILLS:
-        given = {i.name: _input(variant, i, fill, device) for i in variant.read_inputs}
-        given |= {"kv_starts": ints(0, 0), "splits": 1, "return_lse": True}
+        given = {i.name: _input(variant, i, fill, device, keys) for i in variant.read_inputs}
+        given |= {"kv_starts": _ints(device, 0, 0), "splits": 1, "return_lse": True}
         (out, lse), (got, got_lse) = (
             [part.float().cpu() for part in kernels.attention(*arguments, **given)]
             for kernels in (portable, xmx)
@@ -90,6 +88,45 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
     return "the self-check found no inputs under which the mask shows a key"
 
 
+def _doubt_of_picks(
+    variant: Variant, portable: Kernels, xmx: Kernels, device: torch.device
+) -> str | None:
+    """Small whole numbers have exact products in both bodies, so their picks must be equal."""
+    assert variant.top is not None
+    generator = torch.Generator().manual_seed(0)
+
+    def whole(least: int, most: int, *shape: int) -> Tensor:
+        return torch.randint(least, most + 1, shape, generator=generator, device="cpu").to(device)
+
+    dtype = _DTYPES[variant.dtype]
+    q = whole(-2, 2, sum(_Q_LENS), variant.heads, variant.head_dim).to(dtype)
+    keys = whole(-2, 2, max(*_KV_LENS, variant.page), 1, variant.head_dim).to(dtype)
+    k_cache = _appended(variant, portable, keys)
+    # Rows must see more keys than they pick. Pages repeat, so the cache stays small.
+    kv_lens = [length + 2 * variant.top for length in _KV_LENS]
+    columns = -(-max(kv_lens) // variant.page)
+    table = whole(0, len(keys) // variant.page - 1, len(kv_lens), columns).int()
+    batch = _ints(device, 0, *accumulate(_Q_LENS)), _ints(device, *kv_lens), table
+
+    def picks(kernels: Kernels, queries: Tensor, fill: int) -> Tensor:
+        given = {
+            i.name: _input(variant, i, fill, device, max(kv_lens)) for i in variant.read_inputs
+        }
+        return cast(IndexKernels, kernels).index(queries, k_cache, *batch, **given)
+
+    for fill in _FILLS:
+        expected = picks(portable, q, fill)
+        if not torch.equal(picks(xmx, q, fill), expected):
+            return "in a self-check, its picks differed from the portable body's"
+        if not torch.equal(picks(portable, q.roll(1, -1), fill), expected):
+            return None
+    return "the self-check found no inputs under which the picks depend on the queries"
+
+
+def _ints(device: torch.device, *values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
 def _appended(variant: Variant, kernels: Kernels, keys: Tensor) -> Tensor:
     """A latent cache whose first slots hold `keys`, and the others zeros."""
     shape = -(-len(keys) // variant.page), *variant.cache_shape
@@ -99,12 +136,12 @@ def _appended(variant: Variant, kernels: Kernels, keys: Tensor) -> Tensor:
     return cache
 
 
-def _input(variant: Variant, input: Input, fill: int, device: torch.device) -> Any:
+def _input(variant: Variant, input: Input, fill: int, device: torch.device, keys: int) -> Any:
     number = {Type.BOOL: True, Type.I32: fill, Type.F32: 0.125}[input.type]
-    sizes = {"requests": len(_Q_LENS), "tokens": sum(_Q_LENS), "_": max(_KV_LENS)}
+    sizes = {"requests": len(_Q_LENS), "tokens": sum(_Q_LENS), "_": keys}
     shape = [dim if isinstance(dim, int) else sizes[dim] for dim in input.dims]
     if input is variant.keys:
-        blocks = -(-max(_KV_LENS) // variant.key_block)
+        blocks = -(-keys // variant.key_block)
         if input.dims[-1] == "_":
             shape[-1] = blocks
         spread = torch.arange(shape[-1], device=device) * 37 % blocks

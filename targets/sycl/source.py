@@ -12,7 +12,7 @@ from attnc.codegen.splitting import OWN_SPLITS, OwnSplits
 from attnc.codegen.statements import Function
 from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Variant
 from attnc.targets.sycl import abi, schedule
-from attnc.targets.sycl.dialect import Functions
+from attnc.targets.sycl.dialect import Functions, members
 
 SHARED_NAME = "shared_ops"
 
@@ -45,6 +45,8 @@ class _Context:
     definitions: tuple[str, ...]
     invoke: Callable[..., str]
     call: Callable[..., str]
+    members: Callable[[str, Function], dict[str, str]] = members
+    most_scratch: int = schedule.INDEX_SCRATCH_BYTES
     own_splits: OwnSplits = OWN_SPLITS
     record: MlaRecord = MLA_RECORD
     least_magnitude: float = LEAST_MAGNITUDE
@@ -58,7 +60,8 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
     functions += [walk.bounds, walk.reached, lowered.listed_key]
     if lowered.variant.keys is None:
         functions += [walk.steps, walk.tile_start, lowered.tile_test or walk.interior]
-    functions += [splitting.row_keys, splitting.split_count, splitting.share]
+    split_count = None if lowered.variant.is_indexer else splitting.split_count
+    functions += [splitting.row_keys, split_count, splitting.share]
     return tuple(function for function in functions if function is not None)
 
 
@@ -79,7 +82,7 @@ def variant_sources(variant: Variant) -> dict[str, str]:
         digest=hashlib.sha256(variant.listing.encode()).hexdigest()[:12],
         variant=variant,
         lowered=lowered,
-        structs=tuple(abi.OF_VARIANTS.items()),
+        structs=tuple((abi.OF_INDEXERS if variant.is_indexer else abi.OF_VARIANTS).items()),
         inputs=abi.inputs(variant),
         dtypes=frozenset({variant.dtype, *stored}),
         data=_ELEMENTS[variant.dtype],
@@ -91,7 +94,7 @@ def variant_sources(variant: Variant) -> dict[str, str]:
         invoke=printer.invoke,
         call=printer.call,
     )
-    return _files(variant.name, "attention", context)
+    return _files(variant.name, "indexer" if variant.is_indexer else "attention", context)
 
 
 def shared_sources() -> dict[str, str]:
