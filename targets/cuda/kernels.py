@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attnc.codegen.lower import lower
+from attnc.codegen.splitting import OWN_SPLITS
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import INT_MAX, Input, Layout, Type, Variant
 from attnc.targets.cuda import records
@@ -193,6 +194,8 @@ class Kernels:
             raise InputError(f"`q`: expected tokens times heads under 2**31, got {tokens} tokens")
         if splits:
             parts = tokens * splits if splits > 1 else 0
+        elif variant.batch_invariant:
+            parts = OWN_SPLITS.most * min(tokens, requests * OWN_SPLITS.tokens)
         else:
             room = blocks * Limits.waves * self._tiles.rows // variant.heads + 1
             parts = min(room, tokens * max(blocks // variant.kv_heads, Limits.waves))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from attnc.codegen import cpp_forms
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
-from attnc.codegen.splitting import SAMPLED_ROWS
+from attnc.codegen.splitting import OWN_SPLITS, SAMPLED_ROWS, OwnSplits
 from attnc.codegen.statements import Function
 from attnc.dsl.ir import DType, Type, Variant
 from attnc.targets.cuda import records
@@ -49,6 +49,7 @@ class _Context(_Common):
     intervals: dict[str, int]  # how many are "may", and how many "must"
     mask_reads_head: bool
     sampled_rows: int
+    own_splits: OwnSplits
     invoke: Callable[..., str]
 
 
@@ -58,12 +59,13 @@ def _element(dtype: DType) -> str:
 
 def _functions(lowered: Lowered) -> list[Function]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
-    walk, splitting = lowered.walk, lowered.splitting
+    variant, walk, splitting = lowered.variant, lowered.walk, lowered.splitting
     dense = walk.steps, walk.tile_start, lowered.tile_test or walk.interior
     candidates = (
         *(lowered.scale, lowered.visible, lowered.score, lowered.sink, walk.bounds, walk.reached),
-        *(() if lowered.variant.keys else dense),
-        *(splitting.row_keys, splitting.profile, splitting.split_count, splitting.share),
+        *((lowered.listed_key,) if variant.keys else dense),
+        *(splitting.row_keys, splitting.profile, splitting.split_count),
+        None if variant.keys and variant.batch_invariant else splitting.share,
     )
     return [function for function in candidates if function is not None]
 
@@ -106,6 +108,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         },
         mask_reads_head=any("h" in function.names for function in masking if function),
         sampled_rows=SAMPLED_ROWS,
+        own_splits=OWN_SPLITS,
         invoke=printer.invoke,
     )
     return _files(variant.name, "attention", context)

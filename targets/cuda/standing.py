@@ -15,7 +15,9 @@ _FEW_HEADS = 16
 def outruns_triton(variant: Variant, architecture: str) -> bool:
     """What has not been timed stays with Triton: other devices, other caches, masks with inputs."""
     lowered = lower(variant)
-    if variant.is_indexer or variant.batch_invariant or variant.key_block > 1:
+    if variant.is_indexer or variant.batch_invariant:
+        return False
+    if variant.key_block > 1 or variant.keys_by_head:
         return False
     if architecture != "sm_90a" or schedule(variant).hopper is None:
         return False
