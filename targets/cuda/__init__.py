@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from attnc.codegen.lower import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape
-from attnc.targets.cuda import compiler, machine_code, source
-from attnc.targets.cuda.schedule import Schedule, Tiles, schedule
+from attnc.targets.cuda import compiler, machine_code, records, source
+from attnc.targets.cuda.index_schedule import IndexLimits, index_tiles
+from attnc.targets.cuda.schedule import Schedule, schedule
 
 if TYPE_CHECKING:
     from torch import device
@@ -35,6 +36,8 @@ class CudaTarget:
         self._path = path
 
     def sources(self, variant: Variant) -> Mapping[str, str]:
+        if variant.is_indexer:
+            return source.indexer_sources(variant, index_tiles(variant))
         return source.variant_sources(variant, self.schedule(variant))
 
     def shared_sources(self) -> Mapping[str, str]:
@@ -44,14 +47,17 @@ class CudaTarget:
         return tuple(input.name for input in lower(variant).plan_inputs)
 
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
-        return _shapes(self.schedule(variant).on(self.architecture(on)))
+        return self._shapes(variant, self.architecture(on))
 
     def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
-        return {name: _shapes(self.schedule(variant).on(name)) for name in self.architectures}
+        return {name: self._shapes(variant, name) for name in self.architectures}
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
-        from attnc.targets.cuda import kernels
+        from attnc.targets.cuda import index_kernels, kernels
 
+        if variant.is_indexer:
+            module = self.module(self.sources(variant), on)
+            return cast(Kernels, index_kernels.IndexKernels(variant, index_tiles(variant), module))
         tiles = self.schedule(variant).on(self.architecture(on))
         return kernels.Kernels(variant, tiles, self.module(self.sources(variant), on))
 
@@ -68,11 +74,8 @@ class CudaTarget:
             )
         sources = self.shared_sources() if variant is None else self.sources(variant)
         built = machine_code.kernels(compiler.build(compiler.keep(sources), architecture))
-        shared_bytes = self.schedule(variant).on(architecture).shared_bytes if variant else 0
-        return tuple(
-            Binary(name, shared_bytes if name.endswith("_attend_kernel") else 0, code)
-            for name, code in built.items()
-        )
+        shared_bytes = self._shared_bytes(variant, architecture) if variant else {}
+        return tuple(Binary(name, shared_bytes.get(name, 0), code) for name, code in built.items())
 
     def toolchain(self) -> str:
         return compiler.version()
@@ -107,10 +110,20 @@ class CudaTarget:
 
         return Module(compiler.keep(sources), architecture, on)
 
+    def _shapes(self, variant: Variant, architecture: str) -> tuple[TileShape, ...]:
+        if variant.is_indexer:
+            return (TileShape(IndexLimits.rows * variant.heads, index_tiles(variant).keys),)
+        tiles = self.schedule(variant).on(architecture)
+        # A request of few rows fills only 64 of a tile's.
+        heights = sorted({min(tiles.rows, 64), tiles.rows})
+        return tuple(TileShape(rows, tiles.keys) for rows in heights)
 
-def _shapes(tiles: Tiles) -> tuple[TileShape, ...]:
-    """A request of few rows fills only 64 of a tile's."""
-    return tuple(TileShape(rows, tiles.keys) for rows in sorted({min(tiles.rows, 64), tiles.rows}))
+    def _shared_bytes(self, variant: Variant, architecture: str) -> dict[str, int]:
+        """Of the kernel that is given shared memory at its launch."""
+        prefix = records.prefix(variant)
+        if variant.is_indexer:
+            return {f"{prefix}_score_kernel": index_tiles(variant).shared_bytes}
+        return {f"{prefix}_attend_kernel": self.schedule(variant).on(architecture).shared_bytes}
 
 
 TARGET = CudaTarget()

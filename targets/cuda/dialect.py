@@ -96,7 +96,9 @@ class Functions:
         return f"spec::{function.name}({', '.join(passed)})"
 
     def _dialect(self, function: Function) -> Dialect:
-        fast = {} if self.variant.dtype is DType.F32 else _FAST_FORMS
+        # An indexer rounds no probability, so nothing would hide the error of a fast form.
+        accurate = self.variant.dtype is DType.F32 or self.variant.is_indexer
+        fast = {} if accurate else _FAST_FORMS
         unfused = _UNFUSED if function.exact else {}
         dialect = cpp_forms.dialect(_FORMS, _FLOAT_FORMS | fast | unfused, _EXACT_FORMS)
         return replace(dialect, load=_load)

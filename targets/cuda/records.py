@@ -45,10 +45,19 @@ def _tensor(type: str, name: str, note: str, stem: str, *axes: str) -> list[Fiel
     return [Field(type, name, note), *(Field(_STRIDE, f"{stem}_{axis}_stride") for axis in axes)]
 
 
+def cache_axes(variant: Variant) -> tuple[str, ...]:
+    """Those with a stride. An indexer has one key a token, and may lay out its pages itself."""
+    if variant.is_indexer:
+        return ("page",) if variant.kv_dtype.holds_scales else ("page", "slot")
+    return "page", "slot", "head"
+
+
 def _caches(variant: Variant, pointer: str) -> Iterator[Field]:
     for x, dim in zip(caches(variant), (variant.head_dim, variant.value_dim), strict=False):
         note = f"{variant.kv_dtype}[pages, {variant.page}, {variant.kv_heads}, {dim}]"
-        yield from _tensor(pointer, f"{x}_cache", note, x, "page", "slot", "head")
+        if variant.kv_dtype.holds_scales:
+            note = f"{variant.kv_dtype}: bytes[pages, {', '.join(map(str, variant.cache_shape))}]"
+        yield from _tensor(pointer, f"{x}_cache", note, x, *cache_axes(variant))
 
 
 def _scales(names: str) -> Iterator[Field]:
@@ -100,6 +109,27 @@ def attention(variant: Variant) -> Record:
             "In place of a table, [requests]: first rows of an unpaged cache, a slot stride apart",
         ),
         *_scales("kv"),
+    )
+    return Record(f"{prefix(variant)}_args", fields)
+
+
+def index(variant: Variant) -> Record:
+    q = f"{variant.dtype}[tokens, {variant.heads}, {variant.head_dim}], requests packed end to end"
+    fields = (
+        Field("void*", "workspace", "On 32 bytes. It need not be cleared"),
+        Field("const int*", "cu_q_lens", "[requests + 1]; rows past its last entry give -1s"),
+        Field("const int*", "kv_lens", "[requests], counting the new tokens, which are cached"),
+        Field("int", "tokens"),
+        Field("int", "requests"),
+        *(field for input in variant.read_inputs for field in _input(input)),
+        *_tensor("const void*", "q", q, "q", "token", "head"),
+        *_tensor("int*", "picks", f"The result, [tokens, {variant.top}]", "picks", "token"),
+        *_caches(variant, "const void*"),
+        Field("const int*", "block_table", "[requests, table_width]"),
+        Field(_STRIDE, "table_stride"),
+        Field("int", "table_width"),
+        Field("int", "pages", "Of the cache"),
+        *_scales("k"),
     )
     return Record(f"{prefix(variant)}_args", fields)
 

@@ -53,6 +53,11 @@ class Schedule:
         return (self.hopper if architecture == "sm_90a" else None) or self.ampere or self.plain
 
 
+def append_lanes(variant: Variant) -> int:
+    """How many store one row. A whole warp finds the scale of a format that holds its own."""
+    return 32 if variant.kv_dtype.holds_scales else 8
+
+
 def _round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
@@ -92,6 +97,8 @@ def _for_hopper(variant: Variant) -> Iterator[Tiles]:
     # With narrow heads the exponentials take as long as the products: a third consumer hides more.
     consumers = 3 if width == 64 and variant.head_dim <= 64 and lean and not variant.keys else 2
     registers = (32, 160) if consumers == 3 else (72, 216) if width <= 192 else (56, 224)
+    if variant.kv_dtype.holds_scales:
+        registers = (104, 200)  # a thread that copies holds its part of two records
     most_keys = 128 if width <= 128 else 80
     if _reads_tables_by_key(variant) or (width > 128 and lower(variant).has_gaps):
         most_keys = 64

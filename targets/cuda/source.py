@@ -8,10 +8,11 @@ from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
 from attnc.codegen.splitting import OWN_SPLITS, SAMPLED_ROWS, OwnSplits
 from attnc.codegen.statements import Function
-from attnc.dsl.ir import DType, Type, Variant
+from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Type, Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.dialect import Functions
-from attnc.targets.cuda.schedule import Limits, Schedule, Tiles
+from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles
+from attnc.targets.cuda.schedule import Limits, Schedule, Tiles, append_lanes
 
 SHARED_NAME = "shared_ops"
 
@@ -21,7 +22,9 @@ class _Common:
     types: Sequence[DType]
     tables: Sequence[Type]  # of the inputs that are read by index
     fast_tanh: bool
-    limits: Limits
+    unpacks_codes: bool  # whether fp8 is loaded in words
+    indexes: bool
+    limits: Limits | IndexLimits
     element: Callable[[DType], str]
 
 
@@ -33,27 +36,52 @@ class _SharedContext(_Common):
 
 
 @dataclass(frozen=True)
-class _Context(_Common):
+class _BlockContext(_Common):
     variant: Variant
     lowered: Lowered
     prefix: str
     caches: str
-    converts: bool  # whether keys change type on their way to shared memory
+    converts: bool  # whether keys change type on their way to the tensor cores
+    record: MlaRecord | None  # if a cached token is one
+    append: records.Record
+    append_lanes: int
+    least_magnitude: float
+    largest_code: float
+    helpers: Sequence[str]
+    definitions: Sequence[str]
+    intervals: dict[str, int]  # how many are "may", and how many "must"
+    sampled_rows: int
+    invoke: Callable[..., str]
+
+
+@dataclass(frozen=True)
+class _AttentionContext(_BlockContext):
     hopper: Tiles | None
     ampere: Tiles | None
     plain: Tiles
     attention: records.Record
-    append: records.Record
-    helpers: Sequence[str]
-    definitions: Sequence[str]
-    intervals: dict[str, int]  # how many are "may", and how many "must"
     mask_reads_head: bool
-    sampled_rows: int
     own_splits: OwnSplits
-    invoke: Callable[..., str]
+
+
+@dataclass(frozen=True)
+class _IndexerContext(_BlockContext):
+    tiles: IndexTiles
+    index: records.Record
+    scaled_keys: bool  # whether each key has its own scale
+
+
+def _types(variant: Variant) -> tuple[DType, ...]:
+    """A format that holds scales is e4m3 codes, and a record has bf16 channels too."""
+    if not variant.kv_dtype.holds_scales:
+        return variant.dtype, variant.kv_dtype
+    rotary = (DType.BF16,) if variant.kv_dtype is DType.FP8_DS_MLA else ()
+    return variant.dtype, DType.FP8_E4M3, *rotary
 
 
 def _element(dtype: DType) -> str:
+    if dtype.holds_scales:
+        return str(DType.FP8_E4M3)
     return "float" if dtype is DType.F32 else str(dtype)
 
 
@@ -64,7 +92,8 @@ def _functions(lowered: Lowered) -> list[Function]:
     candidates = (
         *(lowered.scale, lowered.visible, lowered.score, lowered.sink, walk.bounds, walk.reached),
         *((lowered.listed_key,) if variant.keys else dense),
-        *(splitting.row_keys, splitting.profile, splitting.split_count),
+        *(splitting.row_keys, None if variant.is_indexer else splitting.profile),
+        splitting.split_count,
         None if variant.keys and variant.batch_invariant else splitting.share,
     )
     return [function for function in candidates if function is not None]
@@ -77,52 +106,79 @@ def _files(name: str, template: str, context: _Common) -> dict[str, str]:
     }
 
 
-def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
+def _block(variant: Variant, limits: Limits | IndexLimits, unpacks_codes: bool) -> _BlockContext:
     lowered = lower(variant)
     printer = Functions(variant)
     functions = _functions(lowered)
     definitions = list(map(printer.define, functions))
     printed = "".join(definitions)
-    masking = lowered.visible, lowered.walk.bounds, lowered.tile_test
-    context = _Context(
-        types=(variant.dtype, variant.kv_dtype),
+    return _BlockContext(
+        types=_types(variant),
         tables=[table.type for function in functions for table in function.tables],
         fast_tanh="fast_tanh(" in printed,
-        limits=Limits(),
+        unpacks_codes=unpacks_codes,
+        indexes=variant.is_indexer,
+        limits=limits,
         element=_element,
         variant=variant,
         lowered=lowered,
         prefix=records.prefix(variant),
         caches=records.caches(variant),
         converts=variant.kv_dtype is not variant.dtype,
-        hopper=schedule.hopper,
-        ampere=schedule.ampere,
-        plain=schedule.plain,
-        attention=records.attention(variant),
+        record=MLA_RECORD if variant.kv_dtype is DType.FP8_DS_MLA else None,
         append=records.append(variant),
+        append_lanes=append_lanes(variant),
+        least_magnitude=LEAST_MAGNITUDE,
+        largest_code=E4M3_MAX,
         helpers=cpp_forms.helpers(printed, "DEVICE", "floor"),
         definitions=definitions,
         intervals={
             kind: sum(name.startswith(f"{kind}_lo") for name in lowered.walk.bounds.results)
             for kind in ("may", "must")
         },
-        mask_reads_head=any("h" in function.names for function in masking if function),
         sampled_rows=SAMPLED_ROWS,
-        own_splits=OWN_SPLITS,
         invoke=printer.invoke,
+    )
+
+
+def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
+    block = _block(variant, Limits(), variant.kv_dtype.holds_scales and bool(schedule.ampere))
+    lowered = block.lowered
+    masking = lowered.visible, lowered.walk.bounds, lowered.tile_test
+    context = _AttentionContext(
+        **vars(block),
+        hopper=schedule.hopper,
+        ampere=schedule.ampere,
+        plain=schedule.plain,
+        attention=records.attention(variant),
+        mask_reads_head=any("h" in function.names for function in masking if function),
+        own_splits=OWN_SPLITS,
     )
     return _files(variant.name, "attention", context)
 
 
+def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
+    block = _block(variant, IndexLimits(), variant.kv_dtype.bytes == 1 and tiles.stages > 0)
+    context = _IndexerContext(
+        **vars(block),
+        tiles=tiles,
+        index=records.index(variant),
+        scaled_keys=variant.kv_dtype.holds_scales,
+    )
+    return _files(variant.name, "indexer", context)
+
+
 def shared_sources() -> dict[str, str]:
     context = _SharedContext(
-        records.MERGED_TYPES,
-        (),
-        False,
-        Limits(),
-        _element,
-        SHARED_NAME,
-        records.MERGE,
-        records.SLOTS,
+        types=records.MERGED_TYPES,
+        tables=(),
+        fast_tanh=False,
+        unpacks_codes=False,
+        indexes=False,
+        limits=Limits(),
+        element=_element,
+        name=SHARED_NAME,
+        merge=records.MERGE,
+        slots=records.SLOTS,
     )
     return _files(SHARED_NAME, "shared", context)

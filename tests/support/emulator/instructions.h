@@ -49,7 +49,7 @@ inline void arrive(u32 barrier) {
 
 // One thread's copies, the ends of their groups and the arrivals that follow them, in order.
 struct Flight {
-    enum Kind { COPY, COMMIT, ARRIVAL };
+    enum Kind { COPY, COPY_WORD, COMMIT, ARRIVAL };
     struct Event { Kind kind; u32 at; const void* from; };
     static constexpr u32 ROOM = 2048;
     Event events[ROOM];
@@ -64,6 +64,7 @@ struct Flight {
     Kind land() {
         const Event event = events[landed++ % ROOM];
         if (event.kind == COPY) *shared_at<Chunk>(event.at) = event.from ? *static_cast<const Chunk*>(event.from) : Chunk{};
+        if (event.kind == COPY_WORD) *shared_at<u32>(event.at) = event.from ? *static_cast<const u32*>(event.from) : 0;
         if (event.kind == ARRIVAL) --arrivals, arrive(event.at);
         groups -= event.kind == COMMIT;
         return event.kind;
@@ -76,6 +77,12 @@ inline void copy_async(u32 to, const void* from, bool live) {
     if (live && i64(from) % 16) fail("a misaligned copy");
     memset(shared_at<Chunk>(to), 0xff, 16);
     flights[threadIdx.x].add({Flight::COPY, to, live ? from : nullptr});
+}
+
+inline void copy_word_async(u32 to, const void* from, bool live) {
+    if (live && i64(from) % 4) fail("a misaligned copy");
+    *shared_at<u32>(to) = ~0u;
+    flights[threadIdx.x].add({Flight::COPY_WORD, to, live ? from : nullptr});
 }
 
 inline void commit_copies() { flights[threadIdx.x].add({Flight::COMMIT}); }

@@ -1,0 +1,67 @@
+"""An indexer's tiles and slices. One scoring kernel serves every device from sm_80."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from attnc.dsl.ir import SCALE_BYTES, DType, Variant
+from attnc.targets.cuda.schedule import LEAST_SHARED
+
+_MOST_KEYS = 2**31 - 4096
+_SUM_BYTES = 4
+# A thread keeps this many registers of queries, and the products of this many groups of 8 heads.
+_QUERY_REGISTERS, _MOST_GROUPS = 128, 8
+
+
+@dataclass(frozen=True)
+class IndexLimits:
+    """What the templates and the launcher must agree on."""
+
+    threads: int = 512  # of the kernels that do not score
+    rows: int = 4  # tokens that share a tile of keys, a warp each
+    # Two blocks share a core, and the device hands out items as they end: eight each even that out.
+    items_a_core: int = 16
+    least_keys: int = 512  # of a split, which must repay loading its queries
+    scratch_bytes: int = 256 << 20
+
+
+@dataclass(frozen=True)
+class IndexTiles:
+    keys: int
+    stages: int = 0  # none if only the plain kernel scores
+    head_groups: int = 0  # of 8 heads. More heads take more passes over the keys
+    shared_bytes: int = 0
+
+
+def index_tiles(variant: Variant) -> IndexTiles:
+    """Tensor cores take 16-bit queries, and keys that are whole accesses of 16 bytes."""
+    dim, plain = variant.head_dim, IndexTiles(keys=32)
+    stored_row = dim * variant.kv_dtype.bytes
+    if variant.dtype is DType.F32 or dim % 8 or stored_row % 16:
+        return plain
+    groups = _covering(variant.heads, 8)
+    most = min(_QUERY_REGISTERS // (2 * _covering(dim, 16)), _MOST_GROUPS)
+    head_groups = _covering(groups, _covering(groups, most))
+
+    staged = 128 * _covering(stored_row, 128) + SCALE_BYTES * variant.kv_dtype.holds_scales
+    converted = 0 if variant.kv_dtype is variant.dtype else 2 * 128 * _covering(dim, 64)
+    for keys, stages in product((64, 32, 16), (4, 3, 2)):
+        needed = keys * (stages * staged + converted) + 4 * stages
+        if needed <= LEAST_SHARED:
+            return IndexTiles(keys, stages, head_groups, needed)
+    return plain
+
+
+def slices(
+    variant: Variant, tiles: IndexTiles, tokens: int, requests: int, table_width: int
+) -> tuple[int, int]:
+    """The tokens of a slice, and the workspace's bytes: as few slices as fit, of about one size."""
+    plan_bytes = (requests // 64 + 1) * 256
+    capacity = min(table_width * variant.page, _MOST_KEYS)
+    row_bytes = _SUM_BYTES * _covering(capacity, tiles.keys) * tiles.keys
+    fitting = max((IndexLimits.scratch_bytes - plan_bytes) // row_bytes, 1)
+    each = _covering(tokens, _covering(tokens, fitting))
+    return each, plan_bytes + each * row_bytes
+
+
+def _covering(number: int, step: int) -> int:
+    return -(-number // step)
