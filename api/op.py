@@ -80,12 +80,14 @@ class Op:
     ) -> Array | tuple[Array, Array]:
         """`out[tokens, heads, value_dim]`, and with `return_lse` also `lse[heads, tokens]`."""
         if is_traced(q):
-            from attnc.traced_calls import attention
+            from attnc.traced_calls import TracedOp
 
             inputs.update(kv_starts=kv_starts, k_scale=k_scale, v_scale=v_scale, check=check)
             inputs.update(key_range=key_range, max_q_len=max_q_len, splits=splits)
             positional = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table
-            return attention(self.identity, positional, inputs, out, plan, return_lse)
+            return TracedOp(self.identity)(
+                *positional, out=out, plan=plan, return_lse=return_lse, **inputs
+            )
         signature = self._signature
         arrays = arrays_of("q", q)
         tokens = signature.queries(q, arrays)
@@ -239,11 +241,9 @@ class Op:
         JAX caches are donated: go on with those that are returned.
         """
         if is_traced(k):
-            from attnc.traced_calls import append
+            from attnc.traced_calls import TracedOp
 
-            scales = {"k_scale": k_scale, "v_scale": v_scale}
-            append(self.identity, (k, v, k_cache, v_cache, slots), scales)
-            return k_cache, v_cache
+            return TracedOp(self.identity).append(k, v, k_cache, v_cache, slots, k_scale, v_scale)
         signature = self._signature
         arrays = arrays_of("k", k)
         count = signature.new_tokens(k, v, slots, arrays)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import attnc.torch_ops  # noqa: F401
 from attnc.arrays import Array
@@ -20,28 +21,45 @@ _Result = TypeVar("_Result")
 _PLAN_OUTSIDE = "a graph cannot make a plan: call op.plan outside it, or pass no plan"
 
 
-def attention(
-    identity: tuple[str, str],
-    positional: tuple[Any, ...],
-    keywords: dict[str, Any],
-    out: Array | None,
-    plan: Plan | None,
-    return_lse: bool,
-) -> Array | tuple[Array, Array]:
-    flag("return_lse", return_lse)
-    if plan is not None:
-        if not isinstance(plan, Plan):
-            raise wrong("plan", "a plan from op.plan(...)", describe(plan))
-        keywords = {**keywords, "plan": plan.number}
-    arguments = *identity, *positional, *_flat(keywords), return_lse
-    both: tuple[Array, Array] = (
-        _ops.attention(*arguments) if out is None else (out, _ops.attention_into(*arguments, out))
-    )
-    return both if return_lse else both[0]
+class TracedOp:
+    """An op of which only `Op.identity` is known."""
 
+    def __init__(self, identity: tuple[str, str]) -> None:
+        self.identity = identity
 
-def append(identity: tuple[str, str], positional: tuple[Any, ...], scales: dict[str, Any]) -> None:
-    _ops.append(*identity, *positional, *_flat(scales))
+    def __call__(
+        self,
+        /,
+        *positional: Array | None,
+        out: Array | None = None,
+        plan: Plan | None = None,
+        return_lse: bool = False,
+        **keywords: Any,
+    ) -> Array | tuple[Array, Array]:
+        flag("return_lse", return_lse)
+        if plan is not None:
+            if not isinstance(plan, Plan):
+                raise wrong("plan", "a plan from op.plan(...)", describe(plan))
+            keywords["plan"] = plan.number
+        call = *self.identity, *positional, *_flat(keywords), return_lse
+        both: tuple[Array, Array] = (
+            _ops.attention(*call) if out is None else (out, _ops.attention_into(*call, out))
+        )
+        return both if return_lse else both[0]
+
+    def append(
+        self,
+        k: Array,
+        v: Array | None,
+        k_cache: Array,
+        v_cache: Array | None,
+        slots: Array,
+        k_scale: Array | float | None = None,
+        v_scale: Array | float | None = None,
+    ) -> tuple[Array, Array | None]:
+        scales = _flat({"k_scale": k_scale, "v_scale": v_scale})
+        _ops.append(*self.identity, k, v, k_cache, v_cache, slots, *scales)
+        return k_cache, v_cache
 
 
 def merge_states(
@@ -66,6 +84,11 @@ def to_slots(positional: tuple[Array, Array, Array, int], target: str | Target) 
 def constant(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Calls `function` now, untraced. Its result must follow from its arguments."""
     return function(*arguments)
+
+
+def static(*values: Any) -> tuple[Any, ...]:
+    """Symbolic numbers as constants, for which alone the graph then holds."""
+    return tuple(value if isinstance(value, str) else guard_scalar(value) for value in values)
 
 
 def plan(op: Any, cu_q_lens: Any, kv_lens: Any, /, **keywords: Any) -> Plan:

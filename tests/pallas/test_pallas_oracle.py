@@ -1,38 +1,16 @@
 """Agreement with tpu-inference's reference functions, on its own packed caches."""
 
-import importlib
-import os
-import sys
-import types
 from itertools import accumulate
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from support.pallas import KIT
+from support.tpu_inference import kernel_file
 
-KERNELS = "tpu_inference.kernels.ragged_paged_attention.v3"
 Q_LENS, KV_LENS = [1, 1, 20, 3], [150, 33, 140, 3]
 HEADS, KV_HEADS, PAGE, WIDTH = 8, 2, 16, 10
-
-
-@pytest.fixture
-def theirs(monkeypatch):
-    """Imports one kernel file. The package's own start-up needs vLLM and probes for a TPU."""
-    root = Path(os.environ.get("ATTNC_TPU_INFERENCE", ""))
-    if not (root / "tpu_inference").is_dir():
-        pytest.skip("needs tpu-inference's wheel in $ATTNC_TPU_INFERENCE, as `make test` has it")
-    parts = KERNELS.split(".")
-    for depth in range(1, len(parts) + 1):
-        package = types.ModuleType(".".join(parts[:depth]))
-        package.__path__ = [str(root.joinpath(*parts[:depth]))]
-        monkeypatch.setitem(sys.modules, package.__name__, package)
-    # The references do not use the tuned block sizes.
-    tuned = types.SimpleNamespace(get_tuned_block_sizes=None)
-    monkeypatch.setitem(sys.modules, f"{KERNELS}.tuned_block_sizes_hd64", tuned)
-    return lambda name: importlib.import_module(f"{KERNELS}.{name}")
 
 
 @pytest.mark.parametrize(
@@ -40,7 +18,7 @@ def theirs(monkeypatch):
     # In bf16 their reference rounds logits, weights and outputs: four units of an output near 1.
     [(128, "f32", 2e-5), (64, "f32", 2e-5), (128, "bf16", 2**-5), (64, "bf16", 2**-5)],
 )
-def test_append_then_attention_is_their_fused_call(theirs, head_dim, dtype, tolerance):
+def test_append_then_attention_is_their_fused_call(monkeypatch, head_dim, dtype, tolerance):
     small = head_dim == 64
     op = KIT.op(
         *["input sinks: f32[heads]; sink = sinks[h]"] * small,
@@ -65,9 +43,9 @@ def test_append_then_attention_is_their_fused_call(theirs, head_dim, dtype, tole
     sinks = {"sinks": normal(HEADS).astype(jnp.float32) + 2} if small else {}
 
     if small:
-        reference = theirs("kernel_hd64").ref_ragged_paged_attention_hd64
+        reference = kernel_file("kernel_hd64", monkeypatch).ref_ragged_paged_attention_hd64
     else:
-        reference = theirs("kernel").ref_ragged_paged_attention
+        reference = kernel_file("kernel", monkeypatch).ref_ragged_paged_attention
     layout = kv_lens, jnp.asarray(table.ravel()), offsets, jnp.array([2, 2, requests])
     options = {"sm_scale": head_dim**-0.5, "sliding_window": 40, "soft_cap": 3.0}
     expected, their_cache = reference(q, k, v, cache, *layout, *sinks.values(), **options)

@@ -1,0 +1,36 @@
+"""Other projects' attention calls, under their own names and conventions, on attnc's kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from attnc.compat.onnxruntime import paged_attention
+    from attnc.compat.tpu_inference import ragged_paged_attention, ragged_paged_attention_hd64
+    from attnc.compat.vllm import flash_attn_varlen_func, merge_attn_states, reshape_and_cache_flash
+
+__all__ = [
+    "flash_attn_varlen_func",
+    "merge_attn_states",
+    "paged_attention",
+    "ragged_paged_attention",
+    "ragged_paged_attention_hd64",
+    "reshape_and_cache_flash",
+]
+
+# Two of these import torch, which a user of the third need not have.
+_HOMES = {
+    "flash_attn_varlen_func": "vllm",
+    "merge_attn_states": "vllm",
+    "paged_attention": "onnxruntime",
+    "ragged_paged_attention": "tpu_inference",
+    "ragged_paged_attention_hd64": "tpu_inference",
+    "reshape_and_cache_flash": "vllm",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
