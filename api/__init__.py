@@ -38,6 +38,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        if name in ("compat", "parallel"):
+            return import_module(f"attnc.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"attnc.{_HOMES[name]}"), name)

@@ -9,6 +9,7 @@ from attnc.op import Op
 from attnc.overlap import apart, writable
 from attnc.signature import batch, paging
 from attnc.targets.base import IndexKernels
+from attnc.tracing import is_traced
 from attnc.wording import flag, wrong, wrong_shape
 
 _KEYWORDS = ("k_scale", "out", "check")
@@ -40,6 +41,11 @@ class Indexer(Op):
         **inputs: Any,
     ) -> Array:
         """`i32[tokens, top]`: each row's picks in rising order of position, then -1s."""
+        if is_traced(q):
+            from attnc.traced_calls import index
+
+            inputs.update(k_scale=k_scale, check=check)
+            return index(self.identity, (q, k_cache, cu_q_lens, kv_lens, block_table), inputs, out)
         signature, top = self._signature, self.variant.top
         assert top is not None
         arrays = arrays_of("q", q)
@@ -104,6 +110,8 @@ class Indexer(Op):
         v_scale: Array | float | None = None,
     ) -> tuple[Array, Array | None]:
         """As `Op.append`, with None for `v` and `v_cache`."""
+        if is_traced(k):
+            return super().append(k, v, k_cache, v_cache, slots, k_scale, v_scale)
         arrays = arrays_of("k", k)
         cache = _with_head_axis(k_cache, 4)
         new, _ = super().append(_with_head_axis(k, 3), v, cache, v_cache, slots, k_scale, v_scale)

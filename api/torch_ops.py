@@ -24,6 +24,7 @@ _OP = "str spec, str target"
 _KEYWORDS = "str names, Tensor[] tensors, Scalar[] numbers"
 _BATCH = "Tensor cu_q_lens, Tensor kv_lens, Tensor? block_table"
 _ATTENTION = f"{_OP}, Tensor q, Tensor k_cache, Tensor? v_cache, {_BATCH}, {_KEYWORDS}"
+_INDEX = f"{_OP}, Tensor q, Tensor k_cache, {_BATCH}, {_KEYWORDS}"
 _STATES = "str target, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
 
 
@@ -90,6 +91,12 @@ def _new_lse(given: dict[str, Any]) -> Tensor:
     return lse
 
 
+def _new_picks(given: dict[str, Any]) -> Tensor:
+    variant, q = _op(given["spec"], given["target"]).variant, given["q"]
+    picks: Tensor = q.new_empty((q.shape[0], variant.top), dtype=torch.int32)
+    return picks
+
+
 def _dense_like(value: Tensor) -> Tensor:
     return value.new_empty(value.shape)
 
@@ -117,6 +124,17 @@ def _attention_into(*arguments: Any) -> Tensor:
 )
 def _append(spec: str, target: str, *arguments: Any) -> None:
     _op(spec, target).append(*arguments[:-3], **_keywords(*arguments[-3:]))
+
+
+@_operator(f"index({_INDEX}) -> Tensor", _new_picks)
+def _index(spec: str, target: str, *arguments: Any) -> Tensor:
+    picks: Tensor = _op(spec, target)(*arguments[:-3], **_keywords(*arguments[-3:]))
+    return picks.contiguous()
+
+
+@_operator(f"index_into({_INDEX}, Tensor(a!) out) -> ()", lambda given: None)
+def _index_into(spec: str, target: str, *arguments: Any) -> None:
+    _op(spec, target)(*arguments[:-4], **_keywords(*arguments[-4:-1]), out=arguments[-1])
 
 
 @_operator(

@@ -62,6 +62,20 @@ class TracedOp:
         return k_cache, v_cache
 
 
+def index(
+    identity: tuple[str, str],
+    positional: tuple[Array, ...],
+    keywords: dict[str, Any],
+    out: Array | None,
+) -> Array:
+    call = *identity, *positional, *_flat(keywords)
+    if out is None:
+        picks: Array = _ops.index(*call)
+        return picks
+    _ops.index_into(*call, out)
+    return out
+
+
 def merge_states(
     states: tuple[Any, Any, Any, Any], target: str | Target, out: Any, lse_out: Any
 ) -> tuple[Any, Any]:

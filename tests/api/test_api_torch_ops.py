@@ -47,6 +47,18 @@ def states(kit):
     return outs[0], kit.normal(4, 3, seed=3), outs[1], kit.normal(3, 4, seed=4).T
 
 
+def indexing():
+    """An indexer on the reference, its arguments and its weights."""
+    text = """indexer picker {
+      heads = 2; head_dim = 16; top = 4
+      input weight: f32[tokens, heads]
+      score = weight[t, h] * max(s, 0)
+    }"""
+    q, cache = (KIT.normal(*shape, 16, dtype=torch.bfloat16) for shape in [(3, 2), (3, 16)])
+    batch = KIT.ints([0, 2, 3]), KIT.ints([20, 3]), KIT.ints([[2, 0], [1, -1]])
+    return attnc.compile(text, target="reference"), (q, cache, *batch), KIT.normal(3, 2)
+
+
 def operator_calls(kit):
     call = windowed(kit)
     # opcheck takes NaN, which differs from itself, for a write.
@@ -56,7 +68,11 @@ def operator_calls(kit):
     k, v, slots = new_tokens(kit, call)
     results = kit.normal(3, 4, 16), kit.normal(4, 3)
     picks = kit.ints([[0, 17, -1], [3, 8, 99]])
+    indexer, arguments, weight = indexing()
+    index = *indexer.identity, *arguments, "weight", [weight], []
     return {
+        "index": index,
+        "index_into": (*index, torch.zeros(3, 4, dtype=torch.int32)),
         "attention": (*attention, True),
         "attention_into": (*attention, False, torch.zeros_like(call.q)),
         "append": (spec, target, k, v, call.k, call.v, slots, "v_scale", [], [2.0]),
@@ -109,6 +125,22 @@ def check_a_compiled_layer(kit, backend):
 
 def test_a_compiled_layer_gives_the_eager_bits():
     check_a_compiled_layer(KIT, "aot_eager")
+
+
+def test_a_compiled_indexer_gives_the_eager_picks():
+    indexer, (q, cache, *batch), weight = indexing()
+    k, slots = 9 * q[0], KIT.ints([32, 33])
+
+    def layer(cache, out):
+        indexer.append(k, None, cache, None, slots)
+        indexer(q, cache, *batch, weight=-weight, out=out)
+        return indexer(q, cache, *batch, weight=weight)
+
+    def run(function):
+        written = cache.clone(), torch.zeros(3, 4, dtype=torch.int32)
+        return function(*written), *written
+
+    assert_same_bits(run(compiled(layer)), run(layer))
 
 
 @pytest.mark.exhaustive

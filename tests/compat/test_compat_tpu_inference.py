@@ -236,7 +236,7 @@ def test_a_wrong_array_is_refused_by_name_and_the_cache_is_kept(theirs, place):
 def test_importing_needs_neither_torch_nor_jax():
     script = (
         "import sys; sys.modules.update(torch=None, jax=None);"
-        "from attnc.compat import ragged_paged_attention as call; print(call.__name__)"
+        "import attnc; print(attnc.compat.ragged_paged_attention.__name__)"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed == "ragged_paged_attention\n"
