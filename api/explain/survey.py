@@ -1,6 +1,7 @@
 """One request's tiles, as the functions that the kernels run judge them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from attnc.codegen import evaluate
 from attnc.codegen.lower import Lowered
+from attnc.dsl.errors import SpecError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import TileShape
 from attnc.verify.analysis import constants
@@ -17,6 +19,7 @@ from attnc.verify.inputs import make_inputs
 
 PIXELS = 384
 MOST_KEYS = 1 << 17
+_MOST_ELEMENTS = 1 << 27
 
 
 class Cell(IntEnum):
@@ -55,7 +58,7 @@ def survey(lowered: Lowered, request: Request, tile: TileShape, seed: int = 0) -
     """Of the first KV head. The inputs are random, and fit the way the spec uses them."""
     q_len, kv_len = request
     variant, rows = lowered.variant, q_len * lowered.variant.group
-    inputs = make_inputs(variant, Case((request,)), np.random.default_rng(seed))
+    inputs = _inputs(lowered, request, seed)
     numbers = {"r": 0, "g": 0, "q_len": q_len, "kv_len": kv_len, "k_start": 0, "k_stop": kv_len}
     names = {name: np.int32(n) for name, n in {**numbers, "TILE_KEYS": tile.keys}.items()}
     names |= evaluate.bind_inputs(inputs)
@@ -86,6 +89,22 @@ def survey(lowered: Lowered, request: Request, tile: TileShape, seed: int = 0) -
     cells[(cells == Cell.MASKED) & ~seen(shown_rows, shown_keys)] = Cell.WASTED
     skipped, unmasked, masked = map(int, counts)
     return Survey(request, tile, cells, skipped, unmasked, masked, visible_pairs, computed_pairs)
+
+
+def _inputs(lowered: Lowered, request: Request, seed: int) -> dict[str, NDArray[Any]]:
+    read = lowered.inputs_of(lowered.visible, lowered.walk.bounds, lowered.tile_test)
+    for input in read:
+        sizes = (
+            {"tokens": request.q_len}.get(d, 1) if isinstance(d, str) else d for d in input.dims
+        )
+        if math.prod(sizes) > _MOST_ELEMENTS:
+            raise SpecError(
+                f"`{input.name}` is too large to fill with random values",
+                input.span,
+                "write `_` for a size that the call decides, or ask for fewer --tokens",
+            )
+    variant = replace(lowered.variant, inputs=read)
+    return make_inputs(variant, Case((request,)), np.random.default_rng(seed))
 
 
 def _spread(length: int) -> NDArray[np.int64]:

@@ -114,6 +114,18 @@ def test_every_bundled_variant_is_explained_on_every_target():
         assert all(each["schedules"][target] for target in ("cuda", "pallas", "sycl", "triton"))
 
 
+def test_a_huge_table_is_refused_only_if_the_mask_reads_it(tmp_path):
+    def explained(use):
+        table = "input huge: f32[131072, 131072]"
+        (tmp_path / "a.attn").write_text(
+            f"attention a {{ heads = 1; head_dim = 8; {table}; {use} }}"
+        )
+        return explain(tmp_path / "a.attn", "--context", 100)
+
+    assert explained("score = s + huge[q, k]").exit_code == 0
+    assert "`huge` is too large" in explained("mask = huge[q, k] > 0").stderr
+
+
 def test_pictures(tmp_path):
     for name in "mask.png", "mask.svg":
         result = explain("streaming", "-o", tmp_path / name)
