@@ -6,7 +6,7 @@ from dataclasses import replace
 from attnc.codegen.expressions import Scope, builtins
 from attnc.codegen.lower import lower
 from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two, pieces
-from attnc.dsl.ir import DType, Read, Variant, walk
+from attnc.dsl.ir import MLA_RECORD, DType, Read, Variant, walk
 
 # The shared memory that a program may use, on the devices that CI compiles for.
 SHARED_BYTES = {
@@ -20,6 +20,10 @@ _HOPPER = SHARED_BYTES["sm_90"]
 
 
 def value_pieces(variant: Variant) -> tuple[Piece, ...]:
+    if variant.kv_dtype is DType.FP8_DS_MLA:
+        # A piece for each scale. Triton finds no good layout for a tile with an axis of runs.
+        run = MLA_RECORD.run
+        return tuple(Piece(start, run, run) for start in range(0, MLA_RECORD.scaled, run))
     return pieces(0, variant.value_dim)
 
 
@@ -49,7 +53,12 @@ def _shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:
     # Hopper's products read shared memory while the next tile arrives, so they hold one more.
     asynchronous = available >= _HOPPER and tiling.rows >= 64 and operand == 2
     buffers = tiling.stages if asynchronous else max(tiling.stages - 1, 1)
+    # Blackwell, with as much shared memory, copies a tile that is all of both key and value.
+    if asynchronous and variant.latent and key_width == value_width and not variant.is_indexer:
+        buffers += 1
     converted = loaded * operand if variant.kv_dtype is not variant.dtype else 0
+    if variant.kv_dtype is DType.FP8_DS_MLA:
+        converted += buffers * tiling.keys * (MLA_RECORD.bytes + MLA_RECORD.rotary - key_width)
     queries = tiling.rows * key_width * operand
     # Warps that share rows pass their probabilities through shared memory.
     shares_rows = tiling.rows < 16 * tiling.warps or operand == 4
@@ -85,12 +94,25 @@ def _fitted(variant: Variant, wanted: Tiling, available: int) -> Tiling:
     return replace(tiling, resident=min(tiling.resident, room), registers=registers)
 
 
+def _indexer_schedule(variant: Variant, shared_bytes: int) -> Schedule:
+    """One tiling serves all requests: a decode waits for memory, and not for its spare rows.
+
+    Two programs fit a core, so that one multiplies while the other sums its heads.
+    """
+    wanted = Tiling(128, 64, warps=4, stages=3, resident=2, waves=1, least_keys=512)
+    if variant.dtype is DType.F32:
+        wanted = replace(wanted, rows=16, keys=32, warps=4, stages=1)
+    return Schedule(_fitted(variant, wanted, shared_bytes), None)
+
+
 def schedule(variant: Variant, shared_bytes: int) -> Schedule:
     """The starting points were measured on an H100.
 
     Triton does not overlap a warp's softmax with its products, so tall tiles are sized for two
     programs or more on a core: one multiplies while another exponentiates.
     """
+    if variant.is_indexer:
+        return _indexer_schedule(variant, shared_bytes)
     lowered = lower(variant)
     # Such a loop needs few registers beyond its tiles.
     lean = variant.kv_dtype is variant.dtype and not (
@@ -113,6 +135,9 @@ def schedule(variant: Variant, shared_bytes: int) -> Schedule:
     else:
         short = replace(short, warps=8, stages=3, waves=1 if variant.keys else 2)
         tall = replace(tall, warps=8, stages=2)
+    if variant.kv_dtype is DType.FP8_DS_MLA:
+        # A tile passes through registers in f32, to be scaled.
+        short, tall = replace(short, keys=32), replace(tall, keys=32)
     if variant.dtype is DType.F32:
         # With no matrix unit, a product is unrolled in full: small tiles keep the build short.
         small = {"keys": 32 if width <= 128 else 16, "stages": 1, "warps": 4 if width <= 256 else 8}

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
 from attnc.codegen.schedule import Piece, Tiling, next_power_of_two
-from attnc.codegen.splitting import SAMPLED_ROWS
+from attnc.codegen.splitting import OWN_SPLITS, SAMPLED_ROWS, OwnSplits
 from attnc.codegen.statements import Function
 from attnc.codegen.values import Axis, Prim
-from attnc.dsl.ir import DType, Input, Variant
+from attnc.dsl.ir import LEAST_MAGNITUDE, MLA_RECORD, DType, Input, MlaRecord, Variant
 from attnc.targets.triton import dialect, schedule
 
 SHARED_MODULE = "shared_ops"
@@ -22,6 +22,8 @@ _ELEMENTS = {
     DType.F32: "tl.float32",
     # As bytes, because not all hardware has the type.
     DType.FP8_E4M3: "tl.uint8",
+    DType.FP8_DS_MLA: "tl.uint8",
+    DType.FP8_DS_INDEX: "tl.uint8",
 }
 
 
@@ -62,11 +64,27 @@ class _Context:
     call: Callable[..., str]
     input_names: Callable[[Iterable[Input]], list[str]]
     input_parameters: Callable[[Input], str]
+    own_splits: OwnSplits = OWN_SPLITS
+    record: MlaRecord = MLA_RECORD
+    least_magnitude: float = LEAST_MAGNITUDE
+
+
+@dataclass(frozen=True, kw_only=True)
+class _IndexerContext(_Context):
+    bound_inputs: tuple[Input, ...]  # those that the may intervals read
+    head_width: int  # the heads, padded to a power of two
+    head_passes: bool  # whether some device's tile holds only part of a token's heads
+    spare_heads: bool
 
 
 def _functions(lowered: Lowered) -> tuple[Function, ...]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
     walk, splitting = lowered.walk, lowered.splitting
+    if lowered.variant.is_indexer:
+        # It masks sums, which are few beside their terms, so it needs no interiors.
+        meaning = lowered.scale, lowered.visible, lowered.score
+        steps = walk.bounds, walk.steps, walk.tile_start, walk.reached, splitting.share
+        return tuple(function for function in (*meaning, *steps) if function is not None)
     dense = lowered.variant.keys is None
     candidates = (
         lowered.scale,
@@ -76,13 +94,14 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
         walk.bounds,
         walk.steps if dense else None,
         walk.tile_start if dense else None,
+        lowered.listed_key,
         walk.reached,
         lowered.tile_test or (walk.interior if dense else None),
         splitting.row_keys,
         splitting.split_count,
         splitting.share,
         splitting.profile,
-        splitting.halved if dense else None,
+        splitting.halved if dense and not lowered.variant.batch_invariant else None,
     )
     return tuple(function for function in candidates if function is not None)
 
@@ -103,7 +122,9 @@ def _walk(lowered: Lowered) -> str:
 def variant_source(variant: Variant) -> str:
     lowered = lower(variant)
     functions = _functions(lowered)
-    printer = dialect.Functions(dialect.dialect(fast_tanh=variant.dtype is not DType.F32))
+    # An indexer's scores decide its picks, and no rounded probability hides their error.
+    fast_tanh = variant.dtype is not DType.F32 and not variant.is_indexer
+    printer = dialect.Functions(dialect.dialect(fast_tanh))
     definitions = "".join(map(printer.define, functions))
     read = lowered.inputs_of(*functions)
     estimates = lowered.splitting.split_count, lowered.splitting.halved
@@ -132,7 +153,22 @@ def variant_source(variant: Variant) -> str:
         input_names=dialect.input_names,
         input_parameters=dialect.input_parameters,
     )
+    if variant.is_indexer:
+        return tidy(render("triton", "indexer.py.j2", _indexer_context(context)))
     return tidy(render("triton", "attention.py.j2", context))
+
+
+def _indexer_context(context: _Context) -> _IndexerContext:
+    lowered, heads = context.lowered, context.variant.heads
+    width = next_power_of_two(heads)
+    held = [min(tiling.rows, width) for (tiling,) in context.schedules.values()]
+    return _IndexerContext(
+        **vars(context),
+        bound_inputs=lowered.inputs_of(lowered.walk.bounds),
+        head_width=width,
+        head_passes=min(held) < heads,
+        spare_heads=any(heads % count for count in held),
+    )
 
 
 def shared_source() -> str:

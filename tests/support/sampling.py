@@ -62,6 +62,11 @@ SHOWCASE = ("gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deeps
 
 # The same for the triton target, whose interpreter and compiler are both slow.
 SAMPLED_ON_TRITON = {
+    "test_a_sparse_variant_verifies": ("odd_blocks", "listed_records"),
+    "test_an_indexer_verifies": ("deepseek", "windowed"),
+    "test_triton_compiles_a_batch_invariant_planner": (),
+    "test_triton_compiles_an_indexer": ("fp8-sm_90", "bf16-gfx942"),
+    "test_triton_fits_deepseek_s_record": (),
     "test_features_combine": ("-24-", "-100-"),
     "test_greedy_tokens_equal_those_of_transformers": (),
     "test_ints_and_decisions_are_exact": ("a // b", "floor(x)"),

@@ -3,7 +3,7 @@
 import pytest
 
 from attnc import dsl, targets
-from attnc.specs import bundled
+from attnc.specs import bundled, bundled_blocks
 from attnc.verify import verify
 
 # What a tensor-core product looks like in each architecture's assembly.
@@ -17,11 +17,11 @@ MATRIX_INSTRUCTIONS = {
 
 
 def variant(name, **overrides):
-    return dsl.parse_file(bundled()[name]).variant(name, overrides)
+    return dsl.parse_file(bundled_blocks()[name]).variant(name, overrides)
 
 
 @pytest.mark.kernels_only
-@pytest.mark.parametrize("name", bundled())
+@pytest.mark.parametrize("name", bundled_blocks())
 def test_a_bundled_variant_verifies(name, target, device):
     # `verify` drops only whole KV heads, and an interpreter takes minutes over a group of 128.
     shard = {"heads": 16} if device.type == "cpu" and variant(name).group > 16 else {}
@@ -42,7 +42,8 @@ def check_build(variant, architecture):
 def test_triton_compiles_a_bundled_variant(name, architecture):
     built = variant(name)
     attends = check_build(built, architecture)
-    if not built.latent:
+    # A tile of listed keys has only one token's heads for rows.
+    if not built.latent and built.keys is None:
         assert MATRIX_INSTRUCTIONS[architecture] in attends[-1]
     if architecture.startswith("sm"):
         assert all("cp.async.cg" in assembly for assembly in attends), "keys load unpipelined"
@@ -60,6 +61,38 @@ def test_triton_compiles_a_bundled_variant(name, architecture):
 )
 def test_triton_fits_the_widest_heads_in_every_device(name, overrides, architecture):
     assert len(check_build(variant(name, **overrides), architecture)) == 2
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("deepseek_v32_index", {}),
+        ("deepseek_v32_index", {"kv_dtype": "fp8_ds_index"}),
+        ("deepseek_v4_index", {"heads": 200, "head_dim": 576}),
+    ],
+    ids=["bf16", "fp8", "wide"],
+)
+def test_triton_compiles_an_indexer(name, overrides, architecture):
+    sums, select, _ = targets.get("triton").build(variant(name, **overrides), architecture)
+    assert (sums.kernel, select.kernel) == ("_sums", "_select")
+    assert "mma" in sums.assembly or "mfma" in sums.assembly
+    if architecture.startswith("sm") and "head_dim" not in overrides:
+        assert "cp.async" in sums.assembly, "keys load unpipelined"
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
+@pytest.mark.parametrize("name", ["deepseek_v32_sparse", "deepseek_v3_mla"])
+def test_triton_fits_deepseek_s_record(name, architecture):
+    assert check_build(variant(name, kv_dtype="fp8_ds_mla"), architecture)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("name", ["llama3", "nsa_selected"])
+def test_triton_compiles_a_batch_invariant_planner(name):
+    assert check_build(variant(name, batch_invariant=True), "sm_80")
 
 
 @pytest.mark.compiles
