@@ -55,6 +55,8 @@ def count_work(problem: Problem) -> Work:
         pairs, entries, first_row = pairs + counts[0], entries + counts[1], first_row + q_len
     width = variant.head_dim + variant.value_dim
     entry_bytes = variant.kv_dtype.bytes * (variant.head_dim if variant.latent else width)
+    if variant.kv_dtype.holds_scales:
+        entry_bytes = variant.cache_shape[-1]
     row_bytes = variant.dtype.bytes * variant.heads * width
     return Work(2 * pairs * width, entries * entry_bytes + first_row * row_bytes)
 
@@ -62,7 +64,9 @@ def count_work(problem: Problem) -> Work:
 def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> tuple[int, int]:
     """The visible (row, head, key), and the (KV head, key) that some row sees."""
     variant, device = problem.variant, problem.q.device
-    per_head = any(isinstance(e, Builtin) and e.name in ("h", "g") for e in walk(variant.mask))
+    per_head = variant.keys_by_head or any(
+        isinstance(e, Builtin) and e.name in ("h", "g") for e in walk(variant.mask)
+    )
     # If all heads see the same keys, the first stands for them all.
     heads, kv_heads = (variant.heads, variant.kv_heads) if per_head else (1, 1)
     picks: Tensor | None = problem.inputs[variant.keys.name] if variant.keys else None
@@ -70,10 +74,17 @@ def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> 
     # The last column collects the keys that are not seen.
     touched = torch.zeros(heads, kv_len + 1, dtype=torch.bool, device=device)
     pairs = torch.zeros((), dtype=torch.int64, device=device)
-    step = max(1, _CHUNK // (heads * (kv_len if picks is None else picks.shape[1])))
+    candidates = kv_len if picks is None else picks.shape[-1] * variant.key_block
+    step = max(1, _CHUNK // (heads * candidates))
     for first in rows[::step]:
         t = torch.arange(first, min(first + step, rows.stop), device=device)
-        k = torch.arange(kv_len, device=device) if picks is None else picks[t, None].long()
+        k = (
+            torch.arange(kv_len, device=device)
+            if picks is None
+            else reference.listed_keys(variant, picks[t])
+        )
+        if variant.keys_by_head:
+            k = k.repeat_interleave(variant.group, 1)
         seen = reference.visible(
             variant,
             r=request,

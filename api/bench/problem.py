@@ -14,6 +14,7 @@ from attnc.dsl.ir import Const, Read, Type, Variant
 from attnc.dsl.reference import unfused
 from attnc.verify.case import Case, Request
 from attnc.verify.inputs import make_inputs
+from attnc.verify.layouts import stored
 
 # The columns of a `keys` input that may have any number.
 FREE_PICKS = 2048
@@ -77,7 +78,10 @@ def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int
     dtype, kv_dtype = TORCH_DTYPES[variant.dtype], TORCH_DTYPES[variant.kv_dtype]
     slots = (sum(counts), variant.page, variant.kv_heads)
     q = normal(dtype, sum(batch.q_lens), variant.heads, variant.head_dim)
-    k_cache = normal(kv_dtype, sum(counts), *variant.cache_shape)
+    if variant.kv_dtype.holds_scales:
+        k_cache, _ = stored(variant, normal(torch.bfloat16, *slots, variant.head_dim), None)
+    else:
+        k_cache = normal(kv_dtype, sum(counts), *variant.cache_shape)
     v_cache = (
         None if variant.latent or variant.fused else normal(kv_dtype, *slots, variant.value_dim)
     )
@@ -86,8 +90,12 @@ def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int
     if variant.keys is not None:
         count = variant.keys.dims[-1]
         _, places = _rows(cu_q_lens, kv_lens)
-        picks = _picks(places, count if isinstance(count, int) else FREE_PICKS, generator)
-        inputs[variant.keys.name] = picks
+        count = count if isinstance(count, int) else FREE_PICKS
+        lists = [
+            _picks(places // variant.key_block, count, generator)
+            for _ in range(variant.kv_heads if variant.keys_by_head else 1)
+        ]
+        inputs[variant.keys.name] = torch.stack(lists, 1) if variant.keys_by_head else lists[0]
     sinks = variant.sink.input if isinstance(variant.sink, Read) else None
     if sinks and (sinks.type, sinks.dims) == (Type.F32, (variant.heads,)):
         # Exact in bf16, which is how some rivals take them.

@@ -22,6 +22,8 @@ def figures_of(variant: Variant) -> Figures | None:
         return None
     if variant.value_dim != variant.head_dim and not variant.latent:
         return None
+    if variant.keys_by_head or variant.key_block > 1:
+        return None
     topk = variant.keys.dims[-1] if variant.keys else 0
     spans, caps = _constants(variant.mask, Type.I32), _constants(variant.score, Type.F32)
     if not isinstance(topk, int) or max(len(spans), len(caps)) > _MOST_CONSTANTS:

@@ -137,6 +137,18 @@ def test_a_spec_that_rivals_do_not_know_has_no_figures(statement):
     assert figures_of(parse(spec).variant()) is None
 
 
+def test_the_floor_counts_listed_blocks_and_a_record_s_bytes():
+    blocks = attnc.load("nsa_selected").variant
+    # Each list holds both blocks, and the mask cuts the second short.
+    assert floor.count_work(make_problem(blocks, Batch((1,), (100,)), CPU)) == floor.Work(
+        2 * 64 * 100 * 320, 2 * 320 * (4 * 100 + 64)
+    )
+    records = attnc.load("deepseek_v3_mla", kv_dtype="fp8_ds_mla", heads=1).variant
+    assert floor.count_work(make_problem(records, Batch((1,), (100,)), CPU)).bytes == (
+        656 * 100 + 2 * 1088
+    )
+
+
 @pytest.mark.parametrize("name", sorted(bundled()))
 def test_every_bundled_variant_gets_a_problem_that_it_accepts(name):
     op = attnc.load(name, target="reference")
