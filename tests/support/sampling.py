@@ -29,9 +29,13 @@ SAMPLED_ON_PALLAS = {
 SAMPLED_ON_SYCL = {
     # tests/sycl runs the same cases on every bundled variant, with one build where this has three.
     "test_a_bundled_variant_verifies": (),
+    "test_a_row_keeps_its_bits_in_a_large_batch": (),
+    "test_a_sparse_variant_verifies": ("dense_records",),
+    "test_an_indexer_verifies": ("windowed",),
     "test_append_writes_its_rows_and_no_padding": ("-64-", "fp8_e4m3-concat"),
     "test_attention_means_what_it_does_with_two_caches": ("-64-", "fp8_e4m3-concat"),
     "test_features_combine": ("dense-100", "sparse-24"),
+    "test_indexer_then_attention": ("-16]",),
     "test_ints_and_decisions_are_exact": ("a // b", "floor(x)"),
     "test_masks_at_the_edge_of_a_known_range": ("-3-",),
     "test_random_masks": ("-0]", "-1]"),

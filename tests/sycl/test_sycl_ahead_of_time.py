@@ -4,7 +4,7 @@ import pytest
 
 from attnc import dsl
 from attnc.dsl.errors import TargetError
-from attnc.specs import bundled
+from attnc.specs import bundled, bundled_blocks
 from attnc.targets.sycl import SyclTarget, ahead_of_time
 from attnc.targets.sycl.schedule import LOCAL_BYTES, Body
 from support.toolchains import require
@@ -26,6 +26,27 @@ def test_xmx_attention_has_dpas_and_packed_loads_and_does_not_spill(icpx, name, 
         assert "dpas.8x8" in attend.assembly and "load.ugm.d32x4" in attend.assembly
         assert "//.spill size" not in attend.assembly
         assert 0 < attend.shared_bytes <= LOCAL_BYTES[Body.XMX]
+
+
+@pytest.mark.compiles
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", ahead_of_time.DEVICES)
+@pytest.mark.parametrize(
+    ("name", "kv_dtype", "kernel"),
+    [
+        ("deepseek_v32_index", "bf16", "Score"),
+        ("deepseek_v32_index", "fp8_ds_index", "Score"),
+        ("deepseek_v32_sparse", "fp8_ds_mla", "Attend"),
+    ],
+)
+def test_deepseek_s_pipeline_builds_with_no_spill(icpx, name, kv_dtype, kernel, architecture):
+    require(ahead_of_time.ocloc)
+    variant = dsl.parse_file(bundled_blocks()[name]).variant(name, {"kv_dtype": kv_dtype})
+    binaries = {binary.kernel: binary for binary in SyclTarget().build(variant, architecture)}
+    assert "dpas.8x8" in binaries[f"xmx {kernel}"].assembly
+    for body in Body.PORTABLE, Body.XMX:
+        assert "load.ugm.d32x4" in binaries[f"{body} {kernel}"].assembly
+        assert 0 < binaries[f"{body} {kernel}"].shared_bytes <= LOCAL_BYTES[body]
 
 
 @pytest.mark.compiles

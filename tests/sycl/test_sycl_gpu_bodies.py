@@ -6,10 +6,13 @@ import pytest
 import torch
 
 import attnc
+from attnc.codegen.splitting import OWN_SPLITS
 from attnc.dsl.errors import TargetError
 from attnc.specs import bundled
 from attnc.targets.sycl import self_check
 from attnc.verify import verify
+from attnc.verify.layouts import place_cache
+from attnc.verify.operations import check_append
 from support.calls import INF, NAN, SINK, Kit, assert_same_bits, guarded, misaligned
 
 CPU = torch.device("cpu")
@@ -57,6 +60,56 @@ def test_listed_keys_of_a_wide_latent_cache(gpu_body, body):
     # More requests than the planner's work-group has members.
     q_lens = [int(r in (0, 255, 256)) for r in range(300)]
     kit.call(op, q_lens, [50 * n for n in q_lens], picks=picks.int()).check(splits=2)
+
+
+def records_op(kit, **fields):
+    sizes = {"heads": 10, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "latent": "true"}
+    return kit.op("input picks: i32[tokens, _]", kv_dtype="fp8_ds_mla", **sizes, **fields)
+
+
+@pytest.mark.parametrize(
+    ("body", "keys"),
+    [
+        ("portable", "picks"),
+        pytest.param("portable", "none", marks=pytest.mark.exhaustive),
+        pytest.param("xmx", "picks", marks=pytest.mark.exhaustive),
+        pytest.param("xmx", "none", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_records_at_either_alignment(gpu_body, body, keys):
+    kit = Kit(gpu_body(body), CPU)
+    op = records_op(kit, keys=keys, key_block=6)
+    picks = kit.ints([[14, 3, -1, 0, 7, 7, 9], [1, 9, 2, 30, 4, 5, 6], [9, 8, -1, 3, 2, 1, 0]])
+    call = kit.call(op, [1, 2], [87, 58], picks=picks)
+    by_words = place_cache(op.variant, call.k, "unaligned")
+    assert by_words.data_ptr() % 16 == 4
+    assert_same_bits(call.but(k=by_words).run(), call.check())
+    assert not (fault := check_append(op, 0, CPU).fault), fault
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("keys", ["picks", "none"])
+def test_the_self_check_takes_xmx_over_records(gpu_body, keys, recwarn):
+    variant = records_op(Kit("reference", CPU), keys=keys, key_block=6).variant
+    portable, xmx = (gpu_body(body).kernels(variant, CPU) for body in ("portable", "xmx"))
+    assert self_check.trusted(variant, portable, lambda: xmx, CPU) is xmx
+    assert not recwarn
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("body", ["portable", "xmx"])
+def test_split_requests_of_both_heights_keep_their_bits(gpu_body, body):
+    """In a batch that takes every part and every item of work that the plan has room for."""
+    kit = Kit(gpu_body(body), CPU)
+    op = kit.op(heads=7, kv_heads=1, head_dim=16, batch_invariant="true")
+    for q_len in 1, 4:
+        call = kit.call(op, [q_len] * 3, [8300] * 3)
+        out, lse = call.check()
+        ends = {"cu_q_lens": kit.ints([0, q_len]), "kv_lens": call.kv_lens[-1:]}
+        last = call.but(q=call.q[-q_len:], table=call.table[-1:], **ends)
+        expected = out[-q_len:], lse[:, -q_len:].contiguous()
+        for options in {}, {"max_q_len": q_len}, {"splits": OWN_SPLITS.most}:
+            assert_same_bits(last.run(**options), expected)
 
 
 @pytest.mark.exhaustive
