@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from itertools import product
 
+from attnc.codegen.lower import lower
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
+from attnc.targets.cuda.hoisting import hoist
 from attnc.targets.cuda.schedule import LEAST_SHARED
 
 _MOST_KEYS = 2**31 - 4096
 _SUM_BYTES = 4
-# A thread keeps this many registers of queries, and the products of this many groups of 8 heads.
-_QUERY_REGISTERS, _MOST_GROUPS = 128, 8
+# What a thread can spare for its heads' queries, products and inputs.
+_HEAD_REGISTERS = 176
+_MOST_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def index_tiles(variant: Variant) -> IndexTiles:
     if variant.dtype is DType.F32 or dim % 8 or stored_row % 16:
         return plain
     groups = _covering(variant.heads, 8)
-    most = min(_QUERY_REGISTERS // (2 * _covering(dim, 16)), _MOST_GROUPS)
+    most = min(_HEAD_REGISTERS // _group_registers(variant), _MOST_GROUPS)
     head_groups = _covering(groups, _covering(groups, most))
 
     staged = 128 * _covering(stored_row, 128) + SCALE_BYTES * variant.kv_dtype.holds_scales
@@ -49,6 +52,15 @@ def index_tiles(variant: Variant) -> IndexTiles:
         if needed <= LEAST_SHARED:
             return IndexTiles(keys, stages, head_groups, needed)
     return plain
+
+
+def _group_registers(variant: Variant) -> int:
+    """Of 8 heads, a thread has a quarter of one's query, and the scores of two for two keys."""
+    hoisted = hoist(lower(variant).score)
+    by_head = sum("h" in read.names for read in hoisted.reads.values())
+    # A table that is read by key has a value in flight for every score.
+    by_key = bool(hoisted.score and hoisted.score.tables)
+    return 2 * _covering(variant.head_dim, 16) + 4 + 2 * by_head + 4 * by_key
 
 
 def slices(

@@ -1,7 +1,7 @@
 """The text of a variant's source and header, and of the shared ones."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from attnc.codegen import cpp_forms
 from attnc.codegen.lower import Lowered, lower
@@ -11,6 +11,7 @@ from attnc.codegen.statements import Function
 from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Type, Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.dialect import Functions
+from attnc.targets.cuda.hoisting import hoist
 from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles
 from attnc.targets.cuda.schedule import Limits, Schedule, Tiles, append_lanes
 
@@ -66,6 +67,8 @@ class _AttentionContext(_BlockContext):
 
 @dataclass(frozen=True)
 class _IndexerContext(_BlockContext):
+    reads: Mapping[str, Function]  # by the parameter of the score that each gives
+    type_names: Mapping[Type, str]
     tiles: IndexTiles
     index: records.Record
     scaled_keys: bool  # whether each key has its own scale
@@ -85,12 +88,13 @@ def _element(dtype: DType) -> str:
     return "float" if dtype is DType.F32 else str(dtype)
 
 
-def _functions(lowered: Lowered) -> list[Function]:
+def _functions(lowered: Lowered, reads: Iterable[Function]) -> list[Function]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
     variant, walk, splitting = lowered.variant, lowered.walk, lowered.splitting
     dense = walk.steps, walk.tile_start, lowered.tile_test or walk.interior
     candidates = (
-        *(lowered.scale, lowered.visible, lowered.score, lowered.sink, walk.bounds, walk.reached),
+        *(lowered.scale, lowered.visible, *reads, lowered.score, lowered.sink),
+        *(walk.bounds, walk.reached),
         *((lowered.listed_key,) if variant.keys else dense),
         *(splitting.row_keys, None if variant.is_indexer else splitting.profile),
         splitting.split_count,
@@ -106,10 +110,15 @@ def _files(name: str, template: str, context: _Common) -> dict[str, str]:
     }
 
 
-def _block(variant: Variant, limits: Limits | IndexLimits, unpacks_codes: bool) -> _BlockContext:
-    lowered = lower(variant)
+def _block(
+    lowered: Lowered,
+    limits: Limits | IndexLimits,
+    unpacks_codes: bool,
+    reads: Iterable[Function] = (),
+) -> _BlockContext:
+    variant = lowered.variant
     printer = Functions(variant)
-    functions = _functions(lowered)
+    functions = _functions(lowered, reads)
     definitions = list(map(printer.define, functions))
     printed = "".join(definitions)
     return _BlockContext(
@@ -142,8 +151,8 @@ def _block(variant: Variant, limits: Limits | IndexLimits, unpacks_codes: bool) 
 
 
 def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
-    block = _block(variant, Limits(), variant.kv_dtype.holds_scales and bool(schedule.ampere))
-    lowered = block.lowered
+    lowered = lower(variant)
+    block = _block(lowered, Limits(), variant.kv_dtype.holds_scales and bool(schedule.ampere))
     masking = lowered.visible, lowered.walk.bounds, lowered.tile_test
     context = _AttentionContext(
         **vars(block),
@@ -158,9 +167,13 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
 
 
 def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
-    block = _block(variant, IndexLimits(), variant.kv_dtype.bytes == 1 and tiles.stages > 0)
+    hoisted = hoist(lower(variant).score)
+    lowered = replace(lower(variant), score=hoisted.score)
+    unpacks_codes = variant.kv_dtype.bytes == 1 and tiles.stages > 0
     context = _IndexerContext(
-        **vars(block),
+        **vars(_block(lowered, IndexLimits(), unpacks_codes, hoisted.reads.values())),
+        reads=hoisted.reads,
+        type_names=cpp_forms.TYPES,
         tiles=tiles,
         index=records.index(variant),
         scaled_keys=variant.kv_dtype.holds_scales,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from attnc import TargetError, dsl, targets
-from attnc.specs import bundled
+from attnc.specs import bundled, bundled_blocks
 from attnc.targets.cuda import compiler
 
 ROOT = Path(__file__).parents[2]
@@ -22,16 +22,27 @@ pytestmark = pytest.mark.compiles
 
 
 def variant(name, **overrides):
-    return dsl.parse_file(bundled()[name]).variant(name, overrides)
+    return dsl.parse_file(bundled_blocks()[name]).variant(name, overrides)
+
+
+def kernels_of(built, architecture):
+    return {
+        re.fullmatch(rf"attnc_{built.name}_(\w+)_kernel", binary.kernel)[1]: binary.assembly
+        for binary in targets.get("cuda").build(built, architecture)
+    }
 
 
 def attention_code(built, architecture):
-    binaries = targets.get("cuda").build(built, architecture)
-    kinds = {binary.kernel.removeprefix(f"attnc_{built.name}_"): binary for binary in binaries}
-    assert set(kinds) == {
-        f"{k}_kernel" for k in ("plan", "attend", "attend_plain", "finish", "append")
-    }
-    return kinds["attend_kernel"].assembly
+    code = kernels_of(built, architecture)
+    assert set(code) == {"plan", "attend", "attend_plain", "finish", "append"}
+    return code["attend"]
+
+
+def assert_no_warning(built, architecture):
+    source = compiler.keep(targets.get("cuda").sources(built))
+    log = (compiler.build(source, architecture) / compiler.LOG).read_text()
+    # ptxas says so if it has to serialise the products, or ignores a register count.
+    assert not re.search("warning|Performance Loss", log), log
 
 
 @pytest.mark.parametrize("architecture", PRODUCTS)
@@ -43,11 +54,39 @@ def test_a_bundled_variant_builds_for_tensor_cores(name, architecture):
     assert "LDGSTS.E.BYPASS" in code, "keys are not copied asynchronously"
     if name in TUNED_ON[architecture]:
         assert " 0 bytes spill stores" in code
+    assert_no_warning(built, architecture)
 
-    source = compiler.keep(targets.get("cuda").sources(built))
-    log = (compiler.build(source, architecture) / compiler.LOG).read_text()
-    # ptxas says so if it has to serialise the products, or ignores a register count.
-    assert not re.search("warning|Performance Loss", log), log
+
+@pytest.mark.parametrize("architecture", PRODUCTS)
+def test_records_are_read_for_tensor_cores_with_no_spills(architecture):
+    built = variant("deepseek_v32_sparse", kv_dtype="fp8_ds_mla")
+    code = attention_code(built, architecture)
+    assert PRODUCTS[architecture] in code and " 0 bytes spill stores" in code
+    assert_no_warning(built, architecture)
+
+
+@pytest.mark.parametrize("architecture", PRODUCTS)
+@pytest.mark.parametrize("kv_dtype", ["bf16", "fp8_ds_index"])
+def test_the_indexer_scores_on_tensor_cores_with_no_spills(kv_dtype, architecture):
+    built = variant("deepseek_v32_index", kv_dtype=kv_dtype)
+    code = kernels_of(built, architecture)
+    assert set(code) == {"plan", "score", "score_plain", "select", "append"}
+    assert all(" 0 bytes spill stores" in each for each in code.values())
+    assert "LDGSTS.E.BYPASS" in code["score"], "keys are not copied asynchronously"
+    stretches = re.split(r"^\.L_x_\d+:", code["score"], flags=re.M)
+    (loop,) = (each for each in stretches if "HMMA.16816" in each)
+    assert "LDG." not in loop, "the heads' weights are read again for each key"
+    assert_no_warning(built, architecture)
+
+
+def test_an_indexer_s_score_takes_no_approximate_function():
+    text = "a { heads = 4; head_dim = 64; score = tanh(s) + exp(s) + log(s); %s }"
+    indexer, attention = (
+        targets.get("cuda").sources(dsl.parse(block).variant(None, {}))["a.cu"]
+        for block in ("indexer " + text % "top = 4", "attention " + text % "page = 16")
+    )
+    for approximate in "tanh.approx", "__expf(s", "__logf(s":
+        assert approximate in attention and approximate not in indexer
 
 
 def test_the_softmax_runs_beside_the_second_product():
@@ -95,3 +134,25 @@ def test_plain_nvcc_builds_a_generated_file(name, architecture, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert b"attnc_" in (tmp_path / f"{name}.o").read_bytes()
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("deepseek_v32_index", {"kv_dtype": "fp8_ds_index"}),
+        pytest.param("deepseek_v32_index", {}, marks=pytest.mark.exhaustive),
+        pytest.param("deepseek_v32_index", {"dtype": "f32"}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            "deepseek_v32_sparse",
+            {"kv_dtype": "fp8_ds_mla", "key_block": 4, "batch_invariant": True},
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_plain_nvcc_builds_the_sparse_pipeline(name, overrides, tmp_path):
+    source = compiler.keep(targets.get("cuda").sources(variant(name, **overrides)))
+    command = ["nvcc", "-c", "-std=c++17", "-arch=sm_80", source]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert f"attnc_{name}_append".encode() in (tmp_path / f"{name}.o").read_bytes()

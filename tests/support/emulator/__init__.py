@@ -57,6 +57,9 @@ class EmulatedModule:
             flags = write_for_cpu(sources, architecture, folder)
             compile_with(*flags, "-shared", "-fPIC", "-o", str(folder / "kernels.so"))
 
+        # A source with one kernel for every device is built once.
+        if not any("#if HOPPER" in text for text in sources.values()):
+            architecture = "sm_80"
         own = [path.read_text() for path in sorted(HERE.glob("*.*"))]
         folder = cached(["emulated", architecture, *own, *sources.values()], build)
         self._library = ctypes.CDLL(str(folder / "kernels.so"))
