@@ -52,11 +52,24 @@ SAMPLED_EMULATED = (
     "verifies[emulated_sm_90a-gpt_oss_local",
     "verifies[emulated_sm_90a-gemma3_local",
     "verifies[emulated_sm_80-streaming",
+    "indexer_verifies[emulated_sm_80-deepseek",
+    "indexer_verifies[emulated_sm_80-windowed",
+    "test_picks_are_exact_and_in_rising_order[emulated_sm_80",
+    "test_wrong_metadata_spoils_only_its_request[emulated_sm_80",
+    "test_each_kv_head_reads_its_own_blocks[emulated_sm_80",
+    "test_the_record_has_deepseek_s_bytes[emulated_sm_90a",
 )
 SAMPLED_RANDOM_SPECS = 4
+# These files test code that both architectures share, so `make test` emulates one of them.
+EMULATED_ONCE = ("test_cuda_indexer.py", "test_cuda_invariance.py")
+SAMPLED_RANDOM_INDEXERS = (3, 4)
 
 
 def _is_left_out_of_emulation(item):
+    if item.path.name in EMULATED_ONCE and "emulated_sm_80" not in item.name:
+        return True
+    if item.originalname == "test_a_random_indexer":
+        return item.callspec.params["number"] not in SAMPLED_RANDOM_INDEXERS
     if item.originalname == "test_a_random_spec":
         return item.callspec.params["number"] >= SAMPLED_RANDOM_SPECS
     return not any(part in item.nodeid for part in SAMPLED_EMULATED)
