@@ -12,7 +12,7 @@ from attnc.dispatch import built_instead, takes_gpu_tensors
 from attnc.dsl import parse
 from attnc.dsl.errors import TargetError
 from attnc.loading import require_torch
-from attnc.specs import bundled
+from attnc.specs import bundled_blocks
 from attnc.targets import cache
 from attnc.targets.base import Target
 
@@ -30,7 +30,7 @@ def doctor(as_json: Json = False) -> None:
         "python": platform.python_version(),
         "cache": {"path": str(cache.root()), "problem": _cache_problem()},
         "devices": devices,
-        "bundled": list(bundled()),
+        "bundled": list(bundled_blocks()),
         "targets": found,
     }
     if not as_json:
