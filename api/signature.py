@@ -7,7 +7,7 @@ import numpy as np
 
 from attnc.arrays import DTYPE_NAMES, F32, FLOATS, I32, Arrays, DTypes
 from attnc.dsl.errors import InputError, did_you_mean
-from attnc.dsl.ir import INT_MAX, INT_MIN, LANES, DType, Input, Type, Variant
+from attnc.dsl.ir import INT_MAX, INT_MIN, LANES, WORD_BYTES, DType, Input, Type, Variant
 from attnc.wording import describe, integer, is_jax_array, is_tensor, number, wrong, wrong_shape
 
 _INPUT_DTYPES: dict[Type, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: ("bool",)}
@@ -83,11 +83,19 @@ class Signature:
         # Engines type these bytes either way, and only torch can view one as the other.
         dtypes = self.kv_dtypes if is_jax_array(cache) else arrays.fp8
         shape = arrays.shape("k_cache", cache, dtypes)
-        if shape[1:] != self._cache_shape[0 if paged else 1 :]:
+        shapes = [self._cache_shape, *([self._whole_lanes()] if is_jax_array(cache) else [])]
+        if all(shape[1:] != each[0 if paged else 1 :] for each in shapes):
             dims = self._cache_dims(paged, "pages" if paged else "rows")
             raise wrong_shape("k_cache", shape, *dims, ("bytes", self._cache_shape[-1]))
         arrays.channels("k_cache", cache)
         arrays.words("k_cache", cache, self.variant.kv_dtype is DType.FP8_DS_INDEX)
+
+    def _whole_lanes(self) -> tuple[int, ...]:
+        """A cache of bytes as a TPU reads it in place: each record padded, or else each page."""
+        page, heads, size = self._cache_shape
+        if self.variant.kv_dtype is DType.FP8_DS_INDEX:
+            return -(-page * size // (WORD_BYTES * LANES)), WORD_BYTES, LANES
+        return page, heads, size + -size % LANES
 
     def _fused(self, cache: Any, shape: tuple[int, ...], paged: bool, arrays: Arrays) -> None:
         page, *token = self._cache_shape

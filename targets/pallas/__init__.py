@@ -77,7 +77,10 @@ class PallasTarget:
         _require_jax()
         from attnc.targets.pallas import runtime, tensors
 
-        return tensors.TorchKernels(variant, runtime.load(source.variant_source(variant), True))
+        module = runtime.load(source.variant_source(variant), True)
+        kind: Any = tensors.TorchIndexKernels if variant.is_indexer else tensors.TorchKernels
+        kernels: Kernels = kind(variant, module)
+        return kernels
 
     def shared_kernels(self, on: device) -> SharedKernels:
         _require_cpu(on)

@@ -15,10 +15,16 @@ from attnc.targets.pallas.libtpu import LIBTPU_VARIABLE as LIBTPU_VARIABLE
 from attnc.targets.pallas.libtpu import Died, Server
 from attnc.targets.pallas.libtpu import libtpu_folder as libtpu_folder
 from attnc.targets.pallas.libtpu import run_with_libtpu as run_with_libtpu
-from attnc.targets.pallas.packing import packing
+from attnc.targets.pallas.packing import device_shape
 
 TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x2", "tpu7x": "tpu7x:2x2x1"}
-DTYPES = {DType.BF16: "bfloat16", DType.F32: "float32", DType.FP8_E4M3: "float8_e4m3fn"}
+DTYPES = {
+    DType.BF16: "bfloat16",
+    DType.F32: "float32",
+    DType.FP8_E4M3: "float8_e4m3fn",
+    DType.FP8_DS_MLA: "uint8",
+    DType.FP8_DS_INDEX: "uint8",
+}
 _TYPES = {Type.BOOL: "bool", Type.I32: "int32", Type.F32: "float32"}
 # The sizes of the calls that are compiled.
 _TOKENS, _REQUESTS, _CONTEXT, _SLOTS, _FREE_DIM = 512, 32, 8192, 1 << 17, 128
@@ -34,10 +40,8 @@ def variant_calls(variant: Variant) -> dict[str, dict[str, Any]]:
     pages, kv_heads = -(-_SLOTS // variant.page), variant.kv_heads
     values = kv_heads, variant.value_dim
     separate = not variant.latent and not variant.fused
-    *page, channels = variant.cache_shape
-    channels = packing(variant).stores[0].channels if variant.latent else channels
     caches = {
-        "k_cache": _array(kv_dtype, pages, *page, channels),
+        "k_cache": _array(kv_dtype, pages, *device_shape(variant)),
         "v_cache": _array(kv_dtype, pages, variant.page, *values) if separate else None,
     }
     sizes: dict[object, int] = {"tokens": _TOKENS, "requests": _REQUESTS, "_": _FREE_DIM}
@@ -47,19 +51,20 @@ def variant_calls(variant: Variant) -> dict[str, dict[str, Any]]:
         )
         for input in variant.read_inputs
     }
-    attention = {
+    batch = {
         "q": _array(dtype, _TOKENS, variant.heads, variant.head_dim),
         "cu_q_lens": _array("int32", _REQUESTS + 1),
         "kv_lens": _array("int32", _REQUESTS),
         "block_table": _array("int32", _REQUESTS, -(-_CONTEXT // max(variant.page, 2))),
-        "return_lse": True,
     }
     append = {
         "k": _array(dtype, _TOKENS, kv_heads, variant.head_dim),
         "v": None if variant.latent else _array(dtype, _TOKENS, *values),
         "slots": _array("int32", _TOKENS),
     }
-    return {"attention": attention | caches | inputs, "append": append | caches}
+    if variant.is_indexer:
+        return {"index": batch | {"k_cache": caches["k_cache"]} | inputs, "append": append | caches}
+    return {"attention": batch | {"return_lse": True} | caches | inputs, "append": append | caches}
 
 
 def _shared_calls() -> dict[str, dict[str, Any]]:

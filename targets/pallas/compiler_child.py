@@ -40,8 +40,8 @@ def _run(folder: Path) -> dict[str, Any]:
     job = json.loads((folder / "job.json").read_text())
     path = str(folder / "kernels.py")
     module = runpy.run_path(path)
-    if "attention" in module:
-        module["attention"].__globals__["SETTINGS"] = module["ON_DEVICE"]
+    if "ON_DEVICE" in module:
+        module["_settings"].__globals__["SETTINGS"] = module["ON_DEVICE"]
     device = topologies.get_topology_desc(job["topology"], "tpu").devices[0]
     binaries = []
     try:

@@ -7,10 +7,12 @@ a word holds consecutive slots instead: such a cache is a *matrix* of slots by c
 
 from dataclasses import dataclass, replace
 
-from attnc.dsl.ir import Layout, Variant
+from attnc.dsl.ir import DType, Layout, Variant
 
 LANES = 128
 _TILE_ROWS = 8
+# Pages of `fp8_ds_index` that divide LANES, so that their scales fit in one word.
+_WHOLE_PAGES = (16, 32, 64, 128)
 
 
 def folds(channels: int) -> int:
@@ -51,6 +53,8 @@ class Packing:
     # cache counts as padded to whole lines, as it has no other layout to turn to.
     in_place: bool
     matrix: bool = False
+    # Whether a copy takes a page of keys of one line each, and the word of scales after them.
+    whole_pages: bool = False
 
     @property
     def slot_bytes(self) -> int:
@@ -64,17 +68,34 @@ class Packing:
         return _TILE_ROWS * self.stores[0].packing
 
 
+def by_head(variant: Variant) -> bool:
+    """Whether KV heads walk lists of their own, so that a copy takes only the word of one."""
+    return variant.keys_by_head and variant.kv_heads > 1
+
+
+def _may_be_a_matrix(variant: Variant, per_word: int) -> bool:
+    if variant.keys is None:
+        return True
+    if variant.key_block > 1:
+        # Copies are aligned in the cache, so an unpaged request's place would order its sums.
+        return not variant.batch_invariant
+    # XLA does not see that the words of an fp8 matrix lie where a view by words needs them.
+    return per_word == 2 or variant.kv_dtype.holds_scales
+
+
 def _split(variant: Variant, per_word: int) -> Packing:
     rows = variant.kv_heads
     tiled = rows % _TILE_ROWS == 0 or (rows < _TILE_ROWS and rows.bit_count() == 1)
     block = min(rows, _TILE_ROWS) if tiled else 1
     widths = [variant.head_dim, variant.value_dim]
     if variant.latent:
-        widths = [folds(variant.head_dim) * LANES]
+        widths = [folds(variant.cache_shape[-1]) * LANES]
     whole = all(width % LANES == 0 for width in widths)
     matrix = whole and rows == 1 < per_word and variant.page % (_TILE_ROWS * per_word) == 0
-    # XLA does not see that the words of an fp8 matrix lie where a copy of one key needs them.
-    matrix = matrix and (variant.keys is None or per_word == 2)
+    matrix = matrix and _may_be_a_matrix(variant, per_word)
+    in_place = matrix or (whole and tiled and block >= per_word)
+    if by_head(variant):
+        block = max(block, per_word)
     return Packing(
         stores=tuple(Store(rows, width, block, per_word) for width in widths),
         key_row="g",
@@ -83,13 +104,23 @@ def _split(variant: Variant, per_word: int) -> Packing:
         value_folds=range(folds(variant.value_dim)),
         value_start=0,
         padded_keys=variant.latent and variant.head_dim % LANES > 0,
-        in_place=matrix or (whole and tiled and block >= per_word),
+        in_place=in_place,
         matrix=matrix,
     )
 
 
+def _index_pages(variant: Variant, per_word: int) -> Packing:
+    """Unless pages are read whole, XLA first moves each key's scale to the end of the key."""
+    records = _split(variant, per_word)
+    if variant.head_dim == LANES and variant.page in _WHOLE_PAGES:
+        return replace(records, in_place=True, matrix=False, whole_pages=True)
+    return replace(records, in_place=False)
+
+
 def packing(variant: Variant) -> Packing:
     per_word = 4 // variant.kv_dtype.bytes
+    if variant.kv_dtype is DType.FP8_DS_INDEX:
+        return _index_pages(variant, per_word)
     if variant.layout is Layout.SPLIT:
         return _split(variant, per_word)
 
@@ -104,6 +135,17 @@ def packing(variant: Variant) -> Packing:
     return Packing(fused, "g", "g", keys, values, start, width < keys * LANES, in_place=True)
 
 
+def device_shape(variant: Variant) -> tuple[int, ...]:
+    """Of `k_cache` after the pages axis, with the padding that lets a TPU read it in place."""
+    packed = packing(variant)
+    if packed.whole_pages:
+        per_word = packed.stores[0].packing
+        return variant.page // per_word + 1, per_word, LANES
+    if variant.latent and variant.kv_dtype is not DType.FP8_DS_INDEX:
+        return *variant.cache_shape[:-1], packed.stores[0].channels
+    return variant.cache_shape
+
+
 def fused_layout(variant: Variant) -> Layout:
     """The one that takes less memory."""
     layouts = Layout.INTERLEAVED, Layout.CONCAT
@@ -112,8 +154,14 @@ def fused_layout(variant: Variant) -> Layout:
 
 def remedy_for_copying(variant: Variant) -> str:
     """How to have a cache read in place, where `packing(variant).in_place` is false."""
-    if variant.latent and variant.keys and variant.kv_dtype.bytes == 1:
+    if variant.kv_dtype is DType.FP8_DS_INDEX:
+        return f"use a head_dim of {LANES}, and pages of 16, 32, 64 or 128 tokens"
+    if variant.latent and variant.key_block > 1 and variant.batch_invariant:
+        return "list single keys, or do without `batch_invariant`"
+    if variant.latent and not _may_be_a_matrix(variant, 4 // variant.kv_dtype.bytes):
         return "use a cache of bf16, with one KV head and pages of a multiple of 16 tokens"
+    if variant.is_indexer or variant.kv_dtype.holds_scales:
+        return "use pages of a multiple of 32 tokens"
     if variant.latent:
         return "use one KV head, and pages of a multiple of 32 tokens"
     return f"set `layout = {fused_layout(variant)}` in the spec"

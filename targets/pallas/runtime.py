@@ -1,7 +1,7 @@
 """Importing generated source from the build cache."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,19 @@ class EntryPoints:
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        self.plan: Callable[..., Any] = module.plan
         self.append: Callable[..., Any] = module.append
 
+    def plan(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._module.plan(*arguments, **keywords)
+
     def attention(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._limited(self._module.attention, arguments, keywords)
+
+    def index(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._limited(self._module.index, arguments, keywords)
+
+    def _limited(self, call: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         try:
-            return self._module.attention(*arguments, **keywords)
+            return call(*arguments, **keywords)
         except self._module.LimitError as error:
             raise TargetError(str(error)) from None

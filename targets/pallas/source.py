@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
 from attnc.codegen.statements import Function
 from attnc.dsl.errors import TargetError
-from attnc.dsl.ir import DType, Input, Variant
+from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, Input, MlaRecord, Variant
 from attnc.targets.pallas import dialect, schedule
-from attnc.targets.pallas.packing import Packing, packing, remedy_for_copying
+from attnc.targets.pallas.hoisting import hoisted
+from attnc.targets.pallas.packing import Packing, by_head, device_shape, packing, remedy_for_copying
 
 SHARED_MODULE = "shared_ops"
 
@@ -18,6 +19,8 @@ _ELEMENTS = {
     DType.BF16: "jnp.bfloat16",
     DType.F32: "jnp.float32",
     DType.FP8_E4M3: "jnp.float8_e4m3fn",
+    DType.FP8_DS_MLA: "jnp.uint8",
+    DType.FP8_DS_INDEX: "jnp.uint8",
 }
 
 
@@ -32,6 +35,16 @@ class _Context:
     lowered: Lowered
     packing: Packing
     dense_matrix: bool  # whether runs of slots are fetched from a matrix
+    # Tiles of an unpaged matrix start at an aligned slot (`skewed`) or, where a request's place
+    # must not order its sums, are moved into line once they are fetched (`realigned`).
+    skewed: bool
+    realigned: bool
+    by_head: bool
+    record: MlaRecord | None
+    e4m3_max: float
+    least_magnitude: float
+    widened: bool  # whether a line is converted to `dtype` as it is read
+    device_shape: tuple[int, ...]
     remedy_for_copying: str
     dtype: str
     kv_dtype: str
@@ -39,7 +52,8 @@ class _Context:
     interpreter_tilings: tuple[schedule.Tiling, ...]
     vmem_bytes: int
     functions: tuple[Function, ...]
-    helpers: frozenset[str]  # those of parts/exact.j2 that `functions` call
+    score_reads: Function | None  # an indexer's, whose results `lowered.score` takes
+    helpers: frozenset[str]  # those of parts/exact.j2 that the module calls
     planned_fields: tuple[str, ...]  # of a work item
     may_count: int
     must_count: int
@@ -56,18 +70,36 @@ def plan_inputs(lowered: Lowered) -> tuple[Input, ...]:
     return lowered.inputs_of(lowered.walk.bounds)
 
 
-def _functions(lowered: Lowered) -> tuple[Function, ...]:
+def _has_interior(variant: Variant) -> bool:
+    """Whether blocks inside a must interval go unmasked.
+
+    Which do depends on the rows that share a tile, and so on the requests before theirs; and such a
+    block is summed in another order. An indexer masks only its sums, which costs little.
+    """
+    return variant.keys is None and not variant.batch_invariant and not variant.is_indexer
+
+
+def _functions(lowered: Lowered, score_reads: Function | None) -> tuple[Function, ...]:
     """Those that the module calls: a sparse row walks its list."""
-    walk = lowered.walk
-    dense = (walk.steps, walk.tile_start, walk.interior) if lowered.variant.keys is None else ()
-    spec = lowered.scale, lowered.visible, lowered.score, lowered.sink
-    return tuple(fn for fn in (*spec, walk.bounds, walk.reached, *dense) if fn is not None)
+    walk, variant = lowered.walk, lowered.variant
+    spec = lowered.scale, lowered.visible, score_reads, lowered.score, lowered.sink
+    keys = (walk.steps, walk.tile_start) if variant.keys is None else (lowered.listed_key,)
+    interior = walk.interior if _has_interior(variant) else None
+    return tuple(fn for fn in (*spec, walk.bounds, walk.reached, *keys, interior) if fn is not None)
 
 
 def _planned_fields(lowered: Lowered) -> tuple[str, ...]:
-    own = "block", "r", "first_token", "q_len", "kv_len", "holds_sink"
-    dense = lowered.variant.keys is None
-    return (*own, *(end for end in lowered.walk.bounds.results if dense or end.startswith("may")))
+    variant = lowered.variant
+    own = "block", "r", "first_token", "q_len", "kv_len"
+    sink = () if variant.is_indexer else ("holds_sink",)
+    kinds = ("may", "must") if _has_interior(variant) else ("may",)
+    return (*own, *sink, *(end for end in lowered.walk.bounds.results if end.startswith(kinds)))
+
+
+def _helpers(variant: Variant, definitions: str) -> frozenset[str]:
+    # A scale is stored, so a quotient that is one bit out would show.
+    stored = ["div"] if variant.kv_dtype.holds_scales else []
+    return frozenset([*re.findall(r"\b_exact_(\w+)\(", definitions), *stored])
 
 
 def variant_source(variant: Variant) -> str:
@@ -77,15 +109,28 @@ def variant_source(variant: Variant) -> str:
             "`dtype` and `kv_dtype` to bf16 or f32"
         )
     lowered, packed = lower(variant), packing(variant)
-    functions = _functions(lowered)
+    score_reads = None
+    if variant.is_indexer and lowered.score is not None:
+        score_reads, score = hoisted(lowered.score)
+        lowered = replace(lowered, score=score)
+    functions, fields = _functions(lowered, score_reads), _planned_fields(lowered)
     printer = dialect.Functions(variant.inputs)
     bounds = lowered.walk.bounds
-    in_kernel = [fn for fn in (lowered.visible, lowered.score, lowered.sink) if fn is not None]
+    in_kernel = [fn for fn in (lowered.visible, score_reads, lowered.score, lowered.sink) if fn]
+    walks_a_matrix = packed.matrix and variant.keys is None and not variant.is_indexer
     context = _Context(
         variant=variant,
         lowered=lowered,
         packing=packed,
-        dense_matrix=packed.matrix and variant.keys is None,
+        dense_matrix=packed.matrix and (variant.keys is None or variant.key_block > 1),
+        skewed=walks_a_matrix and not variant.batch_invariant,
+        realigned=walks_a_matrix and variant.batch_invariant,
+        by_head=by_head(variant),
+        record=MLA_RECORD if variant.kv_dtype is DType.FP8_DS_MLA else None,
+        e4m3_max=E4M3_MAX,
+        least_magnitude=LEAST_MAGNITUDE,
+        widened=variant.dtype is DType.F32 and variant.kv_dtype in (DType.BF16, DType.FP8_E4M3),
+        device_shape=device_shape(variant),
         remedy_for_copying=remedy_for_copying(variant),
         dtype=_ELEMENTS[variant.dtype],
         kv_dtype=_ELEMENTS[variant.kv_dtype],
@@ -93,10 +138,11 @@ def variant_source(variant: Variant) -> str:
         interpreter_tilings=schedule.for_interpreter(variant),
         vmem_bytes=schedule.VMEM_BYTES,
         functions=functions,
-        helpers=frozenset(re.findall(r"\b_exact_(\w+)\(", "".join(map(printer.define, functions)))),
-        planned_fields=_planned_fields(lowered),
+        score_reads=score_reads,
+        helpers=_helpers(variant, "".join(map(printer.define, functions))),
+        planned_fields=fields,
         may_count=sum(name.startswith("may_lo") for name in bounds.results),
-        must_count=sum(name.startswith("must_lo") for name in bounds.results),
+        must_count=sum(name.startswith("must_lo") for name in fields),
         # One fetch serves every KV head, so their intervals are joined, and that can leave gaps.
         has_gaps=lowered.has_gaps or "g" in bounds.names,
         row_names=frozenset(name for fn in in_kernel for name in fn.names),
@@ -106,7 +152,8 @@ def variant_source(variant: Variant) -> str:
         invoke=printer.invoke,
         on_item=printer.fields,
     )
-    return tidy(render("pallas", "attention.py.j2", context))
+    template = "indexer.py.j2" if variant.is_indexer else "attention.py.j2"
+    return tidy(render("pallas", template, context))
 
 
 def shared_source() -> str:

@@ -24,6 +24,7 @@ _SCALARS: dict[Type, Callable[[Any], Any]] = {
     Type.F32: np.float32,
 }
 _LEAST_REQUESTS, _LEAST_COLUMNS, _LEAST_ENTRIES = 32, 256, 256
+_LEAST_SLOTS, _LEAST_INDEXED = 4096, 16384
 # Compiling takes far longer than running what an interpreter is given.
 _QUICK = {
     "xla_backend_optimization_level": 0,
@@ -46,11 +47,11 @@ def _array(tensor: Tensor, shape: Sequence[int] = ()) -> Any:
     return padded.view(dtype)
 
 
-def _decoded(cache: Tensor | None) -> Tensor | None:
-    """An fp8 cache may be held as bytes."""
-    if cache is not None and cache.dtype is torch.uint8:
-        return cache.view(torch.float8_e4m3fn)
-    return cache
+def _offsets(cu_q_lens: Tensor, tokens: int, requests: int) -> Any:
+    """Padded with requests that have no rows."""
+    offsets = _array(cu_q_lens.clamp(max=tokens), [requests + 1])
+    offsets[len(cu_q_lens) :] = offsets[len(cu_q_lens) - 1]
+    return offsets
 
 
 def _tensor(array: Any) -> Tensor:
@@ -77,12 +78,19 @@ class _Plan:
     work: Any
 
 
-class TorchKernels:
+class _VariantKernels:
+    """What attention and an indexer share."""
+
     def __init__(self, variant: Variant, module: Any) -> None:
         self._variant = variant
-        self._plan = _on_cpu(module.plan, static_argnames=("tokens",))
-        self._attention = _on_cpu(partial(module.attention, return_lse=True))
         self._append = _on_cpu(module.append)
+
+    def _typed(self, cache: Tensor) -> Tensor:
+        """A cache of bytes may be held as fp8, and the reverse."""
+        if cache.itemsize > 1:
+            return cache
+        holds_scales = self._variant.kv_dtype.holds_scales
+        return cache.view(torch.uint8 if holds_scales else torch.float8_e4m3fn)
 
     def _tokens(self, tokens: int) -> int:
         return _size(tokens, 128 if self._variant.keys is None else 16)
@@ -111,9 +119,36 @@ class TorchKernels:
             value = value.float() if input.type is Type.F32 else value
             if input is self._variant.keys:
                 # Here a 0 would list a key.
-                shape[1] = value.shape[1]
+                shape[-1] = value.shape[-1]
             arrays[input.name] = _array(value, shape)
         return arrays
+
+    def append(
+        self,
+        k: Tensor,
+        v: Tensor | None,
+        k_cache: Tensor,
+        v_cache: Tensor | None,
+        slots: Tensor,
+        k_scale: Tensor | float | None = None,
+        v_scale: Tensor | float | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        # JAX's ints have 32 bits, and a wider slot must not wrap into the cache.
+        slots = slots.clamp(-1, INT_MAX).int()
+        caches = [x if x is None else self._typed(x) for x in (k_cache, v_cache)]
+        arrays = (None if x is None else _array(x) for x in (k, v, *caches, slots))
+        stored = self._append(*arrays, self._scale(k_scale), self._scale(v_scale))
+        for cache, array in zip(caches, stored, strict=True):
+            if cache is not None:
+                cache.copy_(_tensor(array))
+        return k_cache, v_cache
+
+
+class TorchKernels(_VariantKernels):
+    def __init__(self, variant: Variant, module: Any) -> None:
+        super().__init__(variant, module)
+        self._plan = _on_cpu(module.plan, static_argnames=("tokens",))
+        self._attention = _on_cpu(partial(module.attention, return_lse=True))
 
     def plan(
         self,
@@ -130,13 +165,11 @@ class TorchKernels:
     ) -> Any:
         """`max_q_len` is not passed on: here one more compilation costs more than it saves."""
         requests = _size(len(kv_lens), _LEAST_REQUESTS)
-        offsets = _array(cu_q_lens.clamp(max=tokens), [requests + 1])
-        offsets[len(cu_q_lens) :] = offsets[len(cu_q_lens) - 1]
         ranges = np.tile(np.array([0, INT_MAX], np.int32), (requests, 1))
         if key_range is not None:
             ranges[: len(key_range)] = key_range.numpy()
         arrays = self._inputs(inputs, tokens, len(kv_lens))
-        lengths = offsets, _array(kv_lens, [requests])
+        lengths = _offsets(cu_q_lens, tokens, requests), _array(kv_lens, [requests])
         return _Plan(self._plan(*lengths, tokens=self._tokens(tokens), key_range=ranges, **arrays))
 
     def attention(
@@ -169,10 +202,10 @@ class TorchKernels:
         if block_table is not None:
             table = _array(block_table, [requests, _size(block_table.shape[1], _LEAST_COLUMNS)])
             page = self._variant.page
-        pages = [_size(len(k_cache), -(-4096 // page))]
+        pages = [_size(len(k_cache), -(-_LEAST_SLOTS // page))]
         results = self._attention(
             _array(q, [self._tokens(tokens)]),
-            *(x if x is None else _array(x, pages) for x in map(_decoded, (k_cache, v_cache))),
+            *(x if x is None else _array(self._typed(x), pages) for x in (k_cache, v_cache)),
             None,
             None,
             table,
@@ -186,25 +219,38 @@ class TorchKernels:
         out = _into(out, result[:tokens])
         return (out, lse[:, :tokens].contiguous()) if return_lse else out
 
-    def append(
+
+class TorchIndexKernels(_VariantKernels):
+    def __init__(self, variant: Variant, module: Any) -> None:
+        super().__init__(variant, module)
+        self._index = _on_cpu(module.index)
+
+    def index(
         self,
-        k: Tensor,
-        v: Tensor | None,
+        /,
+        q: Tensor,
         k_cache: Tensor,
-        v_cache: Tensor | None,
-        slots: Tensor,
+        cu_q_lens: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        *,
         k_scale: Tensor | float | None = None,
-        v_scale: Tensor | float | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        # JAX's ints have 32 bits, and a wider slot must not wrap into the cache.
-        slots = slots.clamp(-1, INT_MAX).int()
-        caches = _decoded(k_cache), _decoded(v_cache)
-        arrays = (None if x is None else _array(x) for x in (k, v, *caches, slots))
-        stored = self._append(*arrays, self._scale(k_scale), self._scale(v_scale))
-        for cache, array in zip(caches, stored, strict=True):
-            if cache is not None:
-                cache.copy_(_tensor(array))
-        return k_cache, v_cache
+        out: Tensor | None = None,
+        **inputs: Any,
+    ) -> Tensor:
+        tokens, requests, page = len(q), _size(len(kv_lens), _LEAST_REQUESTS), self._variant.page
+        # Scratch grows with the keys that the table can hold.
+        columns = _size(block_table.shape[1], -(-_LEAST_INDEXED // page))
+        picks = self._index(
+            _array(q, [self._tokens(tokens)]),
+            _array(self._typed(k_cache), [_size(len(k_cache), -(-_LEAST_SLOTS // page))]),
+            _offsets(cu_q_lens, tokens, requests),
+            _array(kv_lens, [requests]),
+            _array(block_table, [requests, columns]),
+            k_scale=self._scale(k_scale),
+            **self._inputs(inputs, tokens, len(kv_lens)),
+        )
+        return _into(out, _tensor(picks)[:tokens])
 
 
 class TorchSharedKernels:

@@ -5,7 +5,7 @@ import struct
 import pytest
 import torch
 
-from attnc import dsl
+from attnc import TargetError, dsl
 from attnc.verify import verify
 from support.calls import INF, NAN, assert_same_bits, guarded
 
@@ -23,7 +23,13 @@ INDEXERS = {
 
 @pytest.mark.parametrize("name", INDEXERS)
 def test_an_indexer_verifies(name, target, device):
-    report = verify(dsl.parse(f"indexer a {{ {INDEXERS[name]} }}"), target=target, device=device)
+    program = dsl.parse(f"indexer a {{ {INDEXERS[name]} }}")
+    overrides = {}
+    if target == "pallas" and "dtype = f16" in INDEXERS[name]:
+        with pytest.raises(TargetError, match="f16"):
+            verify(program, target=target, device=device)
+        overrides["dtype"] = "bf16"
+    report = verify(program, target=target, device=device, overrides=overrides)
     assert report.passed, report
 
 

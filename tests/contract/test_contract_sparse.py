@@ -6,7 +6,7 @@ from math import log
 import pytest
 import torch
 
-from attnc import dsl
+from attnc import TargetError, dsl
 from attnc.verify import verify
 from support.calls import INF, assert_rows
 
@@ -28,7 +28,13 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_sparse_variant_verifies(name, target, device):
-    report = verify(dsl.parse(f"attention a {{ {VARIANTS[name]} }}"), target=target, device=device)
+    program = dsl.parse(f"attention a {{ {VARIANTS[name]} }}")
+    overrides = {}
+    if target == "pallas" and "dtype = f16" in VARIANTS[name]:
+        with pytest.raises(TargetError, match="f16"):
+            verify(program, target=target, device=device)
+        overrides["dtype"] = "bf16"
+    report = verify(program, target=target, device=device, overrides=overrides)
     assert report.passed, report
 
 
