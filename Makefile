@@ -13,6 +13,7 @@ LIBTPU := libtpu==0.0.42.*
 TPU_INFERENCE := tpu-inference==0.32.0
 export ATTNC_LIBTPU ?= $(TOOLS)/libtpu
 export ATTNC_TPU_INFERENCE ?= $(TOOLS)/tpu-inference
+export ATTNC_VLLM ?= $(TOOLS)/vllm
 # Intel's compilers go inside the venv, where attnc looks for them if PATH has none.
 ONEAPI := dpcpp_linux-64=2025.3.2 intel-opencl-rt
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
@@ -28,7 +29,7 @@ demo: $(READY)
 	$(BIN)/attnc verify $(DEMO)
 
 # Tests that measure time run afterwards, with the machine to themselves.
-test: $(READY) $(TOOLS)/.ready oneapi
+test: $(READY) $(TOOLS)/.ready $(TOOLS)/vllm/.ready oneapi
 	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m "not timing and not exhaustive"
 	$(BIN)/pytest -m timing
 
@@ -75,6 +76,13 @@ $(TOOLS)/.ready: Makefile | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(TOOLS)/tpu-inference '$(TPU_INFERENCE)'
 	[ "$$(uname -sm)" != "Linux x86_64" ] || \
 		$(BIN)/python -m pip install --quiet --no-deps --target $(TOOLS)/libtpu '$(LIBTPU)'
+	touch $@
+
+# With its dependencies, vLLM would bring its own torch and gigabytes of CUDA libraries.
+$(TOOLS)/vllm/.ready: tests/engines/vllm-requirements.txt $(TOOLS)/.ready
+	rm -rf $(@D) && mkdir $(@D)
+	[ "$$(uname -sm)" != "Linux x86_64" ] || $(BIN)/python -m pip install --quiet --no-deps \
+		--no-compile --only-binary :all: --target $(@D) --requirement $<
 	touch $@
 
 oneapi: $(READY)

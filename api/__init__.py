@@ -7,6 +7,7 @@ from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
 from attnc.loading import compile, load
 
 if TYPE_CHECKING:
+    from attnc import integrations as integrations
     from attnc.indexer import Indexer
     from attnc.op import Op
     from attnc.plan import Plan
@@ -38,7 +39,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name in ("compat", "parallel"):
+        if name in ("compat", "integrations", "parallel"):
             return import_module(f"attnc.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -55,7 +55,7 @@ def paged_attention(
     return out.unsqueeze(0), None
 
 
-AttentionInterface.register("attnc", paged_attention)
+AttentionInterface.register("attnc_paged", paged_attention)
 
 
 class PagedCache:
@@ -136,7 +136,7 @@ def generate(
 ) -> list[list[int]]:
     """The greedy continuation of each prompt."""
     op = attnc.load("smollm2", target=target, dtype=dtype)
-    model = load_model("attnc", DTYPES[dtype], device)
+    model = load_model("attnc_paged", DTYPES[dtype], device)
     replies: list[list[int]] = [[] for _ in prompts]
     for chosen in track(greedy(model, op, prompts, steps), "Generating", steps, transient=True):
         for request, token in chosen.items():

@@ -8,9 +8,12 @@ import sysconfig
 import tomllib
 import venv
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+
+from attnc.integrations.vllm import register
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
@@ -58,6 +61,12 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(source, wheel):
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
     assert {"attnc/py.typed", "attnc/specs/llama3.attn"} <= expected
+
+
+def test_the_wheel_announces_its_vllm_plugin(wheel):
+    (installed,) = metadata.distributions(path=[str(wheel)])
+    (plugin,) = installed.entry_points.select(group="vllm.general_plugins")
+    assert plugin.load() is register
 
 
 def install(requirement, home):

@@ -1,0 +1,283 @@
+"""Models with `attn_implementation="attnc"` against the same models with eager attention."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+import transformers
+from transformers import masking_utils
+
+import attnc
+from attnc import InputError, TargetError
+from attnc.integrations.transformers import register
+from support import recipes, spy
+
+SPAN, LENGTH, VOCABULARY = 6, 21, 64
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+LOCAL = {"sliding_window": SPAN, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+# A model's type, its settings, and what the spec of its first layer must hold.
+MODELS = {
+    "gpt_oss": (LOCAL | EXPERTS, ["< 6", "sink"]),
+    "llama4_text": (
+        EXPERTS
+        | {"attention_chunk_size": SPAN, "no_rope_layer_interval": 2, "intermediate_size_mlp": 32},
+        ["// 6"],
+    ),
+    "gemma2": (LOCAL | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9}, ["softcap"]),
+    "gemma3_text": (LOCAL | {"query_pre_attn_scalar": 9}, ["< 6"]),
+    "mistral": ({"sliding_window": SPAN}, ["< 6"]),
+}
+PADDINGS = {
+    "none": None,
+    "left": [range(0), range(4), range(LENGTH - 1)],
+    "right": [range(0), range(14, LENGTH), range(LENGTH)],
+    "holes": [range(0), range(8, 11), [0, 1, 9, 20]],
+}
+F32 = 5e-5  # of logits of about 4, after two layers
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    register()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def pair(config, device, auto=transformers.AutoModelForCausalLM):
+    """One random model on attnc, and on eager attention."""
+    ours, eager = (
+        auto.from_config(copy.deepcopy(config), attn_implementation=name).to(device).eval()
+        for name in ("attnc", "eager")
+    )
+    for name, parameter in eager.named_parameters():
+        if name.endswith("sinks"):
+            parameter.normal_(1, 1)
+    ours.load_state_dict(eager.state_dict())
+    return ours, eager
+
+
+def small(kind, **settings):
+    return transformers.AutoConfig.for_model(kind, **SMALL | MODELS.get(kind, [{}])[0] | settings)
+
+
+def batch(padding, device):
+    ids = torch.randint(2, VOCABULARY, (3, LENGTH), device=device)
+    if PADDINGS[padding] is None:
+        return {"input_ids": ids}
+    kept = torch.ones_like(ids)
+    for row, dropped in enumerate(PADDINGS[padding]):
+        kept[row, list(dropped)] = 0
+    return {"input_ids": ids, "attention_mask": kept}
+
+
+def skip_if_eager_fails_too(kind, cache):
+    takes = inspect.signature(masking_utils.create_chunked_causal_mask).parameters
+    if (kind, cache) == ("llama4_text", "static") and "block_sequence_ids" not in takes:
+        pytest.skip("this release of transformers cannot run Llama 4 with a static cache")
+
+
+def assert_same(models, inputs, result="logits", kept="attention_mask"):
+    ours, eager = (model(**inputs)[result] for model in models)
+    assert ours.isfinite().all()
+    rows = inputs[kept].bool() if kept in inputs else ...
+    assert (ours - eager)[rows].abs().max() < F32
+
+
+def assert_same_generation(models, inputs, **options):
+    options = {"max_new_tokens": SPAN + 2, "do_sample": False, "disable_compile": True} | options
+    ours, eager = (
+        model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+        for model in models
+    )
+    assert ours.sequences.tolist() == eager.sequences.tolist()
+    assert (torch.stack(ours.logits) - torch.stack(eager.logits)).abs().max() < F32
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("kind", MODELS)
+def test_logits_past_a_window_and_a_chunk_border(kind, padding, device, monkeypatch):
+    calls = spy.watch(monkeypatch)
+    assert_same(pair(small(kind), device), batch(padding, device))
+    assert [call.q_lens for call in calls] == [[LENGTH] * 3] * 2
+    spec = calls[0].op.variant.listing
+    assert all(words in spec for words in MODELS[kind][1])
+    assert ("kept[r, k]" in spec) == (padding == "holes")
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", MODELS)
+def test_generate_from_a_left_padded_batch(kind, cache, device):
+    skip_if_eager_fails_too(kind, cache)
+    models = pair(small(kind), device)
+    assert_same_generation(models, batch("left", device), cache_implementation=cache)
+
+
+def test_beams(device):
+    assert_same_generation(pair(small("gpt_oss"), device), batch("left", device), num_beams=2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text"])
+def test_every_target_generates(kind, target, device):
+    skip_if_eager_fails_too(kind, "static")
+    register(target)
+    options = {"max_new_tokens": 3, "cache_implementation": "static"}
+    assert_same_generation(pair(small(kind), device), batch("left", device), **options)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        name if name == "gpt_oss" else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in MODELS
+    ],
+)
+def test_triton_s_kernels_generate(kind, device, monkeypatch):
+    register("triton")
+    calls = spy.watch(monkeypatch)
+    assert_same_generation(pair(small(kind), device), batch("left", device), max_new_tokens=2)
+    assert [call.op.target for call in calls] == ["triton"] * 4
+
+
+def test_the_cache_is_read_in_place_and_layers_share_a_plan(device, monkeypatch):
+    calls, (model, _) = spy.watch(monkeypatch), pair(small("llama"), device)
+    cache = transformers.DynamicCache()
+    model(**batch("left", device), past_key_values=cache)
+    assert [call.k_cache.data_ptr() for call in calls] == [x.keys.data_ptr() for x in cache.layers]
+    assert calls[0].keywords["plan"] is calls[1].keywords["plan"]
+
+
+@pytest.mark.parametrize("kind", ["mistral", "llama4_text"])
+def test_sequences_packed_into_one_row(kind, device):
+    positions = torch.cat([torch.arange(length) for length in (9, 1, 11)]).to(device)[None]
+    inputs = batch("none", device) | {"position_ids": positions, "use_cache": False}
+    assert_same(pair(small(kind), device), inputs)
+
+
+def test_gemma3_s_images(device):
+    vision = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    vision |= {"num_hidden_layers": 1, "image_size": 12, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=small("gemma3_text"),
+        vision_config=vision,
+        mm_tokens_per_image=9,
+        image_token_index=1,
+        initializer_range=0.2,
+    )
+    inputs = batch("none", device)
+    for row, start in enumerate([0, 5, 12]):  # each image is longer than the window
+        inputs["input_ids"][row, start : start + 9] = 1
+    inputs["token_type_ids"] = (inputs["input_ids"] == 1).long()
+    inputs["pixel_values"] = torch.randn(3, 3, 12, 12, device=device)
+    models = pair(config, device, transformers.AutoModelForImageTextToText)
+    assert_same(models, inputs)
+    assert_same_generation(models, inputs, max_new_tokens=2)
+
+
+def test_an_encoder_with_a_two_sided_window(device):
+    config = small("modernbert", local_attention=SPAN, global_attn_every_n_layers=2, head_dim=8)
+    models = pair(config, device, transformers.AutoModel)
+    assert_same(models, batch("right", device), "last_hidden_state")
+
+
+def test_cross_attention(device):
+    sizes = {
+        f"{part}coder_{name}": 2 for part in ("en", "de") for name in ("layers", "attention_heads")
+    }
+    sizes |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "d_model": 32}
+    config = transformers.BartConfig(vocab_size=VOCABULARY, init_std=0.2, **sizes)
+    models = pair(config, device, transformers.AutoModelForSeq2SeqLM)
+    assert_same_generation(models, batch("holes", device))
+
+
+def test_autocast(device, monkeypatch):
+    calls, (ours, eager) = spy.watch(monkeypatch), pair(small("mistral"), device)
+    inputs = batch("none", device)
+    exact = eager(**inputs).logits
+    with torch.autocast(device.type, torch.bfloat16):
+        errors = [(model(**inputs).logits - exact).abs().max() for model in (ours, eager)]
+    assert errors[0] < 2 * errors[1]
+    assert {str(call.op.variant.dtype) for call in calls} == {"bf16"}
+
+
+@pytest.mark.exhaustive
+def test_a_compiled_model_runs_its_attention_outside_the_graph(device):
+    ours, eager = pair(small("gpt_oss"), device)
+    assert_same([torch.compile(ours, backend="eager"), eager], batch("left", device))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "named"),
+    [
+        ({"attention_mask": torch.ones(3, 1, LENGTH, LENGTH)}, "ready-made `attention_mask`"),
+        ({"output_attentions": True}, "`output_attentions`"),
+        ({"cu_seq_lens_q": torch.tensor([0, 9, 21])}, "`cu_seq_lens_q`"),
+        ({"position_bias": torch.zeros(1)}, "`position_bias`"),
+        ({"a_new_idea": 0}, "`a_new_idea`"),
+    ],
+)
+def test_a_keyword_that_it_cannot_honour_is_refused_by_name(keywords, named):
+    model, _ = pair(small("mistral"), "cpu")
+    with pytest.raises(InputError, match=named):
+        model(**batch("none", "cpu"), **keywords)
+
+
+def test_training_and_other_dtypes_are_refused():
+    model, _ = pair(small("mistral", attention_dropout=0.1), "cpu")
+    inputs = batch("none", "cpu")
+    with torch.enable_grad(), pytest.raises(InputError, match="gradient"):
+        model(**inputs)
+    with pytest.raises(InputError, match="float64"):
+        model.double()(**inputs)
+    with pytest.raises(InputError, match="`dropout`"):
+        model.float().train()(**inputs)
+
+
+def test_a_mask_function_of_a_model_s_own_is_refused_by_name():
+    def strided(batch, head, q, k):
+        return (q - k) % 2 == 0
+
+    config = pair(small("mistral"), "cpu")[0].config
+    with pytest.raises(InputError, match="strided"):
+        masking_utils.create_causal_mask(
+            config, torch.zeros(1, 5, 1), None, None, and_mask_function=strided
+        )
+
+
+def test_a_model_with_its_own_attention_code_is_refused():
+    config = transformers.BloomConfig(vocab_size=VOCABULARY, hidden_size=32, n_layer=1, n_head=2)
+    with pytest.raises(InputError, match="computes with its attention mask"):
+        pair(config, "cpu")[0](**batch("left", "cpu"))
+
+
+def test_a_wrong_target_fails_at_once():
+    with pytest.raises(TargetError, match="tritan"):
+        attnc.integrations.transformers.register("tritan")
+
+
+@pytest.mark.network
+def test_the_recipe_gives_smollm2_s_greedy_tokens(device, monkeypatch):
+    calls = spy.watch(monkeypatch)
+    with device:
+        names = recipes.run("transformers.md", "Use")
+    model, inputs, count = names["model"], names["batch"], len(calls)
+    assert not inputs["attention_mask"][:, 0].all() and count >= 8 * model.config.num_hidden_layers
+    model.set_attn_implementation("eager")
+    eager = model.generate(**inputs, max_new_tokens=8, do_sample=False)
+    assert names["tokens"].tolist() == eager.tolist() and len(calls) == count
