@@ -1,5 +1,6 @@
 """The mask analysis against brute force: the reference, asked about every row and key."""
 
+import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +13,16 @@ from attnc import dsl
 from attnc.codegen.evaluate import bind_inputs, run
 from attnc.codegen.lower import lower
 from attnc.dsl import reference
-from support.random_masks import HEADER, HEADS, KV_HEADS, input_values, masks
+from support.random_masks import HEADER, HEADS, KV_HEADS, Grammar, input_values
 
 SEEDED = settings(
     max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 SEEDS = st.integers(0, 2**32 - 1)
+
+
+def masks(**kind):
+    return SEEDS.map(lambda seed: Grammar(random.Random(seed), **kind)["mask"])
 
 
 def lowered_mask(mask):

@@ -1,11 +1,9 @@
 """Every operator of the language means on each target what it means in the reference."""
 
-import numpy as np
 import pytest
 import torch
 
-from support.calls import compiled
-from support.random_masks import EXTREMES, HEADER, drawn_mask, input_values
+from support.random_masks import EXTREMES
 
 pytestmark = pytest.mark.kernels_only
 
@@ -76,14 +74,3 @@ def test_masks_at_the_edge_of_a_known_range(kit, mask, heads):
 def test_a_scale_that_is_not_positive(kit, scale):
     op = kit.op("input factor: f32; scale = factor")
     kit.call(op, [1, 20], [200, 150], factor=scale).check()
-
-
-@pytest.mark.parametrize("draw", range(15))
-def test_random_masks(kit, draw):
-    """A test for each mask, so that they compile in parallel."""
-    mask = drawn_mask(draw)
-    op = compiled(f"attention drawn {{{HEADER}  mask = {mask}\n}}", kit.target)
-    values = input_values(np.random.default_rng(draw), extreme=True)
-    inputs = {name: torch.tensor(value, device=kit.device) for name, value in values.items()}
-    print(mask)
-    kit.call(op, [1, 70, 5], [290, 200, 3], **inputs).check(splits=1 + draw % 2)

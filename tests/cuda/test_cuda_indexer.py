@@ -1,26 +1,11 @@
-"""The indexer's splits, slices and radix select, and indexers drawn at random."""
+"""The indexer's splits, slices and radix select."""
 
-import random
-import re
-
-import numpy as np
 import pytest
 import torch
 
-import attnc
 from attnc import dsl
 from attnc.targets.cuda.index_schedule import index_tiles, slices
 from support.calls import Kit
-from support.random_masks import HEADER, drawn_mask, input_values
-
-INPUTS = HEADER.split("head_dim = 16")[1] + "input weight: f32[tokens, heads]\n"
-SCORES = [
-    "s",
-    "weight[t, h] * max(s, 0)",
-    "tanh(s) * weight[t, h] + merit[k] - abs(q - k) / 64",
-    "s if flag[by_head[h]] else weight[t, by_head[h] % 3] * (s - prefix[r] % 5)",
-]
-SHAPES = [(1, 576), (20, 320), (5, 24), (64, 128), (70, 48), (9, 100), (130, 16), (16, 256)]
 
 
 @pytest.fixture
@@ -68,33 +53,3 @@ def test_scratch_is_256_mib_or_one_row(tokens, requests, table_width, expected):
     each, size = slices(variant, index_tiles(variant), tokens, requests, table_width)
     assert each == expected
     assert size <= max(256 << 20, 4 * min(64 * table_width, 2**31) + 256)
-
-
-@pytest.mark.cuda_only
-@pytest.mark.parametrize("number", range(32))
-def test_a_random_indexer(target, device, number):
-    draw, numbers = random.Random(number), np.random.default_rng(number)
-    (heads, head_dim), mask = SHAPES[number % len(SHAPES)], drawn_mask(200 + number)
-    dtype = draw.choice(["bf16", "bf16", "f16"])
-    fields = {
-        "heads": heads,
-        "head_dim": head_dim,
-        "top": draw.choice([1, 30, 200]),
-        "dtype": dtype,
-        "kv_dtype": draw.choice([dtype, "fp8_ds_index", "fp8_ds_index", "fp8_e4m3", "f32", "f16"]),
-        "page": draw.choice([1, 6, 16, 48, 64, 256]),
-        "mask": draw.choice([mask, f"causal and {mask}", f"window(70) or {mask}"]),
-        "score": draw.choice(SCORES),
-    }
-    fields["mask"] = re.sub(r"\bh\b", "r", fields["mask"])  # it cannot read the head
-    lines = "\n".join(f"{name} = {value}" for name, value in fields.items())
-    print(text := f"indexer drawn {{{INPUTS}{lines}\n}}")
-    op = attnc.compile(text, target=target)
-    q_lens = [1, draw.randint(5, 11), 0, 2]
-    kv_lens = [draw.randint(200, 1300), draw.randint(70, 200), 9, draw.randint(1, 140)]
-    values = input_values(numbers, extreme=True)
-    values["by_head"] = np.resize(values["by_head"], heads)
-    values["merit"] = values["merit"].clip(-4, 4)
-    values["weight"] = numbers.standard_normal((sum(q_lens), heads), dtype=np.float32)
-    inputs = {name: torch.tensor(value, device=device) for name, value in values.items()}
-    Kit(target, device).call(op, q_lens, kv_lens, **inputs).check_index()

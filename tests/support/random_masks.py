@@ -1,8 +1,6 @@
-"""Hypothesis strategies for well-typed masks over the inputs of `HEADER`."""
+"""Well-typed masks over the inputs of `HEADER`, drawn from a `random.Random`."""
 
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
 
 HEADS, KV_HEADS = 4, 2
 HEADER = f"""
@@ -14,96 +12,106 @@ HEADER = f"""
 
 EXTREMES = [-(2**31), 1 - 2**31, -(2**30), 2**24 + 1, 2**30, 2**31 - 2, 2**31 - 1]
 
+# A grammar is, for each symbol, its plain forms and the forms that hold the symbol again.
+# `bound` is an int that does not read `k`, and `moving` is one that does.
+SOLVABLE = {
+    "mask": (
+        ["{term}"],
+        [
+            *["({mask} and {mask})", "({mask} or {mask})"] * 3,
+            *["({mask} == {mask})", "({mask} ^ {mask})", "(not {mask})"],
+            "({mask} if {mask} else {mask})",
+        ],
+    ),
+    "term": (
+        [
+            *["({moving} {compare} {bound})", "({bound} {compare} {moving})"] * 4,
+            *["({moving} {compare} q * 0.5)", "({moving} {compare} {fraction})"],
+            *["window({size})", "chunk({size})", "first({size})", "window(n)", "causal"],
+            *["flag[r]", "flag[t]", "(start[t] <= k < q)", "(start[t] <= k < start[t] + {size})"],
+        ],
+        [],
+    ),
+    "bound": (
+        [
+            *["{number}"] * 5,
+            *["q", "q", "q", "h", "g", "r", "t", "q_len", "kv_len"],
+            *["n", "prefix[r]", "start[t]", "by_head[h]"],
+        ],
+        [
+            *["({bound} + {bound})", "({bound} - {bound})"],
+            *["min({bound}, {bound})", "max({bound}, {bound})"],
+            *["({bound} // {divisor})", "({bound} % {divisor})", "({bound} * {divisor})"],
+            *["({bound} // n)", "({bound} % n)"],
+        ],
+    ),
+    "moving": (
+        ["k", "k", "(q - k)", "(k - q)"],
+        [
+            *["({moving} + {bound})", "({moving} - {bound})", "({bound} - {moving})"],
+            *["min({moving}, {bound})", "max({moving}, {bound})"],
+            *["({moving} // {divisor})", "({moving} * {divisor})", "({moving} * -{divisor})"],
+            *["abs({moving})", "(-{moving})", "({moving} >> 4)", "({moving} << 2)"],
+            "({moving} if flag[t] else {bound})",
+        ],
+    ),
+    "compare": (["<", "<=", ">", ">=", "==", "!="], []),
+    "divisor": (["2", "3", "8", "16", "20", "32", "64", "100"], []),
+    "fraction": (["7.5", "32.0"], []),
+}
+# The further forms of a mask that need not have a closed form.
+OPEN = {
+    "term": (
+        [
+            *["({moving} {compare} {moving})", "({moving} {compare} x)"],
+            *["({moving} * 0.25 - 3 {compare} {bound})", "({moving} * 0.25 - 3 {compare} x)"],
+            *["blocks[q // {divisor}, {moving} // {divisor}]"] * 2,
+            *["(merit[{moving} // {divisor}] {compare} x)"] * 2,
+            *["(h // {divisor} + 0.5 {compare} 0.75)", "(log2({moving}) {compare} h + 3)"],
+            *["chunk(n)", "flag[k]", "(ids[k] == ids[q])", "blocks[t, k]", "blocks[h, k // 16]"],
+        ],
+        [],
+    ),
+    "bound": ([], ["ids[{bound}]", "floor(sqrt({bound}))", "floor(x * {bound})", "(1 << {bound})"]),
+    "moving": (
+        [],
+        [
+            *["({moving} % {divisor})", "({moving} // -{divisor})", "floor({moving} / {divisor})"],
+            *["({moving} & {bound})", "({moving} ^ {bound})", "({moving} | {bound})"],
+            *["({moving} * {bound})", "({moving} << {bound})", "({moving} >> {bound})"],
+            *["({moving} // n)", "({moving} % n)", "({moving} & 63)", "({moving} ** 2)"],
+            *["ids[{moving}]", "({moving} + {moving})", "({moving} if k < 40 else {moving})"],
+        ],
+    ),
+}
 
-def filled(template, *parts):
-    return st.builds(template.format, *parts)
 
-
-def one_of(templates, *parts):
-    return st.one_of([filled(template, *parts) for template in templates])
-
-
-def masks(extreme=False, closed_form=False):
+class Grammar:
     """With `extreme`, constants near the ends of i32; with `closed_form`, only solvable terms."""
-    numbers = st.integers(-40, 200) | st.sampled_from([0, 1, 16, 64, *(EXTREMES * extreme)])
-    number = filled("({})", numbers)
-    divisor = filled("({})", st.sampled_from([2, 3, 8, 16, 20, 32, 64, 100]))
-    compare = st.sampled_from(["<", "<=", ">", ">=", "==", "!="])
-    names = ["q", "q", "q", "h", "g", "t", "q_len", "kv_len", "n"]
-    limit = st.recursive(
-        number | st.sampled_from([*names, "prefix[r]", "start[t]", "by_head[h]"]),
-        lambda inner: (
-            one_of(["({} + {})", "({} - {})", "min({}, {})", "max({}, {})"], inner, inner)
-            | one_of(["({} // {})", "({} % {})", "({} * {})"], inner, divisor)
-            | one_of(["({} // n)", "({} % n)"], inner)
-        ),
-        max_leaves=3,
-    )
 
-    def steps(inner):
-        solvable = (
-            one_of(["({} + {})", "({} - {})", "({1} - {0})"], inner, limit)
-            | one_of(["min({}, {})", "max({}, {})"], inner, limit)
-            | one_of(["({} // {})", "({} * {})", "({} * -{})"], inner, divisor)
-            | one_of(["abs({})", "(-{})", "({} >> 4)", "({} << 2)"], inner)
-            | filled("({} if flag[t] else {})", inner, limit)
-        )
-        if closed_form:
-            return solvable
-        return (
-            solvable
-            | one_of(["({} % {})", "({} // -{})", "floor({} / {})"], inner, divisor)
-            | one_of(["({} & {})", "({} ^ {})", "({} * {})", "({} << {})"], inner, limit)
-            | one_of(["({} // n)", "({} % n)", "({} & 63)", "ids[{}]", "({} ** 2)"], inner)
-            | one_of(["({} + {})", "({} if k < 40 else {})"], inner, inner)
-        )
+    def __init__(self, rng, *more, extreme=False, closed_form=False):
+        self.rng, self.extreme = rng, extreme
+        self.forms = {}
+        for grammar in (SOLVABLE, {} if closed_form else OPEN, *more):
+            for symbol, (plain, nested) in grammar.items():
+                before = self.forms.get(symbol, ([], []))
+                self.forms[symbol] = before[0] + plain, before[1] + nested
+        self.depths = dict.fromkeys(self.forms, 0)
 
-    moving = st.recursive(st.sampled_from(["k", "k", "(q - k)", "(k - q)"]), steps, max_leaves=3)
-    size = st.integers(1, 150)
-    terms = [
-        filled("({} {} {})", moving, compare, limit),
-        filled("({} {} {})", limit, compare, moving),
-        one_of(["window({})", "chunk({})", "first({})"], size),
-        st.sampled_from(["causal", "flag[r]", "flag[t]", "window(n)", "(start[t] <= k < q)"]),
-        filled("({} {} {})", moving, compare, st.sampled_from(["q * 0.5", "7.5", "32.0"])),
-    ]
-    if not closed_form:
-        terms += [
-            filled("({} {} {})", moving, compare, moving | st.just("x")),
-            filled("({} * 0.25 - 3 {} {})", moving, compare, limit | st.just("x")),
-            filled("blocks[q // {}, {} // {}]", divisor, moving, divisor),
-            filled("(merit[{} // {}] {} x)", moving, divisor, compare),
-            filled("(h // {} + 0.5 {} 0.75)", divisor, compare),
-            st.sampled_from(["chunk(n)", "flag[k]", "(ids[k] == ids[q])", "blocks[t, k]"]),
-        ]
-    return st.recursive(
-        st.one_of(terms),
-        lambda inner: (
-            one_of(["({} and {})", "({} or {})"] * 2 + ["({} == {})", "({} ^ {})"], inner, inner)
-            | filled("(not {})", inner)
-            | filled("({} if {} else {})", inner, inner, inner)
-        ),
-        max_leaves=6,
-    )
-
-
-def drawn_mask(number):
-    drawn = []
-
-    @seed(number)
-    @settings(
-        max_examples=12,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate],
-    )
-    @given(mask=masks(extreme=True))
-    def collect(mask):
-        drawn.append(mask)
-
-    collect()
-    return drawn[-1]  # the first are the simplest, whatever the seed
+    def __getitem__(self, symbol):
+        """A new expression at each call, which is how `format_map` fills a form."""
+        rng = self.rng
+        if symbol == "size":
+            return rng.randint(1, 150)
+        if symbol == "number":
+            edges = [0, 1, 16, 64, *(EXTREMES * self.extreme)]
+            return f"({rng.choice([rng.randint(-40, 200), rng.choice(edges)])})"
+        plain, nested = self.forms[symbol]
+        odds = (0.8 if symbol == "mask" else 0.5) / 2 ** self.depths[symbol]
+        self.depths[symbol] += 1
+        text = rng.choice(nested if nested and rng.random() < odds else plain).format_map(self)
+        self.depths[symbol] -= 1
+        return text
 
 
 def input_values(rng, extreme=False):

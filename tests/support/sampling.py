@@ -22,7 +22,6 @@ SAMPLED_ON_PALLAS = {
     "test_ints_and_decisions_are_exact": ("a // b",),
     "test_masks_at_the_edge_of_a_known_range": ("3-k < (h",),
     "test_narrower_values_unpaged": ("concat",),
-    "test_random_masks": (),
     "test_real_activations": ("mixed-bf16",),
     "test_rows_are_right_when_a_wide_table_forces_slices": (),
     "test_scores": ("(h + 1)-f32", "7.5-f32"),
@@ -44,7 +43,6 @@ SAMPLED_ON_SYCL = {
     "test_indexer_then_attention": ("-16]",),
     "test_ints_and_decisions_are_exact": ("a // b", "floor(x)"),
     "test_masks_at_the_edge_of_a_known_range": ("-3-",),
-    "test_random_masks": ("-0]", "-1]"),
     "test_scores": ("(h + 1)-f32", "7.5-f32", "-inf-f32"),
 }
 
@@ -52,6 +50,7 @@ SAMPLED_ON_SYCL = {
 # Likewise for the cuda target's emulator: `make test` runs the cases whose ids hold one of these.
 SAMPLED_EMULATED = (
     "test_cuda_",
+    "test_fuzz_",
     "test_targets_spec_text.py",
     "test_contract_bad_metadata.py",
     "test_contract_merge.py",
@@ -65,19 +64,13 @@ SAMPLED_EMULATED = (
     "test_each_kv_head_reads_its_own_blocks[emulated_sm_80",
     "test_the_record_has_deepseek_s_bytes[emulated_sm_90a",
 )
-SAMPLED_RANDOM_SPECS = 4
 # These files test code that both architectures share, so `make test` emulates one of them.
 EMULATED_ONCE = ("test_cuda_indexer.py", "test_cuda_invariance.py")
-SAMPLED_RANDOM_INDEXERS = (3, 4)
 
 
 def _is_left_out_of_emulation(item):
     if item.path.name in EMULATED_ONCE and "emulated_sm_80" not in item.name:
         return True
-    if item.originalname == "test_a_random_indexer":
-        return item.callspec.params["number"] not in SAMPLED_RANDOM_INDEXERS
-    if item.originalname == "test_a_random_spec":
-        return item.callspec.params["number"] >= SAMPLED_RANDOM_SPECS
     return not any(part in item.nodeid for part in SAMPLED_EMULATED)
 
 
@@ -93,7 +86,6 @@ SAMPLED_ON_TRITON = {
     "test_features_combine": ("-24-", "-100-"),
     "test_greedy_tokens_equal_those_of_transformers": (),
     "test_ints_and_decisions_are_exact": ("a // b", "floor(x)"),
-    "test_random_masks": ("-0]", "-1]", "-3]", "-4]"),
     "test_triton_compiles_a_bundled_variant": (
         *SHOWCASE,
         *("gemma2_local-sm_90", "block_sparse-gfx942", "mimo_local-sm_100", "phi3-sm_80"),

@@ -1,0 +1,72 @@
+"""The differential fuzzer on fixed seeds. `python tests/fuzz.py` runs it for longer."""
+
+import re
+import shlex
+import zlib
+
+import pytest
+import torch
+
+import fuzz
+from attnc import dsl, targets
+from attnc.dsl import names, reference
+from attnc.targets.triton import TritonTarget
+from support.fuzzer import trials
+from support.fuzzer.calls import WildBatch, draw_case
+from support.fuzzer.specs import draw_spec
+
+CPU = torch.device("cpu")
+SPECS = [*range(3), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3, 25))]
+
+
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("number", SPECS)
+def test_a_random_spec_agrees_with_the_reference(request, target, device, number):
+    name = request.node.callspec.params["target"]
+    # Each target has specs of its own.
+    trial = trials.Trial(name, target, device, zlib.crc32(name.encode()) % 1000 * 100 + number)
+    for case in trial.cases(2):
+        fault = trial.fault(case)
+        assert fault is None, str(fault)
+
+
+def test_drawn_specs_are_right_and_use_every_field():
+    texts = [draw_spec(seed) for seed in range(100)]
+    for text in texts:
+        dsl.parse(text).variant()
+    used = set(re.findall(r"\w+", "".join(texts)))
+    assert used >= {*names.FIELDS, *names.INDEXER_FIELDS, "indexer"}
+    assert used >= names.WORDS - {"split"}
+
+
+def test_most_drawn_calls_leave_a_row_some_keys():
+    """A call whose rows see nothing would pass whatever a kernel did with keys."""
+    variants = (dsl.parse(draw_spec(seed)).variant() for seed in range(24))
+    seen = []
+    for seed, variant in enumerate(v for v in variants if not v.is_indexer):
+        call = WildBatch(variant, draw_case(variant, seed, 0, size=1), seed, CPU).clean
+        out, _ = reference.attention(variant, *call.positional, **call.keywords, inputs=call.inputs)
+        seen.append(bool(out.any()))
+    assert sum(seen) > 0.6 * len(seen)
+
+
+class Unmasked(TritonTarget):
+    def sources(self, variant):
+        ((name, text),) = super().sources(variant).items()
+        text, count = re.subn(r"s = tl\.where\(_visible\(.*", "pass", text)
+        assert count, "the source has changed: plant this fault another way"
+        return {name: text}
+
+
+def test_a_planted_fault_is_found_and_its_command_repeats_it(monkeypatch, capsys):
+    def run(target, words):
+        monkeypatch.setattr(fuzz, "all_targets", lambda: {"triton": target})
+        return fuzz.main(words), capsys.readouterr().out
+
+    monkeypatch.setattr(trials, "draw_spec", lambda *_: "attention a { heads = 8; head_dim = 8 }\n")
+    status, printed = run(Unmasked(), ["--seed", "3", "--specs", "1"])
+    what, command = re.search(r"^((?:out|lse)\[.*)\nrepeat it with: (.*)", printed, re.M).groups()
+    assert status == 1 and command.startswith("python tests/fuzz.py ")
+    status, printed = run(Unmasked(), shlex.split(command)[2:])
+    assert status == 1 and what in printed
+    assert run(targets.get("triton"), shlex.split(command)[2:])[0] == 0
