@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from attnc.bench.command import bench
-from attnc.cli import check, doctor, explain, gen, runs, verify
+from attnc.cli import check, doctor, explain, gen, new, runs, verify
 from attnc.cli.output import reporting_errors
 from attnc.dsl.errors import TargetError
 
@@ -28,6 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (
+    new.new,
     check.check,
     explain.explain,
     gen.gen,

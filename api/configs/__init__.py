@@ -1,0 +1,1 @@
+"""From a Hugging Face model's config to a spec, for `attnc new`."""
