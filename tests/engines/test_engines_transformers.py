@@ -155,6 +155,28 @@ def test_triton_s_kernels_generate(kind, device, monkeypatch):
     assert [call.op.target for call in calls] == ["triton"] * 4
 
 
+@pytest.mark.exhaustive
+@pytest.mark.kernels_only
+def test_every_target_in_bf16(target, device):
+    register(target)
+    models, inputs = pair(small("gemma2", head_dim=64), device), batch("left", device)
+    exact, rows = models[1](**inputs).logits, inputs["attention_mask"].bool()
+    ours, eager = ((m.bfloat16()(**inputs).logits - exact)[rows].abs().max() for m in models)
+    assert ours < 2 * eager
+
+
+@pytest.mark.parametrize("kind", ["mistral", "llama4_text"])
+def test_hidden_keys_are_not_read(kind, device):
+    register("triton")
+    model, _ = pair(small(kind, num_hidden_layers=1), device)
+    keys, values = torch.randn(2, 3, 2, LENGTH - 1, 16, device=device)
+    values[:, :, : LENGTH - SPAN] = torch.nan
+    cache, inputs = transformers.DynamicCache(), batch("left", device)
+    cache.update(keys, values, 0)
+    logits = model(inputs["input_ids"][:, -1:], inputs["attention_mask"], past_key_values=cache)[0]
+    assert logits.isfinite().all()
+
+
 def test_the_cache_is_read_in_place_and_layers_share_a_plan(device, monkeypatch):
     calls, (model, _) = spy.watch(monkeypatch), pair(small("llama"), device)
     cache = transformers.DynamicCache()
@@ -273,11 +295,13 @@ def test_a_wrong_target_fails_at_once():
 
 @pytest.mark.network
 def test_the_recipe_gives_smollm2_s_greedy_tokens(device, monkeypatch):
-    calls = spy.watch(monkeypatch)
-    with device:
-        names = recipes.run("transformers.md", "Use")
-    model, inputs, count = names["model"], names["batch"], len(calls)
-    assert not inputs["attention_mask"][:, 0].all() and count >= 8 * model.config.num_hidden_layers
+    calls, options = spy.watch(monkeypatch), {"max_new_tokens": 8, "do_sample": False}
+    names = recipes.run("transformers.md", "Use")
+    model, inputs, tokens = names["model"].to(device), names["batch"].to(device), names["tokens"]
+    if device.type != "cpu":
+        calls.clear()
+        tokens = model.generate(**inputs, **options)
     model.set_attn_implementation("eager")
-    eager = model.generate(**inputs, max_new_tokens=8, do_sample=False)
-    assert names["tokens"].tolist() == eager.tolist() and len(calls) == count
+    assert tokens.tolist() == model.generate(**inputs, **options).tolist()
+    assert not inputs["attention_mask"][:, 0].all()
+    assert len(calls) == 8 * model.config.num_hidden_layers

@@ -17,11 +17,14 @@ from vllm.model_executor.layers.attention import (
     EncoderOnlyAttention,
     chunked_local_attention,
 )
+from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from attnc import InputError, TargetError
+from attnc.integrations.vllm import register
 from support import spy
 
 # New tokens by request: a prefill, a mixed step, and a decode with a padding request.
@@ -240,6 +243,19 @@ def test_what_it_cannot_do_is_refused_by_name(tmp_path):
         rig.schedule([5], mm_req_doc_ranges={0: [(1, 3)]})
     with pytest.raises(InputError, match="`output_scale`"):
         rig.layers[0].impl.forward(*[None] * 7, output_scale=torch.ones(1))
+
+
+@pytest.mark.parametrize("wish", ["mla", "sparse", "dcp", "pcp", "batch_invariant", "rswa"])
+def test_vllm_is_told_what_the_backend_lacks(wish):
+    backend = register().get_class()
+    plain = AttentionSelectorConfig(64, torch.bfloat16, "auto", None)
+
+    def reasons(asked, major=9):
+        capability = DeviceCapability(major, 0)
+        return backend.validate_configuration(**asked._asdict(), device_capability=capability)
+
+    assert reasons(plain) == []
+    assert len(reasons(plain._replace(**{f"use_{wish}": True}))) == len(reasons(plain, 7)) == 1
 
 
 @pytest.mark.exhaustive
