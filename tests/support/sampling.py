@@ -35,7 +35,7 @@ SAMPLED_ON_SYCL = {
     # tests/sycl runs the same cases on every bundled variant, with one build where this has three.
     "test_a_bundled_variant_verifies": (),
     "test_a_row_keeps_its_bits_in_a_large_batch": (),
-    "test_a_sparse_variant_verifies": ("dense_records",),
+    "test_a_sparse_variant_verifies": (),
     "test_an_indexer_verifies": ("windowed",),
     "test_append_writes_its_rows_and_no_padding": ("-64-", "fp8_e4m3-concat"),
     "test_attention_means_what_it_does_with_two_caches": ("-64-", "fp8_e4m3-concat"),
