@@ -37,6 +37,14 @@ class Lowered:
         )
 
     @property
+    def deals_tiles(self) -> bool:
+        """Whether splits take a list's tiles in turn, and not in runs by `splitting.share`.
+
+        Holes that pad a list to the batch's longest then move no key to another split.
+        """
+        return self.variant.keys is not None and self.variant.batch_invariant
+
+    @property
     def plan_inputs(self) -> tuple[Input, ...]:
         return self.inputs_of(self.splitting.row_keys)
 

@@ -98,7 +98,7 @@ def _functions(lowered: Lowered, reads: Iterable[Function]) -> list[Function]:
         *((lowered.listed_key,) if variant.keys else dense),
         *(splitting.row_keys, None if variant.is_indexer else splitting.profile),
         splitting.split_count,
-        None if variant.keys and variant.batch_invariant else splitting.share,
+        None if lowered.deals_tiles else splitting.share,
     )
     return [function for function in candidates if function is not None]
 

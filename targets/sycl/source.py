@@ -61,7 +61,7 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
     if lowered.variant.keys is None:
         functions += [walk.steps, walk.tile_start, lowered.tile_test or walk.interior]
     split_count = None if lowered.variant.is_indexer else splitting.split_count
-    functions += [splitting.row_keys, split_count, splitting.share]
+    functions += [splitting.row_keys, split_count, None if lowered.deals_tiles else splitting.share]
     return tuple(function for function in functions if function is not None)
 
 

@@ -99,7 +99,7 @@ def _functions(lowered: Lowered) -> tuple[Function, ...]:
         lowered.tile_test or (walk.interior if dense else None),
         splitting.row_keys,
         splitting.split_count,
-        splitting.share,
+        None if lowered.deals_tiles else splitting.share,
         splitting.profile,
         splitting.halved if dense and not lowered.variant.batch_invariant else None,
     )

@@ -1,6 +1,7 @@
 """With `batch_invariant = true`, a row's bits do not depend on the other requests."""
 
 import pytest
+import torch
 
 from support.calls import assert_same_bits
 
@@ -26,6 +27,27 @@ def assert_invariant(kit, op, request, companies):
 def test_a_row_keeps_its_bits_in_any_company(kit, request_):
     op = kit.op(heads=7, kv_heads=1, batch_invariant="true")
     assert_invariant(kit, op, request_, [[(10, 10)], [(1, 1500), (3, 1500), (0, 4)]])
+
+
+def listing(kit):
+    return kit.op("input picks: i32[tokens, _]", head_dim=16, keys="picks", batch_invariant="true")
+
+
+@pytest.mark.kernels_only
+def test_holes_that_pad_a_list_change_no_bit(kit):
+    picks = torch.randperm(3200, generator=torch.Generator().manual_seed(0))[None, :500]
+    picks = picks.int().to(kit.device)
+    call = kit.call(listing(kit), [1], [3200])
+    padded = torch.nn.functional.pad(picks, (0, 700), value=-1)
+    assert_same_bits(call.run(picks=padded), call.check(picks=picks))
+
+
+@pytest.mark.kernels_only
+def test_scratch_holds_every_request_s_most_splits(kit):
+    """Under a forced count it always has room, so equal bits show that no request ran out."""
+    picks = torch.randint(8000, (9, 300), generator=torch.Generator().manual_seed(0))
+    call = kit.call(listing(kit), [4, 4, 1], [8200] * 3, picks=picks.int().to(kit.device))
+    assert_same_bits(call.run(), call.run(splits=8))
 
 
 @pytest.mark.gpu(or_sycl=True)

@@ -18,6 +18,7 @@ SAMPLED_ON_PALLAS = {
     "test_features_combine": ("dense-100", "sparse-24"),
     "test_greedy_tokens_equal_those_of_transformers": (),
     "test_groups_that_are_no_power_of_two": ("14",),
+    "test_holes_that_pad_a_list_change_no_bit": (),
     "test_indexer_then_attention": ("-16]",),
     "test_ints_and_decisions_are_exact": ("a // b",),
     "test_masks_at_the_edge_of_a_known_range": ("3-k < (h",),
@@ -26,6 +27,7 @@ SAMPLED_ON_PALLAS = {
     "test_rows_are_right_when_a_wide_table_forces_slices": (),
     "test_scores": ("(h + 1)-f32", "7.5-f32"),
     "test_scratch_does_not_grow_with_the_context": (),
+    "test_scratch_holds_every_request_s_most_splits": (),
     "test_the_page_size_does_not_change_the_result": ("48-49", "2048", "6144"),
     "test_verify_makes_fused_caches": (),
 }
@@ -63,9 +65,11 @@ SAMPLED_EMULATED = (
     "test_wrong_metadata_spoils_only_its_request[emulated_sm_80",
     "test_each_kv_head_reads_its_own_blocks[emulated_sm_80",
     "test_the_record_has_deepseek_s_bytes[emulated_sm_90a",
+    "test_holes_that_pad_a_list_change_no_bit[emulated_sm_80",
+    "test_scratch_holds_every_request_s_most_splits[emulated_sm_80",
 )
 # These files test code that both architectures share, so `make test` emulates one of them.
-EMULATED_ONCE = ("test_cuda_indexer.py", "test_cuda_invariance.py")
+EMULATED_ONCE = ("test_cuda_indexer.py",)
 
 
 def _is_left_out_of_emulation(item):
