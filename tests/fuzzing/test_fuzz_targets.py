@@ -7,10 +7,14 @@ import zlib
 import pytest
 import torch
 
+import attnc
 import fuzz
 from attnc import dsl, targets
 from attnc.dsl import names, reference
 from attnc.targets.triton import TritonTarget
+from attnc.verify.batch import Batch
+from attnc.verify.case import parse_case
+from attnc.verify.tolerance import LSE_SLACK
 from support.fuzzer import trials
 from support.fuzzer.calls import WildBatch, draw_case
 from support.fuzzer.specs import draw_spec
@@ -28,6 +32,32 @@ def test_a_random_spec_agrees_with_the_reference(request, target, device, number
     for case in trial.cases(2):
         fault = trial.fault(case)
         assert fault is None, str(fault)
+
+
+WIDER_CACHE = """attention found {
+  heads = 1; head_dim = 96; value_dim = 16; page = 32; dtype = bf16; kv_dtype = f16
+  input x: f32; input flag: bool[_]
+  mask = causal and (floor(k / 16) <= t if flag[k] else (q - k) * 0.25 - 3 != q)
+}"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.kernels_only
+def test_a_wider_cache_costs_at_most_its_rounding_to_dtype(target, device):
+    """Where keys are rounded, this call's lse is a third past the tolerance."""
+    text = WIDER_CACHE.replace("f16\n", "f32\n") if target == "pallas" else WIDER_CACHE
+    op = attnc.compile(text, target=target)
+    case = parse_case("0:64,159:144,0:0/scales=scalar/padding=5")
+    call = Batch(op.variant, case, 163, device).clean
+    q, k, *rest = call.positional
+    _, lse = op(q, k, *rest, **call.keywords, **call.inputs, return_lse=True)
+    errors = []
+    for keys in k, k.to(q.dtype).to(k.dtype):
+        _, exact = reference.attention(
+            op.variant, q, keys, *rest, **call.keywords, inputs=call.inputs
+        )
+        errors.append(torch.where(lse == exact, 0, lse - exact).abs().max())
+    assert min(errors) < LSE_SLACK
 
 
 def test_drawn_specs_are_right_and_use_every_field():

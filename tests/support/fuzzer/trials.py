@@ -32,9 +32,9 @@ class Fault:
 class Trial:
     """One seed's spec, built once for a target. `name` is that target's in the command."""
 
-    def __init__(self, name, target, device, seed, text=None):
+    def __init__(self, name, target, device, seed):
         self.name, self.device, self.seed = name, device, seed
-        self.text = text or draw_spec(seed, LACKS.get(name))
+        self.text = draw_spec(seed, LACKS.get(name))
         self.op = attnc.compile(self.text, target=target)
         # After a kernel faults, every later call on that device fails too.
         self.device_may_be_lost = False
