@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from attnc import TargetError, targets
-from attnc.specs import bundled
+from attnc.specs import bundled, bundled_blocks
 from attnc.targets.pallas import compiler, packing, schedule, source
 from support.pallas import KIT, SHOWCASE, bundled_op
 
@@ -53,11 +53,8 @@ def check_build(variant, architecture, calls=None):
         text = source.variant_source(variant)
         attention, append = compiler.compile_calls(text, calls, architecture)
     kernels = re.findall(r'custom_call_target="tpu_custom_call"', attention.assembly)
-    assert (
-        0
-        < len(kernels)
-        == (calls["attention"].get("max_q_len") or len(schedule.for_device(variant)))
-    )
+    launches = calls[attention.kernel].get("max_q_len") or len(schedule.for_device(variant))
+    assert 0 < len(kernels) == launches
     assert 0 < attention.shared_bytes <= schedule.VMEM_BYTES
     messages = [str(warning.message) for warning in warned if "XLA copies" in str(warning.message)]
     assert len(messages) == bool(cache_sized_operations(variant, attention))
@@ -74,7 +71,7 @@ def decode_calls(variant):
     return calls
 
 
-@pytest.mark.parametrize("name", bundled())
+@pytest.mark.parametrize("name", bundled_blocks())
 def test_a_bundled_variant_compiles_for_v6e_and_its_cache_is_not_copied(libtpu, name):
     assert not check_build(in_place(name), "v6e")
 
@@ -108,6 +105,85 @@ def test_a_bundled_variant_compiles_with_the_split_cache_that_xla_copies(libtpu,
 def test_caches_of_other_types_are_not_copied(libtpu, name, overrides):
     variant = bundled_op(name, **overrides).variant
     assert not check_build(variant, "v6e", decode_calls(variant))
+
+
+@pytest.mark.parametrize(
+    "architecture", ["v6e", pytest.param("v5e", marks=SLOW), pytest.param("tpu7x", marks=SLOW)]
+)
+@pytest.mark.parametrize(
+    ("name", "kv_dtype"),
+    [
+        ("deepseek_v32_index", "fp8_ds_index"),
+        ("deepseek_v32_sparse", "fp8_ds_mla"),
+        pytest.param("deepseek_v3_mla", "fp8_ds_mla", marks=SLOW),
+    ],
+)
+def test_deepseek_s_bytes_are_not_copied_once_padded(libtpu, name, kv_dtype, architecture):
+    assert not check_build(bundled_op(name, kv_dtype=kv_dtype).variant, architecture)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "kv_dtype", "remedy"),
+    [
+        ("deepseek_v32_index", "fp8_ds_index", "give it the shape [pages, 17, 4, 128]"),
+        ("deepseek_v32_sparse", "fp8_ds_mla", "give it 768 channels"),
+    ],
+)
+def test_deepseek_s_own_shapes_give_a_warning(libtpu, name, kv_dtype, remedy):
+    variant = bundled_op(name, kv_dtype=kv_dtype).variant
+    calls = compiler.variant_calls(variant)
+    for call in calls.values():
+        call["k_cache"] = {"dtype": "uint8", "shape": (2048, *variant.cache_shape)}
+    assert remedy in check_build(variant, "v6e", calls)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("deepseek_v3_mla", {"batch_invariant": True, "heads": 16}),
+        ("deepseek_v32_sparse", {"key_block": 64, "top": 16}),
+    ],
+    ids=["invariant", "blocks"],
+)
+def test_an_unpaged_matrix_is_not_copied(libtpu, name, overrides):
+    variant = bundled_op(name, **overrides).variant
+    calls = decode_calls(variant)
+    call = calls["attention"]
+    call["k_cache"] = {"dtype": "bfloat16", "shape": (2**17, 1, 640)}
+    call |= {"block_table": None, "kv_starts": call["kv_lens"]}
+    assert not check_build(variant, "v6e", calls)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("context", [2**20, 2**23])
+def test_an_indexer_s_longest_contexts_fit_in_vmem(libtpu, context):
+    variant = bundled_op("deepseek_v32_index").variant
+    calls = compiler.variant_calls(variant)
+    for name, shape in {
+        "cu_q_lens": [2],
+        "kv_lens": [1],
+        "block_table": [1, context // 64],
+    }.items():
+        calls["index"][name] = {"dtype": "int32", "shape": shape}
+    assert not check_build(variant, "v6e", calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "columns", "message"),
+    [
+        ("deepseek_v32_index", {"page": 4096}, 4096, "vector memory.*narrower block table"),
+        ("nsa_selected", {"count": 8192}, 128, "scalar memory.*shorter lists"),
+    ],
+    ids=["sums", "lists"],
+)
+def test_a_token_that_does_not_fit_is_a_target_error(libtpu, name, overrides, columns, message):
+    variant = bundled_op(name, **overrides).variant
+    calls = compiler.variant_calls(variant)
+    next(iter(calls.values()))["block_table"] = {"dtype": "int32", "shape": (32, columns)}
+    with pytest.raises(TargetError, match=message):
+        compiler.compile_calls(source.variant_source(variant), calls, "v6e")
 
 
 def test_a_split_cache_that_xla_copies_gives_a_warning(libtpu):

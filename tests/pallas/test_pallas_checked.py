@@ -6,7 +6,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
 from support.calls import assert_same_bits
-from support.pallas import KIT, bundled_op, module_of, padded, run
+from support.pallas import KIT, bundled_op, module_of, padded, paged_words, run, run_index
 
 # A copy happens only when it is waited for, so a missing wait leaves NaN in the buffer.
 CHECKS = pltpu.InterpretParams(
@@ -37,7 +37,7 @@ def checked_module(variant):
 
 
 def run_checked(module, call, **keywords):
-    """(out, lse), and whether any launch raced. The interpreter forgets races at each launch."""
+    """(out, lse) or picks, and whether any launch raced. The interpreter forgets races at each launch."""
     detectors, stock = [], interpret_pallas_call.RaceDetectionState
 
     def recorded(*arguments, **options):
@@ -46,7 +46,8 @@ def run_checked(module, call, **keywords):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpret_pallas_call, "RaceDetectionState", recorded)
-        result = run(module, call, **keywords)
+        is_indexer = call.op.variant.is_indexer
+        result = run_index(module.index, call) if is_indexer else run(module, call, **keywords)
     assert detectors
     return result, any(detector.races_found for detector in detectors)
 
@@ -97,3 +98,40 @@ def test_unpaged_keys_are_read_to_the_last_row_and_no_further(head_dim):
     result, raced = run_checked(module, call, max_q_len=1)
     assert not raced
     torch.testing.assert_close(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "page"), [("fp8_ds_index", 64), ("fp8_ds_index", 48), ("bf16", 64)]
+)
+def test_an_indexer_has_no_race_and_stays_inside_the_arrays(kv_dtype, page):
+    op = bundled_op("deepseek_v32_index", heads=4, top=20, kv_dtype=kv_dtype, page=page)
+    call = KIT.call(op, [1, 0, 2, 1], [140, 9, 70, 5], padding=1, weight=KIT.normal(5, 4))
+    given = paged_words(call) if op.variant.kv_dtype.holds_scales else call
+    # The last request's page and length are wrong.
+    table, kv_lens = call.table.clone(), call.kv_lens.clone()
+    table[3, 0], kv_lens[3] = 2**31 - 1, 2**31 - 1
+    picks, raced = run_checked(checked_module(op.variant), given.but(table=table, kv_lens=kv_lens))
+    assert not raced
+    picks[3] = KIT.ints([*range(5), *[-1] * 15])
+    call.check_index(picks)
+
+
+@pytest.mark.parametrize("paged", [True, False], ids=["paged", "unpaged"])
+def test_listed_blocks_have_no_race_and_stay_inside_the_arrays(paged):
+    op = bundled_op("nsa_selected", heads=8, count=3)
+    blocks = KIT.ints([[[0, 1, -1], [2, 2, 9], [-1, -1, -1], [2**31 - 1, 1, 0]]] * 2)
+    call = KIT.call(op, [1, 1], [150, 70], paged=paged, blocks=blocks)
+    result, raced = run_checked(checked_module(op.variant), call)
+    assert not raced
+    call.check(result)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32_sparse", "deepseek_v3_mla"])
+def test_records_have_no_race_and_their_padding_has_no_effect(name):
+    listed = {"top": 6} if "sparse" in name else {}
+    op = bundled_op(name, heads=16, kv_dtype="fp8_ds_mla", **listed)
+    inputs = {"picks": KIT.ints([[0, 69, -1, 6, 6, 199]] * 2)} if listed else {}
+    call = KIT.call(op, [1, 1], [200, 70], **inputs)
+    result, raced = run_checked(checked_module(op.variant), padded(call), max_q_len=1)
+    assert not raced
+    call.check(result)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from support.pallas import KIT, device_module, fused_call, run
+from support.pallas import KIT, device_module, fused_call, run, run_index
 
 PAGE = 16
 
@@ -55,6 +55,27 @@ def test_listed_keys_are_fetched_one_by_one_and_holes_are_not(fetched):
     call.check(run(device_module(op), call))
     # The first row is at 898, so the mask hides 899 from it.
     assert fetched == [1] * 5
+
+
+@pytest.mark.parametrize(
+    ("key_block", "page"), [(64, 64), (64, 16), (16, 64), (48, 48), (7, 5), (3, 16), (48, 64)]
+)
+def test_a_listed_block_takes_one_copy_for_each_of_its_pages(fetched, key_block, page):
+    op = KIT.op(
+        "input picks: i32[tokens, kv_heads, 4]; keys = picks",
+        **{"heads": 2, "layout": "concat", "key_block": key_block, "page": page},
+    )
+    call = fused_call(op, [1], [500], picks=KIT.ints([[[0, 5, -1, 1], [2, 500, 5, 5]]]))
+    call.check(run(device_module(op), call))
+    keys = [range(block * key_block, (block + 1) * key_block) for block in (0, 5, 1, 2, 5, 5)]
+    assert fetched == [min(key_block, page)] * sum(len({k // page for k in own}) for own in keys)
+
+
+def test_an_indexer_fetches_only_the_pages_that_it_sees(fetched):
+    op = KIT.op(kind="indexer", head_dim=128, top=9, mask="window(128) or first(4)")
+    call = KIT.call(op, [1], [5000])
+    call.check_index(run_index(device_module(op).index, call))
+    assert fetched == [PAGE] * len({k // PAGE for k in [0, *range(5000 - 128, 5000)]})
 
 
 def test_a_mixed_batch_is_right_with_a_device_s_blocks():

@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from attnc import targets
-from attnc.specs import bundled
+from attnc.specs import bundled_blocks
 from support.pallas import bundled_op
 
 
-@pytest.mark.parametrize("name", bundled())
+@pytest.mark.parametrize("name", bundled_blocks())
 def test_a_generated_module_imports_only_jax(name):
     (source,) = targets.get("pallas").sources(bundled_op(name).variant).values()
     nodes = list(ast.walk(ast.parse(source)))

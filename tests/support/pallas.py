@@ -49,6 +49,13 @@ def padded(call):
     return call.but(k=wide)
 
 
+def paged_words(call):
+    """With each page of its `fp8_ds_index` cache padded to whole words, which hold NaN."""
+    pages = call.k.flatten(1)
+    pages = torch.nn.functional.pad(pages, (0, -pages.shape[1] % 512), value=0xFF)
+    return call.but(k=pages.unflatten(1, (-1, 4, 128)))
+
+
 def to_jax(value):
     if not isinstance(value, torch.Tensor):
         return value
@@ -66,3 +73,11 @@ def run(module, call, **keywords):
     results = module.attention(*map(to_jax, call.arguments), return_lse=True, **keywords)
     jax.effects_barrier()
     return tuple(map(to_torch, results))
+
+
+def run_index(index, call):
+    """The picks of a module's `index`, or of an op, from arrays of exactly the call's shapes."""
+    q, k, _, *lengths = map(to_jax, call.arguments)
+    picks = index(q, k, *lengths, **{name: to_jax(x) for name, x in call.keywords.items()})
+    jax.effects_barrier()
+    return torch.tensor(np.asarray(picks))
