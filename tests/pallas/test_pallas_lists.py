@@ -57,6 +57,12 @@ def test_blocks_of_a_matrix(kv_dtype, key_block, page, paged):
     call.check(run(device_module(op), padded(call)))
 
 
+def test_a_mask_may_read_the_list():
+    op = KIT.op("input picks: i32[tokens, 5]; keys = picks; mask = k >= picks[t, 0]")
+    call = KIT.call(op, [2], [40], picks=KIT.ints([[9, 3, 30, -1, 12], [20, 39, 19, 21, 0]]))
+    call.check(run(device_module(op), call))
+
+
 def test_append_to_padded_records_is_append_to_plain_ones():
     op = bundled_op("deepseek_v32_sparse", kv_dtype="fp8_ds_mla")
     call = KIT.call(op, [1], [70])
