@@ -37,7 +37,7 @@ def checked_module(variant):
 
 
 def run_checked(module, call, **keywords):
-    """(out, lse) or picks, and whether any launch raced. The interpreter forgets races at each launch."""
+    """The result, and whether any launch raced. The interpreter forgets races at each launch."""
     detectors, stock = [], interpret_pallas_call.RaceDetectionState
 
     def recorded(*arguments, **options):

@@ -1,4 +1,4 @@
-"""Earlier requests move a request's rows within their tiles, and its keys within an unpaged cache."""
+"""Earlier requests move a request's rows within their tiles, and its keys in an unpaged cache."""
 
 import pytest
 import torch

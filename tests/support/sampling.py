@@ -18,7 +18,7 @@ SAMPLED_ON_PALLAS = {
     "test_append_then_attention_is_their_fused_call": ("f32",),
     "test_attention_means_what_it_does_with_two_caches": ("fp8_e4m3-interleaved", "bf16-concat"),
     "test_blocks_of_a_matrix": (),
-    "test_each_head_finds_its_words": ("split-fp8",),
+    "test_each_head_finds_its_words": ("concat",),
     "test_every_channel_of_a_small_or_odd_head_is_written": ("32", "80"),
     "test_features_combine": ("dense-100", "sparse-24"),
     "test_greedy_tokens_equal_those_of_transformers": (),
