@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from attnc.codegen.lower import lower
+from attnc.codegen.schedule import INDEX_SCRATCH_BYTES
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.targets.cuda.hoisting import hoist
 from attnc.targets.cuda.schedule import LEAST_SHARED
@@ -24,7 +25,7 @@ class IndexLimits:
     # Two blocks share a core, and the device hands out items as they end: eight each even that out.
     items_a_core: int = 16
     least_keys: int = 512  # of a split, which must repay loading its queries
-    scratch_bytes: int = 256 << 20
+    scratch_bytes: int = INDEX_SCRATCH_BYTES
 
 
 @dataclass(frozen=True)

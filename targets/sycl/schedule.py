@@ -26,8 +26,6 @@ class Body(StrEnum):
 LOCAL_BYTES = {Body.CPU: 256 << 10, Body.PORTABLE: 64 << 10, Body.XMX: 128 << 10}
 # Of a thread's 128 registers, those that XMX sums may take.
 _SUM_REGISTERS = 64
-# An indexer's scratch, unless one token's sums need more.
-INDEX_SCRATCH_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from attnc.codegen import cpp_forms
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
+from attnc.codegen.schedule import INDEX_SCRATCH_BYTES
 from attnc.codegen.splitting import OWN_SPLITS, OwnSplits
 from attnc.codegen.statements import Function
 from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Variant
@@ -46,7 +47,7 @@ class _Context:
     invoke: Callable[..., str]
     call: Callable[..., str]
     members: Callable[[str, Function], dict[str, str]] = members
-    most_scratch: int = schedule.INDEX_SCRATCH_BYTES
+    most_scratch: int = INDEX_SCRATCH_BYTES
     own_splits: OwnSplits = OWN_SPLITS
     record: MlaRecord = MLA_RECORD
     least_magnitude: float = LEAST_MAGNITUDE

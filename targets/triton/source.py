@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
-from attnc.codegen.schedule import Piece, Tiling, next_power_of_two
+from attnc.codegen.schedule import INDEX_SCRATCH_BYTES, Piece, Tiling, next_power_of_two
 from attnc.codegen.splitting import OWN_SPLITS, SAMPLED_ROWS, OwnSplits
 from attnc.codegen.statements import Function
 from attnc.codegen.values import Axis, Prim
@@ -75,6 +75,7 @@ class _IndexerContext(_Context):
     head_width: int  # the heads, padded to a power of two
     head_passes: bool  # whether some device's tile holds only part of a token's heads
     spare_heads: bool
+    scratch_bytes: int = INDEX_SCRATCH_BYTES
 
 
 def _functions(lowered: Lowered) -> tuple[Function, ...]:

@@ -1,0 +1,25 @@
+"""Taking a function's reads of tables out of the loop over keys, where compilers leave them."""
+
+from collections.abc import Mapping
+
+from attnc.codegen import build as b
+from attnc.codegen.statements import Function, function
+from attnc.codegen.values import Axis, Prim, Value, make
+
+
+def steady_reads(whole: Function) -> list[Value]:
+    """Those that are the same for every key, in order."""
+    return [v for v in whole.values if v.prim is Prim.LOAD and Axis.KEY not in v.axes]
+
+
+def with_parameters(whole: Function, names: Mapping[Value, str]) -> Function:
+    """`whole`, taking these values as parameters."""
+    new: dict[Value, Value] = {}
+    for v in whole.values:
+        if v in names:
+            new[v] = b.param(names[v], v.range, v.axes, v.type)
+        else:
+            args = tuple(new[arg] for arg in v.args)
+            new[v] = make(v.prim, v.type, args, data=v.data, within=v.range, axes=v.axes)
+    results = {name: new[value] for name, value in whole.results.items()}
+    return function(whole.name, whole.summary, **results)
