@@ -113,7 +113,7 @@ class Library:
         parameters = {parameter.text for parameter in definition.parameters}
         scopes = (parameters, self.defs, names.BUILTINS, names.FUNCTIONS, names.CONSTANT_FIELDS)
         for used in syntax.mentions(definition.body):
-            if not any(used.text in scope for scope in (*scopes, names.WORDS, {"inf"})):
+            if not any(used.text in scope for scope in (*scopes, names.WORDS, {"inf", "top"})):
                 remedy = names.suggest(
                     used.text,
                     [*(each for scope in scopes for each in scope), "true", "false"],
@@ -138,6 +138,9 @@ class Library:
 
     def _check_statements(self, block: syntax.Block) -> None:
         fields = names.fields_of(block.kind.text)
+        if "top" in fields and (clash := self.defs.get("top")):
+            message = f"`top` is already a field of the indexer `{block.name.text}`"
+            raise SpecError(message, clash.name.span, "choose another name")
         for statement in block.statements:
             name = statement.name
             if isinstance(statement, syntax.Field):

@@ -174,6 +174,8 @@ class Scope:
         if name in names.FIELDS:
             value = self.value(name, span) if name in names.CONSTANT_FIELDS else None
             return self._readable(name, value, span)
+        if isinstance(self._statements.get(name), syntax.Field):  # an indexer's `top`
+            return self._readable(name, self.value(name, span), span)
         if name in self._statements and not frame.in_def:
             value = self.value(name, span)
             if isinstance(value, Input) and not value.dims:
@@ -201,6 +203,9 @@ class Scope:
         if name in names.OPEN_DIMS:
             remedy = "it may stand alone as a dimension of an input; see also `q_len` and `kv_len`"
             return SpecError(f"`{name}` has no value", span, remedy)
+        if frame.in_def:
+            remedy = "a `def` sees no `let` or input; pass it as an argument"
+            return SpecError(f"unknown name `{name}`", span, remedy)
         known = [*self._statements, *self._defs, *names.BUILTINS, *names.FUNCTIONS]
         known += [*names.CONSTANT_FIELDS, *sorted(names.WORDS), *names.OPEN_DIMS]
         known += ["true", "false", "none", "inf"]

@@ -84,9 +84,14 @@ def test_an_indexer_is_not_attention():
 def test_top_is_a_field_only_of_indexers():
     program = dsl.parse("""
         indexer i { heads = 2; head_dim = 8; top = 4 }
-        indexer j extends i { top = 2 * super.top; mask = window(4 * top) }
+        def near = window(4 * top)
+        indexer j extends i { top = 2 * super.top; mask = near }
         attention a { heads = 2; head_dim = 8; let top = 5; mask = window(top) }
     """)
     assert [program.variant(name).top for name in "ija"] == [4, 8, None]
     assert program.variant("j", {"top": 3}).top == 3
     assert "let top = 7" in program.variant("a", {"top": 7}).listing
+    with pytest.raises(attnc.SpecError, match="a `def` sees no `let`"):
+        program.variant("a", {"top": 7, "sink": "1.0 if near else 0.0"})
+    with pytest.raises(attnc.SpecError, match="`top` is already a field of the indexer `i`"):
+        dsl.parse("def top = 5; indexer i { heads = 2; head_dim = 8; top = 4 }")
