@@ -13,7 +13,7 @@ import torch
 from attnc.dsl import parse, parse_file
 from attnc.dsl.errors import SpecError
 from attnc.dsl.ir import Const, DType, Op, Read
-from attnc.specs import bundled, bundled_blocks
+from attnc.specs import bundled_blocks
 
 BASE = """
 attention base {
@@ -234,7 +234,7 @@ def test_a_bundled_variant_equals_its_listing(name, path):
 
 
 def test_the_index_of_bundled_variants_agrees_with_the_parser():
-    files = sorted(set(bundled().values()))
+    files = sorted(set(bundled_blocks().values()))
     assert files == sorted(files[0].parent.glob("*.attn"))
     assert list(bundled_blocks().items()) == [(n, f) for f in files for n in parse_file(f).names]
 
