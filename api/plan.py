@@ -51,7 +51,8 @@ class Plan(ABC):
     def require_fresh(self, arguments: Mapping[str, object]) -> None:
         """Waits for the device."""
         for name, then in (self.copies | self.scalars).items():
-            if self._listed("plan", then) != self._listed(name, arguments[name]):
+            now = self._listed(name, arguments[name])
+            if not np.array_equal(self._listed("plan", then), now, equal_nan=True):
                 raise wrong(
                     "plan",
                     f"a plan made from this call's `{name}`",
