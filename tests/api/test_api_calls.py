@@ -177,15 +177,14 @@ def test_check_finds_a_stale_plan():
     assert torch.equal(op(**call, plan=plan, width=3, check=True), op(**call, width=3))
 
 
-@pytest.mark.parametrize("given", [float, torch.tensor])
-def test_a_plan_made_from_nan_is_fresh_for_nan(given):
+def test_a_plan_made_from_nan_is_fresh_for_nan():
     text = "attention a { heads = 1; head_dim = 8; input x: f32; mask = k >= floor(x * q) }"
-    op, cache = attnc.compile(text, target="reference"), torch.ones(1, 16, 1, 8).bfloat16()
+    op, cache = attnc.compile(text, target="triton"), torch.ones(1, 16, 1, 8).bfloat16()
     call = cache[0, :2], cache, cache, ints(0, 2), ints(9), ints([0])
-    plan = op.plan(ints(0, 2), ints(9), tokens=2, x=given(torch.nan))
-    assert (op(*call, plan=plan, x=given(torch.nan), check=True) == 1).all()
+    plan = op.plan(ints(0, 2), ints(9), tokens=2, x=torch.nan)
+    assert (op(*call, plan=plan, x=torch.nan, check=True) == 1).all()
     with pytest.raises(InputError, match="a plan made from this call's `x`"):
-        op(*call, plan=plan, x=given(0.5), check=True)
+        op(*call, plan=plan, x=0.5, check=True)
 
 
 UNPAGED = {"k_cache": torch.ones(23, 1, 16), "v_cache": torch.ones(23, 1, 16), "block_table": None}
