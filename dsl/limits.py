@@ -3,7 +3,7 @@
 from attnc.dsl.errors import SpecError
 
 FILE_SIZE = 1_000_000  # bytes of a file, or characters of a string
-TOKENS = 50_000  # in a file and all that it uses
+TOKENS = 25_000  # in a file and all that it uses
 FILES = 64  # reached through `use`
 NAME_LENGTH = 100  # a block's name becomes part of file names
 NUMBER_LENGTH = 100

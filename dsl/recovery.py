@@ -34,7 +34,7 @@ def all_errors(
     search = _Search(source, source.text)
     # Each error costs a reading of the file, and a refusal must be quick.
     tokens = len(_TOKEN.findall(source.text)) + len(source.text) // 50 + 1
-    readings = max(min(4 * MOST_ERRORS, limits.TOKENS // 2 // tokens), 1)
+    readings = max(min(4 * MOST_ERRORS, limits.TOKENS // tokens), 1)
     while readings and len(search.found) < MOST_ERRORS and search.read(name, overrides or {}):
         readings -= 1
     return sorted(search.found.values(), key=lambda e: (e.file != source.name, e.line, e.column))
