@@ -8,6 +8,7 @@ functions are diverted here. Some faults of the interpreter are mended for the s
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,8 @@ core = tl.core
 
 _stock_patch = interpreter._patch_lang
 _stock_splat = interpreter.InterpreterBuilder.create_splat
+_stock_numpy_type = interpreter._get_np_dtype
+_numpy_types: dict[str, Any] = {}
 
 
 @contextmanager
@@ -63,7 +66,19 @@ def _splat(self: Any, type: Any, scalar: Any) -> Any:
     return _stock_splat(self, type, scalar)
 
 
+def _numpy_type(type: Any) -> Any:
+    """Triton builds its whole table of types at every call."""
+    name = type.scalar.name
+    if name not in _numpy_types:
+        _numpy_types[name] = _stock_numpy_type(type)
+    return _numpy_types[name]
+
+
+_BUILDER = interpreter.interpreter_builder
 _DIVERSIONS = (
+    # Ints wrap here. Triton would repeat each int operation in 64 bits, for a check that is off.
+    (_BUILDER, "options", replace(_BUILDER.options, sanitize_overflow=False)),
+    (interpreter, "_get_np_dtype", _numpy_type),
     (JITFunction, "__call__", _call),
     (interpreter.InterpretedFunction, "__call__", _call),
     (interpreter, "_patch_lang", _patch_language),
