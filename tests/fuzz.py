@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter
 
-from conftest import cuda_paths, has_gpu, resolved  # first: it sets up XLA for the interpreter
+from support.machine import cuda_paths, has_gpu, resolved  # first: it sets up XLA
 
 # isort: split
 import torch

@@ -1,0 +1,44 @@
+"""The targets that this machine has. Importing this first also sets up torch and XLA for tests."""
+
+import gc
+import os
+from functools import cache
+
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+
+if WORKERS > 1:
+    # The workers already fill the cores. This must be set before torch is imported.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# XLA takes far longer to optimise an interpreted kernel for the CPU than any test runs it.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+# Tracing a kernel makes many objects and few cycles.
+gc.set_threshold(100_000)
+
+
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@cache
+def cuda_paths():
+    """Each of the cuda target's two kernels: on a GPU, or else emulated."""
+    from attnc.targets.cuda import CudaTarget
+    from support.emulator import EmulatedCuda
+
+    if has_gpu():
+        return {"cuda": "cuda", "cuda_sm_80": CudaTarget("sm_80")}
+    return {f"emulated_{path}": EmulatedCuda(path) for path in ("sm_80", "sm_90a")}
+
+
+def resolved(name):
+    from attnc import dispatch
+
+    return dispatch.named(cuda_paths().get(name, name))
