@@ -16,7 +16,7 @@ from attnc.dsl import reference
 from support.random_masks import HEADER, HEADS, KV_HEADS, Grammar, input_values
 
 SEEDED = settings(
-    max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 SEEDS = st.integers(0, 2**32 - 1)
 

@@ -21,6 +21,7 @@ SAMPLED_ON_PALLAS = {
     "test_blocks_of_a_matrix": (),
     "test_each_head_finds_its_words": ("concat",),
     "test_every_channel_of_a_small_or_odd_head_is_written": ("32", "80"),
+    "test_every_path_applies_the_fp8_scales": ("prefill", "listed keys"),
     "test_features_combine": ("dense-100", "sparse-24"),
     "test_greedy_tokens_equal_those_of_transformers": (),
     "test_groups_that_are_no_power_of_two": ("14",),
@@ -51,11 +52,14 @@ SAMPLED_ON_SYCL = {
     "test_an_indexer_verifies": ("windowed",),
     "test_append_writes_its_rows_and_no_padding": ("-64-", "fp8_e4m3-concat"),
     "test_attention_means_what_it_does_with_two_caches": ("-64-", "fp8_e4m3-concat"),
+    "test_chunked_mla_prefill_equals_one_pass": ("bf16-True",),
+    "test_every_path_applies_the_fp8_scales": ("prefill", "listed keys"),
     "test_features_combine": ("dense-100", "sparse-24"),
     "test_indexer_then_attention": ("-16]",),
     "test_ints_and_decisions_are_exact": ("a // b", "floor(x)"),
     "test_masks_at_the_edge_of_a_known_range": ("-3-",),
     "test_scores": ("(h + 1)-f32", "7.5-f32", "-inf-f32"),
+    "test_the_page_size_does_not_change_the_result": ("-1-70", "48-49", "6144"),
 }
 
 
@@ -92,23 +96,38 @@ SHOWCASE = ("gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deeps
 
 # The same for the triton target, whose interpreter and compiler are both slow.
 SAMPLED_ON_TRITON = {
-    "test_a_sparse_variant_verifies": ("odd_blocks", "listed_records"),
+    "test_a_sparse_variant_verifies": ("odd_blocks",),
     "test_an_indexer_verifies": ("deepseek", "windowed"),
-    "test_triton_compiles_a_batch_invariant_planner": (),
-    "test_triton_compiles_an_indexer": ("fp8-sm_90", "bf16-gfx942"),
-    "test_triton_fits_deepseek_s_record": (),
     "test_features_combine": ("-24-", "-100-"),
     "test_greedy_tokens_equal_those_of_transformers": (),
-    "test_ints_and_decisions_are_exact": ("a // b", "floor(x)"),
+    "test_ints_and_decisions_are_exact": ("a // b",),
+    "test_merged_ranges_hold_the_sink_once": ("3-window", "None-causal"),
+    "test_one_plan_serves_every_layer": ("-{}", "max_q_len"),
+    "test_real_activations": ("mixed",),
+    "test_triton_compiles_a_batch_invariant_planner": (),
     "test_triton_compiles_a_bundled_variant": (
-        *SHOWCASE,
-        *("gemma2_local-sm_90", "block_sparse-gfx942", "mimo_local-sm_100", "phi3-sm_80"),
+        *("gpt_oss_local", "llama3-sm_90", "llama4_chunk-sm_80", "block_sparse-gfx942"),
+        *("deepseek_v3_mla-sm_90", "deepseek_v32_sparse-sm_100"),
     ),
+    "test_triton_compiles_an_indexer": ("fp8-sm_90", "bf16-gfx942"),
+    "test_triton_fits_deepseek_s_record": (),
     "test_triton_fits_tables_and_extreme_constants_beside_wide_heads": ("gfx942",),
-    "test_triton_fits_the_widest_heads_in_every_device": ("sm_89",),
+    "test_triton_fits_the_deep_pipeline_of_a_sparse_shard": ("32",),
+    "test_triton_fits_the_widest_heads_in_every_device": ("llama3-overrides2-sm_89",),
 }
 
-SAMPLES = {"pallas": SAMPLED_ON_PALLAS, "sycl": SAMPLED_ON_SYCL, "triton": SAMPLED_ON_TRITON}
+# And for tests that name no target.
+SAMPLED_ANYWHERE = {
+    "test_a_window_off_by_one": ("4097",),
+    "test_gen_and_verify_work_outside_the_checkout": ("wheel",),
+}
+
+SAMPLES = {
+    "pallas": SAMPLED_ON_PALLAS,
+    "sycl": SAMPLED_ON_SYCL,
+    "triton": SAMPLED_ON_TRITON,
+    "": SAMPLED_ANYWHERE,
+}
 
 
 def is_left_out(item):

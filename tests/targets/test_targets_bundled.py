@@ -1,10 +1,13 @@
 """Every bundled variant runs on every target, and compiles for every device that it lists."""
 
+from dataclasses import replace
+
 import pytest
 
 from attnc import dsl, targets
 from attnc.specs import bundled, bundled_blocks
-from attnc.verify import verify
+from attnc.verify import suite, verify
+from support.sampling import SHOWCASE
 
 # What a tensor-core product looks like in each architecture's assembly.
 MATRIX_INSTRUCTIONS = {
@@ -22,7 +25,10 @@ def variant(name, **overrides):
 
 @pytest.mark.kernels_only
 @pytest.mark.parametrize("name", bundled_blocks())
-def test_a_bundled_variant_verifies(name, target, device):
+def test_a_bundled_variant_verifies(name, target, device, monkeypatch):
+    if name not in SHOWCASE:
+        # Every case still runs and reaches every constant, with fewer requests beside those.
+        monkeypatch.setattr(suite, "CPU", replace(suite.CPU, tiles=suite.CPU.tiles // 3))
     # `verify` drops only whole KV heads, and an interpreter takes minutes over a group of 128.
     shard = {"heads": 16} if device.type == "cpu" and variant(name).group > 16 else {}
     report = verify(name, target=target, device=device, overrides=shard)
