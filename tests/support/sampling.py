@@ -52,14 +52,11 @@ SAMPLED_ON_SYCL = {
     "test_an_indexer_verifies": ("windowed",),
     "test_append_writes_its_rows_and_no_padding": ("-64-", "fp8_e4m3-concat"),
     "test_attention_means_what_it_does_with_two_caches": ("-64-", "fp8_e4m3-concat"),
-    "test_chunked_mla_prefill_equals_one_pass": ("bf16-True",),
-    "test_every_path_applies_the_fp8_scales": ("prefill", "listed keys"),
     "test_features_combine": ("dense-100", "sparse-24"),
     "test_indexer_then_attention": ("-16]",),
     "test_ints_and_decisions_are_exact": ("a // b", "floor(x)"),
     "test_masks_at_the_edge_of_a_known_range": ("-3-",),
     "test_scores": ("(h + 1)-f32", "7.5-f32", "-inf-f32"),
-    "test_the_page_size_does_not_change_the_result": ("-1-70", "48-49", "6144"),
 }
 
 
