@@ -1,9 +1,9 @@
 """A compiler from a few lines of attention spec to paged-attention kernels."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
+from attnc.lazy import on_first_use
 from attnc.loading import compile, load
 
 if TYPE_CHECKING:
@@ -37,11 +37,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name):
-        if name in ("compat", "integrations", "parallel"):
-            return import_module(f"attnc.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"attnc.{_HOMES[name]}"), name)
-        return value
+    __getattr__ = on_first_use(__name__, _HOMES, ("compat", "integrations", "parallel"))

@@ -1,6 +1,6 @@
 """A compiled indexer: checks a call's arguments, then hands them to a target."""
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from attnc.arrays import I32, Array, arrays_of
 from attnc.dsl.errors import InputError
@@ -83,18 +83,14 @@ class Indexer(Op):
                 inputs=inputs,
             )
 
-        built: Any = self._kernels.get(arrays) or self._build(arrays)
-        kernels: IndexKernels = built
-        picks: Any
+        kernels = cast(IndexKernels, self._kernels.get(arrays) or self._build(arrays))
         if not (tokens and requests and block_table.shape[1] and k_cache.shape[0]):
-            picks = arrays.full((tokens, top), -1, "int32") if out is None else out.fill_(-1)
-        else:
-            if out is not None:
-                inputs["out"] = out  # entry points on JAX arrays have no such keyword
-            arguments = q, k_cache, cu_q_lens, kv_lens, block_table
-            picks = kernels.index(*arguments, k_scale=k_scale, **inputs)
-        result: Array = picks
-        return result
+            none: Array = arrays.full((tokens, top), -1, "int32") if out is None else out.fill_(-1)
+            return none
+        if out is not None:
+            inputs["out"] = out  # entry points on JAX arrays have no such keyword
+        arguments = q, k_cache, cu_q_lens, kv_lens, block_table
+        return cast(Array, kernels.index(*arguments, k_scale=k_scale, **inputs))
 
     def plan(self, /, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError(f"`{self.variant.name}` is an indexer, which takes no plan; just call it")

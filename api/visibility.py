@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl import reference
-from attnc.dsl.ir import Builtin, Variant, walk
+from attnc.dsl.ir import Variant
 
 # Pairs of a row and a key, times heads, that are tested at once.
 _CHUNK = 1 << 24
@@ -25,13 +25,13 @@ def shown(
     """The mask as bool[len(t), heads, keys] for some of the `rows` of request `r`. Where it treats
     all heads alike, one stands for them.
     """
-    by_head = any(isinstance(e, Builtin) and e.name in ("h", "g") for e in walk(variant.mask))
+    heads = variant.heads if variant.mask_reads_head else 1
     return reference.visible(
         variant,
         r=r,
         t=t[:, None, None],
         q=(t - rows.stop + kv_len)[:, None, None],
-        h=torch.arange(variant.heads if by_head else 1, device=t.device)[:, None],
+        h=torch.arange(heads, device=t.device)[:, None],
         k=k,
         q_len=len(rows),
         kv_len=kv_len,

@@ -253,10 +253,18 @@ class Variant:
         return self.page, -(-rows // packing), packing, -(-width // LANES) * LANES
 
     @property
+    def expressions(self) -> tuple[Expr, ...]:
+        sink = () if self.sink is None else (self.sink,)
+        return self.mask, self.score, self.scale, *sink
+
+    @property
+    def mask_reads_head(self) -> bool:
+        return any(isinstance(e, Builtin) and e.name in ("h", "g") for e in walk(self.mask))
+
+    @property
     def read_inputs(self) -> tuple[Input, ...]:
         """Those that some field reads, in the spec's order. A call needs no others."""
-        fields = self.scale, self.mask, self.score, self.sink
-        nodes = walk(*(field for field in fields if field is not None))
+        nodes = walk(*self.expressions)
         read = {self.keys, *(node.input for node in nodes if isinstance(node, Read))}
         return tuple(input for input in self.inputs if input in read)
 

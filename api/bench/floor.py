@@ -9,7 +9,6 @@ from torch import Tensor
 from attnc.bench.problem import Problem
 from attnc.bench.timing import Timer, time_graph
 from attnc.dsl import reference
-from attnc.dsl.ir import Builtin, walk
 
 # Triples of a row, a head and a key whose visibility is worked out at once.
 _CHUNK = 1 << 25
@@ -64,9 +63,7 @@ def count_work(problem: Problem) -> Work:
 def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> tuple[int, int]:
     """The visible (row, head, key), and the (KV head, key) that some row sees."""
     variant, device = problem.variant, problem.q.device
-    per_head = variant.keys_by_head or any(
-        isinstance(e, Builtin) and e.name in ("h", "g") for e in walk(variant.mask)
-    )
+    per_head = variant.keys_by_head or variant.mask_reads_head
     # If all heads see the same keys, the first stands for them all.
     heads, kv_heads = (variant.heads, variant.kv_heads) if per_head else (1, 1)
     picks: Tensor | None = problem.inputs[variant.keys.name] if variant.keys else None

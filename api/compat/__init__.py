@@ -1,7 +1,8 @@
 """Other projects' attention calls, under their own names and conventions, on attnc's kernels."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from attnc.lazy import on_first_use
 
 if TYPE_CHECKING:
     from attnc.compat.onnxruntime import paged_attention
@@ -28,9 +29,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return value
+    __getattr__ = on_first_use(__name__, _HOMES)

@@ -5,12 +5,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from attnc.arrays import DTYPE_NAMES
 from attnc.dsl.errors import InputError
+from attnc.dsl.ir import DType
 from attnc.wording import describe, is_jax_array, is_tensor, number, wrong, wrong_shape
 
-FLOATS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
-FP8 = "fp8_e4m3"
-STORED = FLOATS | {"float8_e4m3fn": FP8}
+# From the libraries' names to a spec's.
+STORED = {name: dtype.value for dtype, name in DTYPE_NAMES.items() if not dtype.holds_scales}
+FP8 = DType.FP8_E4M3.value
+FLOATS = {name: word for name, word in STORED.items() if word != FP8}
 
 
 def unsupported(name: str, what: str, remedy: str = "") -> InputError:

@@ -23,7 +23,7 @@ from attnc.compat.refusals import (
 )
 from attnc.dispatch import AUTO
 from attnc.dsl.errors import InputError
-from attnc.dsl.ir import INT_MIN
+from attnc.dsl.ir import E4M3_MAX, INT_MIN
 from attnc.shared import merge_states
 from attnc.targets.base import Target
 from attnc.wording import describe, integer, number, wrong
@@ -60,7 +60,6 @@ _CACHE_NAMES = {
 }
 _F32 = {"float32": "f32"}
 _FP8_CACHES = {"float8_e4m3fn": FP8, "uint8": FP8}
-_FP8_MAX = 448.0
 
 
 def flash_attn_varlen_func(
@@ -304,7 +303,7 @@ def merge_attn_states(
         if output_lse is not None:
             output_lse[:, count:] = suffix_lse[:, count:]
     if output_scale is not None:
-        output.copy_((merged.float() / output_scale.reshape(())).clamp(-_FP8_MAX, _FP8_MAX))
+        output.copy_((merged.float() / output_scale.reshape(())).clamp(-E4M3_MAX, E4M3_MAX))
 
 
 def reshape_and_cache_flash(

@@ -4,17 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
+from attnc.arguments import TORCH_DTYPES
 from attnc.dsl.errors import InputError
+from attnc.dsl.ir import DType
 from attnc.loading import compile
 from attnc.op import Op
 from attnc.targets.base import Target
 
-_DTYPES = {
-    torch.bfloat16: "bf16",
-    torch.float16: "f16",
-    torch.float32: "f32",
-    torch.float8_e4m3fn: "fp8_e4m3",
-}
+_DTYPES = {TORCH_DTYPES[dtype]: dtype.value for dtype in DType if not dtype.holds_scales}
 
 
 @dataclass(frozen=True, slots=True)

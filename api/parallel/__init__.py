@@ -1,8 +1,8 @@
 """One attention over several devices: each takes some of the heads, or some of the keys."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from attnc.lazy import on_first_use
 from attnc.parallel.heads import HeadShard
 
 if TYPE_CHECKING:
@@ -20,9 +20,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return value
+    __getattr__ = on_first_use(__name__, _HOMES)

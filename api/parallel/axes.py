@@ -21,7 +21,7 @@ def head_axes(whole: Variant, shard: Variant) -> Axes:
     indexed: dict[tuple[str, int], set[str | None]] = defaultdict(set)
     if whole.keys is not None and whole.keys_by_head:
         indexed[whole.keys.name, 1].add("g")
-    for node in walk(*_fields(whole)):
+    for node in walk(*whole.expressions):
         for axis, operand in enumerate(operands(node)):
             head = operand.name if isinstance(operand, Builtin) else None
             head = head if head in ("h", "g") else None
@@ -37,11 +37,6 @@ def head_axes(whole: Variant, shard: Variant) -> Axes:
         each.name: _axes_of(each, local[each.name], indexed, whole, shard)
         for each in whole.read_inputs
     }
-
-
-def _fields(variant: Variant) -> list[Expr]:
-    fields = variant.scale, variant.mask, variant.score, variant.sink
-    return [field for field in fields if field is not None]
 
 
 def _axes_of(
@@ -73,7 +68,7 @@ def _require_same(whole: Variant, shard: Variant) -> None:
     for name in "head_dim", "value_dim", "page", "key_block", "latent", "batch_invariant":
         if getattr(whole, name) != getattr(shard, name):
             raise SpecError(f"`{name}` depends on the number of heads", remedy="give it a number")
-    pending, seen = list(zip(_fields(whole), _fields(shard), strict=True)), set()
+    pending, seen = list(zip(whole.expressions, shard.expressions, strict=True)), set()
     while pending:
         if (pair := pending.pop()) not in seen:
             seen.add(pair)

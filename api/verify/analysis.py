@@ -25,8 +25,7 @@ _SUMS = (Op.ADD, Op.SUB)
 
 
 def expressions(variant: Variant) -> tuple[Expr, ...]:
-    sink = () if variant.sink is None else (variant.sink,)
-    return variant.mask, variant.score, variant.scale, *sink
+    return variant.expressions
 
 
 def constants(variant: Variant) -> list[int]:

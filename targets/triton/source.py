@@ -9,7 +9,7 @@ from attnc.codegen.schedule import INDEX_SCRATCH_BYTES, Piece, Tiling, next_powe
 from attnc.codegen.splitting import OWN_SPLITS, SAMPLED_ROWS, OwnSplits
 from attnc.codegen.statements import Function
 from attnc.codegen.values import Axis, Prim
-from attnc.dsl.ir import LEAST_MAGNITUDE, MLA_RECORD, DType, Input, MlaRecord, Variant
+from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, Input, MlaRecord, Variant
 from attnc.targets.triton import dialect, schedule
 
 SHARED_MODULE = "shared_ops"
@@ -66,6 +66,7 @@ class _Context:
     input_parameters: Callable[[Input], str]
     own_splits: OwnSplits = OWN_SPLITS
     record: MlaRecord = MLA_RECORD
+    e4m3_max: float = E4M3_MAX
     least_magnitude: float = LEAST_MAGNITUDE
 
 
