@@ -5,9 +5,7 @@ import struct
 import pytest
 import torch
 
-from attnc import TargetError, dsl
-from attnc.verify import verify
-from support.calls import INF, NAN, assert_same_bits, guarded
+from support.calls import INF, NAN, assert_same_bits, assert_verifies, guarded
 
 RELU = "input weight: f32[tokens, heads]; score = weight[t, h] * max(s, 0)"
 
@@ -23,14 +21,7 @@ INDEXERS = {
 
 @pytest.mark.parametrize("name", INDEXERS)
 def test_an_indexer_verifies(name, target, device):
-    program = dsl.parse(f"indexer a {{ {INDEXERS[name]} }}")
-    overrides = {}
-    if target == "pallas" and "dtype = f16" in INDEXERS[name]:
-        with pytest.raises(TargetError, match="f16"):
-            verify(program, target=target, device=device)
-        overrides["dtype"] = "bf16"
-    report = verify(program, target=target, device=device, overrides=overrides)
-    assert report.passed, report
+    assert_verifies(f"indexer a {{ {INDEXERS[name]} }}", target, device)
 
 
 def by_position(kit):

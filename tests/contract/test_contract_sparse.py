@@ -6,9 +6,7 @@ from math import log
 import pytest
 import torch
 
-from attnc import TargetError, dsl
-from attnc.verify import verify
-from support.calls import INF, assert_rows
+from support.calls import INF, assert_rows, assert_verifies
 
 RECORD = {"kv_heads": 1, "head_dim": 576, "value_dim": 512, "latent": "true"}
 RECORD["kv_dtype"] = "fp8_ds_mla"
@@ -28,14 +26,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_sparse_variant_verifies(name, target, device):
-    program = dsl.parse(f"attention a {{ {VARIANTS[name]} }}")
-    overrides = {}
-    if target == "pallas" and "dtype = f16" in VARIANTS[name]:
-        with pytest.raises(TargetError, match="f16"):
-            verify(program, target=target, device=device)
-        overrides["dtype"] = "bf16"
-    report = verify(program, target=target, device=device, overrides=overrides)
-    assert report.passed, report
+    assert_verifies(f"attention a {{ {VARIANTS[name]} }}", target, device)
 
 
 def test_each_kv_head_reads_its_own_blocks(kit):

@@ -1,10 +1,9 @@
 """The reference against ONNX Runtime's GroupQueryAttention on the CPU."""
 
-import numpy as np
-import onnxruntime
 import pytest
 import torch
-from onnx import TensorProto, helper
+
+from support import onnx_oracle
 
 HEADS, KV_HEADS, DIM = 6, 2, 16
 LENGTHS = [(12, 12), (1, 14), (5, 14)]  # (new, all): prefill, decode, and a later chunk
@@ -14,46 +13,13 @@ TOLERANCE = 5e-6  # the oracle works in f32
 def group_query_attention(q, k, v, sinks=None, **attributes):
     """One request, each tensor [heads, length, dim]; returns [new tokens, heads, dim]."""
     new, total = q.shape[1], k.shape[1]
-    feeds = {
-        "query": q.transpose(0, 1).reshape(1, new, -1).numpy(),
-        "key": k[:, -new:].transpose(0, 1).reshape(1, new, -1).numpy(),
-        "value": v[:, -new:].transpose(0, 1).reshape(1, new, -1).numpy(),
-        "past_key": k[None, :, :-new].contiguous().numpy(),
-        "past_value": v[None, :, :-new].contiguous().numpy(),
-        "seqlens_k": np.array([total - 1], np.int32),
-        "total_sequence_length": np.array(total, np.int32),
-    }
-    inputs = list(feeds)
+    feeds = [x[:, -new:].transpose(0, 1).reshape(1, new, -1) for x in (q, k, v)]
+    feeds += [k[None, :, :-new], v[None, :, :-new]]
+    feeds += [torch.tensor([total - 1]).int(), torch.tensor(total).int()]
     if sinks is not None:
-        feeds["head_sink"] = sinks.numpy()
-        inputs += ["", "", "", "", "head_sink"]
-    outputs = ["output", "present_key", "present_value"]
-    node = helper.make_node(
-        "GroupQueryAttention",
-        inputs,
-        outputs,
-        domain="com.microsoft",
-        num_heads=HEADS,
-        kv_num_heads=KV_HEADS,
-        **attributes,
-    )
-    graph = helper.make_graph(
-        [node],
-        "attention",
-        [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in feeds.items()
-        ],
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
-    )
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-    return torch.from_numpy(session.run(["output"], feeds)[0]).view(new, HEADS, DIM)
+        feeds += [None, None, None, None, sinks]
+    attributes |= {"num_heads": HEADS, "kv_num_heads": KV_HEADS}
+    return onnx_oracle.group_query_attention(feeds, attributes)[0].view(new, HEADS, DIM)
 
 
 def error(attend, name, overrides, attributes):

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import accumulate
 
+import pytest
 import torch
 
 import attnc
+from attnc import dsl
 from attnc.arguments import TORCH_DTYPES
 from attnc.dsl import reference
-from attnc.verify import layouts
+from attnc.verify import layouts, verify
 from attnc.verify.picks import judge
 from attnc.verify.tolerance import compare
 
@@ -228,3 +230,14 @@ def misaligned(tensor):
     buffer = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
     bits(buffer).fill_(-1)
     return buffer[..., 1:-2].copy_(tensor)
+
+
+def assert_verifies(text, target, device):
+    """A TPU has no f16, so there such a spec must be refused, and is then verified in bf16."""
+    program, overrides = dsl.parse(text), {}
+    if target == "pallas" and "dtype = f16" in text:
+        with pytest.raises(attnc.TargetError, match="f16"):
+            verify(program, target=target, device=device)
+        overrides["dtype"] = "bf16"
+    report = verify(program, target=target, device=device, overrides=overrides)
+    assert report.passed, report
