@@ -126,6 +126,21 @@ DEVICE void copy_async(u32 to, const void* from, bool live) {
         ::"r"(to), "l"(from), "r"(u32(live)));
 }
 
+// A policy for the L2 cache. What is read only once should be the first to leave it.
+DEVICE i64 eviction(bool first) {
+    i64 soon, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(soon));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return first ? soon : normal;
+}
+
+DEVICE void copy_async(u32 to, const void* from, bool live, i64 policy) {
+    asm volatile(
+        "{ .reg .pred dead; setp.eq.u32 dead, %2, 0;"
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, dead, %3; }"
+        ::"r"(to), "l"(from), "r"(u32(live)), "l"(policy) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING>
@@ -469,7 +484,7 @@ struct alignas(16) Summary {
     int tall_blocks;     // these start on the first queue
     int short_teams;     // this many of the other blocks' teams start on the second
     u32 merges[2];       // where the jobs of the kernel that merges end, for each queue
-    int spares_cache;    // whether short items' keys should be the first to leave the L2 cache
+    int spares_cache;    // whether keys that are read once should be the first to leave the L2 cache
     int first_padding;   // the first token that belongs to no request
     u32 claimed[2];      // from each queue, beyond those assigned; the last claim sets it back to 0
 };
@@ -1206,6 +1221,9 @@ DEVICE u32 swizzled(u32 row, u32 chunk) { return row * 128 + ((chunk ^ row) & 7)
 template <int ROWS>
 DEVICE u32 at_step(u32 start, int step) { return (start ^ step % 4 * 32) + step / 4 * ROWS * 128; }
 
+// Keys that one or two tiles of rows want are read at one time, and never again.
+DEVICE bool reads_keys_once(const Item& item) { return item.q_len * GROUP <= 2 * TILE_ROWS; }
+
 // What those who multiply learn of a tile, beside its keys and values.
 struct alignas(8) Notice {
     Tile tile;
@@ -1277,20 +1295,27 @@ struct Softmax {
     static DEVICE float logit(float top) { return top * (1.0f / LOG2_E); }
 
     // From logits to weights. The four lanes of a row add up their totals only at the end.
-    template <int N>
+    // With VOTES, a warp whose maxima all stay skips the shuffles that find them. No bit changes.
+    template <bool VOTES = false, int N>
     DEVICE void weigh(float (&s)[N]) {
         // Two chains to a row, so that each step need not wait for the last.
         float most[4] = {s[0], s[1], s[2], s[3]}, added[4], base[2];
 #pragma unroll
         for (int i = 4; i < N; ++i) most[i % 4] = fmaxf(most[i % 4], s[i]);
+        const float own[2] = {fmaxf(most[0], most[1]), fmaxf(most[2], most[3])};
+        const auto stays = [&](int half) { return own[half] * scale < top[half] + SLACK; };
+        if (!VOTES || __any_sync(WARP, !stays(0) || !stays(1))) {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const float tile_top = max_over<4>(fmaxf(most[2 * half], most[2 * half + 1]));
-            const float scaled_top = tile_top * scale;
-            const float new_top = scaled_top > top[half] + SLACK ? scaled_top : top[half];
-            base[half] = new_top == -INFINITY ? 0.0f : new_top;
-            decay[half] = weight(top[half], base[half]);
-            top[half] = new_top;
+            for (int half = 0; half < 2; ++half) {
+                const float tile_top = max_over<4>(own[half]) * scale;
+                const float new_top = tile_top > top[half] + SLACK ? tile_top : top[half];
+                base[half] = new_top == -INFINITY ? 0.0f : new_top;
+                decay[half] = weight(top[half], base[half]);
+                top[half] = new_top;
+            }
+        } else {
+            base[0] = top[0], base[1] = top[1];
+            decay[0] = decay[1] = 1.0f;
         }
 #pragma unroll
         for (int i = 0; i < N; ++i) {
@@ -1414,7 +1439,7 @@ DEVICE int own_column() { return threadIdx.x / 32 * WARP_KEYS + min(lane(), WARP
 
 // Bit n of `alive` is whether lane n's key may be read. A dead key becomes zeros.
 template <int DIM>
-DEVICE void copy_keys(u32 to, const Stored* own, i64 slot_stride, u32 alive) {
+DEVICE void copy_keys(u32 to, const Stored* own, i64 slot_stride, u32 alive, i64 policy) {
     constexpr int PANELS = (DIM + 63) / 64;
     const int chunk = lane() % 8, first = threadIdx.x / 32 * WARP_KEYS + lane() / 8;
     alive >>= lane() / 8;
@@ -1431,10 +1456,14 @@ DEVICE void copy_keys(u32 to, const Stored* own, i64 slot_stride, u32 alive) {
             // Rows that are eight apart are permuted alike.
             copy_async(
                 to + (panel * TILE_KEYS + n / 8 * 8) * 128 + swizzled(first + n % 8, chunk),
-                from + panel * 64, live
+                from + panel * 64, live, policy
             );
         }
     }
+}
+
+DEVICE i64 key_policy(const Call& call, const Item& item) {
+    return eviction(reads_keys_once(item) && Workspace(call).summary->spares_cache);
 }
 
 // An item's tiles, looked up one ahead of their copies. Even an empty walk gives one, all dead.
@@ -1443,12 +1472,13 @@ struct Stream {
     const Walk& walk;
     int step;
     Tile tile, coming;
+    i64 policy;
     Key key;
     u32 coming_page;
 
     DEVICE Stream(
         const Call& call, const Task& task
-    ) : item(task.item), walk(task.walk), step(walk.begin) {
+    ) : item(task.item), walk(task.walk), step(walk.begin), policy(key_policy(call, item)) {
         look_ahead(call);
     }
 
@@ -1469,7 +1499,7 @@ struct Stream {
 
     DEVICE void send_keys(const Call& call, u32 to, Notice& notice) const {
         copy_keys<HEAD_DIM>(
-            to, key.k_row(call, item), call.k_slot_stride, __ballot_sync(WARP, key.live)
+            to, key.k_row(call, item), call.k_slot_stride, __ballot_sync(WARP, key.live), policy
         );
         if (threadIdx.x == 0) notice.tile = announced(item, tile);
     }

@@ -15,6 +15,8 @@ Knobs = dict[str, int]
 
 # A mask that lets a row see no more keys than these is bounded, or even brief.
 _BOUNDED, _BRIEF = 1 << 16, 512
+# Once a window's tokens hold this many rows, 64 more in a tile lengthen its walk by 3% at most.
+_MANY_ROWS = 2048
 # In keys walked: a tile's waits, an item's wait for its queries, and each box of a tile.
 _TILE_COST, _ONE_STAGE_COST, _BOX_COST = 48, 150, 1
 
@@ -81,8 +83,10 @@ def default_knobs(variant: Variant) -> Knobs | None:
     is_bounded, is_brief = (seen is not None and seen <= most for most in (_BOUNDED, _BRIEF))
     lean = not (variant.keys or reads_tables_by_key(variant)) and variant.kv_dtype is variant.dtype
     # A third consumer hides more of the exponentials, and shares each tile of keys among more rows.
-    # Its taller tiles waste more at a window's edges, which only the narrowest heads repay.
-    widest = 64 if is_bounded else 128
+    # Its taller tiles waste more at a short window's edges, and leave no registers for tiles fitted
+    # to one. Only the narrowest heads repay that.
+    is_short = is_brief or (seen is not None and seen * variant.group < _MANY_ROWS)
+    widest = 64 if is_short or (is_bounded and lowered.walks_one_interval) else 128
     consumers = 3 if lean and max(width, variant.head_dim) <= widest else 2
     knobs = {
         "consumers": consumers,

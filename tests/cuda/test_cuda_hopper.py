@@ -242,6 +242,34 @@ def test_knobs_far_from_their_defaults(kit):
     check_and_reuse(call, call.plan())
 
 
+def test_one_lane_s_late_maximum_is_not_outvoted(kit):
+    """Rows of both halves of a warp each meet a key that would overflow their sums."""
+    results = []
+    for overlap in 0, 1:
+        settings = {"consumers": 2, "keys": 64, "overlap": overlap}
+        other = Kit(tuned(*settings.items()), kit.device)
+        call = other.call(other.op(), [32], [400], paged=False)
+        call.q[..., :2] = call.k[..., :2] = 0
+        first = int(call.keywords["kv_starts"][0])
+        for channel, (row, key) in enumerate([(3, 131), (28, 262)]):
+            call.q[row, 0, channel] = call.k[first + key, 0, channel] = 32
+        results.append(call.check(splits=1))
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize(
+    ("mask", "rows"),
+    [
+        ("causal", 192),
+        ("window(2048)", 128),
+        ("causal and (window(2048) or k < 4)", 192),
+        ("causal and (window(128) or k < 4)", 128),
+    ],
+)
+def test_a_third_consumer_joins_unless_a_window_is_short_or_fitted(kit, mask, rows):
+    assert tiles_of(kit.op(**GROUPED, head_dim=128, mask=mask)).rows == rows
+
+
 SHAPES = {
     "odd": {"heads": 6, "kv_heads": 2, "head_dim": 72, "value_dim": 40, "page": 24},
     "fp8": FP8 | {"head_dim": 80, "value_dim": 48, "page": 5},
