@@ -107,6 +107,16 @@ def _findings(results: Sequence[CaseResult]) -> Iterator[str]:
         yield f"We lose: {words}."
     if words := ", ".join(result.case for result in results if not result.passed):
         yield f"Our kernel failed or was wrong on: {words}."
+    if words := "; ".join(_wrong_rivals(results)):
+        yield f"Not counted, as the output was wrong: {words}."
+
+
+def _wrong_rivals(results: Sequence[CaseResult]) -> Iterator[str]:
+    """Leaving one out can flatter us, so the reader gets its time."""
+    for result in results:
+        for name, rival in result.rivals.items():
+            if rival.status == "wrong":
+                yield f"{name} on {result.case}, in {rival.us:.0f} µs ({rival.detail})"
 
 
 def _means(group: Summary) -> str:

@@ -39,7 +39,9 @@ def check_batch(op: Op, batch: Batch) -> Outcome:
     out = place(torch.empty(shape, dtype=dtype, device=device), case.layout)
     got = _call(op, case, hostile, out)
 
-    clean: Any = batch.clean
+    # The reference takes listed keys a row at a time. On a GPU each row would wait for the device
+    # many times, and each wait is slow where processes share it.
+    clean: Any = batch.clean if variant.keys is None else batch.clean.on_cpu()
     exact, plain = (
         reference.attention(
             variant, *clean.positional, **clean.keywords, inputs=clean.inputs, precision=precision

@@ -32,6 +32,16 @@ class Arguments:
     keywords: dict[str, Any]
     inputs: dict[str, Any]
 
+    def on_cpu(self) -> "Arguments":
+        def moved(value: Any) -> Any:
+            return value.cpu() if isinstance(value, Tensor) else value
+
+        return Arguments(
+            tuple(map(moved, self.positional)),
+            {name: moved(value) for name, value in self.keywords.items()},
+            {name: moved(value) for name, value in self.inputs.items()},
+        )
+
 
 class Batch:
     """`clean` is for the reference. `hostile()` means the same, but has the case's layout, and

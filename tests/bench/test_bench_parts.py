@@ -160,6 +160,14 @@ def test_the_page_has_one_table_the_means_and_the_losses():
     assert "- We lose: b/decode (0.50).\n- Our kernel failed or was wrong on: a/broken." in text
 
 
+def test_the_page_gives_the_time_of_a_rival_that_it_does_not_count():
+    wrong = {"fa3": Measurement("wrong", 12.4, 0.08, "8% off"), "flex": Measurement("ok", 90)}
+    results = [replace(result("a/decode", 10), rivals=wrong)]
+    text = page.markdown(page.Run("attnc bench", {"device": "H100"}, "5 µs", results))
+    assert "| flex | 90.0 | 9.00 (4.50) |" in text
+    assert "- Not counted, as the output was wrong: fa3 on a/decode, in 12 µs (8% off)." in text
+
+
 def test_the_chart_s_bars_run_from_one_on_a_logarithmic_axis():
     picture = ElementTree.fromstring(chart({"Cases": RESULTS[:3]}))
     paths = [each.get("d")[1:].replace("H", " ") for each in picture if each.get("stroke-width")]

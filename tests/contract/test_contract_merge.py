@@ -61,6 +61,8 @@ def test_parts_of_very_different_mass(kit):
 def test_every_target_means_the_same_by_lse(kit, producer):
     if kit.device.type == "cpu" and dispatch.built_instead(targets.get(producer)):
         pytest.skip("needs a GPU")
+    if kit.device.type != "cpu" and not dispatch.takes_gpu_tensors(targets.get(producer)):
+        pytest.skip("takes no GPU tensors")
     require(targets.get(producer).toolchain)
     other = Kit(producer, kit.device)
     few = other.call(other.op(), [1], [2], values=lambda r, k, g: 0).run()
