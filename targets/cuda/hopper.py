@@ -77,8 +77,11 @@ def tiles(variant: Variant, knobs: Mapping[str, int]) -> Tiles | None:
         box = 0
     team_keys = knobs["team_keys"]
     registers = _registers(variant, consumers, parts, box > 0)
-    # Two consumers that divide the channels have one way to work.
-    overlap, turns = (knobs[name] if parts == 1 else 0 for name in ("overlap", "turns"))
+    overlap, turns = knobs["overlap"], knobs["turns"]
+    if parts > 1:
+        # Two consumers that divide the channels take turns only if tiles can be copied by halves.
+        copies_halves = variant.latent and variant.kv_dtype is variant.dtype and not box
+        overlap, turns = 0, turns and copies_halves
     scores = keys * (3 if overlap else 2) // 4
     if width // 2 + scores + 24 > registers[1] or (keys > 128 and not box):
         return None

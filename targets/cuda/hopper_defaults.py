@@ -92,7 +92,7 @@ def default_knobs(variant: Variant) -> Knobs | None:
         "consumers": consumers,
         "stages": 4,
         "overlap": 2 if width > 128 else 0 if (consumers, width) == (3, 128) else 1,
-        "turns": 1,
+        "turns": int(width <= 256),
         "box": 32 if width <= 256 else 0,
         # Small rows leave few bytes in flight, and brief walks need teams to hide their starts.
         "spare_team": int(width <= 128 and (is_brief or variant.kv_dtype.bytes == 1)),

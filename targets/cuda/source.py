@@ -61,6 +61,7 @@ class _BlockContext(_Common):
 class _AttentionContext(_BlockContext):
     hopper: Tiles | None
     boxes: bool  # whether the copy engine brings the Hopper kernel's keys
+    halves: bool  # whether it copies and frees a tile's channels in two halves
     ampere: Tiles | None
     plain: Tiles
     attention: records.Record
@@ -177,6 +178,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         **vars(block),
         hopper=schedule.hopper,
         boxes=schedule.box > 0,
+        halves=bool(schedule.hopper and schedule.hopper.parts > 1 and schedule.hopper.turns),
         ampere=schedule.ampere,
         plain=schedule.plain,
         attention=records.attention(variant),

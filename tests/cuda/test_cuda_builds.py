@@ -79,6 +79,15 @@ def test_the_indexer_scores_on_tensor_cores_with_no_spills(kv_dtype, architectur
     assert_no_warning(built, architecture)
 
 
+def test_a_wide_latent_takes_turns_with_no_spills():
+    taking_turns = targets.get("cuda").tuned({"turns": 1})
+    source = compiler.keep(taking_turns.sources(variant("deepseek_v32_sparse")))
+    log = (compiler.build(source, "sm_90a") / compiler.LOG).read_text()
+    assert "late_ring" in source.read_text()
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+    assert not re.search("warning|Performance Loss", log), log
+
+
 def test_pages_come_by_the_copy_engine_and_short_items_take_their_own_products():
     code = attention_code(variant("llama3"), "sm_90a")
     assert "UTMALDG.4D" in code and "HMMA.16816" in code

@@ -258,6 +258,23 @@ def test_one_lane_s_late_maximum_is_not_outvoted(kit):
 
 
 @pytest.mark.parametrize(
+    ("head_dim", "value_dim", "keys", "listed"), [(576, 512, 64, False), (392, 328, 48, True)]
+)
+def test_consumers_of_a_wide_latent_take_turns(kit, head_dim, value_dim, keys, listed):
+    """Prompts take turns and decodes do not, so the barrier changes its use between items."""
+    other = Kit(tuned(("turns", 1), ("keys", keys)), kit.device)
+    picks = ["input picks: i32[tokens, 150]", "keys = picks"] if listed else []
+    op = other.op(
+        *picks, heads=40, kv_heads=1, head_dim=head_dim, value_dim=value_dim, latent="true"
+    )
+    assert other.target.schedule(op.variant).hopper.turns
+    inputs = {"picks": kit.ints([[*range(-5, 145)]] * 10)} if listed else {}
+    call = other.call(op, [4, 1, 0, 5], [270, 200, 9, 2], **inputs)
+    for splits in 1, 2:
+        call.check(splits=splits)
+
+
+@pytest.mark.parametrize(
     ("mask", "rows"),
     [
         ("causal", 192),
