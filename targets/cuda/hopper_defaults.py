@@ -1,5 +1,6 @@
 """The Hopper kernel's untuned knobs: rules about the variant's shape and its mask."""
 
+from collections.abc import Mapping
 from itertools import product
 
 import numpy as np
@@ -77,8 +78,11 @@ def _fitted_to_window(variant: Variant, knobs: Knobs, seen: int) -> Knobs:
     return min(options, key=lambda each: _walk_cost(variant, each, seen), default=knobs)
 
 
-def default_knobs(variant: Variant) -> Knobs | None:
-    """None if the variant has no Hopper kernel."""
+def default_knobs(variant: Variant, settings: Mapping[str, int] | None = None) -> Knobs | None:
+    """None if the variant has no Hopper kernel. With `settings`, the knobs that they go on top of.
+
+    Tuning files leave knobs out, so what those mean under any `settings` must never change.
+    """
     lowered, width, seen = lower(variant), round_up(variant.value_dim, PANEL), _far_keys(variant)
     is_bounded, is_brief = (seen is not None and seen <= most for most in (_BOUNDED, _BRIEF))
     lean = not (variant.keys or reads_tables_by_key(variant)) and variant.kv_dtype is variant.dtype
@@ -86,7 +90,8 @@ def default_knobs(variant: Variant) -> Knobs | None:
     # Its taller tiles waste more at a short window's edges, and leave no registers for tiles fitted
     # to one. Only the narrowest heads repay that.
     is_short = is_brief or (seen is not None and seen * variant.group < _MANY_ROWS)
-    widest = 64 if is_short or (is_bounded and lowered.walks_one_interval) else 128
+    is_set_to_two = bool(settings and settings.get("consumers", 2) == 2)
+    widest = 64 if is_bounded and (is_short or lowered.walks_one_interval or is_set_to_two) else 128
     consumers = 3 if lean and max(width, variant.head_dim) <= widest else 2
     knobs = {
         "consumers": consumers,

@@ -64,8 +64,10 @@ def _for_ampere(variant: Variant) -> Iterator[Tiles]:
                 yield replace(tiles, shared_bytes=needed)
 
 
-def _default_knobs(variant: Variant) -> dict[str, int] | None:
-    return default_knobs(variant) if _suits_tensor_cores(variant) else None
+def _default_knobs(
+    variant: Variant, settings: Mapping[str, int] | None = None
+) -> dict[str, int] | None:
+    return default_knobs(variant, settings) if _suits_tensor_cores(variant) else None
 
 
 def _suits_tensor_cores(variant: Variant) -> bool:
@@ -90,7 +92,7 @@ def choices(variant: Variant) -> dict[str, tuple[int, ...]]:
 
 def schedule(variant: Variant, settings: Mapping[str, int] | None = None) -> Schedule:
     """`settings` replace some of the Hopper kernel's default knobs."""
-    knobs = _default_knobs(variant)
+    knobs = _default_knobs(variant, settings)
     for name, value in (settings or {}).items():
         if value not in hopper.KNOBS.get(name, ()):
             raise TargetError(f"the cuda target has no setting `{name} = {value}`")

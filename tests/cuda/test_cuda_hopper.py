@@ -287,6 +287,15 @@ def test_a_third_consumer_joins_unless_a_window_is_short_or_fitted(kit, mask, ro
     assert tiles_of(kit.op(**GROUPED, head_dim=128, mask=mask)).rows == rows
 
 
+def test_a_stored_schedule_that_leaves_out_its_consumers_keeps_its_tiles(kit):
+    """As `attnc tune` has written it for a mask whose untuned kernel has three."""
+    settings = {"stages": 4, "overlap": 1, "turns": 1, "box": 32, "spare_team": 0, "keys": 112}
+    settings |= {"query_stages": 2, "team_keys": 32}
+    op = kit.op(**GROUPED, head_dim=128, mask="causal and (window(2048) or k < 4)")
+    tiles = tuned(*settings.items()).schedule(op.variant).hopper
+    assert (tiles.rows, tiles.keys, tiles.overlap) == (128, 112, 1)
+
+
 SHAPES = {
     "odd": {"heads": 6, "kv_heads": 2, "head_dim": 72, "value_dim": 40, "page": 24},
     "fp8": FP8 | {"head_dim": 80, "value_dim": 48, "page": 5},
