@@ -484,7 +484,7 @@ struct alignas(16) Summary {
     int tall_blocks;     // these start on the first queue
     int short_teams;     // this many of the other blocks' teams start on the second
     u32 merges[2];       // where the jobs of the kernel that merges end, for each queue
-    int spares_cache;    // whether keys that are read once should be the first to leave the L2 cache
+    int spares_cache;    // whether keys that are read once should leave the L2 cache first
     int first_padding;   // the first token that belongs to no request
     u32 claimed[2];      // from each queue, beyond those assigned; the last claim sets it back to 0
 };
