@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from attnc.codegen import cpp_forms
+from attnc.codegen.capping import Cap, cap_of
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
 from attnc.codegen.splitting import OWN_SPLITS, SAMPLED_ROWS, OwnSplits
@@ -65,6 +66,7 @@ class _AttentionContext(_BlockContext):
     ampere: Tiles | None
     plain: Tiles
     attention: records.Record
+    cap: Cap | None
     mask_reads_head: bool
     parts_heads: bool
     own_splits: OwnSplits
@@ -182,6 +184,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         ampere=schedule.ampere,
         plain=schedule.plain,
         attention=records.attention(variant),
+        cap=cap_of(lowered.score),
         mask_reads_head=any("h" in function.names for function in masking if function),
         parts_heads=parts_heads(lowered),
         own_splits=OWN_SPLITS,
