@@ -1,4 +1,4 @@
-"""Recognising a soft cap, whose two factors a kernel can fold into products that it makes anyway."""
+"""Recognising a soft cap, whose two factors a kernel can fold into products it makes anyway."""
 
 from dataclasses import dataclass
 
