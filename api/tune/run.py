@@ -22,7 +22,7 @@ from attnc.tune import store
 from attnc.tune.results import BatchTimes, Result
 from attnc.tune.search import laps, neighbours, search
 from attnc.tune.settings import Settings, defaults_of, spelled
-from attnc.tune.trials import QUICK_TIMER, Subject, Trials
+from attnc.tune.trials import QUICK_TIMER, Subject, Trials, has_faulted
 from attnc.tune.workers import Workers
 
 _FINAL_LAPS = 4
@@ -70,7 +70,7 @@ def tune_all(
     on_searched: Callable[[Result], None] = lambda result: None,
     timer: Timer | None = None,
 ) -> tuple[list[Result], list[AttncError]]:
-    """Each search has `seconds`. One variant's failure does not stop the others."""
+    """Each search has `seconds`. Only a fault of the device stops the other variants' too."""
     store.require_room(path)
     earlier = {each.subject: each.settings for each in (store.read(path) if path.exists() else ())}
     searched: list[tuple[Subject, Result]] = []
@@ -87,6 +87,10 @@ def tune_all(
                 result = _search(subject, workers, timer or QUICK_TIMER, seconds, start)
             except Exception as error:  # a kernel that faults raises all sorts
                 errors.append(_failure(subject, error))
+                if has_faulted(subject.device):
+                    lost = TargetError("an earlier kernel faulted; tune it in a run of its own")
+                    errors += (_failure(each, lost) for each in subjects[index + 1 :])
+                    break
             else:
                 searched.append((subject, result))
                 on_searched(result)

@@ -25,6 +25,15 @@ QUICK_TIMER: Timer = partial(time_graph, milliseconds=5)
 _GROSS_ERROR = 0.05
 
 
+def has_faulted(device: torch.device) -> bool:
+    """Once a kernel has, every later use of the device by this process fails."""
+    try:
+        torch.get_device_module(device).synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
 @dataclass(frozen=True)
 class Subject:
     """What one search is about."""
@@ -85,12 +94,14 @@ class Trials:
                         raise
                     except Exception as error:  # a compiler or a driver raises all sorts
                         self.refused[name] = f"on {batch}, {describe(error)}"
+                        if has_faulted(self._subject.device):
+                            raise self._refusal(name) from error
         if spelled(incumbent) in self.refused:
-            # After a kernel faults every later one fails too, so the first to fail is named.
-            failed = [name for name in self.refused if name in names]
-            reasons = dict.fromkeys((failed[0], spelled(incumbent)))
-            raise TargetError("; ".join(f"{name}: {self.refused[name]}" for name in reasons))
+            raise self._refusal(spelled(incumbent))
         return [None if name in self.refused else times[name] for name in names]
+
+    def _refusal(self, name: str) -> TargetError:
+        return TargetError(f"{name}: {self.refused[name]}")
 
     def _prepare(self, settings: Settings) -> str:
         name, subject = spelled(settings), self._subject

@@ -96,6 +96,32 @@ def test_a_wrong_schedule_cannot_win_and_a_wrong_default_is_an_error(card, file)
     assert result.exit_code == 1 and "cannot tune `a` on triton: untuned: on draft" in result.stderr
 
 
+def test_a_fault_is_blamed_on_its_schedule_and_ends_the_run(card, file, monkeypatch):
+    """32 is timed last, so no failure of the incumbent follows it."""
+    real_launch, faults = trials.our_launch, []
+
+    def synchronize(device):
+        if faults:
+            raise RuntimeError("an illegal instruction")
+
+    def our_launch(op, problem):
+        if op.variant.name == "b" and op._named._settings.get("short_keys") == 32:
+            faults.append(op)
+        synchronize(None)
+        return real_launch(op, problem)
+
+    monkeypatch.setattr(trials, "our_launch", our_launch)
+    monkeypatch.setattr(torch.cpu, "synchronize", synchronize)
+    verdict(monkeypatch, None)
+    for name, mask in ("b", "window(50)"), ("c", "window(60)"):
+        Path(f"{name}.attn").write_text(SPEC.replace("a {", f"{name} {{ mask = {mask};"))
+    result = tune("a.attn b.attn c.attn --target triton --case draft")
+    assert result.exit_code == 1
+    assert "`b` on triton: short_keys=32: on draft, RuntimeError: an illegal" in result.stderr
+    assert "`c` on triton: an earlier kernel faulted" in result.stderr
+    assert [each.settings for each in store.read(file)] == [{"short_keys": 128}]
+
+
 def test_tuning_again_clears_a_stale_entry(card, file):
     store.put(file, store.Tuning(SPEC, "triton", "cpu", "sm_90", {"gone": 1}))
     result = tune("a.attn --target triton --case draft --seconds 0")
