@@ -1260,6 +1260,18 @@ constexpr int DEPTH_STEPS = (HEAD_DIM + 15) / 16;
 
 DEVICE u32 swizzled(u32 row, u32 chunk) { return row * 128 + ((chunk ^ row) & 7) * 16; }
 
+// From sm_90, CUDA 13.0's ptxas makes an illegal instruction of a copy with a policy, if it finds
+// that a whole warp shares a term of the destination. The shuffle hides the terms.
+DEVICE u32 opaque(u32 to) {
+#if __CUDA_ARCH__ >= 900
+    to = __shfl_sync(WARP, to, lane());
+#endif
+    return to;
+}
+
+// The same chunk, a multiple of four rows further on.
+DEVICE u32 rows_on(u32 start, int rows) { return (start ^ rows % 8 * 16) + rows * 128; }
+
 // Where a lane's row starts for `ldmatrix`, at the 32 bytes of `step`, given that at step 0.
 template <int ROWS>
 DEVICE u32 at_step(u32 start, int step) { return (start ^ step % 4 * 32) + step / 4 * ROWS * 128; }
@@ -1472,6 +1484,7 @@ DEVICE void copy_team_tile(u32 to, const Stored* own, bool own_live, i64 policy)
     constexpr int BYTES = DIM * sizeof(Stored);
     const int chunk = lane() % 8;
     const u32 alive = __ballot_sync(WARP, own_live) >> lane() / 8;
+    to = opaque(to + swizzled(lane() / 8, chunk));
 #pragma unroll
     for (int n = 0; n < TEAM_KEYS; n += 4) {
         const char* from =
@@ -1479,10 +1492,7 @@ DEVICE void copy_team_tile(u32 to, const Stored* own, bool own_live, i64 policy)
 #pragma unroll
         for (int panel = 0; panel < (BYTES + 127) / 128; ++panel) {
             const bool live = (alive >> n & 1) && panel * 128 + chunk * 16 < BYTES;
-            copy_async(
-                to + (panel * TEAM_KEYS + n / 8 * 8) * 128 + swizzled(n % 8 + lane() / 8, chunk),
-                from + panel * 128, live, policy
-            );
+            copy_async(rows_on(to, n) + panel * TEAM_KEYS * 128, from + panel * 128, live, policy);
         }
     }
 }
@@ -2178,6 +2188,7 @@ DEVICE void copy_keys(u32 to, const Stored* own, i64 slot_stride, u32 alive, i64
     const int chunk = lane() % 8, first = threadIdx.x / 32 * WARP_KEYS + lane() / 8;
     alive >>= lane() / 8;
     const Stored* from = nullptr;
+    to = opaque(to + swizzled(first, chunk));
 #pragma unroll
     for (int n = 0; n < WARP_KEYS; n += 4) {
         if (n % RUN) from += 4 * slot_stride;
@@ -2187,11 +2198,7 @@ DEVICE void copy_keys(u32 to, const Stored* own, i64 slot_stride, u32 alive, i64
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
             const bool live = (alive >> n & 1) && panel * 64 + chunk * 8 < DIM;
-            // Rows that are eight apart are permuted alike.
-            copy_async(
-                to + (panel * TILE_KEYS + n / 8 * 8) * 128 + swizzled(first + n % 8, chunk),
-                from + panel * 64, live, policy
-            );
+            copy_async(rows_on(to, n) + panel * TILE_KEYS * 128, from + panel * 64, live, policy);
         }
     }
 }

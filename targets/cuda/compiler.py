@@ -9,7 +9,8 @@ from attnc.dsl.errors import TargetError
 from attnc.targets.cache import cached
 
 CUBIN, LOG = "kernels.cubin", "compiler.log"
-_OPTIONS = ("-std=c++17", "--ptxas-options=-v")
+# Where there is a driver NVRTC keeps a cache of its own, whose hits come with no report from ptxas.
+_OPTIONS = ("-std=c++17", "--ptxas-options=-v", "--no-cache")
 
 
 @cache

@@ -4,12 +4,13 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
 from attnc import TargetError, dsl, targets
 from attnc.specs import bundled, bundled_blocks
-from attnc.targets.cuda import compiler
+from attnc.targets.cuda import compiler, machine_code
 
 ROOT = Path(__file__).parents[2]
 PRODUCTS = {"sm_80": "HMMA.16816", "sm_90a": "HGMMA.64x"}
@@ -86,6 +87,27 @@ def test_a_wide_latent_takes_turns_with_no_spills():
     assert "late_ring" in source.read_text()
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
     assert not re.search("warning|Performance Loss", log), log
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "architecture"),
+    [("deepseek_v3_mla", {"keys": 16}, "sm_90a"), ("llama3", {}, "sm_120")],
+)
+def test_no_copy_with_a_policy_has_a_uniform_term_in_its_address(name, settings, architecture):
+    """CUDA 13.0 encodes that form as an illegal instruction. Releases that mend it still use it."""
+    built = targets.get("cuda").tuned(settings).build(variant(name), architecture)
+    (code,) = (each.assembly for each in built if each.kernel.endswith("_attend_kernel"))
+    destinations = re.findall(r"LDGSTS\S* \[(.*?)\], desc", code)
+    assert destinations and not [each for each in destinations if "UR" in each]
+
+
+@pytest.mark.gpu
+def test_a_source_that_differs_in_a_comment_alone_still_gets_its_report():
+    """NVRTC's own cache, which needs a driver, would know the second."""
+    for word in "one", "two":
+        text = f'// {word} {uuid4()}\nextern "C" __global__ void idle() {{}}\n'
+        built = compiler.build(compiler.keep({"idle.cu": text}), "sm_80")
+        assert "registers" in machine_code.kernels(built)["idle"]
 
 
 def test_pages_come_by_the_copy_engine_and_short_items_take_their_own_products():
