@@ -1,4 +1,4 @@
-"""Where this target is the faster choice. docs/performance.md has the times behind the rule."""
+"""Where this target is the faster choice. docs/targets.md has the times behind the rule."""
 
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.cuda.index_schedule import index_tiles
