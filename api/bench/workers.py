@@ -117,9 +117,14 @@ def _serve(pipe: Connection) -> None:
     try:
         while task := pipe.recv():
             outcome = _attempt(task)
-            pipe.send((outcome, not isinstance(_attempt(_release_device), Failure)))
+            pipe.send((outcome, not has_faulted()))
     except (EOFError, BrokenPipeError, KeyboardInterrupt):
         return  # the run has ended
+
+
+def has_faulted() -> bool:
+    """Whether a kernel has spoilt this process's device. If not, its cached memory is freed."""
+    return isinstance(_attempt(_release_device), Failure)
 
 
 def _release_device() -> None:

@@ -15,6 +15,7 @@ from attnc import dispatch
 from attnc.bench.run import describe
 from attnc.bench.suite import Batch
 from attnc.bench.timing import Timer
+from attnc.bench.workers import has_faulted
 from attnc.dsl.errors import AttncError, TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target, Tunable
@@ -22,7 +23,7 @@ from attnc.tune import store
 from attnc.tune.results import BatchTimes, Result
 from attnc.tune.search import laps, neighbours, search
 from attnc.tune.settings import Settings, defaults_of, spelled
-from attnc.tune.trials import QUICK_TIMER, Subject, Trials, has_faulted
+from attnc.tune.trials import QUICK_TIMER, Subject, Trials
 from attnc.tune.workers import Workers
 
 _FINAL_LAPS = 4
@@ -87,7 +88,7 @@ def tune_all(
                 result = _search(subject, workers, timer or QUICK_TIMER, seconds, start)
             except Exception as error:  # a kernel that faults raises all sorts
                 errors.append(_failure(subject, error))
-                if has_faulted(subject.device):
+                if has_faulted():
                     lost = TargetError("an earlier kernel faulted; tune it in a run of its own")
                     errors += (_failure(each, lost) for each in subjects[index + 1 :])
                     break

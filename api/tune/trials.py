@@ -10,6 +10,7 @@ from attnc.bench.problem import make_problem
 from attnc.bench.run import Judge, describe, our_launch
 from attnc.bench.suite import Batch
 from attnc.bench.timing import Timer, time_graph
+from attnc.bench.workers import has_faulted
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.op import Op
@@ -23,15 +24,6 @@ QUICK_TIMER: Timer = partial(time_graph, milliseconds=5)
 # Only keeps a schedule that skips work from leading the search: the winner meets the tolerance of
 # `verify`. Rounding to bf16 alone gives about 0.003.
 _GROSS_ERROR = 0.05
-
-
-def has_faulted(device: torch.device) -> bool:
-    """Once a kernel has, every later use of the device by this process fails."""
-    try:
-        torch.get_device_module(device).synchronize(device)
-    except RuntimeError:
-        return True
-    return False
 
 
 @dataclass(frozen=True)
@@ -94,7 +86,7 @@ class Trials:
                         raise
                     except Exception as error:  # a compiler or a driver raises all sorts
                         self.refused[name] = f"on {batch}, {describe(error)}"
-                        if has_faulted(self._subject.device):
+                        if has_faulted():
                             raise self._refusal(name) from error
         if spelled(incumbent) in self.refused:
             raise self._refusal(spelled(incumbent))

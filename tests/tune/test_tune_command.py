@@ -100,18 +100,18 @@ def test_a_fault_is_blamed_on_its_schedule_and_ends_the_run(card, file, monkeypa
     """32 is timed last, so no failure of the incumbent follows it."""
     real_launch, faults = trials.our_launch, []
 
-    def synchronize(device):
+    def synchronize():
         if faults:
             raise RuntimeError("an illegal instruction")
 
     def our_launch(op, problem):
         if op.variant.name == "b" and op._named._settings.get("short_keys") == 32:
             faults.append(op)
-        synchronize(None)
+        synchronize()
         return real_launch(op, problem)
 
     monkeypatch.setattr(trials, "our_launch", our_launch)
-    monkeypatch.setattr(torch.cpu, "synchronize", synchronize)
+    monkeypatch.setattr("attnc.bench.workers._release_device", synchronize)
     verdict(monkeypatch, None)
     for name, mask in ("b", "window(50)"), ("c", "window(60)"):
         Path(f"{name}.attn").write_text(SPEC.replace("a {", f"{name} {{ mask = {mask};"))
