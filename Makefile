@@ -44,14 +44,12 @@ test-all: test
 intel-gpus: oneapi ocloc
 	$(BIN)/attnc verify $(SHOWCASE) --target sycl --arch pvc --arch bmg
 
-# mypy cannot follow package-dir, so it reads a tree of links that has the installed layout.
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/python .ci/link_package.py build/typed
-	MYPYPATH=build/typed $(BIN)/mypy -p attnc
-	MYPYPATH=build/typed $(BIN)/mypy examples benchmarks/*.py .ci/link_package.py
-	MYPYPATH=build/typed $(BIN)/mypy benchmarks/tpu_bundles
+	$(BIN)/mypy -p attnc
+	$(BIN)/mypy examples benchmarks/*.py
+	$(BIN)/mypy benchmarks/tpu_bundles
 
 format: $(READY)
 	$(BIN)/ruff check --select I --fix

@@ -7,7 +7,7 @@ from support.sampling import is_left_out
 
 
 def uses_gpu(item):
-    from attnc import dispatch
+    from attnc.call import dispatch
 
     name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
     return has_gpu() and (name is None or dispatch.takes_gpu_tensors(resolved(name)))

@@ -12,7 +12,8 @@ from support.machine import cuda_paths, has_gpu, resolved  # first: it sets up X
 # isort: split
 import torch
 
-from attnc import dispatch, targets
+from attnc import targets
+from attnc.call import dispatch
 from attnc.dsl.errors import AttncError
 from attnc.verify.case import OPERATIONS, parse_case
 from support.fuzzer.trials import Trial

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from attnc import InputError
+from attnc.call.loading import open_spec
 from attnc.dsl import parse
-from attnc.loading import open_spec
 from attnc.specs import bundled
 from attnc.targets.base import TileShape
 from attnc.verify import analysis, suite, verify

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from attnc import device_runs, dsl, targets
+from attnc import dsl, targets
 from attnc.cli import app
+from attnc.verify import device_runs
 
 SPEC = "attention mine { heads = 2; head_dim = 16; let span = 9; mask = window(span) }"
 

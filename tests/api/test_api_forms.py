@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attnc
-from attnc.signature import Signature
+from attnc.call.signature import Signature
 from support.calls import Kit, assert_same_bits
 
 KIT = Kit("reference", torch.device("cpu"))

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import attnc
-from attnc import dispatch, targets
+from attnc import targets
+from attnc.call import dispatch
 from support.calls import INF, NAN, SINK, Kit, assert_rows, assert_same_bits, misaligned
 from support.toolchains import require
 

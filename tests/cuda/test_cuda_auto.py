@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from attnc import TargetError, dispatch, dsl
+from attnc import TargetError, dsl
+from attnc.call import dispatch
 from attnc.specs import bundled_blocks
 from attnc.targets.cuda import TARGET, compiler
 

@@ -1,11 +1,10 @@
-"""Installed outside the checkout, from a wheel and from a git URL, the command works."""
+"""Installed outside the checkout, from a wheel, from a git URL or editable, the command works."""
 
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
-import tomllib
 import venv
 import zipfile
 from importlib import metadata
@@ -16,7 +15,8 @@ import pytest
 from attnc.integrations.vllm import register
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+LINKED = sorted(path.name for path in (ROOT / "attnc").iterdir() if path.is_symlink())
+FOLDERS = {"attnc": "attnc", **{f"attnc.{name}": name for name in LINKED}}
 LITTER = shutil.ignore_patterns("__pycache__", ".*")
 
 
@@ -32,7 +32,7 @@ def source(tmp_path_factory):
     """A git repository of the working tree's package, so that a build leaves nothing here."""
     source = tmp_path_factory.mktemp("source")
     for folder in FOLDERS.values():
-        shutil.copytree(ROOT / folder, source / folder, ignore=LITTER)
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=LITTER)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
     author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
@@ -84,12 +84,15 @@ def install(requirement, home):
     return home / "bin"
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", "git", "editable"])
 def test_gen_and_verify_work_outside_the_checkout(request, origin, tmp_path):
     if origin == "wheel":
         requirement = request.getfixturevalue("wheel")
-    else:
+    elif origin == "git":
         requirement = "git+" + request.getfixturevalue("source").as_uri()
+    else:
+        shutil.copytree(request.getfixturevalue("source"), tmp_path / "env" / "clone", True)
+        requirement = f"--editable={tmp_path / 'env' / 'clone'}"
     programs = install(requirement, tmp_path / "env")
 
     modules = ", ".join(FOLDERS)

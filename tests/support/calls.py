@@ -10,7 +10,7 @@ import torch
 
 import attnc
 from attnc import dsl
-from attnc.arguments import TORCH_DTYPES
+from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
 from attnc.verify import layouts, verify
 from attnc.verify.picks import judge

@@ -42,6 +42,6 @@ def cuda_paths():
 
 
 def resolved(name):
-    from attnc import dispatch
+    from attnc.call import dispatch
 
     return dispatch.named(cuda_paths().get(name, name))

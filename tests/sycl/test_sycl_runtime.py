@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import attnc
-from attnc import dispatch, dsl, targets
+from attnc import dsl, targets
+from attnc.call import dispatch
 from attnc.dsl.errors import TargetError
 from attnc.targets.sycl import kernels, runtime, toolchain
 from support.calls import Kit, assert_rows, assert_same_bits

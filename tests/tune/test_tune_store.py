@@ -10,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 import attnc
-from attnc import dispatch
+from attnc.call import dispatch
 from attnc.cli import app
 from attnc.dsl import parse
 from attnc.targets.triton import TARGET, runtime

@@ -1,0 +1,40 @@
+"""A compiler from a few lines of attention spec to paged-attention kernels."""
+
+from typing import TYPE_CHECKING
+
+from attnc.call.loading import compile, load
+from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
+from attnc.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from attnc import integrations as integrations
+    from attnc.call.indexer import Indexer
+    from attnc.call.op import Op
+    from attnc.call.plan import Plan
+    from attnc.call.shared import merge_states, to_slots
+
+__all__ = [
+    "AttncError",
+    "Indexer",
+    "InputError",
+    "Op",
+    "Plan",
+    "SpecError",
+    "TargetError",
+    "compile",
+    "load",
+    "merge_states",
+    "to_slots",
+]
+
+# These import NumPy, which checking a spec and generating source do not need.
+_HOMES = {
+    "Indexer": "call.indexer",
+    "Op": "call.op",
+    "Plan": "call.plan",
+    "merge_states": "call.shared",
+    "to_slots": "call.shared",
+}
+
+if not TYPE_CHECKING:
+    __getattr__ = on_first_use(__name__, _HOMES, ("compat", "integrations", "parallel"))

@@ -1,0 +1,128 @@
+"""A case's tensors: random data, in pages of shuffled order."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnc.bench.suite import Batch
+from attnc.call.torch.tensors import TORCH_DTYPES
+from attnc.dsl.ir import Const, Read, Type, Variant
+from attnc.dsl.reference import unfused
+from attnc.verify.case import Case, Request
+from attnc.verify.inputs import make_inputs
+from attnc.verify.layouts import stored
+
+# The columns of a `keys` input that may have any number.
+FREE_PICKS = 2048
+
+
+@dataclass(frozen=True)
+class Problem:
+    variant: Variant
+    batch: Batch
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor | None
+    cu_q_lens: Tensor
+    kv_lens: Tensor
+    block_table: Tensor
+    inputs: dict[str, Any]
+
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor]:
+        """The positional arguments of a call."""
+        return self.q, self.k_cache, self.v_cache, self.cu_q_lens, self.kv_lens, self.block_table
+
+    @property
+    def split_caches(self) -> tuple[Tensor, Tensor | None]:
+        """For rivals, which take a fused cache as two strided views."""
+        return unfused(self.variant, self.k_cache, self.v_cache)
+
+    def unpaged(self, cache: Tensor) -> Tensor:
+        """A gathered copy, [request, key, head, channel]."""
+        return cache[self.block_table.long()].flatten(1, 2)[:, : max(self.batch.kv_lens)]
+
+    def scale(self) -> float:
+        assert isinstance(self.variant.scale, Const)
+        return float(self.variant.scale.value)
+
+    def sinks(self) -> Tensor:
+        assert isinstance(self.variant.sink, Read)
+        sinks: Tensor = self.inputs[self.variant.sink.input.name]
+        return sinks
+
+    def picked_slots(self) -> Tensor:
+        """The listed keys as slots of the cache, i32[tokens, N], with -1 for a hole."""
+        assert self.variant.keys is not None
+        picks, page = self.inputs[self.variant.keys.name], self.variant.page
+        request, _ = _rows(self.cu_q_lens, self.kv_lens)
+        pages = self.block_table[request[:, None], picks.clamp(min=0) // page]
+        return torch.where(picks >= 0, pages * page + picks % page, -1)
+
+
+def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int = 0) -> Problem:
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(dtype: torch.dtype, *shape: int) -> Tensor:
+        # torch draws no 8-bit floats.
+        drawn = torch.bfloat16 if dtype.itemsize == 1 else dtype
+        return torch.randn(shape, generator=generator, dtype=drawn, device=device).to(dtype)
+
+    cu_q_lens = torch.tensor([0, *accumulate(batch.q_lens)], dtype=torch.int32, device=device)
+    kv_lens = torch.tensor(batch.kv_lens, dtype=torch.int32, device=device)
+    counts = [-(-length // variant.page) for length in batch.kv_lens]
+    in_use = torch.arange(max(counts), device=device) * variant.page < kv_lens[:, None]
+    block_table = torch.zeros_like(in_use, dtype=torch.int32)
+    block_table[in_use] = torch.randperm(sum(counts), generator=generator, device=device).int()
+
+    dtype, kv_dtype = TORCH_DTYPES[variant.dtype], TORCH_DTYPES[variant.kv_dtype]
+    slots = (sum(counts), variant.page, variant.kv_heads)
+    q = normal(dtype, sum(batch.q_lens), variant.heads, variant.head_dim)
+    if variant.kv_dtype.holds_scales:
+        k_cache, _ = stored(variant, normal(torch.bfloat16, *slots, variant.head_dim), None)
+    else:
+        k_cache = normal(kv_dtype, sum(counts), *variant.cache_shape)
+    one_cache = variant.latent or variant.fused or variant.is_indexer
+    v_cache = None if one_cache else normal(kv_dtype, *slots, variant.value_dim)
+
+    inputs = {}
+    if variant.keys is not None:
+        count = variant.keys.dims[-1]
+        _, places = _rows(cu_q_lens, kv_lens)
+        count = count if isinstance(count, int) else FREE_PICKS
+        lists = [
+            _picks(places // variant.key_block, count, generator)
+            for _ in range(variant.kv_heads if variant.keys_by_head else 1)
+        ]
+        inputs[variant.keys.name] = torch.stack(lists, 1) if variant.keys_by_head else lists[0]
+    sinks = variant.sink.input if isinstance(variant.sink, Read) else None
+    if sinks and (sinks.type, sinks.dims) == (Type.F32, (variant.heads,)):
+        # Exact in bf16, which is how some rivals take them.
+        inputs[sinks.name] = normal(torch.bfloat16, variant.heads).float()
+    others = replace(variant, inputs=tuple(i for i in variant.inputs if i.name not in inputs))
+    lengths = Case(tuple(map(Request, batch.q_lens, batch.kv_lens)))
+    for name, values in make_inputs(others, lengths, np.random.default_rng(seed)).items():
+        inputs[name] = torch.from_numpy(values).to(device)
+    return Problem(variant, batch, q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, inputs)
+
+
+def _rows(cu_q_lens: Tensor, kv_lens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's request, and its place in that request's cache."""
+    request = torch.repeat_interleave(cu_q_lens.diff().long())
+    row = torch.arange(len(request), device=request.device)
+    return request, row + (kv_lens - cu_q_lens[1:])[request]
+
+
+def _picks(places: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """For each row, distinct random keys up to its own place, in random order and then holes."""
+    keys = torch.arange(max(int(places.max()) + 1, count), device=places.device)
+    parts = []
+    for chunk in places.split(max(1, (1 << 25) // len(keys))):
+        merit = torch.rand(len(chunk), len(keys), generator=generator, device=places.device)
+        merit, chosen = merit.masked_fill_(keys > chunk[:, None], -1).topk(count)
+        parts.append(chosen.masked_fill_(merit < 0, -1).int())
+    return torch.cat(parts)

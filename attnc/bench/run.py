@@ -1,0 +1,139 @@
+"""Time and check one case: our kernel, then each rival, on the same tensors."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc.bench.floor import Ceilings, count_work
+from attnc.bench.indexer import IndexJudge, index_launch
+from attnc.bench.problem import Problem, make_problem
+from attnc.bench.results import CaseResult, Measurement
+from attnc.bench.rivals import Rival, contenders
+from attnc.bench.suite import Case
+from attnc.bench.tables import with_tables
+from attnc.bench.timing import Launch, Timer, time_graph
+from attnc.bench.workers import describe as describe
+from attnc.call.op import Op
+from attnc.dsl import reference
+from attnc.verify.tolerance import compare_out
+
+SAMPLED_ROWS = 24
+# Rivals are not held to our tolerance, since dropping a fast one would flatter us. This only
+# catches one that computes something else: bf16 rounding alone gives about 0.003.
+RIVAL_ERROR = 0.02
+
+
+def problem_of(case: Case, op: Op, device: torch.device) -> Problem:
+    problem = make_problem(op.variant, case.batch, device)
+    return with_tables(problem, case.figures) if case.figures else problem
+
+
+def our_launch(op: Op, problem: Problem, planned: bool = True, **options: Any) -> Launch:
+    """A layer's call. If `planned`, the step's plan is made here and not by the call."""
+    tokens, variant = len(problem.q), problem.variant
+    if variant.is_indexer:
+        return index_launch(op, problem)
+    options = {"max_q_len": max(problem.batch.q_lens), **options, **problem.inputs}
+    if planned:
+        options["plan"] = op.plan(problem.cu_q_lens, problem.kv_lens, tokens=tokens, **options)
+    out = problem.q.new_empty(tokens, variant.heads, variant.value_dim)
+    return lambda: op(*problem.arguments, out=out, return_lse=False, **options)
+
+
+class Judge:
+    """The reference's answer on rows spread through the batch."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._tokens = len(problem.q)
+        spread = torch.arange(SAMPLED_ROWS) * (self._tokens - 1) // (SAMPLED_ROWS - 1)
+        self._rows = spread.unique().to(problem.q.device)
+        attend = partial(
+            reference.attention,
+            problem.variant,
+            *problem.arguments,
+            inputs=problem.inputs,
+            rows=self._rows,
+        )
+        self._exact, _ = attend()
+        self._plain, _ = attend(precision=problem.q.dtype)
+
+    def error(self, out: Tensor) -> float:
+        """The worst row's relative error; NaN if the output has one."""
+        distance = (self._sample(out) - self._exact).flatten(1).norm(dim=1)
+        size = self._exact.flatten(1).norm(dim=1)
+        return float((distance / torch.where(size > 0, size, 1)).max())
+
+    def fault_of_ours(self, out: Tensor) -> str | None:
+        if not out.isfinite().all():
+            return "the output is not all finite"
+        comparison = compare_out(self._sample(out), self._exact, self._plain)
+        if comparison.passed:
+            return None
+        sample, *place = comparison.index
+        return str(replace(comparison, index=(int(self._rows[sample]), *place)))
+
+    def fault_of_rival(self, out: Tensor) -> str | None:
+        error = self.error(out)
+        return None if error <= RIVAL_ERROR else f"a row's relative error is {error:.3g}"
+
+    def _sample(self, out: Tensor) -> Tensor:
+        return out.reshape(self._tokens, *self._exact.shape[1:])[self._rows]
+
+
+def run_case(
+    case: Case,
+    op: Op,
+    rivals: Iterable[Rival],
+    ceilings: Ceilings,
+    device: torch.device,
+    timer: Timer = time_graph,
+) -> CaseResult:
+    """`op` is compiled from `case.spec`."""
+    problem = problem_of(case, op, device)
+    judge = IndexJudge(problem) if op.variant.is_indexer else Judge(problem)
+    work = count_work(problem)
+
+    def measure(
+        prepare: Callable[[], Launch], find_fault: Callable[[Tensor], str | None]
+    ) -> Measurement:
+        try:
+            timing = timer(prepare())
+            error, fault = judge.error(timing.out), find_fault(timing.out)
+        except Exception as failure:  # one kernel's refusal must not end the table
+            return Measurement("failed", detail=describe(failure))
+        finite_error = error if math.isfinite(error) else None
+        return Measurement("wrong" if fault else "ok", timing.us, finite_error, fault or "")
+
+    def measure_rival(rival: Rival) -> Measurement:
+        assert case.figures is not None
+        if (reason := absence(rival)) is not None:
+            return Measurement("absent", detail=reason)
+        prepare = partial(rival.prepare, rival.load(), problem, case.figures)
+        return measure(prepare, judge.fault_of_rival)
+
+    return CaseResult(
+        case=case.name,
+        latent=op.variant.latent,
+        flops=work.flops,
+        bytes=work.bytes,
+        floor_us=ceilings.floor_us(work),
+        ours=measure(partial(our_launch, op, problem), judge.fault_of_ours),
+        ours_with_planning=measure(partial(our_launch, op, problem, False), judge.fault_of_ours),
+        rivals={rival.name: measure_rival(rival) for rival in contenders(case, rivals)},
+        part=case.part,
+        baseline=case.baseline,
+    )
+
+
+def absence(rival: Rival) -> str | None:
+    """Why the rival cannot be imported, if it cannot."""
+    try:
+        rival.load()
+    except Exception as failure:  # a binary for another torch or driver raises all sorts
+        return describe(failure)
+    return None

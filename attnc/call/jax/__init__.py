@@ -1,0 +1,1 @@
+"""A call on JAX arrays."""

@@ -1,0 +1,171 @@
+"""A call on JAX arrays or tracers. They have no strides, and are never written in place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from attnc import targets
+from attnc.call import dispatch
+from attnc.call.arrays import Arrays, DTypes
+from attnc.call.plan import Plan, is_copied
+from attnc.call.wording import wrong, wrong_kind
+from attnc.dsl.errors import InputError, TargetError
+from attnc.dsl.ir import INT_MAX, Variant
+from attnc.targets.base import Kernels, SharedKernels, Target
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class ArrayPlan(Plan):
+    """A pytree, so that it may enter and leave a jitted function."""
+
+    __slots__ = ()
+
+    def remember(self, arguments: Mapping[str, object]) -> None:
+        # The caller may donate its own arrays, or the plan.
+        self.copies = {
+            name: jnp.copy(value)
+            for name, value in arguments.items()
+            if isinstance(value, jax.Array) and is_copied(name, value.shape)
+        }
+        self.scalars = {n: v for n, v in arguments.items() if isinstance(v, int | float)}
+
+
+jax.tree_util.register_dataclass(
+    ArrayPlan,
+    data_fields=["work", "copies", "scalars"],
+    meta_fields=["op", "arrays", "tokens", "requests", "max_q_len", "splits", "has_key_range"],
+)
+
+
+class _In32Bits:
+    """A variant's entry points, traced with JAX's 32-bit defaults whatever the program has set."""
+
+    def __init__(self, kernels: Any) -> None:
+        self._kernels = kernels
+
+    def append(
+        self,
+        k: Any,
+        v: Any,
+        k_cache: Any,
+        v_cache: Any,
+        slots: Any,
+        k_scale: Any = None,
+        v_scale: Any = None,
+    ) -> Any:
+        if slots.dtype == jnp.int64:
+            # JAX cuts an index to 32 bits, and a wider slot must not wrap into the cache.
+            slots = slots.clip(-1, INT_MAX).astype(jnp.int32)
+        with jax.enable_x64(False):
+            return self._kernels.append(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+
+    def plan(self, /, *arguments: Any, **keywords: Any) -> Any:
+        with jax.enable_x64(False):
+            return self._kernels.plan(*arguments, **keywords)
+
+    def attention(self, /, *arguments: Any, **keywords: Any) -> Any:
+        with jax.enable_x64(False):
+            return self._kernels.attention(*arguments, **keywords)
+
+    def index(self, /, *arguments: Any, **keywords: Any) -> Any:
+        with jax.enable_x64(False):
+            return self._kernels.index(*arguments, **keywords)
+
+
+class JaxArrays:
+    """`Arrays` for JAX."""
+
+    device = None
+    plan_type: type[Plan] = ArrayPlan
+    # Not bytes: JAX has no view of them that is sure to spare a copy.
+    fp8: DTypes = ("float8_e4m3fn",)
+
+    def __str__(self) -> str:
+        return "JAX arrays"
+
+    def __reduce__(self) -> str:
+        return "JAX_ARRAYS"
+
+    def shape(self, name: str, value: object, dtypes: DTypes) -> tuple[int, ...]:
+        if not isinstance(value, jax.Array):
+            raise wrong_kind(name, "a JAX array", value)
+        if value.dtype.name not in dtypes:
+            raise wrong(name, "dtype " + " or ".join(dtypes), value.dtype.name)
+        if not isinstance(value, jax.core.Tracer) and value.is_deleted():
+            remedy = "`append` takes over its caches, so use those that it returns"
+            raise wrong(name, "a live array", "one that was donated or deleted", remedy)
+        return value.shape
+
+    def scalar(self, value: Any, dtype: str) -> Any:
+        if not isinstance(value, jax.Array) or value.shape not in ((), (1,)):
+            return value
+        # `jax.jit` makes a weakly typed array of a Python number, which converts as that would.
+        kinds = {"float32": "if", "int32": "i"}.get(dtype, "")
+        if value.weak_type and value.dtype.kind in kinds and value.dtype != dtype:
+            value = value.astype(dtype)
+        return value.reshape(()) if value.ndim else value
+
+    def channels(self, name: str, value: jax.Array) -> None:
+        """An array is dense."""
+
+    def rows(self, name: str, cache: jax.Array) -> None:
+        """An array is dense."""
+
+    def words(self, name: str, cache: jax.Array, whole_pages: bool) -> None:
+        """An array is dense."""
+
+    def in_place(self, name: str) -> None:
+        raise wrong(name, "None, as JAX arrays cannot be written to", "a value", "use the result")
+
+    def replaceable(self, k_cache: jax.Array, v_cache: jax.Array | None) -> None:
+        # A tracer is a value, and owns no memory that could be donated twice.
+        if v_cache is k_cache and not isinstance(k_cache, jax.core.Tracer):
+            raise wrong("v_cache", "memory of its own", "the array that is `k_cache` too")
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str) -> jax.Array:
+        return jnp.full(shape, value, dtype)
+
+    def read(self, name: str, value: Any) -> NDArray[Any]:
+        if isinstance(value, jax.core.Tracer):
+            expected = "an array whose values `check=True` can read"
+            raise wrong(name, expected, "a tracer", "check the call outside `jax.jit`")
+        return np.array(value, np.float32 if jnp.issubdtype(value.dtype, jnp.floating) else None)
+
+    def for_reference(self, name: str, value: Any) -> Tensor:
+        if find_spec("torch") is None:
+            raise TargetError(
+                "`block_table` lists a page outside the cache, and `check=True` needs PyTorch to "
+                "tell whether the mask hides it: pip install torch"
+            )
+        import torch
+
+        return torch.from_numpy(self.read(name, value))
+
+    def target(self, named: Target | None) -> Any:
+        if named is None:
+            return targets.get(dispatch.FOR_JAX)
+        if not dispatch.takes_jax(named):
+            raise InputError(
+                f"the {named.name} target takes torch tensors, and got JAX arrays; "
+                f'use target="{dispatch.FOR_JAX}" or "{dispatch.AUTO}"'
+            )
+        return named
+
+    def kernels(self, named: Target | None, variant: Variant) -> Kernels:
+        return _In32Bits(self.target(named).jax_kernels(variant))
+
+    def shared_kernels(self, named: Target | None) -> SharedKernels:
+        kernels: SharedKernels = self.target(named).jax_shared_kernels()
+        return kernels
+
+
+JAX_ARRAYS: Arrays = JaxArrays()

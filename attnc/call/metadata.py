@@ -1,0 +1,118 @@
+"""`check=True`: the checks that read the metadata's values, and so wait for the device."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnc.call.arrays import Arrays
+from attnc.call.wording import wrong
+from attnc.dsl.ir import Variant
+
+Ints = NDArray[np.int64]
+
+
+def check_metadata(
+    variant: Variant,
+    arrays: Arrays,
+    *,
+    tokens: int,
+    cache_size: int,
+    cu_q_lens: Any,
+    kv_lens: Any,
+    block_table: Any,
+    kv_starts: Any,
+    key_range: Any,
+    max_q_len: int | None,
+    inputs: Mapping[str, Any],
+) -> None:
+    """`cache_size` counts pages, or the rows of an unpaged cache."""
+
+    def read(name: str, value: Any) -> Ints:
+        return arrays.read(name, value).astype(np.int64)
+
+    ends, lengths = read("cu_q_lens", cu_q_lens), read("kv_lens", kv_lens)
+    _check_rows(ends, tokens, max_q_len)
+    if (r := _first(lengths < 0)) is not None:
+        raise wrong("kv_lens", "lengths of at least 0", f"kv_lens[{r}] = {lengths[r]}")
+
+    # Only keys in [start, stop) of a request that has rows need to exist.
+    start, stop = np.zeros_like(lengths), lengths
+    if key_range is not None:
+        ranges = read("key_range", key_range)
+        start, stop = ranges[:, 0].clip(min=0), np.minimum(stop, ranges[:, 1])
+    live = (np.diff(ends) > 0) & (start < stop)
+
+    if kv_starts is not None:
+        first = read("kv_starts", kv_starts)
+        end = first + stop
+        if (r := _first(live & ((first < 0) | (end > cache_size)))) is not None:
+            raise wrong(
+                "kv_starts",
+                f"keys within the {cache_size} rows of `k_cache`",
+                f"rows {first[r]} to {end[r] - 1}, with kv_lens[{r}] = {lengths[r]}",
+            )
+        return
+
+    block_table = read("block_table", block_table)
+    page, width = variant.page, block_table.shape[1]
+    if (r := _first(live & (stop > width * page))) is not None:
+        raise wrong(
+            "kv_lens",
+            f"at most {width * page} keys, as `block_table` has {width} columns of {page}",
+            f"kv_lens[{r}] = {lengths[r]}",
+        )
+    column_start = np.arange(width) * page
+    absent = (block_table < 0) | (block_table >= cache_size)
+    absent &= live[:, None] & (column_start < stop[:, None])
+    for r in np.flatnonzero(absent.any(1)).tolist():
+        keys = np.arange(start[r], stop[r], dtype=np.int64)
+        keys = keys[absent[r, keys // page]]
+        rows = range(int(ends[r]), int(ends[r + 1]))
+        key = _a_seen_key(variant, arrays, r, rows, int(lengths[r]), keys, inputs)
+        if key is not None:
+            raise wrong(
+                "block_table",
+                f"one of the cache's {cache_size} pages wherever a query sees a key",
+                f"block_table[{r}, {key // page}] = {block_table[r, key // page]} for key {key}",
+            )
+
+
+def _check_rows(ends: Ints, tokens: int, max_q_len: int | None) -> None:
+    q_lens = np.diff(ends)
+    if ends[0] != 0:
+        raise wrong("cu_q_lens", "a first entry of 0", f"{ends[0]}")
+    if (r := _first(q_lens < 0)) is not None:
+        got = f"cu_q_lens[{r}] = {ends[r]} and then {ends[r + 1]}"
+        raise wrong("cu_q_lens", "entries that never decrease", got)
+    if ends[-1] > tokens:
+        raise wrong("cu_q_lens", f"a last entry of at most tokens={tokens}", f"{ends[-1]}")
+    if max_q_len is not None and (r := _first(q_lens > max_q_len)) is not None:
+        raise wrong("max_q_len", f"at least {q_lens[r]}, the rows of request {r}", str(max_q_len))
+
+
+def _a_seen_key(
+    variant: Variant,
+    arrays: Arrays,
+    r: int,
+    rows: range,
+    kv_len: int,
+    keys: Ints,
+    inputs: Mapping[str, Any],
+) -> int | None:
+    """The only check that evaluates the mask, and so the only one that needs torch."""
+    if not len(keys):
+        return None
+    candidates = arrays.for_reference("block_table", keys)
+    tensors = {
+        name: value if isinstance(value, int | float) else arrays.for_reference(name, value)
+        for name, value in inputs.items()
+    }
+    from attnc.call.visibility import a_seen_key
+
+    return a_seen_key(variant, r, rows, kv_len, candidates, tensors)
+
+
+def _first(where: NDArray[np.bool_]) -> int | None:
+    return int(where.argmax()) if where.any() else None

@@ -1,0 +1,1 @@
+"""A call on torch tensors: their checks, and what torch.compile records."""

@@ -1,0 +1,124 @@
+"""What a call does while torch traces it: it records one of `torch.ops.attnc`, and checks nothing
+that the operator will check when it runs.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+import attnc.torch_ops  # noqa: F401
+from attnc.call.arrays import Array
+from attnc.call.plan import Plan
+from attnc.call.tracing import is_traced, target_key
+from attnc.call.wording import describe, flag, wrong
+from attnc.targets.base import Target
+
+_ops = torch.ops.attnc
+_Result = TypeVar("_Result")
+_PLAN_OUTSIDE = "a graph cannot make a plan: call op.plan outside it, or pass no plan"
+
+
+class TracedOp:
+    """An op of which only `Op.identity` is known."""
+
+    def __init__(self, identity: tuple[str, str]) -> None:
+        self.identity = identity
+
+    def __call__(
+        self,
+        /,
+        *positional: Array | None,
+        out: Array | None = None,
+        plan: Plan | None = None,
+        return_lse: bool = False,
+        **keywords: Any,
+    ) -> Array | tuple[Array, Array]:
+        flag("return_lse", return_lse)
+        if plan is not None:
+            if not isinstance(plan, Plan):
+                raise wrong("plan", "a plan from op.plan(...)", describe(plan))
+            keywords["plan"] = plan.number
+        call = *self.identity, *positional, *_flat(keywords), return_lse
+        both: tuple[Array, Array] = (
+            _ops.attention(*call) if out is None else (out, _ops.attention_into(*call, out))
+        )
+        return both if return_lse else both[0]
+
+    def append(
+        self,
+        k: Array,
+        v: Array | None,
+        k_cache: Array,
+        v_cache: Array | None,
+        slots: Array,
+        k_scale: Array | float | None = None,
+        v_scale: Array | float | None = None,
+    ) -> tuple[Array, Array | None]:
+        scales = _flat({"k_scale": k_scale, "v_scale": v_scale})
+        _ops.append(*self.identity, k, v, k_cache, v_cache, slots, *scales)
+        return k_cache, v_cache
+
+
+def index(
+    identity: tuple[str, str],
+    positional: tuple[Array, ...],
+    keywords: dict[str, Any],
+    out: Array | None,
+) -> Array:
+    call = *identity, *positional, *_flat(keywords)
+    if out is None:
+        picks: Array = _ops.index(*call)
+        return picks
+    _ops.index_into(*call, out)
+    return out
+
+
+def merge_states(
+    states: tuple[Any, Any, Any, Any], target: str | Target, out: Any, lse_out: Any
+) -> tuple[Any, Any]:
+    key = constant(target_key, target)
+    if out is None and lse_out is None:
+        out, lse_out = _ops.merge_states(key, *states)
+        return out, lse_out
+    out = states[0].new_empty(states[0].shape) if out is None else out
+    lse_out = states[1].new_empty(states[1].shape) if lse_out is None else lse_out
+    _ops.merge_states_into(key, *states, out, lse_out)
+    return out, lse_out
+
+
+def to_slots(positional: tuple[Array, Array, Array, int], target: str | Target) -> Array:
+    slots: Array = _ops.to_slots(constant(target_key, target), *positional)
+    return slots
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def constant(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Calls `function` now, untraced. Its result must follow from its arguments."""
+    return function(*arguments)
+
+
+def static(*values: Any) -> tuple[Any, ...]:
+    """Symbolic numbers as constants, for which alone the graph then holds."""
+    return tuple(value if isinstance(value, str) else guard_scalar(value) for value in values)
+
+
+def plan(op: Any, cu_q_lens: Any, kv_lens: Any, /, **keywords: Any) -> Plan:
+    """Breaks the graph, as a plan is an object that owns memory."""
+    made: Plan = _eager_plan(op, cu_q_lens, kv_lens, keywords)
+    return made
+
+
+@torch.compiler.disable(reason=_PLAN_OUTSIDE)  # type: ignore[untyped-decorator]
+def _eager_plan(op: Any, cu_q_lens: Any, kv_lens: Any, keywords: dict[str, Any]) -> Any:
+    if is_traced(cu_q_lens):
+        raise wrong("cu_q_lens", "a real tensor", "a traced one", _PLAN_OUTSIDE)
+    return op.plan(cu_q_lens, kv_lens, **keywords)
+
+
+def _flat(keywords: dict[str, Any]) -> tuple[str, list[Tensor], list[Any]]:
+    tensors = {name: value for name, value in keywords.items() if isinstance(value, Tensor)}
+    numbers = {n: value for n, value in keywords.items() if value is not None and n not in tensors}
+    return " ".join([*tensors, *numbers]), list(tensors.values()), list(numbers.values())

@@ -1,0 +1,175 @@
+"""A call on torch tensors: the checks of one tensor, and a plan's copies of its arguments."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from attnc.call import dispatch
+from attnc.call.arrays import DTYPE_NAMES, Arrays, DTypes
+from attnc.call.plan import Plan, is_copied
+from attnc.call.torch.overlap import apart, writable
+from attnc.call.wording import wrong, wrong_kind
+from attnc.dsl.ir import SCALE_BYTES, DType, Variant
+from attnc.targets.base import Kernels, SharedKernels, Target
+from attnc.tune import stored
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, name) for dtype, name in DTYPE_NAMES.items()
+}
+
+_NAMES = {
+    dtype: sys.intern(str(dtype).removeprefix("torch."))
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+_STRIDED = torch.strided
+_is_grad_enabled = torch.is_grad_enabled
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class TensorPlan(Plan):
+    """Its copies lie end to end and take one launch, so a captured graph refreshes them too."""
+
+    _sizes: dict[str, int] = field(default_factory=dict)
+    _values: Tensor | None = None
+    # An outgrown buffer is kept, as a captured graph may still write to it.
+    _buffers: list[Tensor] = field(default_factory=list)
+
+    def remember(self, arguments: Mapping[str, object]) -> None:
+        parts = {
+            name: value.reshape(-1)
+            for name, value in arguments.items()
+            if isinstance(value, Tensor) and is_copied(name, value.shape)
+        }
+        # Floats and bools go as the bits of an f32, so that one buffer holds everything.
+        floats = [name for name, part in parts.items() if part.dtype is not torch.int32]
+        for name in floats:
+            parts[name] = parts[name].float().view(torch.int32)
+        sizes = {name: part.shape[0] for name, part in parts.items()}
+        if self._values is None or sizes != self._sizes:
+            self._sizes, self._values = sizes, self._room(sum(sizes.values()))
+            self.copies = dict(zip(sizes, self._values.split(list(sizes.values())), strict=True))
+            for name in floats:
+                self.copies[name] = self.copies[name].view(torch.float32)
+            if self.has_key_range:
+                self.copies["key_range"] = self.copies["key_range"].view(self.requests, 2)
+        torch.cat(tuple(parts.values()), out=self._values)
+        self.scalars = {n: v for n, v in arguments.items() if isinstance(v, int | float)}
+
+    def _room(self, size: int) -> Tensor:
+        # A plan may be refreshed outside the inference mode in which it was made.
+        with torch.inference_mode(False):
+            if not self._buffers or len(self._buffers[-1]) < size:
+                self._buffers.append(torch.empty(2 * size, dtype=torch.int32, device=self.device))
+            return self._buffers[-1][:size]
+
+
+class Tensors:
+    """`Arrays` for the tensors of one device."""
+
+    plan_type: type[Plan] = TensorPlan
+    # Engines often hold it as bytes.
+    fp8: DTypes = ("float8_e4m3fn", "uint8")
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __str__(self) -> str:
+        return str(self.device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _tensors_on, (self.device,)
+
+    def shape(self, name: str, value: object, dtypes: DTypes) -> tuple[int, ...]:
+        if not isinstance(value, Tensor):
+            raise wrong_kind(name, "a torch tensor", value)
+        if _NAMES.get(value.dtype) not in dtypes:
+            expected = " or ".join(f"torch.{dtype}" for dtype in dtypes)
+            raise wrong(name, f"dtype {expected}", str(value.dtype))
+        if value.device != self.device:
+            expected = f"a tensor on {self.device}, the call's device"
+            raise wrong(name, expected, f"one on {value.device}")
+        if value.layout is not _STRIDED or value.is_nested:
+            raise wrong(name, "a dense tensor", "a sparse or nested one")
+        if value.requires_grad:
+            no_gradient(name, value)
+        return value.shape
+
+    def scalar(self, value: Any, dtype: str) -> Any:
+        return value
+
+    def channels(self, name: str, value: Tensor) -> None:
+        if value.stride()[-1] != 1 and value.shape[-1] > 1 and value.numel():
+            raise wrong(name, "a last stride of 1", f"strides {list(value.stride())}")
+
+    def rows(self, name: str, cache: Tensor) -> None:
+        (words, packing), (outer, inner) = cache.shape[-3:-1], cache.stride()[-3:-1]
+        if outer != packing * inner and words > 1 and packing > 1 and cache.numel():
+            expected = "strides that let the two axes before the last be viewed as one"
+            raise wrong(name, expected, f"strides {list(cache.stride())}")
+
+    def words(self, name: str, cache: Tensor, whole_pages: bool) -> None:
+        shape, strides = cache.shape, cache.stride()
+        if not cache.numel():
+            return
+        if whole_pages and shape[1] > 1 and strides[1] != shape[-1]:
+            raise wrong(name, "each page as one run of bytes", f"strides {list(strides)}")
+        steps = (stride for size, stride in zip(shape[:-1], strides, strict=False) if size > 1)
+        if cache.data_ptr() % SCALE_BYTES or any(step % SCALE_BYTES for step in steps):
+            expected = f"an address and strides that are multiples of {SCALE_BYTES}, for its scales"
+            raise wrong(name, expected, f"strides {list(strides)} from {cache.data_ptr():#x}")
+
+    def in_place(self, name: str) -> None:
+        """Any tensor can be written to."""
+
+    def replaceable(self, k_cache: Tensor, v_cache: Tensor | None) -> None:
+        writable("k_cache", k_cache)
+        if v_cache is not None:
+            writable("v_cache", v_cache)
+            apart("v_cache", v_cache, ("k_cache", k_cache))
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str) -> Tensor:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.device)
+
+    def read(self, name: str, value: Tensor) -> NDArray[Any]:
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+
+    def for_reference(self, name: str, value: Tensor | NDArray[np.int64]) -> Tensor:
+        return torch.as_tensor(value, device=self.device)
+
+    def target(self, named: Target | None) -> Target:
+        return named or dispatch.fastest(self.device)
+
+    def kernels(self, named: Target | None, variant: Variant) -> Kernels:
+        target = named or dispatch.fastest(self.device, variant)
+        return stored.kernels(target, variant, self.device)
+
+    def shared_kernels(self, named: Target | None) -> SharedKernels:
+        return self.target(named).shared_kernels(self.device)
+
+
+def no_gradient(name: str, value: Tensor) -> None:
+    if value.requires_grad and _is_grad_enabled():
+        raise wrong(
+            name,
+            "a tensor that needs no gradient (there is no backward pass)",
+            "one with requires_grad=True",
+            "call under torch.inference_mode() or torch.no_grad(), or detach it",
+        )
+
+
+_by_device: dict[torch.device, Arrays] = {}
+
+
+def tensors_like(value: Any) -> Arrays:
+    return _by_device.get(value.device) or _tensors_on(value.device)
+
+
+def _tensors_on(device: torch.device) -> Arrays:
+    return _by_device.setdefault(device, Tensors(device))

@@ -1,0 +1,159 @@
+"""`attnc tune`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from attnc.bench.command import cases_of
+from attnc.bench.suite import Batch, load_suite, select
+from attnc.call.dispatch import AUTO
+from attnc.call.loading import require_torch
+from attnc.cli.output import count, finish
+from attnc.cli.selection import Json, Name, Settings, select_targets, select_variants
+from attnc.dsl import parse
+from attnc.dsl.errors import InputError, TargetError
+from attnc.dsl.ir import Variant
+from attnc.tune import store
+from attnc.tune.meaning import meaning
+from attnc.tune.results import Result
+
+
+def tune(
+    specs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SPEC...",
+            help="Spec files or bundled names, each tuned on every batch of the workloads. "
+            "With none, the workloads' own variants are tuned on their own cases.",
+            show_default=False,
+        ),
+    ] = None,
+    target: Annotated[
+        str, typer.Option(help="The target to tune. `auto` is the one that `load` would take.")
+    ] = AUTO,
+    name: Name = None,
+    settings: Settings = None,
+    workloads: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Batches, as `attnc bench` takes. Default: bundled."),
+    ] = None,
+    patterns: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--case",
+            metavar="GLOB",
+            help="Only these cases: a variant, a batch, or both as in 'llama3/decode*'.",
+        ),
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Start no new candidate of a variant after this long.")
+    ] = 60,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            "--jobs",
+            "-j",
+            min=1,
+            help="Processes that compile and verify. Default: all cores but one, up to 16.",
+            show_default=False,
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FILE",
+            help=f"The tuning file to add to. Default: ${store.VARIABLE}, or else your own.",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Search schedules on this GPU, verify the fastest, and store it for `load` and `gen`."""
+    if not specs and (settings or name):
+        hint = "--set" if settings else "--name"
+        raise typer.BadParameter("it applies to SPEC arguments; none was given", param_hint=hint)
+    named = None if target == AUTO else select_targets([target])[0]
+    path = file or store.location()
+    if path is None:
+        raise typer.BadParameter(f"{store.VARIABLE} is `{store.OFF}`; unset it, or give -o FILE")
+    selected, spec_errors = select_variants(specs, name, settings) if specs else ([], [])
+    if spec_errors:
+        finish(as_json, spec_errors)
+    work = _work([each.variant for each in selected], workloads, patterns or ())
+
+    require_torch()
+    from attnc.tune import run
+
+    device = run.require_gpu()
+    subjects, skipped = [], []
+    for variant, batches in work:
+        subject = run.subject_of(variant, batches, named, device)
+        if isinstance(subject, str):
+            skipped.append({"variant": variant.name, "reason": subject})
+        else:
+            subjects.append(subject)
+    reasons = [f"{each['variant']}: {each['reason']}" for each in skipped]
+    if not subjects:
+        raise TargetError("there is nothing to tune; " + "; ".join(reasons))
+    for reason in reasons:
+        print(f"skipped {reason}", file=sys.stderr)
+
+    def show(result: Result) -> None:
+        print(_table(result), end="\n\n", file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    results, errors = run.tune_all(subjects, path, seconds, jobs or run.default_jobs(), show)
+    if not as_json and (stored := [each.variant for each in results if each.stored]):
+        print(f"verified, and stored in {path}: {', '.join(stored)}")
+    finish(as_json, errors, file=str(path), results=list(map(_fields, results)), skipped=skipped)
+
+
+def _work(
+    variants: Sequence[Variant], workloads: Path | None, patterns: Sequence[str]
+) -> list[tuple[Variant, dict[str, Batch]]]:
+    """Variants of one meaning share a schedule, and so one search."""
+    suite = load_suite(workloads)
+    try:
+        cases = select(cases_of(variants, suite) if variants else suite.cases, patterns)
+    except InputError as error:
+        raise typer.BadParameter(str(error), param_hint="--case") from None
+    by_spec = {spec: parse(spec).variant(None) for spec in {case.spec for case in cases}}
+    work: dict[object, tuple[Variant, dict[str, Batch]]] = {}
+    for case in cases:
+        variant = by_spec[case.spec]
+        _, batches = work.setdefault(meaning(variant), (variant, {}))
+        batches[case.name.partition("/")[2]] = case.batch
+    return list(work.values())
+
+
+def _table(result: Result) -> str:
+    changes = [
+        f"{knob} {result.defaults.get(knob, 'unset')} -> {value}"
+        for knob, value in result.settings.items()
+        if value != result.defaults.get(knob)
+    ]
+    mean = "geometric mean"
+    width = max(len(mean), *(len(each.batch) for each in result.batches))
+    return "\n".join(
+        [
+            f"{result.variant} on {result.target}, {result.device}: "
+            + (", ".join(changes) or "nothing beat the default"),
+            f"  {'batch':{width}}  default us    tuned us  ratio",
+            *(
+                f"  {b.batch:{width}}  {b.default_us:10.1f}  {b.tuned_us:10.1f}  {b.ratio:5.3f}"
+                for b in result.batches
+            ),
+            f"  {mean:{width + 24}}  {result.ratio:5.3f}",
+            f"  {count(result.timed, 'schedule')} timed and {len(result.refused)} refused in "
+            f"{result.seconds:.0f} s" + ("" if result.complete else "; time ran out"),
+        ]
+    )
+
+
+def _fields(result: Result) -> dict[str, Any]:
+    batches = [asdict(each) | {"ratio": each.ratio} for each in result.batches]
+    return asdict(result) | {"batches": batches, "ratio": result.ratio}

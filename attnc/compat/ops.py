@@ -1,0 +1,58 @@
+"""From an adapter's arguments to an op. Each distinct spec is compiled once."""
+
+from functools import cache
+from typing import Any
+
+from attnc.call import loading
+from attnc.call.op import Op
+from attnc.call.tracing import is_traced
+from attnc.dsl.errors import InputError, SpecError
+from attnc.dsl.ir import INT_MAX
+from attnc.dsl.names import FIELDS
+
+SINKS = "input sinks: f32[heads]; sink = sinks[h]"
+# An input, so that models that differ only in their scale share kernels.
+SCALE = "input dot_scale: f32; scale = dot_scale"
+
+
+def op_for(like: Any, target: Any, *statements: str, **values: Any) -> Any:
+    """`values` are fields, and `let`s for the statements. `like` is any array of the call.
+
+    While torch traces the call, the result can only be called and appended with.
+    """
+    if is_traced(like):
+        from attnc.call.torch.recording import TracedOp, constant, static
+
+        numbers = static(*values.values())
+        return TracedOp(constant(_identity, target, statements, tuple(values), numbers))
+    return _op(target, statements, tuple(values), tuple(values.values()))
+
+
+def band(left: int, right: int) -> tuple[str, dict[str, int]]:
+    """The mask of `left` keys before the query's own and `right` after it; -1 is no limit."""
+    if not 0 <= left < INT_MAX:
+        if right > 0:
+            return "mask = k - q <= right", {"right": right}
+        return "mask = true" if right else "mask = causal", {}
+    if right > 0:
+        return "mask = -right <= q - k <= left", {"left": left, "right": right}
+    return "mask = q - k < span" if right else "mask = window(span)", {"span": left + 1}
+
+
+def _identity(*key: Any) -> tuple[str, str]:
+    return _op(*key).identity
+
+
+@cache
+def _op(target: Any, statements: tuple[str, ...], names: tuple[str, ...], values: Any) -> Op:
+    lines = [
+        f"{name} = {str(value).lower()}" if name in FIELDS else f"let {name} = {value}"
+        for name, value in zip(names, values, strict=True)
+    ]
+    try:
+        return loading.compile(
+            "\n".join(["attention compat {", *lines, *statements, "}"]), target=target
+        )
+    except SpecError as error:
+        # The caller wrote no spec, so its place in one would not help.
+        raise InputError(f"these arguments describe no variant: {error.message}") from None

@@ -1,0 +1,26 @@
+"""`attn_implementation="attnc"` for Hugging Face transformers."""
+
+from functools import partial
+from importlib.util import find_spec
+
+from attnc.call import dispatch
+from attnc.dsl.errors import TargetError
+from attnc.targets.base import Target
+
+NAME = "attnc"
+
+
+def register(target: str | Target = dispatch.AUTO) -> None:
+    """Make the name known to transformers. A later call changes the target of every model."""
+    dispatch.named(target)
+    if find_spec("transformers") is None or find_spec("torch") is None:
+        raise TargetError("this needs transformers and PyTorch: pip install 'attnc[transformers]'")
+    from torch.compiler import disable
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from attnc.integrations.transformers.attention import attention
+    from attnc.integrations.transformers.masks import describe_mask
+
+    # Reading closures and compiling specs are no work for torch.compile to trace.
+    AttentionInterface.register(NAME, partial(disable(attention), target))
+    AttentionMaskInterface.register(NAME, disable(describe_mask))

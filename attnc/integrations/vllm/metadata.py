@@ -1,0 +1,91 @@
+"""A step's metadata. It is vLLM's own device tensors, so a captured graph sees them change."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
+from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
+
+from attnc.call.op import Op
+from attnc.call.plan import Plan
+from attnc.integrations.layers import unsupported
+
+
+@dataclass
+class AttncMetadata:
+    """The fields have the names that vLLM's wrappers of a builder read and replace."""
+
+    num_actual_tokens: int
+    max_query_len: int
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+    causal: bool
+    # i32[tokens, 2]: the first and last position of each row's image; -1 for a row of text.
+    spans: Tensor | None
+    _plans: dict[Op, tuple[object, Plan]] = field(default_factory=dict, repr=False)
+
+    def plan(self, op: Op, layer: object, kv_lens: Tensor, inputs: dict[str, Any]) -> Plan:
+        """The first layer to use an op plans for the others, and does so in every pass.
+
+        vLLM may run one metadata twice, to warm up and then to capture, and the plan has to be
+        in the graph.
+        """
+        planner, plan = self._plans.get(op, (layer, None))
+        if plan is None or planner is layer:
+            tokens, longest = self.num_actual_tokens, self.max_query_len
+            plan = op.plan(
+                self.query_start_loc, kv_lens, tokens=tokens, max_q_len=longest, **inputs
+            )
+            self._plans[op] = layer, plan
+        return plan
+
+
+class AttncMetadataBuilder(AttentionMetadataBuilder):
+    _cudagraph_support: ClassVar[Any] = AttentionCGSupport.ALWAYS
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        model = vllm_config.model_config
+        if model.rswa_window is not None:
+            raise unsupported("`rswa_window` in vLLM")
+        self._spans: Tensor | None = None
+        if model.is_mm_prefix_lm:
+            most = vllm_config.scheduler_config.max_num_batched_tokens
+            self._spans = torch.full((most, 2), -1, dtype=torch.int32, device=device)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> AttncMetadata:
+        """A common prefix is in every request's block table too, and is read from there."""
+        common = common_attn_metadata
+        if isinstance(common.causal, Tensor):
+            raise unsupported("a `causal` flag for each request in vLLM")
+        requests = common.num_reqs
+        return AttncMetadata(
+            num_actual_tokens=common.num_actual_tokens,
+            max_query_len=common.max_query_len,
+            query_start_loc=common.query_start_loc[: requests + 1],
+            seq_lens=common.seq_lens[:requests],
+            block_table=common.block_table_tensor[:requests],
+            slot_mapping=common.slot_mapping,
+            causal=common.causal,
+            spans=self._fill_spans(common),
+        )
+
+    def _fill_spans(self, common: Any) -> Tensor | None:
+        """Written in place at every step, with images or not, as one graph serves both."""
+        if self._spans is None:
+            if any((common.mm_req_doc_ranges or {}).values()):
+                raise unsupported("`mm_req_doc_ranges` in a model that is no prefix LM")
+            return None
+        rows = np.full((common.num_actual_tokens, 2), -1, dtype=np.int32)
+        lengths = common.query_start_loc_cpu, common.seq_lens_cpu_upper_bound
+        fill_mm_prefix_query_ranges(rows, common.mm_req_doc_ranges, *lengths)
+        return self._spans[: len(rows)].copy_(torch.from_numpy(rows), non_blocking=True)

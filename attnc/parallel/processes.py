@@ -1,0 +1,73 @@
+"""Joining the results of torch.distributed's processes, and sharing keys out among them."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from attnc.call.arrays import F32, FLOATS, I32, arrays_of
+from attnc.call.dispatch import AUTO
+from attnc.call.shared import merge_states
+from attnc.call.wording import describe, integer, wrong, wrong_shape
+from attnc.dsl.ir import INT_MAX
+from attnc.parallel.heads import place
+from attnc.targets.base import Target
+
+Group = dist.ProcessGroup | None
+
+
+def gather_heads(part: Tensor, group: Group = None) -> Tensor:
+    """Every rank's `out[tokens, heads, value_dim]` or `lse[heads, tokens]`, in rank order."""
+    if len(_shape("part", part, FLOATS)) not in (2, 3):
+        raise wrong("part", "a shard's `out` or `lse`", describe(part))
+    return torch.cat(_gathered(part, group), part.dim() - 2)
+
+
+def split_context(kv_lens: Tensor, rank: int, world: int, page: int) -> Tensor:
+    """The `key_range` of `rank`: an even share of each request's pages.
+
+    The last rank's range has no end, so the ranges still cover a request that has grown.
+    """
+    if len(shape := _shape("kv_lens", kv_lens, I32)) != 1:
+        raise wrong_shape("kv_lens", shape, "requests")
+    rank, world = place(rank, world)
+    step = world * integer("page", page, 1)
+    # At least a page, so that one range holds key 0, and with it the sink, even with no keys.
+    share = ((kv_lens.long() + step - 1) // step).clamp(min=1) * page
+    stop = share * (rank + 1) if rank + 1 < world else torch.full_like(share, INT_MAX)
+    return torch.stack([share * rank, stop], 1).clamp(max=INT_MAX).int()
+
+
+def merge_contexts(
+    out: Tensor, lse: Tensor, group: Group = None, *, target: str | Target = AUTO
+) -> tuple[Tensor, Tensor]:
+    """Attention over all ranks' keys, from each rank's result over its own.
+
+    Every rank merges in rank order, so all get the same bits, and in f32, so that the number of
+    roundings does not grow with the ranks.
+    """
+    if len(shape := _shape("out", out, FLOATS)) != 3:
+        raise wrong_shape("out", shape, "tokens", "heads", "value_dim")
+    if (got := arrays_of("out", out).shape("lse", lse, F32)) != (shape[1], shape[0]):
+        raise wrong_shape("lse", got, ("heads", shape[1]), ("tokens", shape[0]))
+    (total, *outs), (total_lse, *lses) = _gathered(out, group), _gathered(lse, group)
+    total = total.float()
+    for part, part_lse in zip(outs, lses, strict=True):
+        merge_states(total, total_lse, part.float(), part_lse, target, total, total_lse)
+    return total.to(out.dtype), total_lse
+
+
+def _shape(name: str, value: object, dtypes: tuple[str, ...]) -> tuple[int, ...]:
+    if not isinstance(value, Tensor):
+        raise wrong(name, "a torch tensor", describe(value))
+    return arrays_of(name, value).shape(name, value, dtypes)
+
+
+def _gathered(part: Tensor, group: Group) -> list[Tensor]:
+    if not dist.is_initialized():
+        remedy = "call torch.distributed.init_process_group first"
+        raise wrong("group", "a process group", "none", remedy)
+    if (world := dist.get_world_size(group)) < 0:
+        raise wrong("group", "a group that this process is in", "another")
+    parts = [part.new_empty(part.shape) for _ in range(world)]
+    dist.all_gather(parts, part.contiguous(), group)
+    return parts

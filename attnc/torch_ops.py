@@ -1,0 +1,164 @@
+"""The operations as `torch.ops.attnc.*`. Importing this module registers them.
+
+Each makes the eager call, checks and all, when its graph runs. An op is named by its spec's text
+and its target, so a graph that was cached or exported means the same in another process.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from attnc.call import loading, shared
+from attnc.call.torch.tensors import TORCH_DTYPES, no_gradient
+from attnc.call.tracing import PLANS, keyed_target
+from attnc.call.wording import wrong
+
+_library = torch.library.Library("attnc", "DEF")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_OP = "str spec, str target"
+# `names` lists a call's keywords with spaces between: those in `tensors`, then those in `numbers`.
+_KEYWORDS = "str names, Tensor[] tensors, Scalar[] numbers"
+_BATCH = "Tensor cu_q_lens, Tensor kv_lens, Tensor? block_table"
+_ATTENTION = f"{_OP}, Tensor q, Tensor k_cache, Tensor? v_cache, {_BATCH}, {_KEYWORDS}"
+_INDEX = f"{_OP}, Tensor q, Tensor k_cache, {_BATCH}, {_KEYWORDS}"
+_STATES = "str target, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
+
+
+def _operator(schema: str, results: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """`results` takes the arguments by name, and gives empty tensors like the operator's."""
+    name = schema.partition("(")[0]
+
+    def register(run: _Function) -> _Function:
+        _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        parameters = [
+            each.name for each in getattr(torch.ops.attnc, name).default._schema.arguments
+        ]
+
+        def fake(*arguments: Any) -> Any:
+            given = dict(zip(parameters, arguments, strict=True))
+            given |= _keywords(given.get("names", ""), given.get("tensors", ()), ())
+            for parameter, value in given.items():
+                if isinstance(value, Tensor):
+                    no_gradient(parameter, value)
+            return results(given)
+
+        torch.library.register_fake(f"attnc::{name}", fake, lib=_library)
+        return run
+
+    return register
+
+
+def _keywords(names: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(names.split(), [*tensors, *numbers], strict=False))
+
+
+@cache
+def _op(spec: str, target: str) -> Any:
+    return loading.compile(spec, target=keyed_target(target))
+
+
+def _attend(
+    spec: str, target: str, *arguments: Any, return_lse: bool, **more: Any
+) -> tuple[Tensor, Tensor]:
+    *positional, names, tensors, numbers = arguments
+    op, keywords = _op(spec, target), _keywords(names, tensors, numbers)
+    if "plan" in keywords:
+        plan = keywords["plan"] = PLANS.get(keywords["plan"])
+        if plan is None:
+            raise wrong("plan", "a live plan of this process", "one that was freed or exported")
+        if plan.op.identity == (spec, target):
+            op = plan.op
+    result = op(*positional, return_lse=return_lse, **keywords, **more)
+    return result if return_lse else (result, result.new_empty(0, dtype=torch.float32))
+
+
+def _new_out(given: dict[str, Any]) -> Tensor:
+    variant, q = _op(given["spec"], given["target"]).variant, given["q"]
+    shape = q.shape[0], variant.heads, variant.value_dim
+    out: Tensor = q.new_empty(shape, dtype=TORCH_DTYPES[variant.dtype])
+    return out
+
+
+def _new_lse(given: dict[str, Any]) -> Tensor:
+    variant, q = _op(given["spec"], given["target"]).variant, given["q"]
+    shape = (variant.heads, q.shape[0]) if given["return_lse"] else (0,)
+    lse: Tensor = q.new_empty(shape, dtype=torch.float32)
+    return lse
+
+
+def _new_picks(given: dict[str, Any]) -> Tensor:
+    variant, q = _op(given["spec"], given["target"]).variant, given["q"]
+    picks: Tensor = q.new_empty((q.shape[0], variant.top), dtype=torch.int32)
+    return picks
+
+
+def _dense_like(value: Tensor) -> Tensor:
+    return value.new_empty(value.shape)
+
+
+@_operator(
+    f"attention({_ATTENTION}, bool return_lse) -> (Tensor, Tensor)",
+    lambda given: (_new_out(given), _new_lse(given)),
+)
+def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Without `return_lse`, the lse has no elements."""
+    out, lse = _attend(*arguments[:-1], return_lse=arguments[-1])
+    return out.contiguous(), lse.contiguous()
+
+
+@_operator(f"attention_into({_ATTENTION}, bool return_lse, Tensor(a!) out) -> Tensor", _new_lse)
+def _attention_into(*arguments: Any) -> Tensor:
+    _, lse = _attend(*arguments[:-2], return_lse=arguments[-2], out=arguments[-1])
+    return lse.contiguous()
+
+
+@_operator(
+    f"append({_OP}, Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor slots, "
+    f"{_KEYWORDS}) -> ()",
+    lambda given: None,
+)
+def _append(spec: str, target: str, *arguments: Any) -> None:
+    _op(spec, target).append(*arguments[:-3], **_keywords(*arguments[-3:]))
+
+
+@_operator(f"index({_INDEX}) -> Tensor", _new_picks)
+def _index(spec: str, target: str, *arguments: Any) -> Tensor:
+    picks: Tensor = _op(spec, target)(*arguments[:-3], **_keywords(*arguments[-3:]))
+    return picks.contiguous()
+
+
+@_operator(f"index_into({_INDEX}, Tensor(a!) out) -> ()", lambda given: None)
+def _index_into(spec: str, target: str, *arguments: Any) -> None:
+    _op(spec, target)(*arguments[:-4], **_keywords(*arguments[-4:-1]), out=arguments[-1])
+
+
+@_operator(
+    f"merge_states({_STATES}) -> (Tensor, Tensor)",
+    lambda given: (_dense_like(given["out_a"]), _dense_like(given["lse_a"])),
+)
+def _merge_states(target: str, *states: Any) -> tuple[Tensor, Tensor]:
+    out_a, lse_a, out_b, lse_b = states
+    out, lse = shared.merge_states(out_a, lse_a, out_b, lse_b, keyed_target(target))
+    return out.contiguous(), lse.contiguous()
+
+
+@_operator(
+    f"merge_states_into({_STATES}, Tensor(a!) out, Tensor(b!) lse_out) -> ()", lambda given: None
+)
+def _merge_states_into(target: str, *states: Any) -> None:
+    out_a, lse_a, out_b, lse_b, out, lse_out = states
+    shared.merge_states(out_a, lse_a, out_b, lse_b, keyed_target(target), out, lse_out)
+
+
+@_operator(
+    "to_slots(str target, Tensor picks, Tensor request_of_row, Tensor block_table, SymInt page) "
+    "-> Tensor",
+    lambda given: _dense_like(given["picks"]),
+)
+def _to_slots(target: str, picks: Tensor, rows: Tensor, block_table: Tensor, page: int) -> Tensor:
+    return shared.to_slots(picks, rows, block_table, page, keyed_target(target)).contiguous()

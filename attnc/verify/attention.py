@@ -1,0 +1,103 @@
+"""Runs one attention case, and compares it with the reference."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc.call.op import Op
+from attnc.call.torch.tensors import TORCH_DTYPES
+from attnc.dsl import reference
+from attnc.verify.batch import Arguments, Batch
+from attnc.verify.case import Case
+from attnc.verify.layouts import bits, place, poison, wrote_outside
+from attnc.verify.tolerance import compare
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # The largest error over its bound.
+    ratio: float = 0.0
+    # What went wrong; empty if nothing did.
+    fault: str = ""
+    # The request that shows it.
+    request: int | None = None
+
+
+def check_attention(op: Op, case: Case, seed: int, device: torch.device) -> Outcome:
+    return check_batch(op, Batch(op.variant, case, seed, device))
+
+
+def check_batch(op: Op, batch: Batch) -> Outcome:
+    variant, case, device = op.variant, batch.case, batch.device
+    hostile = batch.hostile()
+    dtype = TORCH_DTYPES[variant.dtype]
+    shape = case.tokens, variant.heads, variant.value_dim
+    out = place(torch.empty(shape, dtype=dtype, device=device), case.layout)
+    got = _call(op, case, hostile, out)
+
+    # The reference takes listed keys a row at a time. On a GPU each row would wait for the device
+    # many times, and each wait is slow where processes share it.
+    clean: Any = batch.clean if variant.keys is None else batch.clean.on_cpu()
+    exact, plain = (
+        reference.attention(
+            variant, *clean.positional, **clean.keywords, inputs=clean.inputs, precision=precision
+        )
+        for precision in (torch.float64, dtype)
+    )
+    worst = compare(variant, got, exact, plain)
+    if not worst.passed:
+        token = worst.index[0 if worst.name == "out" else 1]
+        request = case.request_of(token)
+        where = "a padding row"
+        if request is not None:
+            q = token - batch.ends[request + 1] + case.requests[request].kv_len
+            where = f"request {request}, q = {q}"
+        return Outcome(worst.ratio, f"{worst} ({where})", request)
+    if wrote_outside(out):
+        return Outcome(worst.ratio, "the call wrote to memory next to `out`")
+    # Only a device runs programs in an order that varies.
+    if device.type != "cpu":
+        again = _call(op, case, hostile, place(out, case.layout))
+        if not all(torch.equal(bits(a), bits(b)) for a, b in zip(got, again, strict=True)):
+            return Outcome(worst.ratio, "the same call gave different bits the second time")
+    return Outcome(worst.ratio)
+
+
+def _call(op: Op, case: Case, arguments: Arguments, out: Tensor) -> tuple[Tensor, Tensor]:
+    options: dict[str, Any] = {
+        "splits": case.splits or None,
+        "max_q_len": max(request.q_len for request in case.requests) if case.max_q_len else None,
+    }
+    with poisoned_allocations():
+        if case.plan:
+            cu_q_lens, kv_lens = arguments.positional[3:5]
+            assert cu_q_lens is not None and kv_lens is not None
+            given = {"key_range": arguments.keywords["key_range"], **options, **arguments.inputs}
+            # Refreshing a plan of other lengths shows what a refresh leaves behind.
+            stale = op.plan(cu_q_lens // 2, kv_lens.flip(0), tokens=case.tokens, **given)
+            options = {"plan": op.plan(cu_q_lens, kv_lens, tokens=case.tokens, out=stale, **given)}
+        _, lse = op(
+            *arguments.positional,
+            out=poison(out),
+            return_lse=True,
+            check=True,
+            **arguments.keywords,
+            **options,
+            **arguments.inputs,
+        )
+    return out, lse
+
+
+@contextmanager
+def poisoned_allocations() -> Iterator[None]:
+    """In deterministic mode `torch.empty` gives NaN, which reaches a target's own scratch."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(before or "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)

@@ -1,0 +1,228 @@
+"""The tensors of one case."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnc.call.torch.tensors import TORCH_DTYPES
+from attnc.call.visibility import shown
+from attnc.dsl.ir import MLA_RECORD, Variant
+from attnc.dsl.reference import listed_keys
+from attnc.verify.analysis import closed_form
+from attnc.verify.case import Case
+from attnc.verify.inputs import Array, make_inputs
+from attnc.verify.layouts import place, place_cache, poison, poison_slots, stored
+
+# Rows times keys times heads of a mask that are evaluated at once.
+_CHUNK = 1 << 24
+# Rows of a request whose edges are probed. More would mark every key of a long prefill.
+_PROBED_ROWS = 8
+_TIED_KEYS = 5
+
+
+@dataclass
+class Arguments:
+    """Of one call, as the reference and an Op both take them."""
+
+    positional: tuple[Tensor | None, ...]
+    keywords: dict[str, Any]
+    inputs: dict[str, Any]
+
+    def on_cpu(self) -> "Arguments":
+        def moved(value: Any) -> Any:
+            return value.cpu() if isinstance(value, Tensor) else value
+
+        return Arguments(
+            tuple(map(moved, self.positional)),
+            {name: moved(value) for name, value in self.keywords.items()},
+            {name: moved(value) for name, value in self.inputs.items()},
+        )
+
+
+class Batch:
+    """`clean` is for the reference. `hostile()` means the same, but has the case's layout, and
+    poison in every slot and table entry that must have no effect.
+    """
+
+    def __init__(self, variant: Variant, case: Case, seed: int, device: torch.device) -> None:
+        self.variant, self.case, self.device = variant, case, device
+        self.rng = np.random.default_rng(seed)
+        self.generator = torch.Generator(device).manual_seed(seed)
+        self.ends = [0, *accumulate(request.q_len for request in case.requests)]
+        made = make_inputs(variant, case, self.rng)
+        self.inputs = {name: self._input(value) for name, value in made.items()}
+        self.ranges = [self._range(request.kv_len) for request in case.requests]
+        self.places, self.slots, cache_shape = self._allocate()
+
+        q = self._normal(case.tokens, variant.heads, variant.head_dim)
+        k = self._normal(*cache_shape, variant.kv_heads, variant.head_dim)
+        v = None if variant.latent else self._normal(*k.shape[:-1], variant.value_dim)
+        if variant.kv_dtype.holds_scales:
+            k *= self._run_sizes(k)
+        if case.data == "sharp":
+            q *= 6
+        elif case.data == "edges" and variant.is_indexer:
+            q, k = q.round(), self._few_keys(k)
+        elif case.data == "edges":
+            q *= 0
+            self._mark_edges(k if v is None else v)
+        places = self._ints(self.places)
+        self.clean = Arguments(
+            (
+                q.to(TORCH_DTYPES[variant.dtype]),
+                *stored(variant, k, v),
+                self._ints(self.ends),
+                self._ints([request.kv_len for request in case.requests]),
+                None if case.unpaged else places,
+            ),
+            {
+                "kv_starts": places if case.unpaged else None,
+                "key_range": self._ints(self.ranges) if case.key_range else None,
+                "k_scale": self._scale(),
+                "v_scale": None if variant.latent and self.rng.random() < 0.5 else self._scale(),
+            },
+            self.inputs,
+        )
+
+    def hostile(self) -> Arguments:
+        layout, page = self.case.layout, self.variant.page
+        q, *others = self.clean.positional
+        k, v = (x if x is None else place_cache(self.variant, x, layout) for x in others[:2])
+        cu_q_lens, kv_lens, table = (
+            x if x is None else place(x, layout, channels=False) for x in others[2:]
+        )
+        assert q is not None and k is not None
+        q = place(q, layout)
+        poison(q[self.ends[-1] :])
+        unused = torch.ones(
+            k.shape[: 1 if table is None else 2], dtype=torch.bool, device=self.device
+        )
+        wide = closed_form(self.variant)
+        for r, slots in enumerate(self.slots):
+            needed = self._needed(wide, r).nonzero()[:, 0]
+            unused.view(-1)[slots[needed]] = False
+            if table is not None:
+                freed = torch.ones_like(table[r], dtype=torch.bool)
+                freed[needed // page] = False
+                table[r].masked_fill_(freed, -1)
+        for cache in k, v:
+            if cache is not None:
+                poison_slots(self.variant, cache, unused)
+
+        def placed(values: dict[str, Any]) -> dict[str, Any]:
+            return {
+                name: place(x, layout, channels=False) if isinstance(x, Tensor) else x
+                for name, x in values.items()
+            }
+
+        positional = q, k, v, cu_q_lens, kv_lens, table
+        return Arguments(positional, placed(self.clean.keywords), placed(self.inputs))
+
+    def _allocate(self) -> tuple[Any, list[Tensor], tuple[int, ...]]:
+        """The block table or `kv_starts`, each request's slots, and the cache's first sizes."""
+        lengths = np.array([request.kv_len for request in self.case.requests])
+        positions = [np.arange(length) for length in lengths]
+        if self.case.unpaged:
+            order = self.rng.permutation(len(lengths))
+            starts = np.empty_like(lengths)
+            starts[order] = np.cumsum(lengths[order] + 3) - lengths[order]
+            slots = [self._ints(s + k).long() for s, k in zip(starts, positions, strict=True)]
+            return starts, slots, (int((lengths + 3).sum()) + 3,)
+        page = self.variant.page
+        counts = -(-lengths // page)
+        # Page 0 stays unused: a kernel that clamps a freed page to it must still ignore it.
+        pages = self.rng.permutation(int(counts.sum()) + 1) + 1
+        width = max(int(counts.max() + self.rng.integers(2)), 1)
+        table = np.zeros((len(lengths), width), np.int64)
+        for row, own in zip(table, np.split(pages, np.cumsum(counts)), strict=False):
+            row[: len(own)] = own
+        slots = [
+            self._ints(row[k // page] * page + k % page).long()
+            for row, k in zip(table, positions, strict=True)
+        ]
+        return table, slots, (len(pages) + 1, page)
+
+    def _range(self, kv_len: int) -> tuple[int, int]:
+        if not self.case.key_range:
+            return 0, kv_len
+        # Toward the end, where a short window has its keys.
+        back = kv_len * self.rng.random(2) ** 2
+        start, stop = sorted(kv_len - back.astype(int))
+        choices = [(start, stop), (0, stop), (start, kv_len + 9), (-3, start), (stop, start)]
+        return choices[self.rng.choice(5, p=[0.3, 0.25, 0.25, 0.1, 0.1])]
+
+    def _seen(self, variant: Variant, r: int, t: Tensor) -> Tensor:
+        """bool[rows, heads or 1, keys]: what the mask shows rows `t` of request `r`."""
+        kv_len, (start, stop) = self.case.requests[r].kv_len, self.ranges[r]
+        k = torch.arange(kv_len, device=self.device)
+        rows = range(self.ends[r], self.ends[r + 1])
+        return shown(variant, r, rows, kv_len, t, k, self.inputs) & ((start <= k) & (k < stop))
+
+    def _needed(self, wide: Variant, r: int) -> Tensor:
+        """bool[keys]: those that have to be there for request `r`."""
+        kv_len = self.case.requests[r].kv_len
+        rows = torch.arange(self.ends[r], self.ends[r + 1], device=self.device)
+        needed = torch.zeros(kv_len, dtype=torch.bool, device=self.device)
+        for t in torch.split(rows, max(1, _CHUNK // max(1, kv_len * wide.heads))):
+            needed |= self._seen(wide, r, t).flatten(0, 1).any(0)
+        if wide.keys is not None:
+            picks = listed_keys(wide, self.inputs[wide.keys.name][rows])
+            needed &= torch.isin(torch.arange(kv_len, device=self.device), picks)
+        return needed
+
+    def _run_sizes(self, k: Tensor) -> Tensor:
+        """Each run of channels gets a size of its own, so that reading a wrong scale shows."""
+        sizes = 2 ** (2 * self._uniform(*k.shape[:-1], -(-k.shape[-1] // MLA_RECORD.run)) - 1.5)
+        return sizes.repeat_interleave(MLA_RECORD.run, -1)[..., : k.shape[-1]]
+
+    def _few_keys(self, k: Tensor) -> Tensor:
+        """Every slot holds one of a few keys of whole numbers, so that an indexer's sums tie."""
+        few = (2 * self._normal(_TIED_KEYS, *k.shape[-2:])).round()
+        return few[(self._uniform(*k.shape[:-2]) * _TIED_KEYS).long() % _TIED_KEYS]
+
+    def _mark_edges(self, values: Tensor) -> None:
+        """One key too many among thousands hides in random values, but not among a few one-hots."""
+        by_slot = values.zero_().flatten(0, -3)
+        for r, slots in enumerate(self.slots):
+            if not len(slots) or self.ends[r] == self.ends[r + 1]:
+                continue
+            rows = np.linspace(self.ends[r], self.ends[r + 1] - 1, _PROBED_ROWS).round()
+            seen = self._seen(self.variant, r, self._ints(np.unique(rows)).long()).flatten(0, 1)
+            changes = (seen[:, 1:] != seen[:, :-1]).any(0)
+            marked = torch.zeros(len(slots), dtype=torch.bool, device=self.device)
+            marked[1:] |= changes
+            marked[:-1] |= changes
+            marked[0] = marked[-1] = True
+            if self.variant.keys is not None:
+                marked[:] = True
+            chosen = slots[marked]
+            channel = torch.arange(len(chosen), device=self.device) % self.variant.value_dim
+            by_slot[chosen, :, channel] = 1 + self._uniform(len(chosen), self.variant.kv_heads)
+
+    def _input(self, value: Array) -> Any:
+        """The unusual layouts also pass scalars as tensors, and float tables in 16 bits."""
+        if not value.ndim and self.case.layout == "dense":
+            return value.item()
+        tensor = torch.from_numpy(value).to(self.device)
+        narrow = value.ndim and tensor.is_floating_point() and self.case.layout == "unaligned"
+        return tensor.bfloat16() if narrow else tensor
+
+    def _scale(self) -> Tensor | float | None:
+        if self.case.scales == "none":
+            return None
+        if self.case.scales == "heads":
+            return 0.5 + self._uniform(self.variant.kv_heads)
+        return float(np.float32(self.rng.uniform(0.5, 1.5)))
+
+    def _ints(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.array(values, np.int32)).to(self.device)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device)
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)

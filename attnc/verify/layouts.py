@@ -1,0 +1,114 @@
+"""Tensors laid out as engines lay them out, with poison wherever a kernel must not go."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attnc.call.torch.tensors import TORCH_DTYPES
+from attnc.dsl.ir import DType, Variant
+from attnc.dsl.reference import append, records, unfused
+
+_POISON = {torch.bool: True, torch.uint8: 0xFF, torch.int32: 1 << 30, torch.int64: 1 << 30}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Elements on both sides of every view; a multiple of 16, which keeps the view aligned.
+_GUARD = 64
+
+
+def bits(x: Tensor) -> Tensor:
+    """For exact comparison, and for the indexing that fp8 tensors lack."""
+    return x.view(_BITS[x.element_size()])
+
+
+def poison(x: Tensor, where: Tensor | None = None) -> Tensor:
+    """Fill with NaN, or with an int that is out of every range; `where` indexes from the left."""
+    value = bits(torch.tensor([_POISON.get(x.dtype, math.nan)]).to(x.dtype)).item()
+    if where is None:
+        bits(x).fill_(value)
+    else:
+        bits(x).masked_fill_(where.reshape(where.shape + (1,) * (x.dim() - where.dim())), value)
+    return x
+
+
+def place(x: Tensor, layout: str, *, channels: bool = True) -> Tensor:
+    """A copy of `x` as a view into a poisoned buffer. With `channels` the last stride stays 1.
+
+    strided: the two dimensions before the channels change places in memory, and rows have gaps.
+    unaligned: the start and the rows are off by one element.
+    """
+    order = list(range(x.dim()))
+    if layout == "strided" and x.dim() >= 2 + channels:
+        last = x.dim() - 1 - channels
+        order[last - 1], order[last] = order[last], order[last - 1]
+    strides = [0] * x.dim()
+    extent = 2 if layout == "strided" and not channels else 1
+    for depth, axis in enumerate(reversed(order)):
+        strides[axis] = extent
+        extent *= max(x.shape[axis], 1)
+        if depth == 0:
+            extent += {"dense": 0, "strided": 16, "unaligned": 1}[layout]
+    buffer = poison(torch.empty(extent + 2 * _GUARD, dtype=x.dtype, device=x.device))
+    view = buffer.as_strided(x.shape, strides, _GUARD + (layout == "unaligned"))
+    bits(view).copy_(bits(x))
+    return view
+
+
+def place_cache(variant: Variant, cache: Tensor, layout: str) -> Tensor:
+    """As `place`. The two axes that number a fused cache's rows move as one.
+
+    A cache that holds scales moves by whole words, and an index cache's pages stay whole.
+    """
+    if variant.kv_dtype is DType.FP8_DS_INDEX:
+        return _place_words(cache.flatten(1), layout).view(cache.shape)
+    if variant.kv_dtype is DType.FP8_DS_MLA:
+        return _place_words(cache, layout)
+    if not variant.fused:
+        return place(cache, layout)
+    return place(cache.flatten(-3, -2), layout).view(cache.shape)
+
+
+def _place_words(x: Tensor, layout: str) -> Tensor:
+    return place(x.view(torch.float32), layout).view(torch.uint8)
+
+
+def poison_slots(variant: Variant, cache: Tensor, where: Tensor) -> None:
+    """`where` is bool[pages, page], or bool[rows] for an unpaged cache."""
+    if variant.kv_dtype is not DType.FP8_DS_INDEX:
+        poison(cache, where)
+        return
+    for part in records.parts(variant, cache):
+        poison(part, where)
+
+
+def stored(variant: Variant, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Real keys and values, f32[..., kv_heads, dim], as the variant's caches."""
+    if not variant.kv_dtype.holds_scales:
+        dtype = TORCH_DTYPES[variant.kv_dtype]
+        return pack(variant, k.to(dtype), None if v is None else v.to(dtype))
+    cache = k.new_empty((*k.shape[:-1], variant.cache_shape[-1]), dtype=torch.uint8)
+    slots = torch.arange(math.prod(k.shape[:-2]), device=k.device)
+    append(variant, k.flatten(0, -3), None, cache, None, slots)
+    return cache, None
+
+
+def pack(variant: Variant, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Keys and values [..., kv_heads, dim] as the variant's caches, with poison for padding."""
+    if not variant.fused:
+        return k, v
+    cache = poison(k.new_empty((*k.shape[:-2], *variant.cache_shape[1:])))
+    for view, x in zip(unfused(variant, cache, None), (k, v), strict=True):
+        assert view is not None and x is not None
+        bits(view).copy_(bits(x))
+    return cache, None
+
+
+def whole(view: Tensor) -> Tensor:
+    """The buffer behind a placed view."""
+    return view.as_strided((view.untyped_storage().nbytes() // view.element_size(),), (1,), 0)
+
+
+def wrote_outside(view: Tensor) -> bool:
+    """Whether anything but the view's own elements has changed since `place`."""
+    rest = whole(view).clone()
+    poison(rest.as_strided(view.shape, view.stride(), view.storage_offset()))
+    return not torch.equal(bits(rest), bits(poison(torch.empty_like(rest))))

@@ -1,0 +1,135 @@
+"""Checks of `append`, `merge_states` and `to_slots` at a variant's sizes."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc.call.op import Op
+from attnc.call.shared import merge_states, to_slots
+from attnc.call.torch.tensors import TORCH_DTYPES
+from attnc.dsl import reference
+from attnc.dsl.ir import Variant
+from attnc.targets.base import Target
+from attnc.verify.attention import Outcome, poisoned_allocations
+from attnc.verify.layouts import bits, place, place_cache, poison, stored, whole, wrote_outside
+from attnc.verify.tolerance import compare_lse, compare_out
+
+# Ties, subnormals and overflows of e4m3.
+_AWKWARD = (272.0, 304.0, 448.0, 464.0, -1000.0, 2.0**-10, 3 * 2.0**-10, -0.0)
+
+
+def check_append(op: Op, seed: int, device: torch.device) -> Outcome:
+    variant = op.variant
+    random = torch.Generator().manual_seed(seed)
+    dtype = TORCH_DTYPES[variant.dtype]
+    widths = [variant.head_dim] if variant.latent else [variant.head_dim, variant.value_dim]
+    pages = 2 + 8 // variant.page
+    size = pages * variant.page
+    for layout, slot_dtype, scales in _append_settings(variant, random, device):
+        inside = (torch.randperm(size - 2, generator=random)[:4] + 1).tolist()
+        slots = torch.tensor([-1, *inside, size, -5, size + 7], dtype=slot_dtype)
+        if slot_dtype is torch.int64:
+            # Outside the cache, though its low half is not.
+            slots[-1], slots[1], slots[2] = 2**32 + inside[0], 0, size - 1
+        slots = place(slots.to(device), layout, channels=False)
+        new: list[Any] = [None, None]
+        old: list[Any] = [None, None]
+        for index, width in enumerate(widths):
+            rows = 3 * torch.randn(len(slots) + 2, variant.kv_heads, width, generator=random)
+            rows[3, :, : len(_AWKWARD)] = torch.tensor(_AWKWARD[:width])
+            if variant.kv_dtype.holds_scales:
+                rows[4] *= 1e-6  # under the least magnitude that sets a scale
+            rows[0] = rows[len(slots) :] = math.nan
+            new[index] = place(rows.to(device, dtype), layout)
+            held = torch.randn(pages, variant.page, variant.kv_heads, width, generator=random)
+            old[index] = held.to(device)
+        caches = stored(variant, old[0], old[1])
+        got: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
+        expected: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
+        op.append(new[0], new[1], got[0], got[1], slots, **scales)
+        reference.append(variant, new[0], new[1], expected[0], expected[1], slots, **scales)
+        for name, a, b in zip(("k_cache", "v_cache"), got, expected, strict=True):
+            if a is not None and not torch.equal(bits(whole(a)), bits(whole(b))):
+                setting = f"{layout} views, slots {slots.tolist()}, scales {scales or 'none'}"
+                return Outcome(math.inf, f"{_difference(name, a, b)} ({setting})")
+    return Outcome()
+
+
+def _append_settings(
+    variant: Variant, random: torch.Generator, device: torch.device
+) -> Iterator[tuple[str, torch.dtype, dict[str, Any]]]:
+    by_head = (0.25 + torch.rand(2, variant.kv_heads, generator=random)).to(device)
+    scales = {"k_scale": by_head[0], "v_scale": by_head[1]}
+    yield "dense", torch.int64, {}
+    yield "strided", torch.int32, scales
+    yield "unaligned", torch.int32, {"k_scale": 0.375, "v_scale": 3.0}
+
+
+def check_merge_states(
+    target: Target, variant: Variant, seed: int, device: torch.device
+) -> Outcome:
+    random = torch.Generator().manual_seed(seed)
+    dtype, tokens, heads = TORCH_DTYPES[variant.dtype], 7, min(variant.heads, 3)
+    outs = torch.randn(2, tokens, heads, variant.value_dim, generator=random).to(device, dtype)
+    lses = 3 * torch.randn(2, heads, tokens, generator=random).to(device)
+    # Every pairing of empty parts, and parts too far apart for an exp without the maximum.
+    lses[0, :, 0] = lses[0, :, 2] = lses[1, :, 2] = -math.inf
+    lses[1, :, 1] = lses[0, :, 3] = lses[1, :, 3] = math.inf
+    lses[0, :, 4] += 200
+    outs[lses.isinf().transpose(1, 2)] = math.nan
+    exact = reference.merge_states(outs[0], lses[0], outs[1], lses[1])
+    # Plain PyTorch merges in f32 too, so its error is the output's rounding.
+    plain = exact[0].to(dtype), exact[1].float()
+
+    ratio = 0.0
+    for in_place in False, True:
+        out_a, lse_a = place(outs[0], "strided"), place(lses[0], "strided", channels=False)
+        out_b, lse_b = place(outs[1], "unaligned"), place(lses[1], "dense", channels=False)
+        with poisoned_allocations():
+            out, lse = merge_states(
+                out_a,
+                lse_a,
+                out_b,
+                lse_b,
+                target,
+                out=out_a if in_place else poison(place(outs[0], "dense")),
+                lse_out=lse_b if in_place else None,
+            )
+        for worst in compare_out(out, exact[0], plain[0]), compare_lse(lse, exact[1], plain[1]):
+            ratio = max(ratio, worst.ratio)
+            if not worst.passed:
+                return Outcome(ratio, f"{worst}{' (in place)' if in_place else ''}")
+        if wrote_outside(out):
+            return Outcome(ratio, "the call wrote to memory next to `out`")
+    return Outcome(ratio)
+
+
+def check_to_slots(target: Target, variant: Variant, seed: int, device: torch.device) -> Outcome:
+    random = torch.Generator().manual_seed(seed)
+    requests, columns, page = 3, 5, variant.page
+    table = torch.randperm(requests * columns, generator=random).reshape(requests, columns)
+    table[1, 2] = -1
+    picks = torch.randint(-2, columns * page + 2, (6, 150), generator=random)
+    request_of_row = torch.tensor([0, 2, 1, -1, requests, 1])
+    for layout in "dense", "strided":
+        a, b, c = (
+            place(x.to(device, torch.int32), layout, channels=False)
+            for x in (picks, request_of_row, table)
+        )
+        with poisoned_allocations():
+            got = to_slots(a, b, c, page, target)
+        expected = reference.to_slots(a, b, c, page)
+        if not torch.equal(got, expected):
+            return Outcome(math.inf, f"{_difference('slots', got, expected)} ({layout} views)")
+    return Outcome()
+
+
+def _difference(name: str, got: Tensor, expected: Tensor) -> str:
+    places = (bits(got) != bits(expected)).nonzero()
+    if not len(places):
+        return f"the call wrote to memory next to `{name}`"
+    at = tuple(places[0].tolist())
+    return f"{name}{list(at)} is {got[at].item()}, expected exactly {expected[at].item()}"

@@ -1,0 +1,243 @@
+"""Verifies one variant on one target."""
+
+import os
+import shlex
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from attnc import targets
+from attnc.call import dispatch
+from attnc.call.loading import Spec, make_op, open_spec
+from attnc.call.op import Op
+from attnc.dsl import Program
+from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
+from attnc.dsl.ir import Variant
+from attnc.targets.base import Reach, Target, Tunable
+from attnc.tune import stored
+from attnc.tune.settings import spelled
+from attnc.verify import suite
+from attnc.verify.analysis import constants, treats_heads_alike
+from attnc.verify.attention import Outcome, check_attention
+from attnc.verify.case import OPERATIONS, Case, parse_case
+from attnc.verify.device_runs import source_hash
+from attnc.verify.operations import check_append, check_merge_states, check_to_slots
+from attnc.verify.picks import check_index
+from attnc.verify.report import Failure, Report
+from attnc.verify.shrink import shrink
+
+
+def verify(
+    spec: Spec | Program,
+    name: str | None = None,
+    *,
+    target: str | Target = "triton",
+    overrides: Mapping[str, object] | None = None,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+    case: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    tuned: bool = True,
+) -> Report:
+    """Run cases made from the spec, up to the first that disagrees with the reference.
+
+    `device` is a GPU if the target can use one. `case` runs that case alone and does not shrink it.
+    `progress` is told how many cases are done, and of how many. With `tuned`, what runs is the
+    schedule that `attnc.load` would take: a stored one, if there is one.
+    """
+    started = time.perf_counter()
+    block = _Block.find(spec, name, overrides)
+    named = dispatch.named(target)
+    on = choose_device(device, named)
+    chosen = named or dispatch.fastest(on, block.variant())
+    tuning = None
+    if tuned and (tuning := stored.for_device(chosen, block.variant(), on)):
+        chosen = stored.applied(tuning, chosen, block.variant())
+    elif not tuned and isinstance(chosen, Tunable) and targets.is_listed(chosen):
+        chosen = chosen.tuned({})
+    runner = _Runner(block, chosen, on, seed)
+    variant = runner.op(0).variant
+
+    cases: list[Case | str]
+    if case is None:
+        budget = suite.CPU if on.type == "cpu" else suite.DEVICE
+        tiles = chosen.tile_shapes(variant, on)
+        drop_heads = budget.small and variant.kv_heads > 1 and runner.can_drop_heads()
+        calls = suite.make_cases(variant, tiles, budget, seed, drop_heads)
+        cases, notes = [*calls, *OPERATIONS], suite.limits(variant, calls, budget)
+    else:
+        cases, notes = [parse_case(case)], []
+        suite.require_meaningful(variant, cases[0])
+    if tuning:
+        notes.append(f"with the stored schedule {spelled(tuning.settings)}")
+
+    worst, failure, done = 0.0, None, 0
+    for each in cases:
+        if progress:
+            progress(done, len(cases))
+        outcome = runner.run(each)
+        done += 1
+        if outcome.fault:
+            if case is None and isinstance(each, Case):
+                each, outcome = shrink(each, outcome, runner.run, lambda: runner.device_may_be_lost)
+            options = "--device", str(on), "--seed", str(seed), "--case", str(each)
+            failure = Failure(str(each), outcome.fault, block.command(chosen, *options))
+            break
+        worst = max(worst, outcome.ratio)
+    return Report(
+        variant=variant.name,
+        target=chosen.name,
+        reach=Reach.CPU if on.type == "cpu" else Reach.DEVICE,
+        device=dispatch.device_name(on),
+        cases=done,
+        worst=worst,
+        seconds=time.perf_counter() - started,
+        notes=tuple(notes),
+        failure=failure,
+        architecture=_kind_of_kernel(chosen, on),
+        source_sha256="" if on.type == "cpu" else source_hash(chosen, variant),
+    )
+
+
+def _kind_of_kernel(target: Any, on: torch.device) -> str:
+    """Empty unless the target has several for one device: those that it builds without one."""
+    return target.architecture(on) if hasattr(target, "built_instead") else ""
+
+
+def build(
+    spec: Spec | Program,
+    name: str | None = None,
+    *,
+    architecture: str,
+    target: str | Target = "triton",
+    overrides: Mapping[str, object] | None = None,
+) -> Report:
+    """What can be checked for an absent device: that the kernels, shared ones too, compile."""
+    started = time.perf_counter()
+    block = _Block.find(spec, name, overrides)
+    variant = block.variant()
+    chosen = targets.get(target) if isinstance(target, str) else target
+    kernels, failure = 0, None
+    try:
+        kernels = sum(len(chosen.build(each, architecture)) for each in (variant, None))
+    except AttncError:
+        raise
+    except Exception as error:
+        command = block.command(chosen, "--arch", architecture)
+        failure = Failure(architecture, f"{type(error).__name__}: {error}", command)
+    return Report(
+        variant=variant.name,
+        target=chosen.name,
+        reach=Reach.BUILT,
+        device=architecture,
+        cases=kernels,
+        worst=0.0,
+        seconds=time.perf_counter() - started,
+        failure=failure,
+    )
+
+
+def choose_device(device: str | torch.device | None, target: Target | None = None) -> torch.device:
+    on_gpu = target is None or dispatch.takes_gpu_tensors(target)
+    if device is None:
+        device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
+    try:
+        on = torch.device(device)
+    except RuntimeError:
+        raise InputError(f"`device`: expected cpu, cuda or cuda:N, got {device!r}") from None
+    if on.type == "cpu":
+        if target is not None and (instead := dispatch.built_instead(target)):
+            raise TargetError(
+                f"the {target.name} target runs only on a GPU; use --arch {instead[0]} to build "
+                "without one"
+            )
+        return torch.device("cpu")
+    if on.type == "xpu" and (on.index or 0) < torch.xpu.device_count():
+        return torch.device("xpu", on.index or 0)
+    if target is not None and not on_gpu and on.type != "xpu":
+        raise TargetError(f"the {target.name} target does not run on {on}; use --device cpu")
+    if on.type != "cuda" or (on.index or 0) >= torch.cuda.device_count():
+        raise TargetError(
+            f"there is no device {on} to run on; use --device cpu, or --arch to build without one"
+        )
+    return torch.device("cuda", torch.cuda.current_device() if on.index is None else on.index)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A block of a spec, as the command line would name it."""
+
+    spec: str
+    program: Program
+    name: str | None
+    overrides: dict[str, object]
+
+    @classmethod
+    def find(
+        cls, spec: Spec | Program, name: str | None, overrides: Mapping[str, object] | None
+    ) -> Self:
+        if isinstance(spec, Program):
+            return cls(spec.source.name, spec, name, dict(overrides or {}))
+        program, implied = open_spec(spec)
+        return cls(os.fspath(spec), program, name or implied, dict(overrides or {}))
+
+    def variant(self, **more: int) -> Variant:
+        return self.program.variant(self.name, self.overrides | more)
+
+    def command(self, target: Target, *options: str) -> str:
+        words = ["attnc", "verify", self.spec]
+        if (block := self.variant().name) != self.spec:
+            words += ["--name", block]
+        for name, value in self.overrides.items():
+            words += ["--set", f"{name}={value}"]
+        return shlex.join([*words, "--target", target.name, *options])
+
+
+@dataclass
+class _Runner:
+    block: _Block
+    target: Target
+    device: torch.device
+    seed: int
+    # After a kernel faults, every later call on that device fails too.
+    device_may_be_lost: bool = False
+    _ops: dict[int, Op] = field(default_factory=dict)
+
+    def op(self, kv_heads: int) -> Op:
+        """0 stands for all the heads."""
+        if kv_heads not in self._ops:
+            fewer = {}
+            if kv_heads:
+                fewer = {"heads": kv_heads * self.op(0).variant.group, "kv_heads": kv_heads}
+            self._ops[kv_heads] = make_op(self.block.variant(**fewer), self.target)
+        return self._ops[kv_heads]
+
+    def can_drop_heads(self) -> bool:
+        """Not if the spec works out other fields from them, as in `head_dim = 4096 // heads`."""
+        full = self.op(0).variant
+        try:
+            smaller = [self.op(kv_heads).variant for kv_heads in (1, 2)]
+        except SpecError:
+            return False
+        sizes = {(v.head_dim, v.value_dim, v.page, *constants(v)) for v in (full, *smaller)}
+        return len(sizes) == 1 and treats_heads_alike(full)
+
+    def run(self, case: Case | str) -> Outcome:
+        op = self.op(case.kv_heads if isinstance(case, Case) else 0)
+        try:
+            if isinstance(case, Case):
+                call = check_index if op.variant.is_indexer else check_attention
+                return call(op, case, self.seed, self.device)
+            if case == "append":
+                return check_append(op, self.seed, self.device)
+            check = check_merge_states if case == "merge_states" else check_to_slots
+            return check(self.target, op.variant, self.seed, self.device)
+        except AttncError:
+            raise
+        except Exception as error:
+            # A kernel that does not compile, or that faults, has failed this case.
+            self.device_may_be_lost = self.device.type != "cpu"
+            return Outcome(fault=f"{type(error).__name__}: {error}")
