@@ -2,5 +2,5 @@
 
 `suite`, `parts` and `draw` name the cases, `problem` and `tables` make their tensors, `timing` and
 `floor` measure, `rivals` lists the other kernels, and `run` puts these together for one case.
-`session` runs them all in `workers`; `report` prints the results, and `page` and `chart` show them.
+`session` runs them all; `report` prints the results, and `page` and `chart` show them.
 """

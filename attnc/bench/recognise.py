@@ -1,14 +1,24 @@
 """Find the figures of a user's spec, so that hand-written kernels can be timed on it too."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
-from attnc.bench.suite import Figures
+from attnc.bench.suite import Case, Figures, Suite
 from attnc.dsl import parse
 from attnc.dsl.ir import Apply, Builtin, Const, DType, Expr, Op, Read, Type, Variant, walk
 
 # A mask with more constants than a window, its kept keys and a chunk is not one that rivals know.
 _MOST_CONSTANTS = 3
+
+
+def cases_of(variants: Sequence[Variant], suite: Suite) -> tuple[Case, ...]:
+    """Every variant on every batch of the suite."""
+    return tuple(
+        Case(f"{variant.name}/{name}", variant.listing, figures, batch)
+        for variant, figures in zip(variants, map(figures_of, variants), strict=True)
+        for name, batch in suite.batches.items()
+    )
 
 
 def figures_of(variant: Variant) -> Figures | None:

@@ -17,10 +17,10 @@ from attnc.bench.rivals import Rival, contenders
 from attnc.bench.suite import Case
 from attnc.bench.tables import with_tables
 from attnc.bench.timing import Launch, Timer, time_graph
-from attnc.bench.workers import describe as describe
 from attnc.call.op import Op
 from attnc.dsl import reference
 from attnc.verify.tolerance import compare_out
+from attnc.workers import describe
 
 SAMPLED_ROWS = 24
 # Rivals are not held to our tolerance, since dropping a fast one would flatter us. This only

@@ -2,15 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import TypeVar
 
 import torch
 from rich.console import Console
 
-import attnc
 from attnc.bench.floor import Ceilings, measure_ceilings
 from attnc.bench.report import Report
 from attnc.bench.results import CaseResult, Measurement, ratios, summarise
@@ -18,16 +16,15 @@ from attnc.bench.rivals import Rival, contenders
 from attnc.bench.run import absence, run_case
 from attnc.bench.suite import Case
 from attnc.bench.timing import environment
-from attnc.bench.warm import affordable_jobs, builds_of, compile_ahead
-from attnc.bench.workers import Failure, Workers
+from attnc.bench.warm import affordable_jobs, builds_of, run_once
+from attnc.call import loading
 from attnc.dsl.errors import TargetError
-
-T = TypeVar("T")
+from attnc.workers import Failure, Workers
 
 # The process that times, and those that take over from it after a kernel's fault.
 _KEPT_WORKERS = 4
 
-_compile = cache(attnc.compile)
+_compile = cache(loading.compile)
 
 
 def run_cases(
@@ -49,16 +46,16 @@ def run_cases(
     builds = builds_of(cases, rivals)
     jobs = jobs or max(2, affordable_jobs(device, os.cpu_count() or 1))
     with Workers(min(jobs, len(builds)) if jobs > 1 else 0, timeout) as workers:
-
-        def alone(task: Callable[[], T]) -> T | Failure:
-            ((_, outcome),) = workers.run([task])
-            return outcome
-
         # By case, and by rival or None for us. These would hang again.
         hung: dict[tuple[str, str | None], Failure] = {}
         if jobs > 1:
+            outcomes = workers.run([partial(run_once, build, target, device) for build in builds])
             with progress.status("Compiling") as status:
-                for build, failure in compile_ahead(workers, builds, target, device, status.update):
+                for done, (index, failure) in enumerate(outcomes, 1):
+                    status.update(f"Compiled {done} of {len(builds)}")
+                    if failure is None:
+                        continue
+                    build = builds[index]
                     progress.print(f"Not compiled ahead: {build}: {failure.words}", style="yellow")
                     if failure.timed_out:
                         kernel = build.rival.name if build.rival else None
@@ -66,7 +63,7 @@ def run_cases(
             workers.keep(_KEPT_WORKERS)
             progress.print(f"Compiled in {time.monotonic() - began:.0f} s.")
 
-        survey = alone(partial(_survey, rivals, device))
+        survey = workers.call(partial(_survey, rivals, device))
         if isinstance(survey, Failure):
             raise TargetError(f"cannot measure the device: {survey.words}")
         facts, ceilings, absent = survey
@@ -78,7 +75,7 @@ def run_cases(
             stuck = {r.name: _failed(f) for r in rivals if (f := hung.get((case.name, r.name)))}
             others = [rival for rival in rivals if rival.name not in stuck]
             task = partial(_time_case, case, target, others, ceilings, device)
-            result = hung[case.name, None] if (case.name, None) in hung else alone(task)
+            result = hung[case.name, None] if (case.name, None) in hung else workers.call(task)
             if isinstance(result, Failure):
                 ours = _failed(result)
                 result = CaseResult(

@@ -22,11 +22,11 @@ class Timing:
 Timer = Callable[[Launch], Timing]
 
 
-def require_gpu() -> torch.device:
+def require_gpu(command: str = "bench") -> torch.device:
     if not torch.cuda.is_available():
         raise TargetError(
-            f"`attnc bench` times kernels on a GPU, and torch {torch.__version__} finds none here. "
-            "Run it on a machine with a GPU and a CUDA build of torch; "
+            f"`attnc {command}` times kernels on a GPU, and torch {torch.__version__} finds none "
+            "here. Run it on a machine with a GPU and a CUDA build of torch; "
             "`attnc verify` checks the kernels without one."
         )
     return torch.device("cuda", torch.cuda.current_device())

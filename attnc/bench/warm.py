@@ -1,16 +1,14 @@
 """Compile in parallel before timing, which must be serial: the compilers keep caches on disk."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
-import attnc
 from attnc.bench.rivals import Rival, contenders
 from attnc.bench.run import absence, our_launch, problem_of
 from attnc.bench.suite import Case
-from attnc.bench.workers import Failure, Workers
+from attnc.call import loading
 
 # Room for one process's CUDA context and tensors, on average.
 _BYTES_PER_JOB = 4 << 30
@@ -48,44 +46,12 @@ def builds_of(cases: Sequence[Case], rivals: Sequence[Rival]) -> list[Build]:
     return sorted(builds.values(), key=lambda b: (not b.rival or b.rival.paged, -len(b.cases)))
 
 
-def compile_ahead(
-    workers: Workers,
-    builds: Sequence[Build],
-    target: str,
-    device: torch.device,
-    on_progress: Callable[[str], None],
-) -> Iterator[tuple[Build, Failure]]:
-    """Run every kernel once, and yield what went wrong.
-
-    Nothing is lost by a failure here: the timed run compiles the kernel itself, or reports it.
-    """
-    tasks = [partial(_run_once, build, target, device) for build in builds]
-    for done, (index, outcome) in enumerate(workers.run(tasks), 1):
-        on_progress(f"Compiled {done} of {len(tasks)}")
-        if outcome is not None:
-            yield builds[index], outcome
-
-
-def warm_caches(
-    cases: Sequence[Case],
-    target: str,
-    rivals: Sequence[Rival],
-    device: torch.device,
-    jobs: int,
-    on_progress: Callable[[str], None] = lambda words: None,
-) -> list[str]:
-    """`compile_ahead` in `jobs` processes of its own, for a script that does its own timing."""
-    builds = builds_of(cases, rivals)
-    with Workers(min(jobs, len(builds))) as workers:
-        failures = compile_ahead(workers, builds, target, device, on_progress)
-        return [f"{build}: {failure.words}" for build, failure in failures]
-
-
-def _run_once(build: Build, target: str, device: torch.device) -> None:
+def run_once(build: Build, target: str, device: torch.device) -> None:
+    """Nothing is lost if this fails: the timed run compiles the kernel itself, or reports it."""
     rival = build.rival
     if rival and absence(rival):
         return
-    op = attnc.compile(build.cases[0].spec, target=target)
+    op = loading.compile(build.cases[0].spec, target=target)
     for case in build.cases:
         problem = problem_of(case, op, device)
         if rival is None:

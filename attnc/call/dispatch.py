@@ -45,12 +45,6 @@ def built_instead(target: Target) -> tuple[str, ...]:
     return tuple(getattr(target, "built_instead", ()))
 
 
-def device_name(on: device) -> str:
-    import torch
-
-    return "cpu" if on.type == "cpu" else str(getattr(torch, on.type).get_device_name(on))
-
-
 def fastest(on: device, variant: Variant | None = None) -> Target:
     if on.type not in _FASTEST:
         devices = " or ".join(_FASTEST)

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from attnc.bench.command import bench
-from attnc.cli import check, doctor, explain, gen, new, runs, tune, verify
+from attnc.cli import bench, check, doctor, explain, gen, new, runs, tune, verify
 from attnc.cli.output import reporting_errors
 from attnc.dsl.errors import TargetError
 
@@ -34,7 +33,7 @@ for _command in (
     gen.gen,
     verify.verify,
     runs.runs,
-    bench,
+    bench.bench,
     tune.tune,
     doctor.doctor,
     lsp,

@@ -26,8 +26,8 @@ from attnc.cli.writing import write_all
 from attnc.dsl.errors import SpecError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
-from attnc.tune import stored
-from attnc.tune.store import Tuning
+from attnc.tuned import stored
+from attnc.tuned.store import Tuning
 
 
 def gen(

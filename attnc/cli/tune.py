@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from attnc.bench.command import cases_of
+from attnc.bench.recognise import cases_of
 from attnc.bench.suite import Batch, load_suite, select
 from attnc.call.dispatch import AUTO
 from attnc.call.loading import require_torch
@@ -17,9 +17,9 @@ from attnc.cli.selection import Json, Name, Settings, select_targets, select_var
 from attnc.dsl import parse
 from attnc.dsl.errors import InputError, TargetError
 from attnc.dsl.ir import Variant
-from attnc.tune import store
-from attnc.tune.meaning import meaning
 from attnc.tune.results import Result
+from attnc.tuned import store
+from attnc.tuned.meaning import meaning
 
 
 def tune(
@@ -87,9 +87,10 @@ def tune(
     work = _work([each.variant for each in selected], workloads, patterns or ())
 
     require_torch()
+    from attnc.bench import timing
     from attnc.tune import run
 
-    device = run.require_gpu()
+    device = timing.require_gpu("tune")
     subjects, skipped = [], []
     for variant, batches in work:
         subject = run.subject_of(variant, batches, named, device)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -15,6 +12,7 @@ from attnc.dsl.errors import AttncError, TargetError
 from attnc.specs import bundled_blocks
 from attnc.targets.base import Reach
 from attnc.verify import Report, device_runs
+from attnc.workers import Failure, Workers
 
 
 @dataclass(frozen=True)
@@ -78,24 +76,14 @@ def record_run(file: Path, job: Job, report: Report) -> None:
 def run_all(
     work: Sequence[Job], jobs: int, advance: Callable[[Job, float], None]
 ) -> Iterator[tuple[int, Report | AttncError]]:
-    workers = min(jobs, len(work))
-    if workers == 1:
+    if min(jobs, len(work)) == 1:
         yield from enumerate(job.run(advance) for job in work)
         return
-    # CUDA does not survive a fork.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
-    try:
-        futures = {pool.submit(job.run): index for index, job in enumerate(work)}
-        for future in as_completed(futures):
-            yield futures[future], future.result()
-    except BrokenProcessPool:
-        raise TargetError("a worker died, perhaps for lack of memory; use fewer --jobs") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _start_worker() -> None:
-    import torch
-
-    # The workers already fill the cores.
-    torch.set_num_threads(1)
+    with Workers(jobs) as workers:
+        for index, result in workers.run([job.run for job in work]):
+            if isinstance(result, Failure):
+                result = TargetError(
+                    f"cannot verify `{work[index].name}` on {work[index].target}: {result.words}; "
+                    "if memory ran out, use fewer --jobs"
+                )
+            yield index, result

@@ -11,33 +11,24 @@ from statistics import geometric_mean
 
 import torch
 
-from attnc.bench.run import describe
 from attnc.bench.suite import Batch
 from attnc.bench.timing import Timer
-from attnc.bench.workers import has_faulted
 from attnc.call import dispatch
 from attnc.dsl.errors import AttncError, TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target, Tunable
-from attnc.tune import store
 from attnc.tune.results import BatchTimes, Result
 from attnc.tune.search import laps, neighbours, search
-from attnc.tune.settings import Settings, defaults_of, spelled
+from attnc.tune.tasks import Tasks
 from attnc.tune.trials import QUICK_TIMER, Subject, Trials
-from attnc.tune.workers import Workers
+from attnc.tuned import store
+from attnc.tuned.settings import Settings, defaults_of, spelled
+from attnc.tuned.stored import device_name
+from attnc.workers import Workers, describe, has_faulted
 
 _FINAL_LAPS = 4
 # About a sweep's candidates; each worker imports torch.
 _MOST_JOBS = 16
-
-
-def require_gpu() -> torch.device:
-    if not torch.cuda.is_available():
-        raise TargetError(
-            f"`attnc tune` times kernels on a GPU, and torch {torch.__version__} finds none here. "
-            "Run it on the kind of GPU that will serve, with a CUDA build of torch."
-        )
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 def default_jobs() -> int:
@@ -76,16 +67,16 @@ def tune_all(
     earlier = {each.subject: each.settings for each in (store.read(path) if path.exists() else ())}
     searched: list[tuple[Subject, Result]] = []
     errors: list[AttncError] = []
-    with Workers(jobs) as workers:
+    with Workers(jobs if jobs > 1 else 0) as workers:
+        tasks = Tasks(workers)
         for index, subject in enumerate(subjects):
             # The next variant compiles while this one is timed.
             for each in subjects[index : index + 2]:
                 first_sweep = [settings for _, settings in neighbours(each.choices, {})]
-                if builds := each.builds([{}, *first_sweep]):
-                    workers.start(builds)
+                tasks.start(each.builds([{}, *first_sweep]))
             start = earlier.get(_tuning(subject, {}).subject)
             try:
-                result = _search(subject, workers, timer or QUICK_TIMER, seconds, start)
+                result = _search(subject, tasks, timer or QUICK_TIMER, seconds, start)
             except Exception as error:  # a kernel that faults raises all sorts
                 errors.append(_failure(subject, error))
                 if has_faulted():
@@ -99,14 +90,14 @@ def tune_all(
         # Verifying uses the device, so it waits for the last timing.
         with suppress(RuntimeError):  # a fault has been reported, and workers are not hurt by it
             torch.cuda.empty_cache()
-        workers.start([s.verification(r.settings) for s, r in searched if r.settings])
+        tasks.start([s.verification(r.settings) for s, r in searched if r.settings])
         results = []
         for subject, result in searched:
             tuning = _tuning(subject, result.settings)
             if not result.settings:
                 if tuning.subject in earlier:
                     store.put(path, tuning)
-            elif fault := workers.result(subject.verification(result.settings)):
+            elif fault := tasks.fault(subject.verification(result.settings)):
                 errors.append(
                     TargetError(
                         f"the fastest schedule of `{result.variant}`, {spelled(result.settings)}, "
@@ -121,10 +112,10 @@ def tune_all(
 
 
 def _search(
-    subject: Subject, workers: Workers, timer: Timer, seconds: float, earlier: Settings | None
+    subject: Subject, tasks: Tasks, timer: Timer, seconds: float, earlier: Settings | None
 ) -> Result:
     started = time.monotonic()
-    trials = Trials(subject, workers, timer)
+    trials = Trials(subject, tasks, timer)
     # The budget starts once the default runs, so that a cold start cannot use it up.
     (untuned,) = trials.lap([{}], {})
     assert untuned is not None
@@ -142,7 +133,7 @@ def _search(
     return Result(
         variant=subject.variant.name,
         target=subject.target.name,
-        device=dispatch.device_name(subject.device),
+        device=device_name(subject.device),
         architecture=subject.architecture,
         defaults=defaults_of(subject.choices),
         settings=dict(best),
@@ -155,7 +146,7 @@ def _search(
 
 
 def _tuning(subject: Subject, settings: Settings) -> store.Tuning:
-    place = dispatch.device_name(subject.device), subject.architecture
+    place = device_name(subject.device), subject.architecture
     return store.Tuning(subject.variant.listing, subject.target.name, *place, dict(settings))
 
 

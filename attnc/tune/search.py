@@ -10,7 +10,7 @@ from itertools import accumulate
 from statistics import fmean, geometric_mean, stdev
 from typing import Protocol
 
-from attnc.tune.settings import Choices, Settings, defaults_of, spelled
+from attnc.tuned.settings import Choices, Settings, defaults_of, spelled
 
 LEAST_GAIN = math.log(1.01)
 _LAPS = 4

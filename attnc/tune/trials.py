@@ -7,17 +7,17 @@ from functools import partial
 import torch
 
 from attnc.bench.problem import make_problem
-from attnc.bench.run import Judge, describe, our_launch
+from attnc.bench.run import Judge, our_launch
 from attnc.bench.suite import Batch
 from attnc.bench.timing import Timer, time_graph
-from attnc.bench.workers import has_faulted
 from attnc.call.op import Op
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Tunable
 from attnc.tune.search import Times
-from attnc.tune.settings import Choices, Settings, spelled
-from attnc.tune.workers import Task, Workers
+from attnc.tune.tasks import Task, Tasks
+from attnc.tuned.settings import Choices, Settings, spelled
+from attnc.workers import describe, has_faulted
 
 # Many short timings in turn resist a drifting clock better than a few long ones.
 QUICK_TIMER: Timer = partial(time_graph, milliseconds=5)
@@ -54,8 +54,8 @@ class Subject:
 class Trials:
     """A `Track` on a device. It holds every batch's tensors, so that all schedules see the same."""
 
-    def __init__(self, subject: Subject, workers: Workers, timer: Timer) -> None:
-        self._subject, self._workers, self._timer = subject, workers, timer
+    def __init__(self, subject: Subject, tasks: Tasks, timer: Timer) -> None:
+        self._subject, self._tasks, self._timer = subject, tasks, timer
         self._problems = {
             name: make_problem(subject.variant, batch, subject.device)
             for name, batch in subject.batches.items()
@@ -70,8 +70,7 @@ class Trials:
         return len(self._ops.keys() - self.refused.keys())
 
     def expect(self, candidates: Sequence[Settings]) -> None:
-        if builds := self._subject.builds(candidates):
-            self._workers.start(builds)
+        self._tasks.start(self._subject.builds(candidates))
 
     def lap(self, contenders: Sequence[Settings], incumbent: Settings) -> list[Times | None]:
         # Ahead of the first timing, so that the card does not cool between contenders.
@@ -100,7 +99,7 @@ class Trials:
         if name not in self._ops and name not in self.refused:
             try:
                 for build in subject.builds([settings]):
-                    if fault := self._workers.result(build):
+                    if fault := self._tasks.fault(build):
                         self.refused[name] = fault
                         return name
                 self._ops[name] = Op(subject.variant, subject.target.tuned(settings))

@@ -17,8 +17,8 @@ from attnc.dsl import Program
 from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Reach, Target, Tunable
-from attnc.tune import stored
-from attnc.tune.settings import spelled
+from attnc.tuned import stored
+from attnc.tuned.settings import spelled
 from attnc.verify import suite
 from attnc.verify.analysis import constants, treats_heads_alike
 from attnc.verify.attention import Outcome, check_attention
@@ -91,7 +91,7 @@ def verify(
         variant=variant.name,
         target=chosen.name,
         reach=Reach.CPU if on.type == "cpu" else Reach.DEVICE,
-        device=dispatch.device_name(on),
+        device=stored.device_name(on),
         cases=done,
         worst=worst,
         seconds=time.perf_counter() - started,

@@ -1,7 +1,9 @@
 """A run from end to end on the CPU, with mock rivals and a scripted stopwatch."""
 
 import json
+import os
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
@@ -11,11 +13,11 @@ import torch
 from typer.testing import CliRunner
 
 import attnc
-from attnc.bench import floor, indexer, page, rivals, run, session, timing
+from attnc import workers
+from attnc.bench import floor, indexer, page, rivals, run, session, timing, warm
 from attnc.bench.problem import make_problem
 from attnc.bench.results import CaseResult, Measurement, summarise
 from attnc.bench.suite import Batch, Case, Figures, load_suite
-from attnc.bench.warm import warm_caches
 from attnc.cli import app
 from support.mock_rivals import MODULES
 
@@ -169,12 +171,6 @@ def test_ceilings_count_both_halves_of_a_product_and_of_a_copy():
     assert ceilings == floor.Ceilings(3, 2 * 16**3 / 2, 2 * (8 * 16**2 * 4) / 4)
 
 
-def test_compiling_ahead_runs_in_other_processes_and_reports_failures(tiny):
-    cases = [tiny["plain/decode"], replace(tiny["local/decode"], spec="attention a { heads = 1 }")]
-    (note,) = warm_caches(cases, "reference", (), CPU, jobs=1)
-    assert note.startswith("ours on local/decode: SpecError") and "head_dim" in note
-
-
 @pytest.fixture
 def bench(monkeypatch, workloads, mocked):
     monkeypatch.setattr(timing, "require_gpu", lambda: CPU)
@@ -212,6 +208,29 @@ def test_a_case_that_raises_does_not_end_the_run(bench, monkeypatch):
     assert [case["passed"] for case in cases] == [False, True, True] and done.exit_code == 1
     assert cases[0]["ours"]["detail"].startswith("ZeroDivisionError")
     assert (tail["summary"]["all"]["cases"], tail["summary"]["all"]["compared"]) == (3, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_workers_lose_only_the_kernels_that_crash_or_hang(bench, monkeypatch):
+    """Forked, so that they have the mocks."""
+    context, right = workers.get_context("fork"), run.problem_of
+    monkeypatch.setattr(workers, "get_context", lambda method: context)
+
+    def problem_of(case, *rest):
+        if case.name == "capped/decode":
+            os._exit(3)
+        time.sleep(60 * (case.name == "local/decode"))
+        return right(case, *rest)
+
+    for module in run, warm:
+        monkeypatch.setattr(module, "problem_of", problem_of)
+    chosen = [f"--case={name}/decode" for name in ("plain", "local", "capped", "latent")]
+    done = bench("--json", "--jobs", "2", "--timeout", "3", "--rival", "fa3", *chosen)
+    _, *cases, _ = map(json.loads, done.stdout.splitlines())
+    details = ["", "it took over 3 s", "its process ended with status 3", ""]
+    assert [case["ours"]["detail"] for case in cases] == details and done.exit_code == 1
+    assert [case["rival"] for case in cases] == ["fa3", None, None, "fa3"]
+    assert "Not compiled ahead: ours on capped/decode" in done.stderr
 
 
 def test_a_saved_run_regenerates_its_part_of_a_page(bench, tmp_path):

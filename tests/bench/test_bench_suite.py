@@ -66,7 +66,7 @@ def test_a_missing_workloads_file_is_explained(tmp_path):
 
 
 def test_the_command_imports_without_torch():
-    code = "import sys, attnc.bench.command; sys.exit('torch' in sys.modules)"
+    code = "import sys, attnc.cli.bench; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -10,11 +10,14 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from attnc.bench import timing
 from attnc.bench.timing import Timing
 from attnc.cli import app
 from attnc.targets.triton import TritonTarget
-from attnc.tune import run, store, trials, workers
+from attnc.tune import run, tasks, trials
+from attnc.tuned import store
 from attnc.verify import Failure
+from attnc.workers import Workers
 
 SPEC = "attention a { heads = 1; head_dim = 16; dtype = f16 }"
 WORKLOADS = {
@@ -50,12 +53,12 @@ def card(monkeypatch):
     monkeypatch.setattr(TritonTarget, "choices", lambda *_: {"short_keys": (64, 128, 48, 32)})
     monkeypatch.setattr(trials, "our_launch", our_launch)
     monkeypatch.setattr(run, "QUICK_TIMER", timer)
-    monkeypatch.setattr(run, "require_gpu", lambda: torch.device("cpu"))
+    monkeypatch.setattr(timing, "require_gpu", lambda command: torch.device("cpu"))
     return card
 
 
 def verdict(monkeypatch, failure):
-    monkeypatch.setattr(workers, "verify", lambda *_, **__: SimpleNamespace(failure=failure))
+    monkeypatch.setattr(tasks, "verify", lambda *_, **__: SimpleNamespace(failure=failure))
 
 
 def tune(line="a.attn --target triton"):
@@ -111,7 +114,7 @@ def test_a_fault_is_blamed_on_its_schedule_and_ends_the_run(card, file, monkeypa
         return real_launch(op, problem)
 
     monkeypatch.setattr(trials, "our_launch", our_launch)
-    monkeypatch.setattr("attnc.bench.workers._release_device", synchronize)
+    monkeypatch.setattr("attnc.workers._release_device", synchronize)
     verdict(monkeypatch, None)
     for name, mask in ("b", "window(50)"), ("c", "window(60)"):
         Path(f"{name}.attn").write_text(SPEC.replace("a {", f"{name} {{ mask = {mask};"))
@@ -159,17 +162,16 @@ def test_wrong_usage(line):
 class Crash:
     spec: str = SPEC
 
-    def run(self):
+    def __call__(self):
         os._exit(1)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.compiles
 def test_workers_build_ahead_and_outlive_a_compiler_that_crashes():
-    fits, large = (
-        workers.Task(SPEC, "triton", (("short_keys", keys),), "sm_90") for keys in (32, 48)
-    )
-    with workers.Workers(2) as pool:
-        pool.start([Crash(), fits, large])
-        assert pool.result(Crash()) == "its process died"
-        assert "cannot be 48" in pool.result(large) and pool.result(fits) is None
+    fits, large = (tasks.Task(SPEC, "triton", (("short_keys", n),), "sm_90") for n in (32, 48))
+    with Workers(2) as workers:
+        ahead = tasks.Tasks(workers)
+        ahead.start([Crash(), fits, large])
+        assert ahead.fault(Crash()) == "its process ended with status 1"
+        assert "cannot be 48" in ahead.fault(large) and ahead.fault(fits) is None

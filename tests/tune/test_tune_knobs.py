@@ -7,7 +7,7 @@ from attnc import TargetError, dsl
 from attnc.specs import bundled
 from attnc.targets.base import TileShape
 from attnc.targets.triton import TARGET
-from attnc.tune.settings import defaults_of
+from attnc.tuned.settings import defaults_of
 
 
 def variant(name, **overrides):

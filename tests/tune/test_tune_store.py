@@ -14,8 +14,8 @@ from attnc.call import dispatch
 from attnc.cli import app
 from attnc.dsl import parse
 from attnc.targets.triton import TARGET, runtime
-from attnc.tune import store
-from attnc.tune.meaning import meaning
+from attnc.tuned import store
+from attnc.tuned.meaning import meaning
 from attnc.verify import verify
 
 SPEC = "attention a { heads = 2; head_dim = 16; let span = 9; mask = window(span) }"

@@ -17,7 +17,7 @@ from attnc.call.torch.overlap import apart, writable
 from attnc.call.wording import wrong, wrong_kind
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.targets.base import Kernels, SharedKernels, Target
-from attnc.tune import stored
+from attnc.tuned import stored
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {
     dtype: getattr(torch, name) for dtype, name in DTYPE_NAMES.items()

@@ -1,4 +1,4 @@
-"""`attnc bench`. Importing this module needs no torch."""
+"""`attnc bench`."""
 
 import shlex
 from collections.abc import Sequence
@@ -10,12 +10,13 @@ import typer
 
 from attnc.bench import page
 from attnc.bench.parts import DRAWN, cases_in
-from attnc.bench.recognise import figures_of
+from attnc.bench.recognise import cases_of
 from attnc.bench.report import JsonLines, Report, Several, Table
-from attnc.bench.suite import CASES, Case, Suite, load_suite, select
+from attnc.bench.suite import CASES, load_suite, select
 from attnc.call.loading import require_torch
+from attnc.cli.output import finish
+from attnc.cli.selection import Settings, select_variants
 from attnc.dsl.errors import InputError
-from attnc.dsl.ir import Variant
 
 
 def bench(
@@ -53,10 +54,7 @@ def bench(
         ),
     ] = None,
     no_rivals: Annotated[bool, typer.Option("--no-rivals", help="Time our kernels alone.")] = False,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="Override a constant field or a `let`."),
-    ] = None,
+    settings: Settings = None,
     jobs: Annotated[
         int | None,
         typer.Option(
@@ -132,10 +130,6 @@ def bench(
     suite = load_suite(workloads)
     cases = suite.cases
     if specs:
-        # Not at the top, because `attnc.cli` imports this module.
-        from attnc.cli.output import finish
-        from attnc.cli.selection import select_variants
-
         selected, errors = select_variants(specs, None, settings)
         if errors:
             finish(as_json, errors)
@@ -186,13 +180,3 @@ def bench(
         results = session.run_cases(cases, target, chosen, device, report, jobs, timeout)
     if not all(result.passed for result in results):
         raise typer.Exit(1)
-
-
-def cases_of(variants: Sequence[Variant], suite: Suite) -> tuple[Case, ...]:
-    """Every variant on every batch of the suite."""
-    cases = []
-    for variant in variants:
-        figures = figures_of(variant)
-        for name, batch in suite.batches.items():
-            cases.append(Case(f"{variant.name}/{name}", variant.listing, figures, batch))
-    return tuple(cases)

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from attnc.dsl import parse
 from attnc.dsl.errors import InputError, SpecError
-from attnc.tune.meaning import meaning
+from attnc.tuned.meaning import meaning
 
 FORMAT = 1
 VARIABLE = "ATTNC_TUNING"

@@ -10,13 +10,12 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from attnc import targets
-from attnc.call.dispatch import device_name
 from attnc.dsl.errors import InputError, TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Kernels, Target, Tunable
-from attnc.tune import store
-from attnc.tune.meaning import meaning
-from attnc.tune.store import OFF, VARIABLE, Tuning
+from attnc.tuned import store
+from attnc.tuned.meaning import meaning
+from attnc.tuned.store import OFF, VARIABLE, Tuning
 
 if TYPE_CHECKING:
     from torch import device
@@ -46,6 +45,13 @@ def for_device(target: Target, variant: Variant, on: device) -> Tuning | None:
         return None
     architecture, name = target.architecture(on), device_name(on)
     return next((t for t in found if (t.device, t.architecture) == (name, architecture)), None)
+
+
+def device_name(on: device) -> str:
+    """As tuning files and reports have it."""
+    import torch
+
+    return "cpu" if on.type == "cpu" else str(getattr(torch, on.type).get_device_name(on))
 
 
 def for_source(
