@@ -181,7 +181,7 @@ class Tunable(Target, Protocol):
         """The class of a device, as `choices` and `build` name it."""
 
     def choices(self, variant: Variant, architecture: str) -> Mapping[str, tuple[int, ...]]:
-        """Each knob's values, the untuned default first. Not all combinations need fit.
+        """Every knob's values, the untuned default first. Not all combinations need fit.
 
         Empty if nothing can be tuned.
         """

@@ -1,10 +1,10 @@
-"""The tuning file, which docs/tuning.md describes. Every later release must read format 1."""
+"""The tuning file, which docs/tuning.md describes. Every later release reads every format."""
 
 import json
 import os
 import shutil
 from collections.abc import Hashable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from filelock import FileLock
 
 from attnc.dsl import parse
 from attnc.dsl.errors import InputError, SpecError
+from attnc.dsl.ir import Variant
 from attnc.tuned.meaning import meaning
+from attnc.tuned.migration import every_knob
 
-FORMAT = 1
+FORMAT = 2
 VARIABLE = "ATTNC_TUNING"
 OFF = "off"
 
@@ -68,7 +70,7 @@ def require_room(path: Path) -> None:
 def put(path: Path, tuning: Tuning, **notes: object) -> None:
     """It replaces the entry of its subject; with no settings, it only removes that.
 
-    All else in the file is kept as it is, fields that this release does not know included.
+    All else is kept, in today's format, fields that this release does not know included.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -101,11 +103,17 @@ def _replace(path: Path, text: str) -> None:
 def _opened(path: Path) -> tuple[dict[str, Any], list[Tuning]]:
     try:
         document = json.loads(path.read_text(encoding="utf-8-sig"))
-        return document, _tunings(document)
+        tunings = _tunings(document)
     except OSError as error:
         problem = error.strerror
     except (ValueError, RecursionError) as error:
         problem = str(error)
+    else:
+        if document["format"] == 1:
+            tunings = list(map(_migrated, tunings))
+            for entry, tuning in zip(document["tunings"], tunings, strict=True):
+                entry["settings"] = tuning.settings
+        return document | {"format": FORMAT}, tunings
     raise InputError(
         f"cannot use the tuning file {path}: {problem}. "
         f"Mend it, or set {VARIABLE} to another file or to `{OFF}`."
@@ -115,7 +123,7 @@ def _opened(path: Path) -> tuple[dict[str, Any], list[Tuning]]:
 def _tunings(document: Any) -> list[Tuning]:
     if not isinstance(document, dict) or type(document.get("format")) is not int:
         raise ValueError("it has no `format`, so `attnc tune` did not write it")
-    if document["format"] != FORMAT:
+    if document["format"] not in (1, FORMAT):
         raise ValueError(f"it has format {document['format']}, which needs a newer attnc")
     if not isinstance(document.get("tunings"), list):
         raise ValueError("it has no list `tunings`")
@@ -143,6 +151,15 @@ def _tuning(number: int, entry: Any) -> Tuning:
     return Tuning(**{name: entry[name] for name in texts}, settings=settings)
 
 
+def _migrated(old: Tuning) -> Tuning:
+    return replace(old, settings=every_knob(_variant(old.spec), old.target, old.settings))
+
+
+@cache
+def _variant(spec: str) -> Variant:
+    return parse(spec).variant(None)
+
+
 @cache
 def _meaning(spec: str) -> Hashable:
-    return meaning(parse(spec).variant(None))
+    return meaning(_variant(spec))

@@ -11,9 +11,9 @@ from attnc.codegen.lower import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape
-from attnc.targets.cuda import compiler, machine_code, records, source
+from attnc.targets.cuda import compiler, hopper, machine_code, records, source
 from attnc.targets.cuda.index_schedule import IndexLimits, index_tiles
-from attnc.targets.cuda.schedule import Schedule, choices, schedule
+from attnc.targets.cuda.schedule import Schedule, schedule
 
 if TYPE_CHECKING:
     from torch import device
@@ -87,8 +87,8 @@ class CudaTarget:
         return schedule(variant, self._settings)
 
     def choices(self, variant: Variant, architecture: str) -> Mapping[str, tuple[int, ...]]:
-        """Only the Hopper kernel has knobs."""
-        return choices(variant) if architecture == "sm_90a" and not variant.is_indexer else {}
+        has_knobs = architecture == hopper.ARCHITECTURE and not variant.is_indexer
+        return hopper.choices(variant) if has_knobs else {}
 
     def tuned(self, settings: Mapping[str, int]) -> CudaTarget:
         other = copy(self)

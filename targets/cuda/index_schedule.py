@@ -7,7 +7,7 @@ from attnc.codegen.lower import lower
 from attnc.codegen.schedule import INDEX_SCRATCH_BYTES
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.targets.cuda.hoisting import hoist
-from attnc.targets.cuda.schedule import LEAST_SHARED
+from attnc.targets.cuda.tiles import LEAST_SHARED
 
 _MOST_KEYS = 2**31 - 4096
 _SUM_BYTES = 4

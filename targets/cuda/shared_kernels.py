@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnc.dsl.ir import DType
 from attnc.targets.cuda import records
-from attnc.targets.cuda.schedule import Limits
+from attnc.targets.cuda.tiles import Limits
 
 if TYPE_CHECKING:
     from attnc.targets.cuda.driver import Module

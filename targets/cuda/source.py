@@ -11,10 +11,13 @@ from attnc.codegen.splitting import OWN_SPLITS, SAMPLED_ROWS, OwnSplits
 from attnc.codegen.statements import Function
 from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Type, Variant
 from attnc.targets.cuda import records
+from attnc.targets.cuda.ampere import AmpereTiles
 from attnc.targets.cuda.dialect import Functions
 from attnc.targets.cuda.hoisting import hoist
+from attnc.targets.cuda.hopper import HopperTiles
 from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles
-from attnc.targets.cuda.schedule import Limits, Schedule, Tiles, append_lanes
+from attnc.targets.cuda.schedule import Schedule, append_lanes
+from attnc.targets.cuda.tiles import Limits, Tiles
 from attnc.targets.cuda.wrapping import wrap
 
 SHARED_NAME = "shared_ops"
@@ -60,10 +63,9 @@ class _BlockContext(_Common):
 
 @dataclass(frozen=True)
 class _AttentionContext(_BlockContext):
-    hopper: Tiles | None
+    hopper: HopperTiles | None
     boxes: bool  # whether the copy engine brings the Hopper kernel's keys
-    halves: bool  # whether it copies and frees a tile's channels in two halves
-    ampere: Tiles | None
+    ampere: AmpereTiles | None
     plain: Tiles
     attention: records.Record
     cap: Cap | None
@@ -170,7 +172,7 @@ def parts_heads(lowered: Lowered) -> bool:
 
 def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     lowered = lower(variant)
-    tiled = schedule.ampere is not None
+    tiled = bool(schedule.families)
     masks_quickly = lowered.walk.interior if variant.keys else lowered.row_intervals
     more = [masks_quickly] if tiled and masks_quickly else []
     block = _block(lowered, Limits(), variant.kv_dtype.holds_scales and tiled, more)
@@ -178,10 +180,9 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     masking = lowered.visible, lowered.walk.bounds, lowered.tile_test
     context = _AttentionContext(
         **vars(block),
-        hopper=schedule.hopper,
+        hopper=schedule.of(HopperTiles),
         boxes=schedule.box > 0,
-        halves=bool(schedule.hopper and schedule.hopper.parts > 1 and schedule.hopper.turns),
-        ampere=schedule.ampere,
+        ampere=schedule.of(AmpereTiles),
         plain=schedule.plain,
         attention=records.attention(variant),
         cap=cap_of(lowered.score),

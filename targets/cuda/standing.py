@@ -1,8 +1,8 @@
 """Where this target is the faster choice. docs/targets.md has the times behind the rule."""
 
 from attnc.dsl.ir import DType, Variant
+from attnc.targets.cuda import hopper
 from attnc.targets.cuda.index_schedule import index_tiles
-from attnc.targets.cuda.schedule import schedule
 
 
 def outruns_triton(variant: Variant, architecture: str) -> bool:
@@ -12,4 +12,4 @@ def outruns_triton(variant: Variant, architecture: str) -> bool:
     if variant.is_indexer:
         return index_tiles(variant).stages > 0
     timed = variant.dtype, DType.FP8_E4M3, DType.FP8_DS_MLA
-    return variant.kv_dtype in timed and schedule(variant).hopper is not None
+    return variant.kv_dtype in timed and hopper.default_knobs(variant) is not None

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from attnc.codegen.expressions import Scope, builtins
 from attnc.codegen.lower import lower
-from attnc.dsl.ir import Read, Variant, walk
+from attnc.dsl.ir import DType, Read, Variant, walk
 
 PANEL = 64
+# The shared memory that a block may use on the smallest devices from sm_80.
+LEAST_SHARED = 101376
 # For barriers, items and notices of tiles; and for the bounds of those items' intervals.
 _BOOKKEEPING, _FOR_AN_INTERVAL = 896, 64
 
@@ -21,6 +23,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Tiles:
+    """What every family of kernels has. As it stands, it is the plain kernel's schedule."""
+
     rows: int  # a row is one query head of one token; a tile's rows share a KV head
     keys: int
     threads: int
@@ -30,29 +34,21 @@ class Tiles:
     value_stages: int = 0
     query_stages: int = 1
     shared_bytes: int = 0
-    resident: int = 1  # blocks that a core should have registers for
-    # Of a thread of the warpgroup that copies, then of those that multiply.
-    registers: tuple[int, ...] = (0, 0)
     # The planner's view of short items: templates/cuda/parts/shapes.j2 says what these are.
     short_rows: int = 64
     teams: int = 1
     short_waves: int = Limits.waves
     short_cost: float = 1.5
-    # The rest is the Hopper kernel's.
     team_keys: int = 0  # of one warp's tile of a short item; 0 if every item is tall
     box: int = 0  # the keys that the copy engine moves at once; 0 if it is not used
-    overlap: int = 0  # 1 starts two products together, and 2 also keeps the softmax between waits
-    turns: bool = False
+
+    def runs_on(self, architecture: str) -> bool:
+        return True
 
     @property
     def align(self) -> int:
         """Copies step through a page from a tile's first key, which is a multiple of this."""
         return self.box or self.keys
-
-    @property
-    def even_registers(self) -> int:
-        """What each thread of a core's only block starts with."""
-        return 65536 // self.threads // 8 * 8
 
     @property
     def part_rows(self) -> int:
@@ -63,6 +59,11 @@ class Tiles:
 
 def round_up(number: int, step: int) -> int:
     return -(-number // step) * step
+
+
+def suits_tensor_cores(variant: Variant) -> bool:
+    """They take 16-bit heads that are whole accesses of 16 bytes."""
+    return not (variant.dtype is DType.F32 or variant.head_dim % 8 or variant.value_dim % 8)
 
 
 def bookkeeping_bytes(variant: Variant, tiles: Tiles) -> int:

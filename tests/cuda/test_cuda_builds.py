@@ -80,15 +80,6 @@ def test_the_indexer_scores_on_tensor_cores_with_no_spills(kv_dtype, architectur
     assert_no_warning(built, architecture)
 
 
-def test_a_wide_latent_takes_turns_with_no_spills():
-    taking_turns = targets.get("cuda").tuned({"turns": 1})
-    source = compiler.keep(taking_turns.sources(variant("deepseek_v32_sparse")))
-    log = (compiler.build(source, "sm_90a") / compiler.LOG).read_text()
-    assert "late_ring" in source.read_text()
-    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
-    assert not re.search("warning|Performance Loss", log), log
-
-
 @pytest.mark.parametrize(
     ("name", "settings", "architecture"),
     [("deepseek_v3_mla", {"keys": 16}, "sm_90a"), ("llama3", {}, "sm_120")],

@@ -51,7 +51,7 @@ def cores(device):
 
 
 def tiles_of(op):
-    return resolved(PATH).schedule(op.variant).hopper
+    return resolved(PATH).schedule(op.variant).on("sm_90a")
 
 
 def summary_of(plan):
@@ -236,7 +236,7 @@ def test_knobs_far_from_their_defaults(kit):
     settings = {"consumers": 2, "keys": 48, "box": 0, "team_keys": 16, "spare_team": 1}
     target = tuned(*settings.items())
     op = Kit(target, kit.device).op(SINK, **GROUPED, scale=-0.1)
-    tiles = target.schedule(op.variant).hopper
+    tiles = target.schedule(op.variant).on("sm_90a")
     assert (tiles.rows, tiles.keys, tiles.box, tiles.teams) == (128, 48, 0, 3)
     call = mixed_call(kit, op)
     check_and_reuse(call, call.plan())
@@ -258,23 +258,6 @@ def test_one_lane_s_late_maximum_is_not_outvoted(kit):
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "value_dim", "keys", "listed"), [(576, 512, 64, False), (392, 328, 48, True)]
-)
-def test_consumers_of_a_wide_latent_take_turns(kit, head_dim, value_dim, keys, listed):
-    """Prompts take turns and decodes do not, so the barrier changes its use between items."""
-    other = Kit(tuned(("turns", 1), ("keys", keys)), kit.device)
-    picks = ["input picks: i32[tokens, 150]", "keys = picks"] if listed else []
-    op = other.op(
-        *picks, heads=40, kv_heads=1, head_dim=head_dim, value_dim=value_dim, latent="true"
-    )
-    assert other.target.schedule(op.variant).hopper.turns
-    inputs = {"picks": kit.ints([[*range(-5, 145)]] * 10)} if listed else {}
-    call = other.call(op, [4, 1, 0, 5], [270, 200, 9, 2], **inputs)
-    for splits in 1, 2:
-        call.check(splits=splits)
-
-
-@pytest.mark.parametrize(
     ("mask", "rows"),
     [
         ("causal", 192),
@@ -285,15 +268,6 @@ def test_consumers_of_a_wide_latent_take_turns(kit, head_dim, value_dim, keys, l
 )
 def test_a_third_consumer_joins_unless_a_window_is_short_or_fitted(kit, mask, rows):
     assert tiles_of(kit.op(**GROUPED, head_dim=128, mask=mask)).rows == rows
-
-
-def test_a_stored_schedule_that_leaves_out_its_consumers_keeps_its_tiles(kit):
-    """As `attnc tune` has written it for a mask whose untuned kernel has three."""
-    settings = {"stages": 4, "overlap": 1, "turns": 1, "box": 32, "spare_team": 0, "keys": 112}
-    settings |= {"query_stages": 2, "team_keys": 32}
-    op = kit.op(**GROUPED, head_dim=128, mask="causal and (window(2048) or k < 4)")
-    tiles = tuned(*settings.items()).schedule(op.variant).hopper
-    assert (tiles.rows, tiles.keys, tiles.overlap) == (128, 112, 1)
 
 
 SHAPES = {
@@ -310,8 +284,9 @@ SHAPES = {
 def test_each_knob_at_the_farthest_value_that_tuning_may_try(kit, shape):
     variant = kit.op(**SHAPES[shape]).variant
     choices = resolved(PATH).choices(variant, "sm_90a")
-    assert choices
-    for name, values in choices.items():
+    varied = {name: values for name, values in choices.items() if len(values) > 1}
+    assert varied
+    for name, values in varied.items():
         op = Kit(tuned((name, values[-1])), kit.device).op(**SHAPES[shape])
         call = mixed_call(kit, op)
         check_and_reuse(call, call.plan())

@@ -141,7 +141,7 @@ def test_a_write_replaces_its_own_entry_and_keeps_all_else(file):
     store.put(link, renamed)
     assert store.read(file)[1:] == [renamed]
     store.put(link, replace(TUNING, settings={}))
-    assert json.loads(file.read_text()) == {"format": 1, "about": "ours", "tunings": [theirs]}
+    assert json.loads(file.read_text()) == {"format": 2, "about": "ours", "tunings": [theirs]}
     assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o640
 
 
@@ -169,7 +169,7 @@ def test_a_failed_write_leaves_the_old_file(file, monkeypatch):
         (FORMAT_1[:90], "Unterminated string"),
         ("", "Expecting value"),
         ("[]", "no `format`"),
-        (FORMAT_1.replace(": 1,", ": 2,"), "format 2, which needs a newer attnc"),
+        (FORMAT_1.replace(": 1,", ": 3,"), "format 3, which needs a newer attnc"),
         ('{"format": 1, "runs": []}', "no list `tunings`"),
         (FORMAT_1.replace('"cpu"', "0"), "entry 1 has no string `device`"),
         (FORMAT_1.replace(": 32", ': "32"'), "`settings` of entry 1"),

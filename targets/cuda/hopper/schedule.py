@@ -1,7 +1,7 @@
 """The Hopper kernel's knobs, and the tiles that a setting of them gives."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import gcd
 
 from attnc.codegen.lower import lower
@@ -12,8 +12,10 @@ from attnc.targets.cuda.tiles import (
     bookkeeping_bytes,
     buffer_bytes,
     round_up,
+    suits_tensor_cores,
 )
 
+ARCHITECTURE = "sm_90a"
 # The shared memory that a block may use.
 SHARED = 232448
 KNOBS = {
@@ -28,6 +30,22 @@ KNOBS = {
     "spare_team": (0, 1),
 }
 _TEAM_ROWS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperTiles(Tiles):
+    # Of a thread of the warpgroup that copies, then of those that multiply.
+    registers: tuple[int, ...]
+    overlap: int  # 1 starts two products together, and 2 also keeps the softmax between waits
+    turns: bool
+
+    def runs_on(self, architecture: str) -> bool:
+        return architecture == ARCHITECTURE
+
+    @property
+    def even_registers(self) -> int:
+        """What each thread of a core's only block starts with."""
+        return 65536 // self.threads // 8 * 8
 
 
 def _parts(variant: Variant) -> int:
@@ -66,10 +84,10 @@ def _registers(variant: Variant, consumers: int, parts: int, boxes: bool) -> tup
     return (72, 216) if variant.value_dim <= 192 else (56, 224)
 
 
-def tiles(variant: Variant, knobs: Mapping[str, int]) -> Tiles | None:
+def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
     """None if the kernel cannot be built so. `stages` and `box` are upper bounds."""
     parts, consumers, keys = _parts(variant), knobs["consumers"], knobs["keys"]
-    if not parts or (parts > 1 and consumers != 2):
+    if not suits_tensor_cores(variant) or not parts or (parts > 1 and consumers != 2):
         return None
     width = round_up(variant.value_dim, PANEL if parts > 1 else 32) // parts
     box = gcd(variant.page, keys, knobs["box"])
@@ -77,11 +95,8 @@ def tiles(variant: Variant, knobs: Mapping[str, int]) -> Tiles | None:
         box = 0
     team_keys = knobs["team_keys"]
     registers = _registers(variant, consumers, parts, box > 0)
-    overlap, turns = knobs["overlap"], knobs["turns"]
-    if parts > 1:
-        # Two consumers that divide the channels take turns only if tiles can be copied by halves.
-        copies_halves = variant.latent and variant.kv_dtype is variant.dtype and not box
-        overlap, turns = 0, turns and copies_halves
+    # Of two consumers that divide the channels, only one scores.
+    overlap, turns = (knobs["overlap"], knobs["turns"]) if parts == 1 else (0, 0)
     scores = keys * (3 if overlap else 2) // 4
     if width // 2 + scores + 24 > registers[1] or (keys > 128 and not box):
         return None
@@ -91,7 +106,7 @@ def tiles(variant: Variant, knobs: Mapping[str, int]) -> Tiles | None:
     # An exponential costs about what 64 channels of both products do.
     tall_cost = rows / 128 * (variant.head_dim + variant.value_dim + 64)
     short_cost = 0.4 * variant.kv_dtype.bytes * (variant.head_dim + variant.value_dim)
-    base = Tiles(
+    base = HopperTiles(
         rows=rows,
         keys=keys,
         threads=128 * (consumers + 1),

@@ -1,6 +1,5 @@
 """The Hopper kernel's untuned knobs: rules about the variant's shape and its mask."""
 
-from collections.abc import Mapping
 from itertools import product
 
 import numpy as np
@@ -9,7 +8,7 @@ from attnc.codegen import evaluate
 from attnc.codegen.blocks import grain
 from attnc.codegen.lower import lower
 from attnc.dsl.ir import Read, Variant, walk
-from attnc.targets.cuda.hopper import tiles
+from attnc.targets.cuda.hopper.schedule import fit
 from attnc.targets.cuda.tiles import PANEL, reads_tables_by_key, round_up
 
 Knobs = dict[str, int]
@@ -22,7 +21,7 @@ _MANY_ROWS = 2048
 _TILE_COST, _ONE_STAGE_COST, _BOX_COST = 48, 150, 1
 
 
-def _far_keys(variant: Variant) -> int | None:
+def far_keys(variant: Variant) -> int | None:
     """How many keys the last row of a very long request sees; None if inputs decide that."""
     lowered = lower(variant)
     if lowered.plan_inputs:
@@ -52,14 +51,14 @@ def _most_keys(variant: Variant, width: int, lean: bool) -> int:
 def _fitting(variant: Variant, knobs: Knobs) -> Knobs | None:
     for query_stages, team_keys in product((2, 1), (32, 16, 0)):
         found = knobs | {"query_stages": query_stages, "team_keys": team_keys}
-        if tiles(variant, found):
+        if fit(variant, found):
             return found
     return None
 
 
 def _walk_cost(variant: Variant, knobs: Knobs, seen: int) -> float:
     """In keys: of an item whose rows each see `seen`, over every place that its first may have."""
-    found = tiles(variant, knobs)
+    found = fit(variant, knobs)
     assert found is not None
     span = seen + -(-found.rows // variant.group) - 1
     counts = [-(-(span + skipped) // found.keys) for skipped in range(found.align)]
@@ -78,21 +77,17 @@ def _fitted_to_window(variant: Variant, knobs: Knobs, seen: int) -> Knobs:
     return min(options, key=lambda each: _walk_cost(variant, each, seen), default=knobs)
 
 
-def default_knobs(variant: Variant, settings: Mapping[str, int] | None = None) -> Knobs | None:
-    """None if the variant has no Hopper kernel. With `settings`, the knobs that they go on top of.
-
-    Tuning files leave knobs out, so what those mean under any `settings` must never change.
-    """
-    lowered, width, seen = lower(variant), round_up(variant.value_dim, PANEL), _far_keys(variant)
+def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | None:
+    """None if the variant has no Hopper kernel. The others are chosen to suit `consumers`."""
+    lowered, width, seen = lower(variant), round_up(variant.value_dim, PANEL), far_keys(variant)
     is_bounded, is_brief = (seen is not None and seen <= most for most in (_BOUNDED, _BRIEF))
     lean = not (variant.keys or reads_tables_by_key(variant)) and variant.kv_dtype is variant.dtype
     # A third consumer hides more of the exponentials, and shares each tile of keys among more rows.
     # Its taller tiles waste more at a short window's edges, and leave no registers for tiles fitted
     # to one. Only the narrowest heads repay that.
     is_short = is_brief or (seen is not None and seen * variant.group < _MANY_ROWS)
-    is_set_to_two = bool(settings and settings.get("consumers", 2) == 2)
-    widest = 64 if is_bounded and (is_short or lowered.walks_one_interval or is_set_to_two) else 128
-    consumers = 3 if lean and max(width, variant.head_dim) <= widest else 2
+    widest = 64 if is_bounded and (is_short or lowered.walks_one_interval) else 128
+    consumers = consumers or (3 if lean and max(width, variant.head_dim) <= widest else 2)
     knobs = {
         "consumers": consumers,
         "stages": 4,

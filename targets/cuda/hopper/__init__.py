@@ -1,0 +1,34 @@
+"""The kernel for sm_90a, on `wgmma` and the copy engine. It alone has knobs."""
+
+from collections.abc import Mapping
+
+from attnc.dsl.errors import TargetError
+from attnc.dsl.ir import Variant
+from attnc.targets.cuda.hopper.defaults import default_knobs, far_keys
+from attnc.targets.cuda.hopper.schedule import ARCHITECTURE, KNOBS, HopperTiles, fit
+
+__all__ = ["ARCHITECTURE", "KNOBS", "HopperTiles", "choices", "default_knobs", "far_keys", "tiles"]
+
+
+def tiles(variant: Variant, settings: Mapping[str, int]) -> HopperTiles | None:
+    """None if the variant does not fit this family. `settings` replace default knobs."""
+    for name, value in settings.items():
+        if value not in KNOBS.get(name, ()):
+            raise TargetError(f"the cuda target has no setting `{name} = {value}`")
+    knobs = default_knobs(variant)
+    found = fit(variant, {**knobs, **settings}) if knobs else None
+    if settings and not found:
+        raise TargetError(f"the cuda target cannot build `{variant.name}` with {dict(settings)}")
+    return found
+
+
+def choices(variant: Variant) -> dict[str, tuple[int, ...]]:
+    """Every knob's default, then any values near it that give another kernel."""
+    knobs, found = default_knobs(variant) or {}, {}
+    for name, default in knobs.items():
+        distinct: dict[HopperTiles | None, int] = {}
+        for value in sorted(KNOBS[name], key=lambda value: abs(value - default)):
+            distinct.setdefault(fit(variant, knobs | {name: value}), value)
+        distinct.pop(None, None)
+        found[name] = tuple(distinct.values())[:5]
+    return found
