@@ -33,7 +33,7 @@ class TritonTarget:
     """Generating source needs neither torch nor Triton, so `runtime` is imported on first use."""
 
     name = "triton"
-    architectures: tuple[str, ...] = tuple(schedule.SHARED_BYTES)
+    architectures: tuple[str, ...] = tuple(schedule.DEVICES)
     # Of a tuned target.
     _settings: Mapping[str, int] = MappingProxyType({})
 
@@ -50,14 +50,17 @@ class TritonTarget:
         return self.schedules(variant)[self.architecture(on)]
 
     def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
+        """What each device tries first. Its compiler may yet halve the rows or the keys."""
         by_size = knobs.schedules(variant, self._settings)
         return {
-            name: tuple(TileShape(t.rows, t.keys) for t in by_size[size].tilings)
-            for name, size in schedule.SHARED_BYTES.items()
+            name: tuple(
+                TileShape(t.rows, t.keys) for t in by_size[schedule.class_bytes(name)].tilings
+            )
+            for name in self.architectures
         }
 
     def architecture(self, on: device) -> str:
-        """A device that is not among `architectures` goes by the one whose tiles it takes."""
+        """A device that has no class of its own goes by the one whose tiles it takes."""
         _require_toolchain()
         from attnc.targets.triton import runtime
 
@@ -73,7 +76,7 @@ class TritonTarget:
         return max(sizes, key=lambda name: (sizes[name], name == own))
 
     def choices(self, variant: Variant, architecture: str) -> Mapping[str, tuple[int, ...]]:
-        return knobs.choices(variant, schedule.shared_bytes_of(architecture))
+        return knobs.choices(variant, schedule.class_bytes(architecture))
 
     def tuned(self, settings: Mapping[str, int]) -> Target:
         target = copy(self)
@@ -84,9 +87,10 @@ class TritonTarget:
         _require_toolchain()
         from attnc.targets.triton import runtime
 
-        if self._settings:
-            self._require_fit(variant, self.architecture(on))
+        tuned = self._tuned_tilings(variant, self.architecture(on)) if self._settings else ()
         (text,) = self.sources(variant).values()
+        if tuned and on.type != "cpu":
+            runtime.require_fit(text, runtime.architecture(on), runtime.shared_bytes(on), tuned)
         kernels: Kernels = runtime.entry_points(text, on)
         return kernels
 
@@ -102,10 +106,11 @@ class TritonTarget:
         _require_toolchain()
         from attnc.targets.triton import runtime
 
-        if self._settings and variant is not None:
-            self._require_fit(variant, architecture)
+        limit = schedule.shared_bytes_of(architecture)
         (text,) = (self.shared_sources() if variant is None else self.sources(variant)).values()
-        return runtime.build(text, architecture)
+        if variant is not None and (tuned := self._tuned_tilings(variant, architecture)):
+            runtime.require_fit(text, architecture, limit, tuned)
+        return runtime.build(text, architecture, limit)
 
     def toolchain(self) -> str:
         _require_toolchain()
@@ -113,8 +118,9 @@ class TritonTarget:
 
         return runtime.VERSIONS
 
-    def _require_fit(self, variant: Variant, architecture: str) -> None:
-        knobs.applied(variant, self._settings, schedule.shared_bytes_of(architecture))
+    def _tuned_tilings(self, variant: Variant, architecture: str) -> tuple[int, ...]:
+        """These must fit as they are: smaller ones would not be what was asked for, and timed."""
+        return knobs.changed(variant, self._settings, schedule.class_bytes(architecture))
 
 
 TARGET: Tunable = TritonTarget()

@@ -5,9 +5,8 @@ Triton decides between compiling and interpreting when a function is decorated. 
 functions are diverted here. Some faults of the interpreter are mended for the same span.
 """
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cache, wraps
 from types import ModuleType
@@ -15,14 +14,9 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
-
-# The interpreter replaces functions of `triton.language` for the whole process while it runs, so
-# nothing else may interpret or compile meanwhile.
-LANGUAGE_LOCK = threading.RLock()
 
 # Triton patches the modules that it finds among a function's globals. Its library uses this one.
 core = tl.core
@@ -31,14 +25,6 @@ _stock_patch = interpreter._patch_lang
 _stock_splat = interpreter.InterpreterBuilder.create_splat
 _stock_numpy_type = interpreter._get_np_dtype
 _numpy_types: dict[str, Any] = {}
-
-
-@contextmanager
-def decorating(interpret: bool) -> Iterator[None]:
-    """Functions decorated within are interpreted, or compiled, whatever the environment says."""
-    with LANGUAGE_LOCK, triton.knobs.runtime.scope():
-        triton.knobs.runtime.interpret = interpret
-        yield
 
 
 @cache
@@ -100,8 +86,8 @@ _DIVERSIONS = (
 class Interpreted:
     """A module's functions, each run with the diversions in place."""
 
-    def __init__(self, module: ModuleType) -> None:
-        self._module = module
+    def __init__(self, module: ModuleType, lock: AbstractContextManager[Any]) -> None:
+        self._module, self._lock = module, lock
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = getattr(self._module, name)
@@ -109,7 +95,7 @@ class Interpreted:
         @wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
             # A device does not warn of infinities or of wrapping either.
-            with LANGUAGE_LOCK, np.errstate(all="ignore"), ExitStack() as stack:
+            with self._lock, np.errstate(all="ignore"), ExitStack() as stack:
                 for diversion in _DIVERSIONS:
                     stack.enter_context(patch.object(*diversion))
                 return function(*args, **kwargs)

@@ -75,7 +75,7 @@ def applied(variant: Variant, settings: Mapping[str, int], shared_bytes: int) ->
     values = defaults | dict(settings)
 
     def tuned(height: str, tiling: Tiling, rows: int) -> Tiling:
-        changed = replace(
+        other = replace(
             tiling,
             rows=rows,
             keys=values[f"{height}_keys"],
@@ -83,25 +83,33 @@ def applied(variant: Variant, settings: Mapping[str, int], shared_bytes: int) ->
             stages=values[f"{height}_stages"],
             waves=values.get(f"{height}_waves", tiling.waves),
         )
-        if changed == tiling:
+        if other == tiling:
             return tiling
         if rows not in _ROWS:
             raise TargetError(f"a tile has from {_ROWS[0]} to {_ROWS[-1]} rows, not {rows}")
-        if (needed := shared_needed(variant, changed, shared_bytes)) > shared_bytes:
+        if (needed := shared_needed(variant, other, shared_bytes)) > shared_bytes:
             raise _TooLarge(
-                f"{height} tiles of {rows} rows and {changed.keys} keys in {changed.stages} stages "
+                f"{height} tiles of {rows} rows and {other.keys} keys in {other.stages} stages "
                 f"need {needed} bytes of shared memory for `{variant.name}`, of {shared_bytes}"
             )
-        if rows * tiling.warps > tiling.rows * changed.warps:
+        if rows * tiling.warps > tiling.rows * other.warps:
             # A thread holds more sums than the cap on its registers was chosen for.
-            changed = replace(changed, registers=None)
-        return with_residents(variant, changed, shared_bytes)
+            other = replace(other, registers=None)
+        return with_residents(variant, other, shared_bytes)
 
     short = tuned("short", untuned.short, values["short_rows"])
     if untuned.tall is None:
         return Schedule(short, None)
     tall_rows = values["tall_warps"] * values["tall_warp_rows"]
     return Schedule(short, tuned("tall", untuned.tall, tall_rows))
+
+
+def changed(variant: Variant, settings: Mapping[str, int], shared_bytes: int) -> tuple[int, ...]:
+    """The places of the tilings that `settings` make other than the default."""
+    tuned, untuned = applied(variant, settings, shared_bytes), schedule(variant, shared_bytes)
+    return tuple(
+        place for place, each in enumerate(tuned.tilings) if each != untuned.tilings[place]
+    )
 
 
 def _defaults(variant: Variant, untuned: Schedule) -> dict[str, int]:

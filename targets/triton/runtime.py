@@ -1,6 +1,7 @@
 """Importing generated source from the build cache, and compiling it for absent devices."""
 
 import importlib.util
+import threading
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -8,15 +9,15 @@ from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from attnc.dsl.errors import TargetError
 from attnc.targets.base import Binary
 from attnc.targets.cache import cached
-from attnc.targets.triton import interpreter
-from attnc.targets.triton.schedule import shared_bytes_of
 
 VERSIONS = f"Triton {triton.__version__}, torch {torch.__version__}"
+# The interpreter replaces functions of `triton.language` for the whole process while it runs, so
+# nothing else may interpret or compile meanwhile.
+_LANGUAGE_LOCK = threading.RLock()
 
 
 @cache
@@ -30,8 +31,12 @@ def _module(source: str, interpret: bool) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"attnc_{folder.name}", folder / "kernels.py")
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
-    with interpreter.decorating(interpret):
+    # Functions are interpreted or compiled as they are decorated, whatever the environment says.
+    with _LANGUAGE_LOCK, triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = interpret
         spec.loader.exec_module(module)
+    # The source stands alone, so it cannot name the error that attnc's callers expect.
+    vars(module)["TooLarge"] = TargetError
     return module
 
 
@@ -57,29 +62,41 @@ def architecture(device: torch.device) -> str:
 
 def entry_points(source: str, device: torch.device) -> Any:
     if device.type == "cpu":
-        return interpreter.Interpreted(_module(source, interpret=True))
+        # It needs Triton's private names, which any release may move. A GPU needs none of them.
+        from attnc.targets.triton.interpreter import Interpreted
+
+        return Interpreted(_module(source, interpret=True), _LANGUAGE_LOCK)
     shared_bytes(device)
     return _module(source, interpret=False)
 
 
-def build(source: str, architecture: str) -> tuple[Binary, ...]:
-    """Compile what a call with aligned, paged tensors would, and check that it fits the device."""
-    limit = shared_bytes_of(architecture)
+def _absent(module: ModuleType, architecture: str, shared_bytes: int) -> Any:
+    """The module's `Gpu` for a device that need not be present."""
+    from triton.backends.compiler import GPUTarget
+
     if architecture.startswith("gfx"):
-        target, assembly = GPUTarget("hip", architecture, 64), "amdgcn"
+        target = GPUTarget("hip", architecture, 64)
     else:
-        target, assembly = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32), "ptx"
+        target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
+    return module.Gpu(target, cores=1, shared_bytes=shared_bytes)
+
+
+def require_fit(source: str, architecture: str, shared_bytes: int, places: tuple[int, ...]) -> None:
+    """Raise TargetError unless the tilings at those places fit the device at their full size."""
     module = _module(source, interpret=False)
-    with interpreter.LANGUAGE_LOCK:
-        kernels = module.build_all(module.Gpu(target, cores=1, shared_bytes=limit))
-    binaries = tuple(
+    with _LANGUAGE_LOCK:
+        module.build_attention(
+            _absent(module, architecture, shared_bytes), True, True, exact=places
+        )
+
+
+def build(source: str, architecture: str, shared_bytes: int) -> tuple[Binary, ...]:
+    """Compile what a call with aligned, paged tensors would."""
+    module = _module(source, interpret=False)
+    with _LANGUAGE_LOCK:
+        kernels = module.build_all(_absent(module, architecture, shared_bytes))
+    assembly = "amdgcn" if architecture.startswith("gfx") else "ptx"
+    return tuple(
         Binary(kernel.binary.name, kernel.binary.metadata.shared, kernel.binary.asm[assembly])
         for kernel in kernels
     )
-    for binary in binaries:
-        if binary.shared_bytes > limit:
-            raise TargetError(
-                f"`{binary.kernel}` needs {binary.shared_bytes} bytes of shared memory, and "
-                f"{architecture} has {limit}; use narrower heads or dtypes, or read fewer tables"
-            )
-    return binaries

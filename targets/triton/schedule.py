@@ -1,6 +1,9 @@
-"""Triton's tile sizes, from the variant's shape and the shared memory of a class of devices."""
+"""Triton's tile sizes, from the variant's shape and the shared memory of a class of devices.
 
-from collections.abc import Iterator
+They are what a device tries first. The generated module asks the compiler what they need, and goes
+on down CAPS until they fit.
+"""
+
 from dataclasses import replace
 
 from attnc.codegen.expressions import Scope, builtins
@@ -9,7 +12,7 @@ from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two, p
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import MLA_RECORD, DType, Read, Variant, walk
 
-# The shared memory that a program may use, on the devices that CI compiles for.
+# The shared memory that a program may use. Each of these names a class of devices, in tuning files.
 SHARED_BYTES = {
     "sm_90": 232448,
     "sm_100": 232448,
@@ -17,16 +20,25 @@ SHARED_BYTES = {
     "sm_89": 101376,
     "gfx942": 65536,
 }
+# All that can be built for by name.
+DEVICES = SHARED_BYTES | {"sm_86": 101376, "sm_120": 101376, "gfx950": 163840}
 _HOPPER = SHARED_BYTES["sm_90"]
+# Ever lower caps on a tile's rows, keys and stages. What costs least speed goes first.
+CAPS = ((128, 64, 2), (128, 32, 2), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
 
 
 def shared_bytes_of(architecture: str) -> int:
-    if architecture not in SHARED_BYTES:
+    if architecture not in DEVICES:
         raise TargetError(
             f"the triton target cannot build for `{architecture}`; use one of: "
-            + ", ".join(SHARED_BYTES)
+            + ", ".join(DEVICES)
         )
-    return SHARED_BYTES[architecture]
+    return DEVICES[architecture]
+
+
+def class_bytes(architecture: str) -> int:
+    """Of the class whose tiles it takes."""
+    return max(size for size in SHARED_BYTES.values() if size <= shared_bytes_of(architecture))
 
 
 def value_pieces(variant: Variant) -> tuple[Piece, ...]:
@@ -56,7 +68,7 @@ def _look_ups(variant: Variant) -> list[bool]:
 
 
 def shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:
-    """At least what Triton allocates; `runtime.build` holds it to that for each architecture."""
+    """An estimate, which needs no compiler and spares it the tiles that have no chance."""
     key_width, value_width = _width(key_pieces(variant)), _width(value_pieces(variant))
     loaded = tiling.keys * (key_width + (0 if variant.latent else value_width))
     operand = variant.dtype.bytes
@@ -79,23 +91,14 @@ def shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:
     return loop + tables * tiling.stages + 2048
 
 
-def _smaller(tiling: Tiling) -> Iterator[Tiling]:
-    """`tiling`, then ever smaller ones, giving up first what costs least speed."""
-    yield tiling
-    for field, least in ("stages", 2), ("keys", 32), ("rows", 32), ("keys", 16), ("rows", 16):
-        while (now := getattr(tiling, field)) > least:
-            tiling = replace(tiling, **{field: now - 1 if field == "stages" else now // 2})
-            yield tiling
-    yield replace(tiling, stages=1)
-
-
 def _fitted(variant: Variant, wanted: Tiling, available: int) -> Tiling:
-    for tiling in _smaller(wanted):
+    size = wanted.rows, wanted.keys, wanted.stages
+    for cap in size, *CAPS:
+        rows, keys, stages = map(min, size, cap)
         # Over 64 rows, each warp takes 16. Under that, only a wide head's sums need eight warps.
-        sums = tiling.rows * _width(value_pieces(variant))
-        tiling = replace(
-            tiling, warps=min(tiling.warps, 8 if tiling.rows > 64 or sums >= 8192 else 4)
-        )
+        sums = rows * _width(value_pieces(variant))
+        warps = min(wanted.warps, 8 if rows > 64 or sums >= 8192 else 4)
+        tiling = replace(wanted, rows=rows, keys=keys, warps=warps, stages=stages)
         if shared_needed(variant, tiling, available) <= available:
             break
     return with_residents(variant, tiling, available)

@@ -65,6 +65,7 @@ class _Context:
     input_names: Callable[[Iterable[Input]], list[str]]
     input_parameters: Callable[[Input], str]
     own_splits: OwnSplits = OWN_SPLITS
+    tile_caps: tuple[tuple[int, int, int], ...] = schedule.CAPS
     record: MlaRecord = MLA_RECORD
     e4m3_max: float = E4M3_MAX
     least_magnitude: float = LEAST_MAGNITUDE
@@ -164,8 +165,11 @@ def _indexer_context(context: _Context) -> _IndexerContext:
     lowered, heads = context.lowered, context.variant.heads
     width = next_power_of_two(heads)
     held = [min(tiling.rows, width) for (tiling,) in context.schedules.values()]
+    # With no passes over the heads, a tile cannot give up any of a token's.
+    least = 0 if min(held) < heads else width
+    caps = dict.fromkeys((max(rows, least), *rest) for rows, *rest in context.tile_caps)
     return _IndexerContext(
-        **vars(context),
+        **vars(context) | {"tile_caps": tuple(caps)},
         bound_inputs=lowered.inputs_of(lowered.walk.bounds),
         head_width=width,
         head_passes=min(held) < heads,
