@@ -233,3 +233,18 @@ def over_rows(prim: Prim, a: Value) -> Value:
 
 def to_float(a: Value) -> Value:
     return real(Prim.TO_FLOAT, a)
+
+
+_LOGIC: dict[Prim, Callable[..., Value]] = {
+    **{Prim.LT: lt, Prim.LE: le, Prim.EQ: eq, Prim.NE: ne},
+    **{Prim.AND: both, Prim.OR: either, Prim.NOT: negate, Prim.SELECT: select},
+}
+
+
+def rebuild(old: Value, args: tuple[Value, ...]) -> Value:
+    """`old`'s operation on other arguments. No dialect expects a constant condition or float."""
+    if old.prim in _LOGIC:
+        return _LOGIC[old.prim](*args)
+    if old.type is Type.F32 and old.prim in _FOLDS:
+        return real(old.prim, *args, exact=old.data if isinstance(old.data, bool) else None)
+    return make(old.prim, old.type, args, data=old.data, within=old.range)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from attnc.codegen import build as b
 from attnc.codegen.statements import Function, function
-from attnc.codegen.values import Axis, Prim, Value, make
+from attnc.codegen.values import Axis, Prim, Value, make, ordered
 
 
 def steady_reads(whole: Function) -> list[Value]:
@@ -23,3 +23,15 @@ def with_parameters(whole: Function, names: Mapping[Value, str]) -> Function:
             new[v] = make(v.prim, v.type, args, data=v.data, within=v.range, axes=v.axes)
     results = {name: new[value] for name, value in whole.results.items()}
     return function(whole.name, whole.summary, **results)
+
+
+def substitute(root: Value, names: Mapping[str, Value]) -> Value:
+    """`root` with values for the parameters of these names, each within that one's range."""
+    new: dict[Value, Value] = {}
+    for v in ordered(root):
+        args = tuple(new[arg] for arg in v.args)
+        if v.prim is Prim.PARAM:
+            new[v] = names.get(str(v.data), v)
+        else:
+            new[v] = v if args == v.args else b.rebuild(v, args)
+    return new[root]

@@ -1,21 +1,26 @@
 """Lowering: everything that a variant means, as functions of the statement IR."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from attnc.codegen import abi, intervals
 from attnc.codegen import build as b
-from attnc.codegen import intervals
 from attnc.codegen.blocks import BlockTest, block_test
 from attnc.codegen.expressions import Scope, builtins, input_name
 from attnc.codegen.splitting import Splitting, splitting
 from attnc.codegen.statements import Function, function
 from attnc.codegen.walk import Walk, listed_key, row_intervals, tile_test, walk
+from attnc.codegen.work import IndexWork, Work, index_work, work
 from attnc.dsl.ir import INT_MAX, Input, Variant
 
 
 @dataclass(frozen=True)
 class Lowered:
     variant: Variant
+    operations: Mapping[str, abi.Operation]
+    work: Work | IndexWork
+    dot_scale: Function
     scale: Function
     visible: Function | None  # None if every key is visible
     score: Function | None  # None if the logit is the scaled dot product
@@ -26,6 +31,8 @@ class Lowered:
     # Whether a tile's may intervals can hold keys that closed-form terms hide from all of its rows.
     # Their slots may hold NaN, so an edge tile must then read only the keys that a row sees.
     has_gaps: bool
+    # Whether some row of a tile sees each key that its walk reaches, so that no mask need be asked.
+    reach_is_seen: bool
     listed_key: Function | None = None  # None unless `keys` lists blocks
     row_intervals: Function | None = None  # None unless they are exact, and all keys are walked
     block_test: BlockTest | None = None  # may take the place of `tile_test`
@@ -69,8 +76,14 @@ def lower(variant: Variant) -> Lowered:
     visible = function("visible", "The mask.", seen=mask)
     logit = function("score", "The logit, from the scaled dot product.", logit=score)
     test = None if variant.keys else tile_test(variant.mask, scope, open_terms)
+    scale = b.mul(abi.parameter("k_scale"), scope.lower(variant.scale))
+    has_gaps = keys.coarse or not all(part.gapless for part in keys.may)
+    exact = row_intervals(keys)
     return Lowered(
         variant=variant,
+        operations=abi.operations(variant),
+        work=index_work(variant, keys) if variant.is_indexer else work(variant, keys, test),
+        dot_scale=function("dot_scale", "Multiplies a product with a stored key.", scale=scale),
         scale=function("scale", "Multiplies the dot product.", scale=scope.lower(variant.scale)),
         visible=None if mask is b.TRUE else visible,
         score=None if score is scope.names["s"] else logit,
@@ -78,8 +91,9 @@ def lower(variant: Variant) -> Lowered:
         walk=walk(keys, scope),
         tile_test=test,
         splitting=splitting(keys, listed, variant.batch_invariant),
-        has_gaps=keys.coarse or not all(part.gapless for part in keys.may),
+        has_gaps=has_gaps,
+        reach_is_seen=mask is b.TRUE or (exact is not None and not has_gaps),
         listed_key=listed_key(variant.key_block) if variant.key_block > 1 else None,
-        row_intervals=None if variant.keys else row_intervals(keys),
+        row_intervals=None if variant.keys else exact,
         block_test=block_test(variant.mask, scope, open_terms) if test else None,
     )

@@ -1,11 +1,15 @@
 """What the dialects that print Python have in common."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from attnc.codegen.printer import Form, infix
+from attnc.codegen.printer import Dialect, Form, infix, print_function
+from attnc.codegen.statements import Function
 from attnc.codegen.values import Prim
+from attnc.dsl.ir import Type
 
 # Python's order of binding. Bools are joined by `&` and `|`, which bind tighter than comparisons.
 COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, PRODUCT, UNARY = range(1, 9)
@@ -42,3 +46,38 @@ def literal(number: object) -> str:
         return f'float("{number}")'
     short = float(str(np.float32(number)))
     return repr(short if 2.0**-126 <= abs(short) < 3e38 else number)
+
+
+# For rules of ints that never wrap, which a host evaluates in a microsecond or two.
+_HOST = Dialect(
+    forms={
+        **OPERATORS,
+        Prim.QUOT: infix("//", PRODUCT),
+        Prim.REM: infix("%", PRODUCT),
+        Prim.MIN: Form("min({0}, {1})"),
+        Prim.MAX: Form("max({0}, {1})"),
+        Prim.SELECT: Form("{1} if {0} else {2}", 0, (COMPARE,) * 3),
+    },
+    exact_forms={},
+    literal=lambda value: literal(value.data),
+    load=NotImplemented,
+    types=dict.fromkeys(Type, ""),
+    constant="{name} = {value}",
+    variable="",
+    assign="",
+    loop="",
+)
+
+
+def host_definition(function: Function, name: str) -> str:
+    """Plain Python. It takes keywords, and ignores those that it has no use for."""
+    printed = print_function(function, _HOST)
+    body = f'"""{function.summary}"""', *printed.lines, f"return {', '.join(printed.results)}"
+    return "\n    ".join([f"def {name}(*, {', '.join(function.names)}, **_):", *body])
+
+
+def on_host(function: Function) -> Callable[..., Any]:
+    scope: dict[str, Any] = {}
+    exec(host_definition(function, function.name), scope)
+    made: Callable[..., Any] = scope[function.name]
+    return made

@@ -56,7 +56,9 @@ class Kernels(Protocol):
         return_lse: bool = False,
         **inputs: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """With a `plan`, the plan's own `key_range`, `max_q_len` and `splits` hold."""
+        """A `plan` has the call's tokens and requests, and its `max_q_len` and `splits` hold. It
+        may be of any other lengths, and calls on several streams may share it.
+        """
 
     def append(
         self,

@@ -1,15 +1,16 @@
 """The requests of a ragged batch, and their keys in a paged cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from attnc.dsl.ir import Variant
+from attnc.dsl.ir import Input, Variant
+from attnc.dsl.overruns import overruns
 from attnc.dsl.reference import records
-from attnc.dsl.reference.expressions import Operand
+from attnc.dsl.reference.expressions import Operand, evaluate
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,29 @@ class Request:
     start: int  # the candidates are [start, stop)
     stop: int
     has_sink: bool
+
+    def is_spoiled(self, tokens: int, keys: "Cache", inputs: Mapping[str, Operand]) -> bool:
+        """Whether its metadata cannot be right. Its pages are judged key by key."""
+        if self.kv_len < 0 or self.first_row + self.q_len > tokens:
+            return True
+        if self.start >= self.stop:
+            return False
+        return self.stop > keys.capacity(self.index) or self.overruns(keys.variant, inputs)
+
+    def overruns(
+        self, variant: Variant, inputs: Mapping[str, Operand], only: Input | None = None
+    ) -> bool:
+        """Whether an input ends before this request, which has rows and candidates."""
+        found = overruns(variant, only)
+        if found is None:
+            return False
+        env = self.builtins(variant, torch.tensor([self.first_row + self.q_len - 1]))
+        env |= {"h": 0, "g": 0}
+        for name, (input, axis) in found.sizes.items():
+            env[name] = torch.as_tensor(inputs[input.name]).shape[axis]
+        keys = torch.stack([evaluate(key, env, inputs) for key in found.keys])
+        env["k"] = keys.clamp(self.start, self.stop - 1)
+        return bool(evaluate(found.condition, env, inputs).any())
 
     def builtins(self, variant: Variant, rows: Tensor) -> dict[str, Operand]:
         """Every one but `k` and `s`, laid out [kv_heads, group, rows, 1]."""
@@ -37,13 +61,17 @@ class Request:
         }
 
 
+def is_misordered(cu_q_lens: Tensor) -> bool:
+    """Then no row can be said to have a request."""
+    return bool((cu_q_lens[0] != 0) | (cu_q_lens[1:] < cu_q_lens[:-1]).any())
+
+
 def requests(
     rows: Tensor, cu_q_lens: Tensor, kv_lens: Tensor, key_range: Tensor | None
 ) -> Iterator[tuple[Request, Tensor]]:
     """Each request that owns some of `rows`, with their places in `rows`. Padding has no owner."""
     edges = cu_q_lens.cpu().long()
-    # The running maximum changes nothing in a sound batch, and makes a wrong one searchable.
-    owners = torch.searchsorted(edges.cummax(0).values, rows.contiguous(), right=True) - 1
+    owners = torch.searchsorted(edges.contiguous(), rows.contiguous(), right=True) - 1
     owners, places = owners.sort(stable=True)
     present, counts = torch.unique_consecutive(owners, return_counts=True)
     for r, owned in zip(present.tolist(), torch.split(places, counts.tolist()), strict=True):
@@ -64,23 +92,27 @@ class Cache:
     block_table: Tensor | None
     kv_starts: Tensor | None
 
-    @property
-    def capacity(self) -> int:
+    def capacity(self, r: int) -> int:
         """No position from this one on has a slot."""
+        if self.block_table is not None:
+            return self.block_table.shape[1] * self.stored.shape[1] if len(self.stored) else 0
+        assert self.kv_starts is not None
+        start = int(self.kv_starts[r])
+        return len(self.stored) - start if start >= 0 else 0
+
+    def pages(self, r: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Each position's page, or unpaged its row, and whether the cache has that."""
         if self.block_table is None:
-            return len(self.stored)
-        return self.block_table.shape[1] * self.stored.shape[1]
+            assert self.kv_starts is not None
+            pages = self.kv_starts[r] + positions
+        else:
+            pages = self.block_table[r, positions // self.stored.shape[1]].long()
+        return pages, (pages >= 0) & (pages < len(self.stored))
 
     def gather(self, r: int, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """Real values [kv_heads, keys, dim]; NaN for a position with no slot."""
-        if self.block_table is None:
-            assert self.kv_starts is not None
-            stored, pages = self.stored.unsqueeze(1), self.kv_starts[r] + positions
-        else:
-            stored, pages = self.stored, torch.full_like(positions, -1)
-            listed = positions < self.capacity
-            pages[listed] = self.block_table[r, positions[listed] // stored.shape[1]].long()
-        inside = (pages >= 0) & (pages < len(stored))
+        stored = self.stored.unsqueeze(1) if self.block_table is None else self.stored
+        pages, inside = self.pages(r, positions)
         places = pages[inside], positions[inside] % stored.shape[1]
         if self.variant.kv_dtype.holds_scales:
             real = records.read(self.variant, stored, *places).to(dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import Variant
-from attnc.dsl.reference.batch import Cache, Request, requests
+from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests
 from attnc.dsl.reference.expressions import Operand, evaluate
 from attnc.dsl.reference.operations import Scale, head_scales
 from attnc.dsl.reference.paged import STEP_ELEMENTS, STEP_ROWS
@@ -38,7 +38,10 @@ def index(
     k_scale: Scale = None,
     inputs: Mapping[str, Operand] | None = None,
 ) -> Tensor:
-    """i32 [tokens, top]: each row's picks in rising order of position, then -1s."""
+    """i32 [tokens, top]: each row's picks in rising order of position, then -1s.
+
+    A spoiled request picks nothing, and no row picks a key whose page is outside the cache.
+    """
     assert variant.top is not None
     picks = torch.full((len(q), variant.top), -1, dtype=torch.int32, device=q.device)
     arguments = q, k_cache, cu_q_lens, kv_lens, block_table
@@ -66,7 +69,11 @@ def index_sums(
     """A lower `precision` rounds the stored keys to it, and works in f32."""
     keys = Cache(variant, k_cache, head_scales(None, q.device), block_table, None)
     call = _Call(variant, q, keys, head_scales(k_scale, q.device), inputs or {}, precision)
+    if is_misordered(cu_q_lens):
+        return
     for request, rows in requests(torch.arange(len(q)), cu_q_lens, kv_lens, None):
+        if request.is_spoiled(len(q), keys, call.inputs):
+            continue
         for part in torch.split(rows.to(q.device), STEP_ROWS):
             yield call.sums(request, part)
 
@@ -86,7 +93,7 @@ class _Call:
         env = request.builtins(variant, rows)
         scale = (evaluate(variant.scale, env, self.inputs) * self.k_scale).to(working)
         queries = self.q[rows].to(working).transpose(0, 1)
-        length = max(min(request.stop, self.keys.capacity), 0)
+        length = request.stop
         values = torch.empty((len(rows), length), dtype=torch.float64, device=device)
         sizes = torch.empty_like(values)
         step = max(1, STEP_ELEMENTS // max(len(rows) * variant.heads, variant.head_dim))
@@ -100,6 +107,7 @@ class _Call:
             scores = evaluate(variant.score, {**env, "k": k, "s": s}, self.inputs).expand_as(s)[0]
             total = scores.to(working).sum(0).double()
             seen = evaluate(variant.mask, {**env, "k": k}, self.inputs).expand(1, 1, *total.shape)
-            values[:, k] = total.masked_fill(~seen[0, 0] | total.isnan(), -math.inf)
+            seen = seen[0, 0] & self.keys.pages(request.index, k)[1]
+            values[:, k] = total.masked_fill(~seen | total.isnan(), -math.inf)
             sizes[:, k] = scores.abs().sum(0)
         return Sums(request.index, rows, values, sizes.masked_fill(~values.isfinite(), 0))

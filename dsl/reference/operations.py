@@ -28,7 +28,7 @@ def append(
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Stores `x / scale` in place. A latent cache holds only keys, so `v_scale` has no part."""
+    """Stores `x / scale` in place, or 0 for a scale of 0. A latent cache has no `v_scale`."""
     keys, values = unfused(variant, k_cache, v_cache)
     _store(variant, k, keys, slots, k_scale)
     if not variant.latent:
@@ -43,7 +43,8 @@ def _store(variant: Variant, x: Tensor, cache: Tensor, slots: Tensor, scale: Sca
     pages, page = cache.shape[:2]
     slots = slots[: len(x)].long()
     rows = ((slots >= 0) & (slots < pages * page)).nonzero()[:, 0]
-    stored = x[rows].float() / head_scales(scale, x.device)
+    scales = head_scales(scale, x.device)
+    stored = torch.where(scales == 0, 0.0, x[rows].float() / scales)
     if variant.kv_dtype.holds_scales:
         records.write(variant, cache, slots[rows] // page, slots[rows] % page, stored)
         return

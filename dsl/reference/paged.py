@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import DType, Variant
-from attnc.dsl.reference.batch import Cache, Request, requests
+from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests
 from attnc.dsl.reference.expressions import Operand, evaluate
 from attnc.dsl.reference.layouts import unfused
 from attnc.dsl.reference.operations import Scale, head_scales
@@ -41,7 +41,7 @@ def attention(
     `rows` picks rows of `q`, in any order. A lower `precision` rounds where plain PyTorch in that
     dtype would: the dequantised cache, the dot products, the logits, the probabilities and `out`.
     Keys that it cannot hold are rounded as stored, and `k_scale` then multiplies their products.
-    A row that sees a key whose page is outside the cache gets NaN.
+    Wrong metadata gives NaN: in a request's rows or, for a page, in those that see one of its keys.
     """
     k_cache, v_cache = unfused(variant, k_cache, v_cache)
     if variant.latent:
@@ -58,7 +58,12 @@ def attention(
     lse = q.new_full(shape, -math.inf, dtype=torch.float64)
     # With `keys`, each row has candidates of its own.
     step = STEP_ROWS if variant.keys is None else 1
+    if is_misordered(cu_q_lens):
+        return out.fill_(math.nan), lse.T.contiguous().fill_(math.nan)
     for request, places in requests(chosen, cu_q_lens, kv_lens, key_range):
+        if request.is_spoiled(len(q), keys, call.inputs):
+            out[places] = lse[places] = math.nan
+            continue
         for part in torch.split(places, step):
             out[part], lse[part] = call.attend(request, chosen[part].to(q.device))
     return out, lse.T.contiguous()
@@ -100,6 +105,7 @@ class _Call:
         for positions, mask in self._seen_keys(request, rows, env):
             s = self._round(self._round(self._products(queries, request, positions)) * scale)
             scores = evaluate(variant.score, {**env, "k": positions, "s": s}, self.inputs)
+            scores = torch.where(self.keys.pages(request.index, positions)[1], scores, math.nan)
             logits = torch.where(mask, self._round(scores), -math.inf).expand_as(s)
 
             old_peak, peak = peak, torch.maximum(peak, logits.amax(-1, keepdim=True))
@@ -144,10 +150,8 @@ class _Call:
         """Positions, and which KV heads they are candidates for."""
         variant, device = self.variant, rows.device
         if variant.keys is None:
-            # A wrong length may be huge; one key past the table is enough to spoil the request.
-            stop = min(request.stop, self.keys.capacity + 1)
-            for start in range(request.start, stop, step):
-                yield torch.arange(start, min(start + step, stop), device=device), True
+            for start in range(request.start, request.stop, step):
+                yield torch.arange(start, min(start + step, request.stop), device=device), True
             return
         table = torch.as_tensor(self.inputs[variant.keys.name], device=device)
         lists = listed_keys(variant, table[rows[rows < len(table)]]).transpose(0, 1).flatten(1)

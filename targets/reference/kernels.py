@@ -1,6 +1,5 @@
 """The reference interpreter behind a target's entry points, rounded to the stored types."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,34 +9,12 @@ from attnc.dsl import reference
 from attnc.dsl.ir import Variant
 
 
-@dataclass
-class ReferencePlan:
-    """The interpreter splits no work, so a plan holds only what a call may leave to it."""
-
-    key_range: Tensor | None
-
-
 class ReferenceKernels:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
 
-    def plan(
-        self,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        *,
-        tokens: int,
-        max_q_len: int | None = None,
-        key_range: Tensor | None = None,
-        splits: int | None = None,
-        out: ReferencePlan | None = None,
-        **inputs: Any,
-    ) -> ReferencePlan:
-        key_range = None if key_range is None else key_range.clone()
-        if out is None:
-            return ReferencePlan(key_range)
-        out.key_range = key_range
-        return out
+    def plan(self, cu_q_lens: Tensor, kv_lens: Tensor, /, **keywords: Any) -> None:
+        """The interpreter splits no work."""
 
     def attention(
         self,
@@ -53,7 +30,7 @@ class ReferenceKernels:
         v_scale: Tensor | float | None = None,
         key_range: Tensor | None = None,
         out: Tensor | None = None,
-        plan: ReferencePlan | None = None,
+        plan: None = None,
         max_q_len: int | None = None,
         splits: int | None = None,
         return_lse: bool = False,
@@ -70,7 +47,7 @@ class ReferenceKernels:
             kv_starts=kv_starts,
             k_scale=k_scale,
             v_scale=v_scale,
-            key_range=key_range if plan is None else plan.key_range,
+            key_range=key_range,
             inputs=inputs,
         )
         out = _stored(exact, q.dtype, out)

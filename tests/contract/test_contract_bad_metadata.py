@@ -1,16 +1,17 @@
-"""Wrong lengths, tables and offsets never read or write outside a tensor."""
+"""Wrong lengths, tables and offsets give NaN, and never read or write outside a tensor."""
 
 import pytest
+import torch
 
 import attnc
-from support.calls import assert_same_bits, guarded
+from support.calls import SINK, assert_rows, assert_same_bits, guarded
 
 INT_MAX, INT_MIN = 2**31 - 1, -(2**31)
 Q_LENS, KV_LENS = [1, 3, 2], [40, 30, 50]
 CACHE_PAGES = 3 + 2 + 4 + 2
 ROWS_OF = {0: [0], 1: [1, 2, 3], 2: [4, 5]}
 
-# The argument, the index, the wrong value, and the one request that it may spoil (None: any).
+# The argument, the index, the wrong value, and the one request that it spoils (None: all).
 PAGED_FAULTS = {
     "page just past the cache": ("table", (1, 1), CACHE_PAGES, 1),
     "page far past the cache": ("table", (1, 0), INT_MAX, 1),
@@ -20,9 +21,10 @@ PAGED_FAULTS = {
     "length past the whole table": ("kv_lens", 2, 700, 2),
     "negative length": ("kv_lens", 1, -5, 1),
     "most negative length": ("kv_lens", 1, INT_MIN, 1),
-    "rows just past q": ("cu_q_lens", 3, 7, None),
-    "rows far past q": ("cu_q_lens", 3, 5000, None),
+    "rows just past q": ("cu_q_lens", 3, 7, 2),
+    "rows far past q": ("cu_q_lens", 3, 5000, 2),
     "rows before q": ("cu_q_lens", 0, -4, None),
+    "rows that no request starts at": ("cu_q_lens", 0, 1, None),
     "offsets that go back": ("cu_q_lens", 2, 0, None),
     "largest offset": ("cu_q_lens", 1, INT_MAX, None),
     "most negative offset": ("cu_q_lens", 2, INT_MIN, None),
@@ -67,6 +69,8 @@ def assert_contained(call, fault, **keywords):
     healthy = call.check(**keywords)
     (call.keywords[name] if name in call.keywords else getattr(call, name))[index] = value
     out, lse = run_among(call, 1, **keywords)
+    rows = ROWS_OF.get(spoiled, slice(None))
+    assert out[rows].isnan().all() and lse[:, rows].isnan().all()
     if spoiled is not None:
         # Anything read from outside a tensor would differ between the two runs.
         assert_same_bits(run_among(call, 2, **keywords), (out, lse))
@@ -108,7 +112,7 @@ def test_the_largest_length(kit):
 
 def test_a_bound_on_the_query_length_that_is_too_small(kit):
     call = finite(kit.call(kit.op(), [1, 150, 2], [40, 150, 50]))
-    run_among(call, 1, max_q_len=1)
+    call.check(run_among(call, 1, max_q_len=1))
     with pytest.raises(attnc.InputError, match="max_q_len"):
         call.run(max_q_len=1, check=True)
 
@@ -119,10 +123,103 @@ def test_a_plan_made_from_other_lengths(kit, fault):
     name, index, value, _ = PAGED_FAULTS[fault]
     other = call.but(**{name: getattr(call, name).clone()})
     getattr(other, name)[index] = value
-    run_among(other, 1, plan=call.plan())
-    run_among(call, 1, plan=other.plan())
-    with pytest.raises(attnc.InputError, match="plan"):
-        call.run(plan=other.plan(), check=True)
+    assert torch.equal(run_among(other, 1, plan=call.plan())[0].isnan(), other.run()[0].isnan())
+    call.check(run_among(call, 1, plan=other.plan()))
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("score", ["s", "min(s, 3.0)", "0.0"])
+def test_a_bad_page_spoils_a_long_prompt_whatever_the_score(kit, score, splits):
+    call = finite(kit.call(kit.op(SINK, score=score), [150, 2], [250, 30], sinks=kit.floats([1])))
+    healthy = call.check(splits=splits)
+    call.table[0, 3] = -1
+    out, lse = call.run(splits=splits)
+    assert out[:150].isnan().all() and lse[:, :150].isnan().all()
+    assert_same_bits(out[150:], healthy[0][150:])
+
+
+HIDING = {
+    "window": ("", "window(40)"),
+    "two intervals": ("", "window(40) or first(4)"),
+    "stride": ("", "causal and k // 16 % 2 == 0"),
+    "table": ("input doc: i32[_]", "causal and doc[q] == doc[k]"),
+}
+
+
+@pytest.mark.parametrize("q_len", [1, 20])
+@pytest.mark.parametrize("mask", HIDING)
+def test_a_bad_page_counts_only_where_a_row_sees_it(kit, mask, q_len):
+    declared, formula = HIDING[mask]
+    inputs = {"doc": kit.ints([0] * 40 + [1] * 100)} if declared else {}
+    call = finite(kit.call(kit.op(declared, mask=formula), [q_len], [140], **inputs))
+    call.table[0, 1] = -1
+    call.check(check=True)
+    call.table[0, 6] = 99
+    assert call.run()[0][-1].isnan().all()
+
+
+def test_a_bad_page_counts_only_where_a_list_names_it(kit):
+    op = kit.op("input picks: i32[tokens, 4]", keys="picks", mask="causal and k != 35")
+    call = finite(kit.ramp(op, [1, 1], [50, 50], picks=kit.ints([[0, 2, 35, 70], [0, 2, 36, 70]])))
+    call.table[:, 2] = -1
+    out, _ = call.run()
+    assert (out[0] == 1).all() and out[1].isnan().all()
+
+
+READS = {
+    "mask": "input x: i32[requests, _]; mask = causal and x[r, q] == x[r, k]",
+    "by blocks": "input x: i32[requests, _]; mask = causal and x[r, k // 2] == 0",
+    "score": "input x: i32[requests, _]; mask = window(9); score = s + x[r, k]",
+    "query": "input x: i32[requests, _]; score = s * (x[r, q] + 1)",
+    "either": "input x: i32[requests, _]; mask = causal and (k % 7 == 6 or x[r, k] == 0)",
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_an_input_that_ends_before_its_request_spoils_it(kit, read):
+    x = kit.ints([[0] * (10 if read == "by blocks" else 20)] * 2)
+    call = kit.call(kit.op(READS[read]), [2, 2], [20, 21], x=x)
+    out, lse = call.run()
+    assert out[2:].isnan().all() and lse[:, 2:].isnan().all()
+    assert_same_bits(out[:2], call.check(x=x.repeat(1, 2))[0][:2])
+    with pytest.raises(attnc.InputError, match=r"`x`.*kv_lens\[1\] = 21"):
+        call.run(check=True)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "mask = causal and (k >= 4 or x[k] == 0)",
+        "mask = causal and (x[k] == 0 if k < 4 else true)",
+        "mask = causal and x[q - k] == 0",
+        "score = s + (x[k] if k < 4 else 0)",
+    ],
+)
+def test_a_guarded_read_may_have_a_short_input(kit, statement):
+    call = kit.ramp(kit.op("input x: i32[_]", statement), [1], [9], x=kit.ints([0] * 4))
+    assert_rows(call.run(check=True), [4])
+
+
+def test_an_input_need_not_reach_past_the_key_range(kit):
+    op = kit.op("input x: f32[_]", score="s + x[k]")
+    call = kit.ramp(op, [1], [9], x=kit.floats([0] * 4), key_range=kit.ints([[1, 4]]))
+    assert_rows(call.run(check=True), [2])
+
+
+@pytest.mark.parametrize("fault", PAGED_FAULTS)
+def test_an_indexer_picks_nothing_from_wrong_metadata(kit, fault):
+    op = kit.op(kind="indexer", top=60, score="max(s, 0)")
+    call = kit.call(op, Q_LENS, KV_LENS)
+    call = call.but(k=call.k.nan_to_num(0.5))
+    healthy = call.check_index()
+    name, index, value, spoiled = PAGED_FAULTS[fault]
+    getattr(call, name)[index] = value
+    picks = call.index()
+    for r, rows in ROWS_OF.items():
+        for got, before in zip(picks[rows].tolist(), healthy[rows].tolist(), strict=True):
+            if spoiled in (r, None):
+                before = [k for k in before if name == "table" and k // 16 != index[1]]
+            assert got == before + [-1] * (60 - len(before))
 
 
 def test_right_metadata_passes_the_check(kit):

@@ -183,3 +183,29 @@ def test_an_fp8_cache_may_be_held_as_bytes(kit):
     returned = op.append(new, new, raw.k, raw.v, call.table[0, :1] * 16)
     assert returned[0] is raw.k and returned[1] is raw.v
     assert (raw.run()[0] == 2.5).all()
+
+
+@pytest.mark.parametrize("kv_dtype", ["bf16", "fp8_e4m3"])
+def test_a_scale_of_zero_stores_zeros(kit, kv_dtype):
+    op = kit.op(heads=2, kv_heads=2, kv_dtype=kv_dtype)
+    call = kit.call(op, [1], [1], k_scale=0.0, v_scale=kit.floats([0, 1]))
+    new = kit.floats([0, 3], torch.bfloat16).repeat(1, 2, 32)
+    op.append(new, new, call.k, call.v, call.table[0, :1] * 16, **call.keywords)
+    assert call.run()[0].tolist() == [[[0] * 64, [0, 3] * 32]]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"head_dim": 576, "value_dim": 512, "latent": "true", "kv_dtype": "fp8_ds_mla"},
+        {"kind": "indexer", "top": 1, "kv_dtype": "fp8_ds_index"},
+    ],
+    ids=lambda fields: fields["kv_dtype"],
+)
+def test_a_scale_of_zero_stores_the_record_of_a_row_of_zeros(kit, fields):
+    op = kit.op(**fields)
+    new = kit.normal(1, 1, op.variant.head_dim, dtype=torch.bfloat16).abs()
+    caches = [kit.ints([0], torch.uint8).repeat(1, *op.variant.cache_shape) for _ in range(2)]
+    op.append(new, None, caches[0], None, kit.ints([0]), 0.0)
+    op.append(new * 0, None, caches[1], None, kit.ints([0]))
+    assert_same_bits(*caches)

@@ -80,16 +80,50 @@ def test_a_plan_follows_the_inputs_and_the_range_that_bound_the_mask(kit):
         call.check(plan=plan, **bounds)
 
 
-def test_a_call_may_leave_the_key_range_to_its_plan(kit):
-    call, plan = kit.ramp(kit.op(), [1, 1], [40, 9]), None
-    # Behind the range, so only `check` with the plan's range accepts it.
-    call.table[0, 0] = -1
-    for ranges, means in ([[20, 30], [0, 4]], [24.5, 1.5]), ([[16, 19], [3, 99]], [17, 5.5]):
-        key_range = kit.ints(ranges)
-        plan = call.plan(key_range=key_range, out=plan)
-        key_range.zero_()
-        for splits in None, 2:
-            assert_rows(call.run(plan=plan, splits=splits, check=True), means)
+# Of 160 tokens and three requests.
+BATCHES = {
+    "decodes": ([1, 1, 1], [900, 40, 300]),
+    "grown": ([1, 1, 1], [60, 1100, 0]),
+    "prompt": ([150, 1, 9], [150, 700, 200]),
+    "moved": ([0, 3, 150], [0, 17, 260]),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"splits": 3}, {"max_q_len": 1}], ids=str)
+@pytest.mark.parametrize("planned", ["decodes", "prompt"])
+def test_a_plan_from_other_lengths_is_only_a_hint(kit, op, planned, options):
+    calls = {name: kit.call(op, q, kv, padding=160 - sum(q)) for name, (q, kv) in BATCHES.items()}
+    plan = calls[planned].plan(**options)
+    for call in calls.values():
+        call.check(plan=plan)
+
+
+def test_a_plan_follows_lengths_that_change_in_place(kit, op):
+    call = kit.call(op, [1, 20], [700, 90])
+    plan = call.plan()
+    call.kv_lens.copy_(kit.ints([333, 64]))
+    call.check(plan=plan)
+    call.cu_q_lens.copy_(kit.ints([0, 18, 19]))
+    call.check(plan=plan)
+
+
+def test_a_plan_from_other_inputs_and_ranges_is_only_a_hint(kit):
+    op = kit.op(SINK, "input span: i32", mask="window(span)")
+    call = kit.call(op, [1, 5], [900, 200], sinks=kit.floats([2]))
+    for span, then in (800, 3), (3, 800):
+        for key_range in None, kit.ints([[0, 800], [150, 190]]):
+            plan = call.plan(span=span, key_range=key_range)
+            call.check(plan=plan, span=then, key_range=kit.ints([[20, 900], [0, 199]]))
+
+
+def test_a_plan_of_another_shape_is_only_a_hint(kit, op):
+    kit.call(op, [1, 3], [400, 70]).check(plan=kit.call(op, [9], [300]).plan())
+
+
+def test_a_plan_changes_no_bit_of_a_batch_invariant_variant(kit):
+    op = kit.op(batch_invariant="true")
+    call = kit.call(op, [1, 2], [2200, 9])
+    assert_same_bits(call.run(plan=kit.call(op, [2, 1], [9, 9]).plan()), call.check())
 
 
 def test_two_plans_do_not_share_scratch(kit, op):

@@ -1,0 +1,95 @@
+"""The work rules: cost, splits, order and scratch size, as functions of the statement IR.
+
+A planner prints them, and adds only what needs its device: sums over requests, a sort, and stores.
+
+1. For each request: `rows`, then `survey`. Sum the loads.
+2. For each request: one of the `split` rules. Take a running sum of the parts.
+3. For each of its listings: `listing`. Sort them by bucket, and take a running sum of the items.
+
+A worker finds the listing of an item, and then asks `tile_count`, `item`, `candidates` and `share`.
+If the call's offsets are not the plan's, it counts through them instead, and splits nothing.
+"""
+
+from dataclasses import dataclass
+
+from attnc.codegen.keysets import KeySet
+from attnc.codegen.statements import Function
+from attnc.codegen.values import Prim, Value, ordered
+from attnc.codegen.work import listing, machine, requests, room, splitting, survey
+from attnc.codegen.work.tiles import Tiles
+from attnc.dsl.ir import Variant
+
+
+@dataclass(frozen=True)
+class _Requests:
+    rows: Function
+    paged_capacity: Function
+    unpaged_capacity: Function
+    candidates: Function
+    share: Function
+
+    most = machine.MOST
+
+
+@dataclass(frozen=True)
+class Work(_Requests):
+    survey: Function
+    split_short: Function
+    split_for_teams: Function  # in place of `split_short`, where workers merge for themselves
+    split_tall: Function
+    listing: Function
+    tile_count: Function
+    item: Function
+    layout: Function
+    room: Function
+    heads_apart: bool
+    # A part has, for each head, its normalised sums, their greatest logit and their total weight.
+    # Their lse would not do: beside a large logit, f32 drops the total's logarithm.
+    part_words: int
+
+    loads = survey.LOADS  # type: ignore[has-type]
+    fields = listing.FIELDS  # type: ignore[has-type]
+    buckets = listing.BUCKETS  # type: ignore[has-type]
+
+
+@dataclass(frozen=True)
+class IndexWork(_Requests):
+    """An indexer's splits write their own sums, so they have no parts and need no order."""
+
+    peak_keys: Function
+    split_evenly: Function
+    slices: Function
+
+
+def _of_requests(variant: Variant, has_pieces: bool) -> tuple[Function, ...]:
+    own = requests.rows(variant), *requests.capacities(variant), requests.candidates(variant)
+    return *own, splitting.share(has_pieces)
+
+
+def _reads_head(*values: Value) -> bool:
+    return any(value.prim is Prim.PARAM and value.data == "h" for value in ordered(*values))
+
+
+def work(variant: Variant, keys: KeySet, tile_test: Function | None) -> Work:
+    row_keys = survey.row_keys(variant, keys)
+    by_head = _reads_head(row_keys, *(tile_test.results.values() if tile_test else ()))
+    tiles = Tiles(variant, by_head and variant.group > 1 and not variant.keys)
+    rules = splitting.Splitting(tiles, skips=tile_test is not None)
+    if variant.batch_invariant:
+        splits = (rules.own(),) * 3
+    else:
+        splits = rules.short(in_teams=False), rules.short(in_teams=True), rules.tall()
+    functions = (
+        *_of_requests(variant, not variant.batch_invariant),
+        survey.survey(tiles, row_keys),
+        *splits,
+        *(listing.listing(tiles), tiles.of_listing(), tiles.item()),
+        *(room.layout(), room.room(tiles)),
+    )
+    part_words = variant.heads * (variant.value_dim + 2)
+    return Work(*functions, heads_apart=tiles.heads_apart, part_words=part_words)
+
+
+def index_work(variant: Variant, keys: KeySet) -> IndexWork:
+    peak = survey.peak_keys(variant, survey.row_keys(variant, keys))
+    return IndexWork(*_of_requests(variant, False), peak, splitting.evenly(), room.slices())

@@ -1,0 +1,53 @@
+"""Logits so large that f32 drops the logarithm of a count beside them."""
+
+import pytest
+import torch
+
+from support.calls import SINK, assert_rows
+
+F32 = torch.finfo(torch.float32)
+each_path = pytest.mark.parametrize(
+    ("dtype", "q_len", "splits"),
+    [("f32", 1, None), ("f32", 1, 2), ("bf16", 1, 1), ("bf16", 1, 3), ("bf16", 70, 3)],
+)
+
+
+def assert_mean(out, mean):
+    assert (out.float() - mean).abs().max() <= mean * max(torch.finfo(out.dtype).eps, 1e-4)
+
+
+def thirds(r, k, g):
+    """Exact in bf16, with a mean of 1 over 600 keys that a wrong weight of a split would move."""
+    return k // 200
+
+
+@each_path
+@pytest.mark.parametrize("bias", [-1e9, F32.min, F32.max])
+def test_a_finite_bias_on_every_key(kit, dtype, q_len, splits, bias):
+    op = kit.op("input bias: f32[_]", score="s + bias[k]", mask="true", dtype=dtype)
+    call = kit.call(op, [q_len], [600], values=thirds, bias=kit.floats([bias] * 600))
+    out, lse = call.run(splits=splits)
+    assert_mean(out, 1)
+    torch.testing.assert_close(lse, torch.full_like(lse, bias))
+
+
+@each_path
+@pytest.mark.parametrize("dot", [1e7, -1e7])
+def test_large_equal_products(kit, dtype, q_len, splits, dot):
+    call = kit.call(kit.op(scale=0.9, mask="true", dtype=dtype), [q_len], [600], values=thirds)
+    call.q[..., 0], call.k[..., 0] = 1, dot
+    assert_mean(call.run(splits=splits)[0], 1)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_large_products_that_differ_a_little(kit, splits):
+    call = kit.call(kit.op(scale=1.0, dtype="f32"), [1], [600], values=thirds)
+    call.q[..., 0], call.k[..., 0] = 1, 2**23 + call.v[..., 0]
+    assert_mean(call.run(splits=splits)[0], torch.arange(3.0).softmax(0) @ torch.arange(3.0))
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_sink_as_large_as_the_logits(kit, splits):
+    op = kit.op(SINK, "input bias: f32", score="s + bias", dtype="f32")
+    call = kit.call(op, [1], [599], values=lambda r, k, g: 600, sinks=kit.floats([-1e9]), bias=-1e9)
+    assert_rows(call.run(splits=splits), [599])
