@@ -1,5 +1,6 @@
 """The defs and blocks that a file can see, and the checks that need no evaluation."""
 
+import json
 from collections.abc import Iterable, Mapping
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
@@ -9,7 +10,7 @@ from pathlib import Path
 from attnc.dsl import limits, names, syntax
 from attnc.dsl.errors import SpecError, did_you_mean, quoted
 from attnc.dsl.parser import parse_items
-from attnc.dsl.source import Source, Span, decode, normalise
+from attnc.dsl.source import Source, Span, normalise
 from attnc.dsl.syntax_errors import too_large
 
 PRELUDE_NAME = "<prelude>"
@@ -33,7 +34,15 @@ def read_source(path: Path, asked_at: Span | None = None) -> Source:
         raise SpecError(f"cannot read `{path}`: {reason.lower()}", span, remedy) from None
     if len(data) > limits.FILE_SIZE:
         raise too_large(str(path))
-    return Source(str(path), normalise(decode(data)))
+    try:
+        # The standard library's reading of UTF-8, 16 and 32, with or without a byte-order mark.
+        return Source(str(path), normalise(data.decode(json.detect_encoding(data))))
+    except UnicodeDecodeError as error:
+        read = normalise(error.object[: error.start].decode(error.encoding))
+        span = Span(Source(str(path), read), read.count("\n") + 1, len(read) - read.rfind("\n"))
+        message = f"byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text"
+        remedy = "the file is in another encoding, such as Latin-1, or is damaged; save it as UTF-8"
+        raise SpecError(message, span, remedy) from None
 
 
 class Library:

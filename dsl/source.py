@@ -1,6 +1,5 @@
 """Spec text and positions within it."""
 
-import codecs
 import re
 from dataclasses import dataclass, field
 
@@ -25,22 +24,6 @@ class Span:
 
     def __str__(self) -> str:
         return f"{self.source.name}:{self.line}:{self.column}"
-
-
-def decode(data: bytes) -> str:
-    """The text of a file, whichever editor saved it."""
-    # UTF-32 comes first because its little-endian mark begins with UTF-16's.
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", errors="replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if 0 in data[:2]:  # a spec opens with an ASCII character, so this is UTF-16 with no mark
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        # Another code page can differ only in comments, or where the lexer refuses it anyway.
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
 
 
 def normalise(text: str) -> str:

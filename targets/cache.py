@@ -1,24 +1,28 @@
 """The build cache: a folder a build, shared safely between processes.
 
-An entry appears by one rename and is trusted only while its files match its manifest. Locks are
-the kernel's, so they die with their holder.
+An entry is trusted only while its files match its manifest, which is written last. Locks are the
+kernel's, so they die with their holder. The cache's folder may hold other programs' files too.
 """
 
 import hashlib
+import importlib.util
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 
 from filelock import FileLock, Timeout
 
 from attnc.dsl.errors import TargetError
+from attnc.targets.files import write
 
 _MANIFEST = ".manifest.json"
 _LOCKS = "locks"
-_PARTIAL = "partial"
+# Beside an entry's lock while it is built, and after its builder was killed.
+_UNFINISHED = ".attnc-unfinished"
 
 
 def root() -> Path:
@@ -33,8 +37,7 @@ def root() -> Path:
 def cached(key: Sequence[str], build: Callable[[Path], None]) -> Path:
     """The folder that `build` filled for `key`: everything that the result depends on.
 
-    `build` gets an empty folder that is renamed afterwards, so it must not record that path. Files
-    added to an entry later, such as Python's bytecode, are ignored.
+    `build` gets an empty folder. Files added to it later are not checked, so none may be read.
     """
     top = root()
     name = hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:32]
@@ -44,7 +47,6 @@ def cached(key: Sequence[str], build: Callable[[Path], None]) -> Path:
     lock = _lock(top, name)
     with _writing(top):
         (top / _LOCKS).mkdir(parents=True, exist_ok=True)
-        (top / _PARTIAL).mkdir(exist_ok=True)
         _sweep(top)
         lock.acquire()
     try:
@@ -55,40 +57,56 @@ def cached(key: Sequence[str], build: Callable[[Path], None]) -> Path:
     return entry
 
 
+def import_file(path: Path) -> ModuleType:
+    """From its text alone: Python would trust bytecode beside it, which no manifest covers."""
+    spec = importlib.util.spec_from_file_location(f"attnc_{path.parent.name}", path)
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
 def _fill(entry: Path, build: Callable[[Path], None]) -> None:
-    """The caller holds the entry's lock, so the partial folder is its own."""
+    """The caller holds the entry's lock."""
     top = entry.parent
-    partial = top / _PARTIAL / entry.name
     try:
         with _writing(top):
-            _remove(partial)
-            partial.mkdir()
-        build(partial)
-        with _writing(top):
-            files = sorted(path for path in partial.rglob("*") if path.is_file())
-            digests = {path.relative_to(partial).as_posix(): _digest(path) for path in files}
-            (partial / _MANIFEST).write_text(json.dumps(digests))
+            (top / _LOCKS / (entry.name + _UNFINISHED)).touch()
             _remove(entry)
-            partial.rename(entry)
+            entry.mkdir()
+        build(entry)
+        with _writing(top):
+            files = sorted(path for path in entry.rglob("*") if path.is_file())
+            digests = {path.relative_to(entry).as_posix(): _digest(path) for path in files}
+            write(entry / _MANIFEST, json.dumps(digests))
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        _settle(entry)
+
+
+def _settle(entry: Path) -> None:
+    if not _is_whole(entry):
+        shutil.rmtree(entry, ignore_errors=True)
+    with suppress(OSError):
+        (entry.parent / _LOCKS / (entry.name + _UNFINISHED)).unlink()
 
 
 def _is_whole(entry: Path) -> bool:
     try:
         digests = json.loads((entry / _MANIFEST).read_text())
-        return isinstance(digests, dict) and all(
-            _digest(entry / name) == digest for name, digest in digests.items()
+        return (
+            isinstance(digests, dict)
+            and bool(digests)
+            and all(_digest(entry / name) == digest for name, digest in digests.items())
         )
     except (OSError, ValueError):
         return False
 
 
 def _sweep(top: Path) -> None:
-    """Remove what killed builders left: partial folders whose lock nobody holds."""
-    for partial in (top / _PARTIAL).iterdir():
-        with suppress(Timeout), _lock(top, partial.name).acquire(blocking=False):
-            shutil.rmtree(partial, ignore_errors=True)
+    """Remove what killed builders left: unfinished entries whose lock nobody holds."""
+    for mark in (top / _LOCKS).glob("[0-9a-f]" * 32 + _UNFINISHED):
+        with suppress(Timeout), _lock(top, mark.stem).acquire(blocking=False):
+            _settle(top / mark.stem)
 
 
 def _lock(top: Path, name: str) -> FileLock:

@@ -11,6 +11,7 @@ from attnc.bench.report import GROUP_TITLES, relative
 from attnc.bench.results import CaseResult, Measurement, Summary, ratios, summarise
 from attnc.bench.suite import CASES
 from attnc.dsl.errors import InputError
+from attnc.targets.files import write
 
 BEGIN, END = "<!-- attnc bench: begin -->", "<!-- attnc bench: end -->"
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -75,9 +76,9 @@ def update(page: Path, run: Run) -> None:
     groups = {title: part for title, part in compared.items() if part}
     picture = page.with_suffix(".svg")
     if groups:
-        picture.write_text(chart(groups), encoding="utf-8")
+        write(picture, chart(groups))
     section = markdown(run, picture.name if groups else None)
-    page.write_text(f"{before}{BEGIN}\n{section}\n{END}{after}", encoding="utf-8")
+    write(page, f"{before}{BEGIN}\n{section}\n{END}{after}")
 
 
 def markdown(run: Run, picture: str | None = None) -> str:

@@ -11,6 +11,7 @@ import typer
 from attnc import targets
 from attnc.cli.output import finish
 from attnc.cli.selection import Json, Name, Settings, Specs, select_targets, select_variants
+from attnc.cli.writing import write_all
 from attnc.codegen.lower import lower
 from attnc.dsl.errors import TargetError
 from attnc.explain import account, pictures
@@ -67,7 +68,8 @@ def explain(
                 f"`{variant.name}` reads the keys that it lists, so it has no picture"
             )
         if output and tiles:
-            output.write_bytes(_FORMATS[output.suffix.lower()](tiles))
+            picture = _FORMATS[output.suffix.lower()](tiles)
+            write_all(output.resolve().parent, {output.resolve(): picture}, pictures.MARK)
         explained.append(account.facts_of(variant, tiles, select_targets(None)))
         if not as_json:
             text = account.as_text(variant, tiles, explained[-1])

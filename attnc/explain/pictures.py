@@ -1,6 +1,7 @@
 """A survey as text, as SVG and as PNG. Queries run down, and keys across."""
 
 import io
+import re
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -18,6 +19,12 @@ _LEGEND = {
 _COLUMNS, _LINES = 64, 24
 _LEFT, _TOP, _KEY_WIDTH = 56, 28, 150
 _SIZE = _LEFT + PIXELS + _KEY_WIDTH, _TOP + PIXELS + 12
+_SVG_START = (
+    f'<svg xmlns="http://www.w3.org/2000/svg" width="{_SIZE[0]}" height="{_SIZE[1]}" '
+    'font-family="sans-serif" font-size="12" shape-rendering="crispEdges">'
+)
+# How a picture of ours starts.
+MARK = re.escape(_SVG_START.encode()) + rb"|(?s:\x89PNG.{33})tEXtSoftware\0attnc"
 
 # Left, top, width, height and colour; and left, baseline and words.
 _Box = tuple[float, float, float, float, str]
@@ -67,8 +74,7 @@ def as_svg(survey: Survey) -> bytes:
     for x, y, width, height, colour in _boxes(survey):
         paths.setdefault(colour, []).append(f"M{x:g} {y:g}h{width:g}v{height:g}h-{width:g}z")
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_SIZE[0]}" height="{_SIZE[1]}" '
-        'font-family="sans-serif" font-size="12" shape-rendering="crispEdges">',
+        _SVG_START,
         *(f'<path fill="{colour}" d="{"".join(steps)}"/>' for colour, steps in paths.items()),
         *(f'<text x="{x:g}" y="{y:g}">{words}</text>' for x, y, words in _labels(survey)),
         "</svg>\n",
@@ -78,7 +84,7 @@ def as_svg(survey: Survey) -> bytes:
 
 def as_png(survey: Survey) -> bytes:
     try:
-        from PIL import Image, ImageDraw
+        from PIL import Image, ImageDraw, PngImagePlugin
     except ImportError:
         raise TargetError(
             "a PNG needs Pillow; install attnc with its `png` extra, or ask for an SVG"
@@ -89,6 +95,7 @@ def as_png(survey: Survey) -> bytes:
         draw.rectangle((2 * x, 2 * y, 2 * (x + width) - 1, 2 * (y + height) - 1), colour)
     for x, y, words in _labels(survey):
         draw.text((2 * x, 2 * y), words, "black", anchor="ls", font_size=24)
-    file = io.BytesIO()
-    image.save(file, "PNG")
+    file, notes = io.BytesIO(), PngImagePlugin.PngInfo()
+    notes.add_text("Software", "attnc")
+    image.save(file, "PNG", pnginfo=notes)
     return file.getvalue()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from attnc.codegen import evaluate
 from attnc.codegen.lower import Lowered
 from attnc.dsl.errors import SpecError
-from attnc.dsl.ir import Variant
+from attnc.dsl.ir import Variant, walk
 from attnc.targets.base import TileShape
 from attnc.verify.analysis import constants
 from attnc.verify.case import Case, Request
@@ -21,6 +21,8 @@ from attnc.verify.inputs import make_inputs
 PIXELS = 384
 MOST_KEYS = 1 << 17
 _MOST_ELEMENTS = 1 << 27
+# A mask of more terms is shown on fewer lines, and its waste is estimated from some of the keys.
+_LONG_MASK, _FEWEST_LINES, _SAMPLED_KEYS = 200, 24, 1024
 
 
 class Cell(IntEnum):
@@ -83,19 +85,23 @@ def survey(lowered: Lowered, request: Request, tile: TileShape, seed: int = 0) -
         mask = evaluate.run(lowered.visible, given)["seen"] if lowered.visible else True
         return np.broadcast_to(mask, (len(row), len(k)))
 
-    shown_rows = _spread(q_len) * variant.group
+    terms, rng = sum(1 for _ in walk(variant.mask)), np.random.default_rng(seed)
+    tokens = _spread(q_len, min(max(PIXELS * _LONG_MASK // terms, _FEWEST_LINES), PIXELS))
+    shown_rows = tokens * variant.group
     shown_keys = _spread(kv_len)
     cells = np.zeros((len(shown_rows), len(shown_keys)), np.uint8)
     counts = np.zeros(3, np.int64)
     visible_pairs = computed_pairs = 0
-    for row in _row_tiles(tile, request, variant.group):
+    for row in _row_tiles(tile, request, variant.group, tokens):
         states, lead = _key_tiles(lowered, of_rows(row), tile, kv_len)
         by_key = np.repeat(states, tile.keys)[lead : lead + kv_len]
         cells[np.isin(shown_rows, row)] = by_key[shown_keys]
         counts += np.bincount(states, minlength=3)
         edges = np.flatnonzero(by_key == Cell.MASKED)
         whole = int((states == Cell.UNMASKED).sum()) * tile.keys
-        visible_pairs += int(seen(row, edges).sum()) + len(row) * whole
+        tried = rng.permutation(edges)[:_SAMPLED_KEYS] if terms > _LONG_MASK else edges
+        visible_pairs += int(seen(row, tried).sum()) * len(edges) // max(len(tried), 1)
+        visible_pairs += len(row) * whole
         computed_pairs += len(row) * tile.keys * int((states != Cell.SKIPPED).sum())
     cells[(cells == Cell.MASKED) & ~seen(shown_rows, shown_keys)] = Cell.WASTED
     skipped, unmasked, masked = map(int, counts)
@@ -123,13 +129,15 @@ def _spread(length: int, most: int = PIXELS) -> NDArray[np.int64]:
     return np.arange(count, dtype=np.int64) * length // count
 
 
-def _row_tiles(tile: TileShape, request: Request, group: int) -> Iterator[NDArray[np.int64]]:
-    """The rows of at most PIXELS tiles, among them all that the picture shows."""
-    tokens, rows = _spread(request.q_len), request.q_len * group
+def _row_tiles(
+    tile: TileShape, request: Request, group: int, tokens: NDArray[np.int64]
+) -> Iterator[NDArray[np.int64]]:
+    """The rows of at most a tile for each of `tokens`, among them those tokens' first rows."""
+    rows = request.q_len * group
     step = group if has_one_head(tile, request) else 1
     reach = tile.rows * step
     firsts = np.unique(tokens * group // reach) * reach
-    for head in _spread(step, PIXELS // len(firsts)):
+    for head in _spread(step, len(tokens) // len(firsts)):
         yield from (np.arange(first + head, min(first + reach, rows), step) for first in firsts)
 
 
@@ -137,12 +145,13 @@ def _key_tiles(
     lowered: Lowered, names: dict[str, Any], tile: TileShape, kv_len: int
 ) -> tuple[NDArray[Any], int]:
     """What becomes of each tile of keys, and how far before key 0 the first of them starts."""
-    walk, width = lowered.walk, tile.keys
-    bounds = {name: np.ravel(x)[0] for name, x in evaluate.run(walk.bounds, names).items()}
+    width = tile.keys
+    bounds = {name: np.ravel(x)[0] for name, x in evaluate.run(lowered.walk.bounds, names).items()}
     origin = np.int32(bounds["may_lo0"] // tile.align * tile.align if tile.align else 0)
-    steps = evaluate.run(walk.steps, names | {name: end - origin for name, end in bounds.items()})
+    moved = {name: end - origin for name, end in bounds.items()}
+    steps = evaluate.run(lowered.walk.steps, names | moved)
     each_step = {"step": np.arange(steps["steps"], dtype=np.int32)}
-    firsts = origin + evaluate.run(walk.tile_start, names | steps | each_step)["k_first"]
+    firsts = origin + evaluate.run(lowered.walk.tile_start, names | steps | each_step)["k_first"]
     wanted, whole = _verdicts(lowered, names | bounds | {"k_first": firsts[None, :]}, tile)
     visited = np.where(wanted, np.where(whole, Cell.UNMASKED, Cell.MASKED), Cell.SKIPPED)
     lead = -int(origin) % width

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass, fields
 from functools import cache
@@ -13,6 +12,7 @@ from filelock import FileLock
 
 from attnc.dsl import parse
 from attnc.dsl.errors import InputError, SpecError
+from attnc.targets.files import write
 from attnc.tuned.meaning import meaning
 
 FORMAT = 1
@@ -80,22 +80,7 @@ def put(path: Path, tuning: Tuning, **notes: object) -> None:
         subjects = [each.subject for each in tunings]
         place = subjects.index(tuning.subject) if tuning.subject in subjects else len(entries)
         entries[place : place + 1] = [asdict(tuning) | notes] if tuning.settings else []
-        _replace(path, json.dumps(document, indent=2) + "\n")
-
-
-def _replace(path: Path, text: str) -> None:
-    """Readers take no lock: they see the old file or the new one. The caller holds the lock."""
-    partial = path.with_name(f".{path.name}.new")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        write(path, json.dumps(document, indent=2) + "\n")
 
 
 def _opened(path: Path) -> tuple[dict[str, Any], list[Tuning]]:

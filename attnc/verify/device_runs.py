@@ -10,6 +10,7 @@ from pathlib import Path
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
+from attnc.targets.files import write
 
 FORMAT = 1
 
@@ -65,6 +66,4 @@ def add(path: Path, runs: Iterable[DeviceRun]) -> None:
     """A run a line, so that a change to the file reads as a list of what was run again."""
     kept = {run.subject: run for run in [*(read(path) if path.exists() else []), *runs]}
     lines = ",\n".join(json.dumps(asdict(run)) for _, run in sorted(kept.items()))
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(f'{{"format": {FORMAT}, "runs": [\n{lines}\n]}}\n', encoding="utf-8")
-    partial.replace(path)
+    write(path, f'{{"format": {FORMAT}, "runs": [\n{lines}\n]}}\n')

@@ -1,21 +1,12 @@
 """Importing generated source from the build cache."""
 
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from attnc.dsl.errors import TargetError
-from attnc.targets.cache import cached
-
-
-def import_file(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"attnc_{path.parent.name}", path)
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+from attnc.targets.cache import cached, import_file
 
 
 @cache
@@ -25,7 +16,7 @@ def load(source: str, interpreted: bool = False) -> Any:
     def write(folder: Path) -> None:
         (folder / "kernels.py").write_text(source, encoding="utf-8")
 
-    module = import_file(cached(["pallas", source], write) / "kernels.py")
+    module: Any = import_file(cached(["pallas", source], write) / "kernels.py")
     if interpreted:
         module.SETTINGS = module.INTERPRETED
     return module

@@ -1,6 +1,5 @@
 """Importing generated source from the build cache, and compiling it for absent devices."""
 
-import importlib.util
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from attnc.dsl.errors import TargetError
 from attnc.targets.base import Binary
-from attnc.targets.cache import cached
+from attnc.targets.cache import cached, import_file
 from attnc.targets.triton import interpreter
 from attnc.targets.triton.schedule import shared_bytes_of
 
@@ -27,12 +26,8 @@ def _module(source: str, interpret: bool) -> ModuleType:
         (folder / "kernels.py").write_text(source, encoding="utf-8")
 
     folder = cached(["triton", triton.__version__, source], write)
-    spec = importlib.util.spec_from_file_location(f"attnc_{folder.name}", folder / "kernels.py")
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
     with interpreter.decorating(interpret):
-        spec.loader.exec_module(module)
-    return module
+        return import_file(folder / "kernels.py")
 
 
 def shared_bytes(device: torch.device) -> int:
