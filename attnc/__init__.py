@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from attnc.call.loading import compile, load
-from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
+from attnc.dsl.errors import AttncError, InputError, SpecError, SpecWarning, TargetError
 from attnc.lazy import on_first_use
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ __all__ = [
     "Op",
     "Plan",
     "SpecError",
+    "SpecWarning",
     "TargetError",
     "compile",
     "load",

@@ -59,7 +59,7 @@ def _keywords(names: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> 
 
 @cache
 def _op(spec: str, target: str) -> Any:
-    return loading.compile(spec, target=keyed_target(target))
+    return loading.from_listing(spec, keyed_target(target))
 
 
 def _attend(

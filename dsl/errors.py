@@ -1,4 +1,4 @@
-"""The three errors that users see."""
+"""The three errors that users see, and the warning."""
 
 import difflib
 from collections.abc import Iterable
@@ -13,8 +13,8 @@ class AttncError(Exception):
     """A mistake that the user can mend; the command prints it with no traceback."""
 
 
-class SpecError(AttncError):
-    """A spec is wrong. With no `span`, `file` is empty and `line` and `column` are 0."""
+class Finding(Exception):
+    """What to mend in a spec. With no `span`, `file` is empty and `line` and `column` are 0."""
 
     def __init__(self, message: str, span: Span | None = None, remedy: str = "") -> None:
         super().__init__(message, span, remedy)  # pickle calls the class with these
@@ -31,6 +31,17 @@ class SpecError(AttncError):
         else:
             parts = [f"{self.span}: {self.message}", excerpt(self.span), self.remedy]
         return "\n".join(part for part in parts if part)
+
+    def as_json(self) -> dict[str, object]:
+        return {key: getattr(self, key) for key in ("message", "file", "line", "column", "remedy")}
+
+
+class SpecError(Finding, AttncError):
+    """A spec is wrong."""
+
+
+class SpecWarning(Finding, UserWarning):
+    """A spec is right by the rules, and probably not what was meant."""
 
 
 class InputError(AttncError, ValueError):

@@ -36,6 +36,14 @@ _INTS: dict[Op, Callable[..., Any]] = {
     Op.SHL: lambda a, b: a << (b % 32),
     Op.SHR: lambda a, b: a >> (b % 32),
 }
+# On arrays of int32, which wrap by themselves.
+ON_ARRAYS: dict[Op, Callable[..., Any]] = {
+    **_COMMON,
+    Op.FLOORDIV: np.floor_divide,
+    Op.MOD: np.mod,
+    Op.MIN: np.minimum,
+    Op.MAX: np.maximum,
+}
 # On numpy's floats, which give infinities and NaN where Python's raise.
 _FLOATS: dict[Op, Callable[..., Any]] = {
     **_COMMON,

@@ -51,6 +51,8 @@ def show(node: syntax.Node, least: int = 0) -> str:
             for operator, arg in zip(node.operators, node.args[1:], strict=True):
                 words += [operator.text, show(arg, _SIGN if level == _POWER else level + 1)]
             text = " ".join(words)
+            if node.grouped:  # `(k // 2) ^ 3` is a slip without them
+                least = _ATOM
         case syntax.Conditional():
             level = 0
             text = f"{show(node.then, 1)} if {show(node.condition, 1)} else {show(node.otherwise)}"

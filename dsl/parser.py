@@ -125,6 +125,7 @@ class _Reader:
         return kind(name, self.expression(parts[1]))
 
     def expression(self, tree: Tree[Any], depth: int = 1) -> syntax.Node:
+        grouped = tree.data == "group"
         while tree.data == "group":
             tree = tree.children[1]
         first, last = _edge(tree, 0), _edge(tree, -1)
@@ -148,7 +149,7 @@ class _Reader:
                 return syntax.Unary(span, names[0], args[0])
             case "conditional":
                 return syntax.Conditional(span, args[1], args[0], args[2])
-        return syntax.Chain(span, tuple(args), tuple(names))
+        return syntax.Chain(span, tuple(args), tuple(names), grouped)
 
     def _name(self, token: Token) -> syntax.Name:
         return syntax.Name(span_of(self._source, token), str(token))

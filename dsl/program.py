@@ -1,12 +1,13 @@
 """A parsed spec file, and the variants that it defines."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
 
-from attnc.dsl import syntax
-from attnc.dsl.errors import SpecError, did_you_mean, quoted
+from attnc.dsl import probes, slips, syntax
+from attnc.dsl.errors import Finding, SpecError, SpecWarning, did_you_mean, quoted
 from attnc.dsl.fields import build_variant, implied_by_indexer
 from attnc.dsl.flatten import flatten
 from attnc.dsl.ir import Variant
@@ -15,6 +16,9 @@ from attnc.dsl.listing import listing
 from attnc.dsl.overrides import overridable, override_layer
 from attnc.dsl.scope import Scope
 from attnc.dsl.source import Source, Span, normalise
+
+Overrides = Mapping[str, object]
+_NONE: Overrides = MappingProxyType({})
 
 
 class Program:
@@ -28,9 +32,34 @@ class Program:
         self.names = tuple(name for name in blocks if blocks[name].name.span.source is source)
 
     def variant(
-        self, name: str | None = None, overrides: Mapping[str, object] = MappingProxyType({})
+        self, name: str | None = None, overrides: Overrides = _NONE, *, lenient: bool = False
     ) -> Variant:
-        """Inherit, override, then evaluate. The name is optional if the file has one block."""
+        """Inherit, override, then evaluate. The name is optional if the file has one block.
+
+        `lenient` refuses no slip. It is for text that attnc wrote, such as a stored listing.
+        """
+        return self._build(name, overrides)[0] if lenient else self.checked(name, overrides)[0]
+
+    def checked(
+        self, name: str | None = None, overrides: Overrides = _NONE
+    ) -> tuple[Variant, list[SpecWarning]]:
+        """The variant, and what is doubtful in it."""
+        variant, found = self._build(name, overrides)
+        findings = list(found)
+        if errors := [each for each in findings if isinstance(each, SpecError)]:
+            raise min(errors, key=lambda error: (error.line, error.column))
+        mask = self._span_of(name, "mask")
+        if plain := self._without_overrides(name) if overrides else None:
+            if probes.hides_every_key(variant.mask) and not probes.hides_every_key(plain.mask):
+                given = ", ".join(f"`{key}={value}`" for key, value in overrides.items())
+                remedy = "a size counts keys from 1; for no limit, pass one longer than any request"
+                raise SpecError(f"with {given}, this mask hides every key", mask, remedy)
+            if variant.heads < plain.heads:
+                findings += slips.on_a_shard(variant)
+        findings += probes.doubts(variant.mask, mask)
+        return variant, [*{str(x): x for x in findings if isinstance(x, SpecWarning)}.values()]
+
+    def _build(self, name: str | None, overrides: Overrides) -> tuple[Variant, Iterator[Finding]]:
         block = self._block(name)
         lineage = self._library.lineage(block)
         layers = [*(each.statements for each in lineage), override_layer(lineage, overrides)]
@@ -40,13 +69,21 @@ class Program:
         if is_indexer:
             statements |= implied_by_indexer(block.name.span)
         scope = Scope(block.name, statements, self._library.defs)
-        return build_variant(block.name.text, statements, scope, text, is_indexer)
+        variant = build_variant(block.name.text, statements, scope, text, is_indexer)
+        found = slips.in_variant(variant, statements, scope.suspects)
+        return variant, chain(found, slips.unread_inputs(variant, layers))
+
+    def _without_overrides(self, name: str | None) -> Variant | None:
+        try:
+            return self.variant(name, lenient=True)
+        except SpecError:
+            return None  # it leaves a field to them
 
     def overridable(self, name: str | None = None) -> set[str]:
         """The block's lets, and every field but `mask` and `score`."""
         return set(overridable(self._library.lineage(self._block(name))))
 
-    def span_of(self, name: str | None, statement: str) -> Span:
+    def _span_of(self, name: str | None, statement: str) -> Span:
         """Where a block or its nearest ancestor gives a statement; or else the block's name."""
         lineage = self._library.lineage(self._block(name))
         given = (each.name for block in lineage[::-1] for each in block.statements)

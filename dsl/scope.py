@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from attnc.dsl import limits, names, syntax
+from attnc.dsl import limits, names, slips, syntax
 from attnc.dsl.builder import A_TYPE, COMPARE_IT, Builder, check_divisors, check_elements
 from attnc.dsl.errors import SpecError, quoted
 from attnc.dsl.flatten import Statements, default
@@ -45,6 +45,7 @@ class Scope:
         self, block: syntax.Name, statements: Statements, defs: Mapping[str, syntax.Definition]
     ) -> None:
         self.builder = Builder()
+        self.suspects: list[slips.Suspect] = []
         self._block = block
         self._statements = statements
         self._defs = defs
@@ -124,6 +125,7 @@ class Scope:
                 word = ops[0][0].value if ops[0][0] in (Op.AND, Op.OR) else None
                 args = [self._operand(arg, frame, condition_of=word) for arg in node.args]
                 result = self.builder.chain(ops, args, span)
+                self.suspects += slips.in_chain(node, args, self._active[-1] == "scale")
             case syntax.Conditional():
                 result = self._conditional(node, frame)
             case _:
@@ -230,7 +232,10 @@ class Scope:
             values = [self._expand(arg, frame) for arg in args]
             call = span if definition.name.span.source.name == PRELUDE_NAME else None
             inner = _Frame(True, dict(zip(parameters, values, strict=True)), call)
-            return self._expand(definition.body, inner)
+            result = self._expand(definition.body, inner)
+            if call and isinstance(result, Expr):
+                self.suspects += slips.in_prelude(name, values, result, span)
+            return result
         op = names.FUNCTIONS[name]
         operands = [self._operand(arg, frame) for arg in args]
         if op not in (Op.MIN, Op.MAX):

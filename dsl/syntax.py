@@ -53,6 +53,7 @@ class Chain(Node):
 
     args: tuple[Node, ...]
     operators: tuple[Name, ...]
+    grouped: bool = False  # written in parentheses
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -25,10 +26,10 @@ def load(
     """The variant `name` of a spec file, or a bundled variant by its name alone.
 
     `name` is optional for a file of one block. Other keywords override a constant field or a `let`.
-    An `indexer` block gives an `Indexer`.
+    An `indexer` block gives an `Indexer`. What is doubtful in the spec is a `SpecWarning`.
     """
     program, implied = open_spec(spec)
-    return make_op(program.variant(implied if name is None else name, overrides), target)
+    return _checked_op(program, implied if name is None else name, overrides, target)
 
 
 def compile(
@@ -40,7 +41,24 @@ def compile(
             f"`text`: expected a spec's text, got a value of type {type(text).__name__}; "
             "attnc.load reads a file"
         )
-    return make_op(parse(text).variant(name, overrides), target)
+    return _checked_op(parse(text), name, overrides, target)
+
+
+def from_listing(text: str, target: str | Target, **overrides: Any) -> Op:
+    """As `compile`, for text that attnc wrote: no slip is refused or warned of.
+
+    A stored listing must open whatever has been learned about slips since.
+    """
+    return make_op(parse(text).variant(None, overrides, lenient=True), target)
+
+
+def _checked_op(
+    program: Program, name: str | None, overrides: dict[str, Any], target: str | Target
+) -> Op:
+    variant, doubts = program.checked(name, overrides)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=3)
+    return make_op(variant, target)
 
 
 def open_spec(spec: Spec) -> tuple[Program, str | None]:

@@ -1,6 +1,5 @@
 """`attnc check`."""
 
-import sys
 import textwrap
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -8,12 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from attnc.cli.output import count, finish
-from attnc.cli.selection import Json, Name, Selected, Settings, Specs, select_variants
+from attnc.cli.selection import Json, Name, Selected, Settings, Specs, select_variants, show_doubts
 from attnc.codegen.lower import lower
 from attnc.dsl.ir import Variant
 from attnc.proof import Proof, Verdict
 from attnc.proof import prove as prove_lowered
-from attnc.slips import Slip, find_slips
 
 _FIELDS = ("heads", "kv_heads", "head_dim", "value_dim", "latent", "dtype", "kv_dtype", "page")
 
@@ -33,11 +31,9 @@ def check(
     """Parse and type-check specs, and warn of likely slips."""
     selected, errors = select_variants(specs, name, settings)
     width = max((len(each.variant.name) for each in selected), default=0)
-    slips: dict[Slip, None] = {}
     variants, all_proved = [], True
     for each in selected:
         variants.append(_fields(each))
-        slips |= dict.fromkeys(find_slips(each.variant, each.mask_span))
         proof = prove_lowered(lower(each.variant), time_limit) if prove else None
         holds = proof is None or proof.verdict is Verdict.PROVED
         all_proved &= holds
@@ -49,11 +45,8 @@ def check(
             )
         if proof and not as_json:
             print(textwrap.indent(_account(proof), "    "), flush=True)
-    for slip in () if as_json else slips:
-        print(f"warning: {slip}", file=sys.stderr)
-    finish(
-        as_json, errors, passed=all_proved, variants=variants, warnings=[*map(Slip.as_json, slips)]
-    )
+    doubts = show_doubts(selected, as_json)
+    finish(as_json, errors, passed=all_proved, variants=variants, warnings=doubts)
 
 
 def _account(proof: Proof) -> str:

@@ -19,6 +19,7 @@ from attnc.cli.selection import (
     able_targets,
     select_targets,
     select_variants,
+    show_doubts,
     show_skipped,
 )
 from attnc.cli.shadows import needed_files
@@ -64,6 +65,7 @@ def gen(
     selected, errors = select_variants(specs, name, settings)
     if errors:
         finish(as_json, errors)
+    doubts = show_doubts(selected, as_json)
     written: dict[Target, dict[Variant, Mapping[str, str]]] = {target: {} for target in chosen}
     variants = _distinct(selected)
     tunings = stored.for_source(variants, chosen, device) if tuned else {}
@@ -96,7 +98,7 @@ def gen(
         {"variant": v.name, "target": t.name, "device": each.device, "settings": each.settings}
         for (v, t), each in tunings.items()
     ]
-    finish(as_json, files=list(map(str, files)), skipped=skipped, tuned=used)
+    finish(as_json, files=list(map(str, files)), skipped=skipped, tuned=used, warnings=doubts)
 
 
 def _show_tunings(

@@ -73,6 +73,5 @@ def _error_text(error: Exception) -> str:
 def _error_fields(error: Exception) -> dict[str, Any]:
     fields: dict[str, Any] = {"type": type(error).__name__, "message": _error_text(error)}
     if isinstance(error, SpecError):
-        names = "message", "file", "line", "column", "remedy"
-        fields |= {"type": "SpecError", **{name: getattr(error, name) for name in names}}
+        fields |= {"type": "SpecError", **error.as_json()}
     return fields

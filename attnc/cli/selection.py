@@ -12,11 +12,10 @@ import typer
 from attnc import targets
 from attnc.call.loading import open_spec
 from attnc.dsl import Program
-from attnc.dsl.errors import SpecError, TargetError, did_you_mean, quoted
+from attnc.dsl.errors import SpecError, SpecWarning, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
 from attnc.dsl.limits import PastLimit
 from attnc.dsl.recovery import MOST_ERRORS, all_errors
-from attnc.dsl.source import Span
 from attnc.specs import bundled_blocks
 from attnc.targets.base import Target
 
@@ -58,7 +57,7 @@ class Selected:
     spec: str
     overrides: dict[str, str]
     variant: Variant
-    mask_span: Span
+    doubts: list[SpecWarning]
 
 
 def select_variants(
@@ -91,14 +90,22 @@ def select_variants(
             continue
         given = {key: value for key, value in overrides.items() if key in own | unknown}
         try:
-            variant = program.variant(block, given)
+            variant, doubts = program.checked(block, given)
         except SpecError as error:
             firsts.setdefault(spec, []).append(error)
         else:
-            selected.append(Selected(spec, given, variant, program.span_of(block, "mask")))
+            selected.append(Selected(spec, given, variant, doubts))
     for spec, found in firsts.items():
         errors += _with_the_rest(found, spec, name, overrides)
     return selected, errors
+
+
+def show_doubts(selected: Sequence[Selected], as_json: bool) -> list[dict[str, object]]:
+    """Blocks that extend one block share its doubts, which are told once."""
+    doubts = {str(doubt): doubt for each in selected for doubt in each.doubts}
+    for text in () if as_json else doubts:
+        print(f"warning: {text}", file=sys.stderr)
+    return [doubt.as_json() for doubt in doubts.values()]
 
 
 def _with_the_rest(

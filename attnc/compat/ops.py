@@ -50,8 +50,8 @@ def _op(target: Any, statements: tuple[str, ...], names: tuple[str, ...], values
         for name, value in zip(names, values, strict=True)
     ]
     try:
-        return loading.compile(
-            "\n".join(["attention compat {", *lines, *statements, "}"]), target=target
+        return loading.from_listing(
+            "\n".join(["attention compat {", *lines, *statements, "}"]), target
         )
     except SpecError as error:
         # The caller wrote no spec, so its place in one would not help.

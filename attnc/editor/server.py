@@ -7,12 +7,11 @@ from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 from pygls.workspace import TextDocument
 
-from attnc.dsl.errors import SpecError
+from attnc.dsl.errors import Finding, SpecWarning
 from attnc.dsl.program import Program
 from attnc.dsl.recovery import all_errors
 from attnc.dsl.source import Source, normalise
 from attnc.editor.hover import hover
-from attnc.slips import Slip, find_slips
 
 SERVER = LanguageServer("attnc", metadata.version("attnc"))
 
@@ -21,16 +20,16 @@ def _source(document: TextDocument) -> Source:
     return Source(document.path, normalise(document.source))
 
 
-def _findings(source: Source) -> Iterator[SpecError | Slip]:
+def _findings(source: Source) -> Iterator[Finding]:
     if errors := all_errors(source):
         yield from errors
         return
     program = Program(source)
-    slips = (find_slips(program.variant(n), program.span_of(n, "mask")) for n in program.names)
-    yield from dict.fromkeys(slip for each in slips for slip in each)
+    doubts = (doubt for name in program.names for doubt in program.checked(name)[1])
+    yield from {str(doubt): doubt for doubt in doubts}.values()
 
 
-def _diagnostic(document: TextDocument, finding: SpecError | Slip) -> types.Diagnostic:
+def _diagnostic(document: TextDocument, finding: Finding) -> types.Diagnostic:
     """What is wrong in a file that this one uses is shown at this one's start."""
     span, message = finding.span, f"{finding.message}\n{finding.remedy}".strip()
     line, start, stop = 0, 0, 0
@@ -43,7 +42,7 @@ def _diagnostic(document: TextDocument, finding: SpecError | Slip) -> types.Diag
     return types.Diagnostic(
         document.position_codec.range_to_client_units(document.lines, place),
         message,
-        severities.Warning if isinstance(finding, Slip) else severities.Error,
+        severities.Warning if isinstance(finding, SpecWarning) else severities.Error,
         source="attnc",
     )
 

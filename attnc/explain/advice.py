@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from attnc.codegen import intervals, scans
 from attnc.codegen.expressions import Scope, builtins
 from attnc.codegen.keysets import MOST_INTERVALS
+from attnc.dsl.errors import SpecWarning
 from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, Read, Type, Variant, operands, walk
 from attnc.dsl.source import Span
-from attnc.slips import Slip
 
 _PERIODIC = {Op.MOD, Op.BITAND, Op.BITOR, Op.BITXOR}
 _WIDE_RUN = 64  # the commonest width of a tile
 _LIST_THEM = "list them in `keys`"
 
 
-def advice(variant: Variant) -> Iterator[Slip]:
+def advice(variant: Variant) -> Iterator[SpecWarning]:
     scope = Scope(builtins(variant))
     keys, open_terms = intervals.solve(variant.mask, scope)
     # A list of keys is walked whole, whatever the mask.
     for term in dict.fromkeys(open_terms if variant.keys is None else ()):
-        yield Slip(*_about(term, scope))
+        yield SpecWarning(*_about(term, scope))
     if keys.coarse and variant.keys is None:
-        yield Slip(
+        yield SpecWarning(
             f"this mask has over {MOST_INTERVALS} intervals, so the keys between some are read too",
             variant.mask.span,
             f"join intervals that are near each other, or {_LIST_THEM}",
@@ -30,7 +30,7 @@ def advice(variant: Variant) -> Iterator[Slip]:
     for node in walk(variant.score):
         if isinstance(node, Apply) and node.op is Op.SELECT and _hides_by_position(node, scope):
             message = "a key that `score` hides is still read and multiplied"
-            yield Slip(message, node.span, "move the condition into `mask`")
+            yield SpecWarning(message, node.span, "move the condition into `mask`")
 
 
 def _hides_by_position(choice: Apply, scope: Scope) -> bool:

@@ -9,11 +9,10 @@ from typing import Any
 
 from attnc.dsl.errors import SpecError
 from attnc.dsl.ir import Apply, Builtin, Const, Expr, Input, Read, Variant, operands, walk
+from attnc.dsl.slips import BY_HEAD
 
 # By an input's name: its axes that run over heads, each with "h" or "g".
 Axes = dict[str, dict[int, str]]
-
-_REMEDY = "pass what depends on the head as an input, such as `slopes: f32[heads]` and `slopes[h]`"
 
 
 def head_axes(whole: Variant, shard: Variant) -> Axes:
@@ -29,7 +28,7 @@ def head_axes(whole: Variant, shard: Variant) -> Axes:
                 indexed[node.input.name, axis].add(head)
             elif head:
                 message = f"`{head}` starts from 0 in each shard, so this cannot be split by heads"
-                raise SpecError(message, operand.span, _REMEDY)
+                raise SpecError(message, operand.span, BY_HEAD)
     _require_same(whole, shard)
 
     local = {each.name: each for each in shard.inputs}
@@ -64,7 +63,7 @@ def _axes_of(
 
 
 def _require_same(whole: Variant, shard: Variant) -> None:
-    message, remedy = "this depends on the number of heads, which a shard changes", _REMEDY
+    message, remedy = "this depends on the number of heads, which a shard changes", BY_HEAD
     for name in "head_dim", "value_dim", "page", "key_block", "latent", "batch_invariant":
         if getattr(whole, name) != getattr(shard, name):
             raise SpecError(f"`{name}` depends on the number of heads", remedy="give it a number")

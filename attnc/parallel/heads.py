@@ -31,7 +31,7 @@ class HeadShard:
         self.heads = slice(first, first + heads)
         self.kv_heads = slice(first // whole.group, first // whole.group + kv_heads)
         spec, target = op.identity
-        self.op = loading.compile(spec, target=keyed_target(target), heads=heads, kv_heads=kv_heads)
+        self.op = loading.from_listing(spec, keyed_target(target), heads=heads, kv_heads=kv_heads)
         self._axes = head_axes(whole, self.op.variant)
         self._unread = {each.name for each in whole.inputs} - set(self._axes)
 

@@ -130,4 +130,4 @@ def _tuning(number: int, entry: Any) -> Tuning:
 
 @cache
 def _meaning(spec: str) -> Hashable:
-    return meaning(parse(spec).variant(None))
+    return meaning(parse(spec).variant(lenient=True))

@@ -18,7 +18,7 @@ def compiled(field, text, declarations=""):
     spec = (
         f"attention a {{ heads = 4; kv_heads = 2; head_dim = 8; {declarations}; {field} = {text} }}"
     )
-    return parse(spec).variant()
+    return parse(spec).variant(lenient=True)
 
 
 def literal(value):
