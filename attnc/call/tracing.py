@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from attnc import targets
+from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
 
 # Targets that were passed as objects, and that no name would find.
@@ -26,12 +27,17 @@ def is_traced(value: object) -> bool:
     return type(value) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(value)
 
 
+def spec_key(variant: Variant) -> str:
+    """The spec on one line. Inductor writes an operator's arguments into comments of its source."""
+    return "; ".join(filter(None, map(str.strip, variant.listing.splitlines()))).replace("{;", "{")
+
+
 def target_key(target: str | Target) -> str:
     if isinstance(target, str):
         return target
     if targets.is_listed(target):
         return target.name
-    key = f"{target.name} at {id(target):#x}"
+    key = f"object at {id(target):#x}"
     _UNLISTED[key] = target
     return key
 

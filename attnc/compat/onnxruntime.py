@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from attnc.call.dispatch import AUTO
-from attnc.call.shared import to_slots
+from attnc.call.op import to_slots
 from attnc.call.wording import describe, integer, number, wrong
 from attnc.compat import rows
 from attnc.compat.ops import SCALE, SINKS, band, op_for
@@ -36,6 +36,7 @@ _THEIR_NAMES = {
     "kv_lens": "past_seqlens",
     "slots": "slot_mapping",
     "sinks": "head_sink",
+    "blocks": "block_table",
 }
 
 
@@ -103,12 +104,15 @@ def paged_attention(
     if integer("local_window_size", local_window_size, -1) == 0:
         raise wrong("local_window_size", "-1 or a number of keys", "0")
     mask, bounds = band(local_window_size - 1, 0 if _switch("is_causal", is_causal) else -1)
-    statements = [SCALE, mask]
+    # The operator hides the keys of a block that is not mapped.
+    mapped = f"mask = ({mask.removeprefix('mask = ')}) and blocks[r, k // page] >= 0"
+    statements = [SCALE, "input blocks: i32[requests, _]", mapped]
     fields: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "head_dim": width, **bounds}
     fields.update(value_dim=value_dim, latent=latent, dtype=dtype, kv_dtype=kv_dtype, page=page)
     # The operator reads a scale of 0 as none.
     keywords: dict[str, Any] = {"dot_scale": number("scale", scale or width**-0.5)}
     keywords.update(k_scale=k_scale, v_scale=v_scale, max_q_len=_row_bound(attention_metadata))
+    keywords["blocks"] = block_table
     if number("softcap", softcap):
         statements.append("score = softcap(s, cap)")
         fields["cap"] = positive("softcap", softcap)

@@ -4,9 +4,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnc.call.arrays import F32, FLOATS, I32, arrays_of
+from attnc.call.adapt import arrays_of
+from attnc.call.arrays import F32, FLOATS, I32
 from attnc.call.dispatch import AUTO
-from attnc.call.shared import merge_states
+from attnc.call.op import merge_states
 from attnc.call.wording import describe, integer, wrong, wrong_shape
 from attnc.dsl.ir import INT_MAX
 from attnc.parallel.heads import place

@@ -1,6 +1,5 @@
 """Importing generated source from the build cache, and compiling it for absent devices."""
 
-import importlib.util
 import threading
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ import triton
 
 from attnc.dsl.errors import TargetError
 from attnc.targets.base import Binary
-from attnc.targets.cache import cached
+from attnc.targets.cache import cached, import_file
 
 VERSIONS = f"Triton {triton.__version__}, torch {torch.__version__}"
 # The interpreter replaces functions of `triton.language` for the whole process while it runs, so
@@ -28,13 +27,10 @@ def _module(source: str, interpret: bool) -> ModuleType:
         (folder / "kernels.py").write_text(source, encoding="utf-8")
 
     folder = cached(["triton", triton.__version__, source], write)
-    spec = importlib.util.spec_from_file_location(f"attnc_{folder.name}", folder / "kernels.py")
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
     # Functions are interpreted or compiled as they are decorated, whatever the environment says.
     with _LANGUAGE_LOCK, triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = interpret
-        spec.loader.exec_module(module)
+        module = import_file(folder / "kernels.py")
     # The source stands alone, so it cannot name the error that attnc's callers expect.
     vars(module)["TooLarge"] = TargetError
     return module

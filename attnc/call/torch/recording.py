@@ -56,17 +56,15 @@ class TracedOp:
         slots: Array,
         k_scale: Array | float | None = None,
         v_scale: Array | float | None = None,
+        check: bool = False,
     ) -> tuple[Array, Array | None]:
-        scales = _flat({"k_scale": k_scale, "v_scale": v_scale})
+        scales = _flat({"k_scale": k_scale, "v_scale": v_scale, "check": check or None})
         _ops.append(*self.identity, k, v, k_cache, v_cache, slots, *scales)
         return k_cache, v_cache
 
 
 def index(
-    identity: tuple[str, str],
-    positional: tuple[Array, ...],
-    keywords: dict[str, Any],
-    out: Array | None,
+    identity: tuple[str, str], /, *positional: Array, out: Array | None = None, **keywords: Any
 ) -> Array:
     call = *identity, *positional, *_flat(keywords)
     if out is None:
@@ -119,6 +117,10 @@ def _eager_plan(op: Any, cu_q_lens: Any, kv_lens: Any, keywords: dict[str, Any])
 
 
 def _flat(keywords: dict[str, Any]) -> tuple[str, list[Tensor], list[Any]]:
+    for name in keywords:
+        # Names go into the graph, and from there into Inductor's source.
+        if not name.isidentifier():
+            raise wrong(ascii(name), "a keyword of the call or an input", "an unknown name")
     tensors = {name: value for name, value in keywords.items() if isinstance(value, Tensor)}
     numbers = {n: value for n, value in keywords.items() if value is not None and n not in tensors}
     return " ".join([*tensors, *numbers]), list(tensors.values()), list(numbers.values())

@@ -1,4 +1,4 @@
-"""What one variant accepts. These checks read shapes and types, never a tensor's values."""
+"""A call's arguments against the argument table. This reads shapes and types, never values."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from attnc.call.arrays import DTYPE_NAMES, F32, FLOATS, I32, Arrays, DTypes
+from attnc.call.torch.overlap import writable
 from attnc.call.wording import (
     describe,
     integer,
@@ -15,10 +16,12 @@ from attnc.call.wording import (
     wrong,
     wrong_shape,
 )
+from attnc.codegen import abi
 from attnc.dsl.errors import InputError, did_you_mean
-from attnc.dsl.ir import INT_MAX, INT_MIN, LANES, WORD_BYTES, DType, Input, Type, Variant
+from attnc.dsl.ir import INT_MAX, INT_MIN, LANES, WORD_BYTES, DType, Type, Variant
 
-_INPUT_DTYPES: dict[Type, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: ("bool",)}
+_DTYPES: dict[Type | DType, DTypes] = {dtype: (name,) for dtype, name in DTYPE_NAMES.items()}
+_INPUT_DTYPES: dict[Type | DType, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: ("bool",)}
 _SLOT_DTYPES: DTypes = ("int32", "int64")
 _LATENT = "a latent variant's values lie in its keys"
 # Far beyond what fills any device. More could only fail to allocate, or to launch.
@@ -26,36 +29,63 @@ _MOST_SPLITS = 1 << 16
 _MOST_SCRATCH = 64 << 30
 
 
-class Signature:
+class Checks:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
-        self.dtypes: DTypes = (DTYPE_NAMES[variant.dtype],)
-        self.kv_dtypes: DTypes = (DTYPE_NAMES[variant.kv_dtype],)
+        self.kv_dtypes = _DTYPES[variant.kv_dtype]
         self._is_fp8 = variant.kv_dtype is DType.FP8_E4M3
         self._holds_scales = variant.kv_dtype.holds_scales
         self._is_fused, self._cache_shape = variant.fused, variant.cache_shape
         self._no_values = "an indexer has no values" if variant.is_indexer else _LATENT
-        self.declared = {declared.name: declared for declared in variant.inputs}
+        listed = (each for operation in abi.operations(variant).values() for each in operation)
+        self._table: dict[str, Any] = {each.name: each for each in (*listed, *abi.SCALES)}
+        # What a call takes beside its own keywords. An input that no field reads is accepted too.
+        further = () if variant.is_indexer else abi.NUMBERS[len(abi.SCALES) :]
+        self._further = {each.name: each for each in (*further, *map(abi.of_input, variant.inputs))}
         self.required = tuple(declared.name for declared in variant.read_inputs)
-        self.has_scalars = not all(declared.dims for declared in variant.inputs)
+        self.has_scalars = any(isinstance(each, abi.Number) for each in self._further.values())
 
-    def queries(self, q: Any, arrays: Arrays) -> int:
-        """Returns the number of tokens."""
-        variant = self.variant
-        shape = arrays.shape("q", q, self.dtypes)
-        if len(shape) != 3 or shape[1] != variant.heads or shape[2] != variant.head_dim:
-            dims = ("heads", variant.heads), ("head_dim", variant.head_dim)
-            raise wrong_shape("q", shape, "tokens", *dims)
-        arrays.channels("q", q)
-        return shape[0]
+    def call(
+        self,
+        q: Any,
+        k_cache: Any,
+        v_cache: Any,
+        cu_q_lens: Any,
+        kv_lens: Any,
+        block_table: Any,
+        kv_starts: Any,
+        key_range: Any,
+        out: Any,
+        arrays: Arrays,
+    ) -> tuple[int, int]:
+        """Returns the numbers of tokens and of requests."""
+        table, sizes = self._table, dict[str, int]()
+        _rows(table["q"], q, sizes, arrays)
+        sizes["requests"] = self.batch(cu_q_lens, kv_lens, key_range, arrays)
+        if (block_table is None) == (kv_starts is None):
+            expected = "either a block table or `kv_starts=` for unpaged K and V"
+            raise wrong("block_table", expected, "neither" if kv_starts is None else "both")
+        if kv_starts is None:
+            _tensor(table["block_table"], block_table, sizes, arrays)
+        else:
+            _tensor(table["kv_starts"], kv_starts, sizes, arrays)
+        self.caches(k_cache, v_cache, kv_starts is None, arrays)
+        if out is not None:
+            arrays.in_place("out")
+            _rows(table["picks" if self.variant.is_indexer else "out"], out, sizes, arrays, "out")
+            writable("out", out)
+        return sizes["tokens"], sizes["requests"]
 
-    def output(self, out: Any, tokens: int, arrays: Arrays) -> None:
-        heads, width = self.variant.heads, self.variant.value_dim
-        shape = arrays.shape("out", out, self.dtypes)
-        if shape != (tokens, heads, width):
-            dims = ("tokens", tokens), ("heads", heads), ("value_dim", width)
-            raise wrong_shape("out", shape, *dims)
-        arrays.channels("out", out)
+    def batch(self, cu_q_lens: Any, kv_lens: Any, key_range: Any, arrays: Arrays) -> int:
+        """Returns the number of requests."""
+        sizes: dict[str, int] = {}
+        _tensor(self._table["kv_lens"], kv_lens, sizes, arrays)
+        requests = sizes["requests"]
+        sizes["requests + 1"], remedy = requests + 1, f"`kv_lens` has {requests} requests"
+        _tensor(self._table["cu_q_lens"], cu_q_lens, sizes, arrays, remedy=remedy)
+        if key_range is not None:
+            _tensor(self._table["key_range"], key_range, sizes, arrays)
+        return requests
 
     def caches(self, k_cache: Any, v_cache: Any, paged: bool, arrays: Arrays) -> None:
         variant = self.variant
@@ -121,35 +151,38 @@ class Signature:
 
     def new_tokens(self, k: Any, v: Any, slots: Any, arrays: Arrays) -> int:
         """The arguments of `append`. Returns the number of slots."""
-        variant = self.variant
-        heads = "kv_heads", variant.kv_heads
-        shape = arrays.shape("k", k, self.dtypes)
-        if len(shape) != 3 or shape[1] != variant.kv_heads or shape[2] != variant.head_dim:
-            raise wrong_shape("k", shape, "tokens", heads, ("head_dim", variant.head_dim))
-        arrays.channels("k", k)
-        tokens = shape[0]
-        if variant.latent:
+        sizes: dict[str, int] = {}
+        _rows(self._table["k"], k, sizes, arrays)
+        if self.variant.latent:
             _absent("v", v, self._no_values)
         else:
-            shape = arrays.shape("v", v, self.dtypes)
-            if shape != (tokens, variant.kv_heads, variant.value_dim):
-                width = "value_dim", variant.value_dim
-                raise wrong_shape("v", shape, ("tokens", tokens), heads, width)
-            arrays.channels("v", v)
+            _rows(self._table["v"], v, sizes, arrays)
         shape = arrays.shape("slots", slots, _SLOT_DTYPES)
-        if len(shape) != 1 or shape[0] > tokens:
-            raise wrong_shape("slots", shape, f"at most tokens={tokens}")
+        if len(shape) != 1 or shape[0] > sizes["tokens"]:
+            raise wrong_shape("slots", shape, f"at most tokens={sizes['tokens']}")
         return shape[0]
 
-    def scale(self, name: str, value: Any, arrays: Arrays) -> Any:
-        if type(value) is float or not _is_array(value):
+    def number(self, name: str, value: Any, arrays: Arrays) -> Any:
+        return value if type(value) is float else self._number(self._table[name], value, arrays)
+
+    def _number(self, argument: abi.Number, value: Any, arrays: Arrays) -> Any:
+        name, heads = argument.name, self.variant.kv_heads
+        if _is_array(value):
+            dtypes = F32 if argument.by_head else _INPUT_DTYPES[argument.type]
+            value = arrays.scalar(value, dtypes[0])
+            shape = arrays.shape(name, value, dtypes)
+            if shape and shape != (1,) and not (argument.by_head and shape == (heads,)):
+                either = f"one element or shape [kv_heads={heads}]"
+                expected = either if argument.by_head else f"a scalar {argument.type}"
+                raise wrong(name, expected, f"shape {list(shape)}")
+            return value
+        if argument.type is Type.F32:
             return number(name, value)
-        value = arrays.scalar(value, F32[0])
-        shape = arrays.shape(name, value, F32)
-        heads = self.variant.kv_heads
-        if shape and shape != (1,) and shape != (heads,):
-            raise wrong(name, f"one element or shape [kv_heads={heads}]", f"shape {list(shape)}")
-        return value
+        if argument.type is Type.I32:
+            return integer(name, value, INT_MIN)
+        if not isinstance(value, bool | np.bool_):
+            raise wrong(name, "a bool or a tensor", describe(value))
+        return bool(value)
 
     def splits(self, value: object, tokens: int) -> int:
         """Each split has its own f32 copy of the output and of the lse."""
@@ -172,18 +205,18 @@ class Signature:
     ) -> None:
         """Scalars in `given` become plain Python values. `keywords` are the call's own."""
         for name, value in given.items():
-            declared = self.declared.get(name)
-            if declared is None:
+            argument = self._further.get(name)
+            if argument is None:
                 raise self._unknown(name, keywords)
-            if declared.dims:
-                _table(declared, value, tokens, requests, arrays)
-                if declared is self.variant.keys:
-                    self._list_length(name, value.shape[-1])
-            else:
-                given[name] = _scalar(declared, value, arrays)
+            if isinstance(argument, abi.Number):
+                given[name] = self._number(argument, value, arrays)
+                continue
+            _tensor(argument, value, {"tokens": tokens, "requests": requests}, arrays)
+            if argument.input is self.variant.keys:
+                self._list_length(name, value.shape[-1])
         for name in needed:
             if name not in given:
-                declared = self.declared[name]
+                (declared,) = (each for each in self.variant.inputs if each.name == name)
                 dims = f"[{', '.join(map(str, declared.dims))}]" if declared.dims else ""
                 expected = f"the input {name}: {declared.type}{dims} of {self.variant.name}"
                 raise wrong(name, expected, "nothing", f"pass {name}=...")
@@ -194,46 +227,46 @@ class Signature:
             raise wrong(name, f"at most {most} entries a row", str(entries))
 
     def _unknown(self, name: str, keywords: Collection[str]) -> InputError:
-        inputs = ", ".join(self.declared) or "it has none"
+        inputs = ", ".join(each.name for each in self.variant.inputs) or "it has none"
         return wrong(
             name,
             f"a keyword of the call or an input of {self.variant.name} ({inputs})",
             "an unknown name",
-            did_you_mean(name, [*self.declared, *keywords], ""),
+            did_you_mean(name, [*self._further, *keywords], ""),
         )
 
 
-def batch(cu_q_lens: Any, kv_lens: Any, key_range: Any, arrays: Arrays) -> int:
-    """Returns the number of requests."""
-    shape = arrays.shape("kv_lens", kv_lens, I32)
-    if len(shape) != 1:
-        raise wrong_shape("kv_lens", shape, "requests")
-    requests = shape[0]
-    shape = arrays.shape("cu_q_lens", cu_q_lens, I32)
-    if shape != (requests + 1,):
-        remedy = f"`kv_lens` has {requests} requests"
-        raise wrong_shape("cu_q_lens", shape, ("requests + 1", requests + 1), remedy=remedy)
-    if key_range is not None:
-        shape = arrays.shape("key_range", key_range, I32)
-        if shape != (requests, 2):
-            raise wrong_shape("key_range", shape, ("requests", requests), 2)
-    return requests
+def _tensor(
+    argument: abi.Tensor,
+    value: Any,
+    sizes: dict[str, int],
+    arrays: Arrays,
+    name: str = "",
+    remedy: str = "",
+) -> None:
+    """`sizes` has the named dimensions that are known, and learns the others."""
+    name, dims = name or argument.name, argument.dims
+    dtypes = (_DTYPES if isinstance(argument.type, DType) else _INPUT_DTYPES)[argument.type]
+    shape = arrays.shape(name, value, dtypes)
+    wanted = [(dim, sizes[dim]) if isinstance(dim, str) and dim in sizes else dim for dim in dims]
+    for dim, size in zip(wanted, shape, strict=False):
+        if isinstance(dim, str):
+            sizes.update({} if dim == "_" else {dim: size})
+        elif size != (dim[1] if isinstance(dim, tuple) else dim):
+            break
+    else:
+        if len(shape) == len(dims):
+            return
+    if argument.input is None:
+        wanted = ["any" if dim == "_" else dim for dim in wanted]
+    raise wrong_shape(name, shape, *wanted, remedy=remedy)
 
 
-def paging(block_table: Any, kv_starts: Any, requests: int, arrays: Arrays) -> bool:
-    """Returns whether the cache is paged."""
-    if (block_table is None) == (kv_starts is None):
-        expected = "either a block table or `kv_starts=` for unpaged K and V"
-        raise wrong("block_table", expected, "neither" if kv_starts is None else "both")
-    if block_table is None:
-        shape = arrays.shape("kv_starts", kv_starts, I32)
-        if shape != (requests,):
-            raise wrong_shape("kv_starts", shape, ("requests", requests))
-        return False
-    shape = arrays.shape("block_table", block_table, I32)
-    if len(shape) != 2 or shape[0] != requests:
-        raise wrong_shape("block_table", shape, ("requests", requests), "any")
-    return True
+def _rows(
+    argument: abi.Tensor, value: Any, sizes: dict[str, int], arrays: Arrays, name: str = ""
+) -> None:
+    _tensor(argument, value, sizes, arrays, name)
+    arrays.channels(name or argument.name, value)
 
 
 def _is_array(value: object) -> bool:
@@ -244,36 +277,3 @@ def _is_array(value: object) -> bool:
 def _absent(name: str, value: object, reason: str) -> None:
     if value is not None:
         raise wrong(name, f"None, as {reason}", describe(value))
-
-
-def _table(declared: Input, value: Any, tokens: int, requests: int, arrays: Arrays) -> None:
-    shape = arrays.shape(declared.name, value, _INPUT_DTYPES[declared.type])
-    if shape == declared.dims:
-        return
-    sizes = {"tokens": tokens, "requests": requests}
-    if len(shape) == len(declared.dims):
-        for dim, size in zip(declared.dims, shape, strict=True):
-            if dim != size and dim != "_" and sizes.get(dim) != size:  # type: ignore[arg-type]
-                break
-        else:
-            return
-    dims = [(str(dim), sizes[str(dim)]) if dim in sizes else dim for dim in declared.dims]
-    raise wrong_shape(declared.name, shape, *dims)
-
-
-def _scalar(declared: Input, value: Any, arrays: Arrays) -> Any:
-    name = declared.name
-    if _is_array(value):
-        dtypes = _INPUT_DTYPES[declared.type]
-        value = arrays.scalar(value, dtypes[0])
-        shape = arrays.shape(name, value, dtypes)
-        if shape and shape != (1,):
-            raise wrong(name, f"a scalar {declared.type}", f"shape {list(shape)}")
-        return value
-    if declared.type is Type.F32:
-        return number(name, value)
-    if declared.type is Type.I32:
-        return integer(name, value, INT_MIN)
-    if not isinstance(value, bool | np.bool_):
-        raise wrong(name, "a bool or a tensor", describe(value))
-    return bool(value)
