@@ -60,6 +60,8 @@ class IndexWork(_Requests):
     split_evenly: Function
     slices: Function
 
+    scratch_bytes = room.INDEX_SCRATCH_BYTES
+
 
 def _of_requests(variant: Variant, has_pieces: bool) -> tuple[Function, ...]:
     own = requests.rows(variant), *requests.capacities(variant), requests.candidates(variant)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -38,10 +39,10 @@ class Request:
         found = overruns(variant, only)
         if found is None:
             return False
-        env = self.builtins(variant, torch.tensor([self.first_row + self.q_len - 1]))
-        env |= {"h": 0, "g": 0}
+        env: dict[str, Operand] = {"h": 0, "g": 0, "r": self.index, "q": self.kv_len - 1}
+        env |= {"t": self.first_row + self.q_len - 1, "q_len": self.q_len, "kv_len": self.kv_len}
         for name, (input, axis) in found.sizes.items():
-            env[name] = torch.as_tensor(inputs[input.name]).shape[axis]
+            env[name] = cast(Tensor, inputs[input.name]).shape[axis]
         keys = torch.stack([evaluate(key, env, inputs) for key in found.keys])
         env["k"] = keys.clamp(self.start, self.stop - 1)
         return bool(evaluate(found.condition, env, inputs).any())

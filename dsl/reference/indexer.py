@@ -71,7 +71,7 @@ def index_sums(
     call = _Call(variant, q, keys, head_scales(k_scale, q.device), inputs or {}, precision)
     if is_misordered(cu_q_lens):
         return
-    for request, rows in requests(torch.arange(len(q)), cu_q_lens, kv_lens, None):
+    for request, rows in requests(torch.arange(len(q), device="cpu"), cu_q_lens, kv_lens, None):
         if request.is_spoiled(len(q), keys, call.inputs):
             continue
         for part in torch.split(rows.to(q.device), STEP_ROWS):

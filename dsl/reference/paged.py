@@ -52,7 +52,8 @@ def attention(
     values = Cache(variant, v_cache, head_scales(v_scale, q.device), block_table, kv_starts)
     call = _Call(variant, q, keys, values, inputs or {}, precision)
 
-    chosen = torch.arange(len(q)) if rows is None else torch.as_tensor(rows).long().cpu()
+    every = torch.arange(len(q), device="cpu")
+    chosen = every if rows is None else torch.as_tensor(rows, device="cpu").long()
     shape = (len(chosen), variant.heads)
     out = q.new_zeros((*shape, variant.value_dim), dtype=torch.float64)
     lse = q.new_full(shape, -math.inf, dtype=torch.float64)

@@ -1,10 +1,10 @@
 """How the statement IR is written in CUDA C++, and how its functions are defined and called."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from attnc.codegen import cpp_forms
+from attnc.codegen import abi, cpp_forms
 from attnc.codegen.expressions import input_name
 from attnc.codegen.printer import Dialect, Form, print_function
 from attnc.codegen.statements import Function
@@ -53,48 +53,70 @@ _UNFUSED = {Prim.MUL: Form("__fmul_rn({0}, {1})")}
 # Where the templates keep what a function asks for by name.
 _OWNERS = {
     "row": "q|h|t",
-    "item": "r|g|q_len|kv_len|k_start|k_stop|split|splits",
+    "item": "r|g|q_len|kv_len|k_start|k_stop|split|splits|piece",
+    "call": "tokens|requests|pages|table_width",
     "bounds": r"(may|must)_(lo|hi)\d+",
     "steps": r"(skipped|from_step)\d+",
 }
+# How the templates say what the work rules ask of the machine.
+_MACHINE = {
+    "forced": "call.splits",
+    "short_tokens": "SHORT_ROWS / GROUP",
+    "tall_workers": "call.blocks",
+    "short_workers": "call.blocks * TEAMS",
+    "TALL_ROWS": "TILE_ROWS",
+    "SHORT_ROWS": "TILE_ROWS",
+    "TALL_KEYS": "TILE_KEYS",
+}
+# A parameter's value, or what a variable of this name holds: a function's results, or some fields.
+Given = str | Function | Sequence[str]
 
 
 @dataclass(frozen=True)
 class Functions:
     """Definitions of the statement IR's functions, and calls that match them.
 
-    A function reads the spec's inputs from the kernel's `call`.
+    A function reads tensors and numbers from the kernel's `call`.
     """
 
     variant: Variant
+    operation: abi.Operation
 
-    def define(self, function: Function) -> str:
-        printed = print_function(function, self._dialect(function))
-        types = [cpp_forms.TYPES[value.type] for value in function.results.values()]
-        if len(types) == 1:
+    def define(self, functions: Iterable[Function], on_host: Sequence[Function]) -> Iterator[str]:
+        """Functions with the same results return the same struct."""
+        structs: dict[tuple[str, ...], str] = {}
+        for function in {each.name: each for each in functions}.values():
+            printed = print_function(function, self._dialect(function))
+            types = [cpp_forms.TYPES[value.type] for value in function.results.values()]
             lines, returns, result = [], types[0], printed.results[0]
-        else:
-            returns = function.name.title().replace("_", "")
-            members = (f"    {t} {name};" for t, name in zip(types, function.results, strict=True))
-            lines = [f"struct {returns} {{", *members, "};", ""]
-            result = f"{{{', '.join(printed.results)}}}"
-        parameters = ", ".join(
-            f"{type} {name}" for name, type in self._parameters(function).items()
-        )
-        body = [*self._scalars(function), *printed.lines, f"return {result};"]
-        lines += [
-            f"// {function.summary}",
-            f"DEVICE {returns} {function.name}({parameters}) {{",
-            *(f"    {self._from_call(line)}" for line in body),
-            "}",
-        ]
-        # One kernel may walk tiles of two sizes, so the constant's name is left to the caller.
-        return re.sub(r"\bTILE_KEYS\b", "tile_keys", "\n".join(lines))
+            if len(types) > 1:
+                own, names = function.name.title().replace("_", ""), tuple(function.results)
+                returns = structs.setdefault(names, own)
+                members = (f"    {t} {name};" for t, name in zip(types, names, strict=True))
+                lines = [f"struct {own} {{", *members, "};", ""] if returns == own else []
+                result = f"{{{', '.join(printed.results)}}}"
+            parameters = ", ".join(f"{t} {name}" for name, t in self._parameters(function).items())
+            qualifier = "__host__ DEVICE" if any(function is x for x in on_host) else "DEVICE"
+            numbers = (
+                f"const {cpp_forms.TYPES[Type(each.type)]} {each.value} = {_number(each, 'g')};"
+                for each in self._numbers(function)
+            )
+            lines += [
+                f"// {function.summary}",
+                f"{qualifier} {returns} {function.name}({parameters}) {{",
+                *(f"    {line}" for line in numbers),
+                *(f"    {self._from_call(line)}" for line in (*printed.lines, f"return {result};")),
+                "}",
+            ]
+            # One kernel may walk tiles of two sizes, so the constant's name is left to the caller.
+            yield re.sub(r"\bTILE_KEYS\b", "tile_keys", "\n".join(lines))
 
-    def invoke(self, function: Function, /, **arguments: str) -> str:
-        """A call. By default a parameter gets what the templates keep under its name."""
-        passed = (arguments.get(name) or _kept(name) for name in self._parameters(function))
-        return f"spec::{function.name}({', '.join(passed)})"
+    def invoke(self, function: Function, /, **given: Given) -> str:
+        return f"spec::{function.name}({gather(self._parameters(function), **given)})"
+
+    def number(self, name: str, g: str) -> str:
+        (argument,) = (each for each in abi.NUMBERS if each.name == name)
+        return _number(argument, g)
 
     def _dialect(self, function: Function) -> Dialect:
         # An indexer rounds no probability, so nothing would hide the error of a fast form.
@@ -104,29 +126,22 @@ class Functions:
         dialect = cpp_forms.dialect(_FORMS, _FLOAT_FORMS | fast | unfused, _EXACT_FORMS)
         return replace(dialect, load=_load)
 
+    def _numbers(self, function: Function) -> list[abi.Number]:
+        return [each for each in self.operation.numbers if each.value in function.names]
+
     def _parameters(self, function: Function) -> dict[str, str]:
-        inputs = {
-            input_name(input, role)
-            for input in self.variant.inputs
-            for role in ("in", *(f"len{axis}" for axis in range(len(input.dims))))
-        }
-        reads_inputs = function.tables or not inputs.isdisjoint(function.names)
+        numbers = self._numbers(function)
+        tensors = (each for each in self.operation if getattr(each, "input", None))
+        held = {field.name for each in (*numbers, *tensors) for field in each.fields}
         own = {
             name: cpp_forms.TYPES[param.type]
             for name, param in zip(function.names, function.params, strict=True)
-            if name not in inputs
+            if name not in held
         }
-        return {"call": "const Call&", **own} if reads_inputs else own
-
-    def _scalars(self, function: Function) -> list[str]:
-        lines = []
-        for input in self.variant.inputs:
-            name, at = input_name(input), input_name(input, "at")
-            if not input.dims and name in function.names:
-                value = f"call.{at} ? *call.{at} : call.{name}"
-                value = f"({value}) != 0" if input.type is Type.BOOL else value
-                lines.append(f"const {cpp_forms.TYPES[input.type]} {name} = {value};")
-        return lines
+        if any(each.by_head for each in numbers):
+            own["g"] = "int"
+        reads_call = function.tables or not held.isdisjoint(function.names)
+        return {"call": "const Call&", **own} if reads_call else own
 
     def _from_call(self, line: str) -> str:
         tables = "|".join(input.name for input in self.variant.inputs if input.dims)
@@ -139,6 +154,23 @@ def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
     return f"({element} != 0)" if input.type is Type.BOOL else element
 
 
-def _kept(name: str) -> str:
-    owners = (owner for owner, names in _OWNERS.items() if re.fullmatch(names, name))
-    return ".".join([*owners, name])
+def _number(argument: abi.Number, g: str) -> str:
+    at = f"call.{argument.address}"
+    index = f"{g} * call.{argument.name}_stride" if argument.by_head else "0"
+    value = f"{at} ? {at}[{index}] : call.{argument.value}"
+    return f"({value}) != 0" if argument.type is Type.BOOL else value
+
+
+def gather(names: Iterable[str], /, **given: Given) -> str:
+    """A value for each name. By default it is what the templates keep under that name."""
+
+    def find(name: str) -> str:
+        if isinstance(value := given.get(name), str):
+            return value
+        for holder, held in given.items():
+            if not isinstance(held, str) and name in getattr(held, "results", held):
+                return f"{holder}.{name}"
+        owners = (owner for owner, names in _OWNERS.items() if re.fullmatch(names, name))
+        return _MACHINE.get(name) or ".".join([*owners, name])
+
+    return ", ".join(map(find, names))

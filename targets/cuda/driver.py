@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +106,14 @@ class Module:
             return b""
         encoded = self._check("describe a cache for", answer)
         return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+    def place(self) -> tuple[Hashable, bool]:
+        """Launches from one place run in order. It is a stream or, if True, a capture of one."""
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        # The default stream cannot be captured.
+        if stream and self._check("use", cuda.cuStreamIsCapturing(stream)):
+            return (stream, int(cuda.cuStreamGetCaptureInfo(stream)[2])), True
+        return stream, False
 
     def launch(self, arguments: bytes, launches: Sequence[tuple[Kernel, int]]) -> None:
         """Each kernel in turn, with its number of blocks and the same arguments."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
-from attnc.dsl.ir import INT_MAX, Variant
+from attnc.codegen.lower import lower
+from attnc.codegen.python_forms import on_host
+from attnc.codegen.work import IndexWork
+from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.appending import Appender
-from attnc.targets.cuda.fields import dense_address, input_fields, scale_fields
-from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles, items_wanted, slices
+from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles, items_wanted
 
 if TYPE_CHECKING:
     from attnc.targets.cuda.driver import Module
@@ -20,8 +21,10 @@ if TYPE_CHECKING:
 class IndexKernels(Appender):
     def __init__(self, variant: Variant, tiles: IndexTiles, module: Module) -> None:
         super().__init__(variant, module, IndexLimits.threads)
-        self._tiles, self._inputs = tiles, variant.read_inputs
-        self._pack_call = records.index(variant).packer(derived="iii").pack
+        work = lower(variant).work
+        assert isinstance(work, IndexWork)
+        self._capacity, self._slices = on_host(work.paged_capacity), on_host(work.slices)
+        self._tiles, self._calling = tiles, self._packer("index", "iiii")
 
         prefix, threads = records.prefix(variant), 32 * IndexLimits.rows
         self._plan, self._select = (
@@ -41,45 +44,35 @@ class IndexKernels(Appender):
         kv_lens: Tensor,
         block_table: Tensor,
         *,
-        k_scale: Tensor | float | None = None,
         out: Tensor | None = None,
-        **inputs: Any,
+        **keywords: Any,
     ) -> Tensor:
         variant, tokens = self._variant, q.shape[0]
         requests, table_width = block_table.shape
         assert variant.top is not None
         picks = kv_lens.new_empty(tokens, variant.top) if out is None else out
-        most, workspace_bytes = slices(variant, self._tiles, tokens, requests, table_width)
-        workspace = q.new_empty(workspace_bytes, dtype=torch.uint8)
+        capacity = self._capacity(pages=1, table_width=table_width)
+        width, most = self._slices(tokens=tokens, capacity=capacity, TILE_KEYS=self._tiles.keys)
+        # As `plan_bytes`, in words.
+        workspace = kv_lens.new_empty((requests // 64 + 1) * 64 + most * width)
+        keywords.update(q=q, k_cache=k_cache, tokens=tokens, requests=requests)
+        keywords.update(cu_q_lens=cu_q_lens, kv_lens=kv_lens, block_table=block_table)
+        held: list[Any] = []
+        values = self._calling.values(keywords, held)
+        at = self._calling.places["picks"]  # an input may have that name too
+        values[0], values[at : at + 2] = workspace.data_ptr(), (picks.data_ptr(), picks.stride(0))
 
-        # Copies that must not be freed before the launches.
-        held: list[Tensor] = []
-        if block_table.stride(1) != 1:
-            block_table = block_table.contiguous()
-        q_at, (q_token, q_head, _) = q.data_ptr(), q.stride()
-        keys, _ = self._caches(k_cache, None)
-        fields = (
-            workspace.data_ptr(),
-            *(dense_address(cu_q_lens, held), dense_address(kv_lens, held), tokens, requests),
-            *input_fields(self._inputs, inputs, held),
-            *(q_at, q_token, q_head, picks.data_ptr(), picks.stride(0)),
-            *keys,
-            *(block_table.data_ptr(), block_table.stride(0), table_width),
-            min(k_cache.shape[0], INT_MAX),
-            *scale_fields(k_scale),
-        )
-
-        bits = q_at | (q_token | q_head) * variant.dtype.bytes
+        bits = q.data_ptr() | (q.stride(0) | q.stride(1)) * variant.dtype.bytes
         if not variant.kv_dtype.holds_scales:
-            start, page, slot = keys
-            bits |= start | (page | slot) * self._stored_bytes
+            page, slot, *_ = k_cache.stride()
+            bits |= k_cache.data_ptr() | (page | slot) * variant.kv_dtype.bytes
         score = self._plain if bits & 15 else self._fast
         for first in range(0, tokens, most):
             count = min(most, tokens - first)
             programs = items_wanted(count, self._module.cores)
             # A block for each item that there can be. Those with none leave at once.
             blocks = count // IndexLimits.rows + min(requests, count) + programs
-            arguments = self._pack_call(*fields, first, first + count, programs)
+            arguments = self._calling.struct.pack(*values, first, first + count, width, programs)
             self._module.launch(
                 arguments, ((self._plan, 1), (score, blocks), (self._select, count))
             )

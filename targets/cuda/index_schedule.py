@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from itertools import product
 
 from attnc.codegen.lower import lower
-from attnc.codegen.schedule import INDEX_SCRATCH_BYTES
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.targets.cuda.hoisting import hoist
 from attnc.targets.cuda.tiles import LEAST_SHARED
 
-_MOST_KEYS = 2**31 - 4096
-_SUM_BYTES = 4
 # What a thread can spare for its heads' queries, products and inputs.
 _HEAD_REGISTERS = 176
 _MOST_GROUPS = 8
@@ -28,7 +25,6 @@ class IndexLimits:
     # Every item loads its queries and fills its pipeline afresh, so a few tokens get fewer.
     items_a_token: int = 8
     least_keys: int = 512  # of a split, which must repay loading its queries
-    scratch_bytes: int = INDEX_SCRATCH_BYTES
 
 
 @dataclass(frozen=True)
@@ -65,18 +61,6 @@ def _group_registers(variant: Variant) -> int:
     # A table that is read by key has a value in flight for every score.
     by_key = bool(hoisted.score and hoisted.score.tables)
     return 2 * _covering(variant.head_dim, 16) + 4 + 2 * by_head + 4 * by_key
-
-
-def slices(
-    variant: Variant, tiles: IndexTiles, tokens: int, requests: int, table_width: int
-) -> tuple[int, int]:
-    """The tokens of a slice, and the workspace's bytes: as few slices as fit, of about one size."""
-    plan_bytes = (requests // 64 + 1) * 256
-    capacity = min(table_width * variant.page, _MOST_KEYS)
-    row_bytes = _SUM_BYTES * _covering(capacity, tiles.keys) * tiles.keys
-    fitting = max((IndexLimits.scratch_bytes - plan_bytes) // row_bytes, 1)
-    each = _covering(tokens, _covering(tokens, fitting))
-    return each, plan_bytes + each * row_bytes
 
 
 def items_wanted(tokens: int, cores: int) -> int:

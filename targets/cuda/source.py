@@ -7,12 +7,12 @@ from attnc.codegen import cpp_forms
 from attnc.codegen.capping import Cap, cap_of
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
-from attnc.codegen.splitting import OWN_SPLITS, SAMPLED_ROWS, OwnSplits
 from attnc.codegen.statements import Function
+from attnc.codegen.work import IndexWork, Work
 from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Type, Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.ampere import AmpereTiles
-from attnc.targets.cuda.dialect import Functions
+from attnc.targets.cuda.dialect import Functions, gather
 from attnc.targets.cuda.hoisting import hoist
 from attnc.targets.cuda.hopper import HopperTiles
 from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles
@@ -46,6 +46,7 @@ class _SharedContext(_Common):
 class _BlockContext(_Common):
     variant: Variant
     lowered: Lowered
+    work: Work | IndexWork
     prefix: str
     caches: str
     converts: bool  # whether keys change type on their way to the tensor cores
@@ -56,9 +57,10 @@ class _BlockContext(_Common):
     largest_code: float
     helpers: Sequence[str]
     definitions: Sequence[str]
-    intervals: dict[str, int]  # how many are "may", and how many "must"
-    sampled_rows: int
+    intervals: dict[str, int]  # how many are "may", "must" and, for one row, "seen"
     invoke: Callable[..., str]
+    gather: Callable[..., str]
+    number: Callable[[str, str], str]
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,15 @@ class _AttentionContext(_BlockContext):
     attention: records.Record
     cap: Cap | None
     mask_reads_head: bool
-    parts_heads: bool
-    own_splits: OwnSplits
+    blocks_read_head: bool  # whether the rows of one token differ to the block test
+    teamed: bool  # whether the Hopper kernel gives short items to teams
+    families: Sequence[Tiles]
 
 
 @dataclass(frozen=True)
 class _IndexerContext(_BlockContext):
     reads: Mapping[str, Function]  # by the parameter of the score that each gives
-    type_names: Mapping[Type, str]
+    type_of: Callable[[Function], str]
     tiles: IndexTiles
     index: records.Record
     scaled_keys: bool  # whether each key has its own scale
@@ -97,21 +100,21 @@ def _element(dtype: DType) -> str:
     return "float" if dtype is DType.F32 else str(dtype)
 
 
-def _functions(lowered: Lowered, reads: Iterable[Function]) -> list[Function]:
+def _functions(lowered: Lowered, more: Iterable[Function]) -> list[Function]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
-    variant, walk, splitting = lowered.variant, lowered.walk, lowered.splitting
+    variant, walk, work = lowered.variant, lowered.walk, lowered.work
     by_blocks = lowered.block_test
     tests = (
         [by_blocks.blocks, by_blocks.rest] if by_blocks else [lowered.tile_test or walk.interior]
     )
     dense = walk.steps, walk.tile_start, *tests
     candidates = (
-        *(lowered.scale, lowered.visible, *reads, lowered.score, lowered.sink),
+        *(lowered.dot_scale, lowered.visible, lowered.score, lowered.sink),
         *(walk.bounds, walk.reached),
         *((lowered.listed_key,) if variant.keys else dense),
-        *(splitting.row_keys, None if variant.is_indexer else splitting.profile),
-        splitting.split_count,
-        None if lowered.deals_tiles else splitting.share,
+        *(work.rows, work.paged_capacity, work.candidates),
+        *more,
+        None if lowered.deals_tiles else work.share,
     )
     return [function for function in candidates if function is not None]
 
@@ -127,12 +130,14 @@ def _block(
     lowered: Lowered,
     limits: Limits | IndexLimits,
     unpacks_codes: bool,
-    reads: Iterable[Function] = (),
+    more: Iterable[Function],
+    on_host: Sequence[Function],
 ) -> _BlockContext:
     variant = lowered.variant
-    printer = Functions(variant)
-    functions = _functions(lowered, reads)
-    definitions = list(map(printer.define, functions))
+    printer = Functions(variant, lowered.operations["index" if variant.is_indexer else "attention"])
+    functions = _functions(lowered, (*more, *on_host))
+    definitions = list(printer.define(functions, on_host))
+    ends = *lowered.walk.bounds.results, *getattr(lowered.row_intervals, "results", ())
     printed = "".join(definitions)
     return _BlockContext(
         types=_types(variant),
@@ -145,29 +150,25 @@ def _block(
         element=_element,
         variant=variant,
         lowered=lowered,
+        work=lowered.work,
         prefix=records.prefix(variant),
         caches=records.caches(variant),
         converts=variant.kv_dtype is not variant.dtype,
         record=MLA_RECORD if variant.kv_dtype is DType.FP8_DS_MLA else None,
-        append=records.append(variant),
+        append=records.of(variant, "append"),
         append_lanes=append_lanes(variant),
         least_magnitude=LEAST_MAGNITUDE,
         largest_code=E4M3_MAX,
-        helpers=cpp_forms.helpers(printed, "DEVICE", "floor"),
+        helpers=cpp_forms.helpers(printed, "__host__ DEVICE", "floor"),
         definitions=definitions,
         intervals={
-            kind: sum(name.startswith(f"{kind}_lo") for name in lowered.walk.bounds.results)
-            for kind in ("may", "must")
+            kind: sum(name.startswith(f"{kind}_lo") for name in ends)
+            for kind in ("may", "must", "seen")
         },
-        sampled_rows=SAMPLED_ROWS,
         invoke=printer.invoke,
+        gather=gather,
+        number=printer.number,
     )
-
-
-def parts_heads(lowered: Lowered) -> bool:
-    """Whether a long request's tiles each hold one query head, as heads skip different keys."""
-    variant, skipping = lowered.variant, (lowered.splitting.row_keys, lowered.tile_test)
-    return variant.group > 1 and not variant.keys and any("h" in fn.names for fn in skipping if fn)
 
 
 def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
@@ -175,7 +176,13 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     tiled = bool(schedule.families)
     masks_quickly = lowered.walk.interior if variant.keys else lowered.row_intervals
     more = [masks_quickly] if tiled and masks_quickly else []
-    block = _block(lowered, Limits(), variant.kv_dtype.holds_scales and tiled, more)
+    work, teamed = lowered.work, any(each.team_keys for each in schedule.families)
+    assert isinstance(work, Work)
+    more += work.unpaged_capacity, work.survey, work.split_short, work.split_tall
+    more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item
+    unpacks_codes = variant.kv_dtype.holds_scales and tiled
+    block = _block(lowered, Limits(), unpacks_codes, more, (work.layout, work.room))
+    by_blocks = lowered.block_test
     block = replace(block, pairs_codes=tiled and variant.kv_dtype is DType.FP8_E4M3)
     masking = lowered.visible, lowered.walk.bounds, lowered.tile_test
     context = _AttentionContext(
@@ -184,11 +191,12 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         boxes=schedule.box > 0,
         ampere=schedule.of(AmpereTiles),
         plain=schedule.plain,
-        attention=records.attention(variant),
+        attention=records.of(variant, "attention"),
         cap=cap_of(lowered.score),
         mask_reads_head=any("h" in function.names for function in masking if function),
-        parts_heads=parts_heads(lowered),
-        own_splits=OWN_SPLITS,
+        blocks_read_head=bool(by_blocks and "h" in by_blocks.blocks.names and variant.group > 1),
+        teamed=teamed,
+        families=schedule.families or (schedule.plain,),
     )
     return _files(variant.name, "attention", context)
 
@@ -197,12 +205,16 @@ def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
     hoisted = hoist(lower(variant).score)
     lowered = replace(lower(variant), score=hoisted.score, block_test=None)
     unpacks_codes = variant.kv_dtype.bytes == 1 and tiles.stages > 0
+    work = lowered.work
+    assert isinstance(work, IndexWork)
+    more = *hoisted.reads.values(), work.peak_keys, work.split_evenly
+    on_host = work.paged_capacity, work.slices
     context = _IndexerContext(
-        **vars(_block(lowered, IndexLimits(), unpacks_codes, hoisted.reads.values())),
+        **vars(_block(lowered, IndexLimits(), unpacks_codes, more, on_host)),
         reads=hoisted.reads,
-        type_names=cpp_forms.TYPES,
+        type_of=lambda read: cpp_forms.TYPES[read.results["given"].type],
         tiles=tiles,
-        index=records.index(variant),
+        index=records.of(variant, "index"),
         scaled_keys=variant.kv_dtype.holds_scales,
     )
     return _files(variant.name, "indexer", context)

@@ -13,10 +13,11 @@ from attnc.dsl.ir import Variant
 from attnc.targets.cuda.records import caches
 
 if TYPE_CHECKING:
-    from attnc.targets.cuda.appending import CacheFields
     from attnc.targets.cuda.driver import Module
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+# An address, and the strides of pages, slots and heads. Empty for the values of a latent variant.
+CacheFields = tuple[int, ...]
 
 
 class TensorMaps:

@@ -17,8 +17,7 @@ _BOOKKEEPING, _FOR_AN_INTERVAL = 896, 64
 class Limits:
     threads: int = 256  # of the kernels that use no tiles
     waves: int = 3
-    summary_bytes: int = 128
-    request_bytes: int = 144
+    queue_counters: int = 8  # two are used, and have a sector of memory to themselves
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,22 @@ class Tiles:
         return self.box or self.keys
 
     @property
-    def part_rows(self) -> int:
-        """At most how many rows of split items the planner makes for each block."""
-        short = max(self.short_waves, 2) * self.teams * min(self.short_rows, self.rows)
-        return Limits.waves * self.rows + short
+    def least_keys(self) -> int:
+        return 128 if self.teams > 1 else 256
+
+    def machine(self, variant: Variant, blocks: int) -> dict[str, int]:
+        """What the work rules know. Short requests take the same tiles, and fill less of them."""
+        return {
+            "short_tokens": self.short_rows // variant.group,
+            "tall_workers": blocks,
+            "short_workers": blocks * self.teams,
+            "TALL_ROWS": self.rows,
+            "SHORT_ROWS": self.rows,
+            "TALL_KEYS": self.keys,
+            "TALL_WAVES": Limits.waves,
+            "SHORT_WAVES": self.short_waves,
+            "LEAST_KEYS": self.least_keys,
+        }
 
 
 def round_up(number: int, step: int) -> int:

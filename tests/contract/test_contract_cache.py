@@ -51,6 +51,18 @@ def test_slots_outside_the_cache_are_skipped(kit, slot_dtype):
     v_intact()
 
 
+@pytest.mark.parametrize(
+    ("slots", "fault"), [([3, -2], "-2"), ([48, 0], "48"), ([5, 5], r"slots\[0\] = slots\[1\]")]
+)
+def test_a_checked_append_refuses_wrong_slots(kit, slots, fault):
+    call, new = kit.call(kit.op(), [1], [1]), kit.normal(2, 1, 64, dtype=torch.bfloat16)
+    before = call.k.clone()
+    with pytest.raises(attnc.InputError, match=f"`slots`.*{fault}"):
+        call.op.append(new, new, call.k, call.v, kit.ints(slots), check=True)
+    call.op.append(new, new, call.k, call.v, kit.ints([-1, -1]), check=True)
+    assert_same_bits(call.k, before)
+
+
 def test_append_reads_every_stride(kit):
     op = kit.op(heads=3, head_dim=72, value_dim=24, page=5)
     k, v, k_cache, v_cache = rows_and_caches(kit, rows=6, pages=3, page=5, heads=3, dim=72)

@@ -1,5 +1,8 @@
 """A call never waits for the device, and a captured graph follows changes made in place."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 import torch
 
@@ -65,7 +68,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("planning", ["by the call", "captured", "outside the graph"])
+@pytest.mark.parametrize("planning", ["by the call", "captured", "outside the graph", "never"])
 def test_a_replay_follows_the_shape_of_the_batch(kit, planning):
     op = kit.op(heads=4, kv_heads=2)
     steps = [kit.call(op, q, kv, padding=160 - sum(q), seed=sum(q)) for q, kv in STEPS]
@@ -84,7 +87,97 @@ def test_a_replay_follows_the_shape_of_the_batch(kit, planning):
         overwrite(static, step)
         if planning == "outside the graph":
             static.plan(out=plan)
-        assert_same_bits(replay(), static.check())
+        if planning == "never":
+            static.check(replay())
+        else:
+            assert_same_bits(replay(), static.check())
+
+
+def test_a_plan_that_is_made_in_a_capture(kit):
+    call = kit.call(kit.op(heads=4, kv_heads=2), [1, 1, 150], [3000, 70, 400])
+    replay = captured(lambda: call.run(plan=call.plan()))
+    for _ in range(3):
+        assert_same_bits(replay(), call.check())
+
+
+def layers_of(kit, count, q_lens):
+    """Calls that split, and that claim items from both queues."""
+    op, kv_lens = kit.op(heads=8, kv_heads=2), [20000, *range(300, 300 + 7 * (len(q_lens) - 1), 7)]
+    return [kit.call(op, q_lens, kv_lens, seed=seed) for seed in range(count)]
+
+
+MIXES = pytest.mark.parametrize("q_lens", [[1, 1], [1] * 300 + [40] * 100], ids=len)
+
+
+@MIXES
+@pytest.mark.parametrize("graphs", [False, True])
+def test_streams_share_a_plan(kit, q_lens, graphs):
+    layers = layers_of(kit, 6, q_lens)
+    plan = layers[0].plan()
+    expected = [layer.run() for layer in layers]
+    steps = [partial(layer.run, plan=plan) for layer in layers]
+    steps = list(map(captured, steps)) if graphs else steps
+    streams = [torch.cuda.Stream() for _ in layers]
+    for _ in range(20):
+        torch.cuda.synchronize()
+        results = []
+        for stream, step in zip(streams, steps, strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(1_000_000)
+                results.append(step())
+        torch.cuda.synchronize()
+        for result, right in zip(results, expected, strict=True):
+            assert_same_bits(result, right)
+
+
+def test_a_stream_waits_for_a_plan_that_another_is_making(kit):
+    (call,) = layers_of(kit, 1, [1, 1])
+    expected = call.run()
+    torch.cuda._sleep(100_000_000)
+    plan = call.plan()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        result = call.run(plan=plan)
+    torch.cuda.synchronize()
+    assert_same_bits(result, expected)
+
+
+@MIXES
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_threads_share_and_refresh_a_plan(kit, q_lens, own_streams):
+    calls = [layers_of(kit, 1, each)[0] for each in (q_lens, q_lens[::-1])]
+    calls.append(calls[0].but(kv_lens=calls[0].kv_lens // 2 + 40))
+    plan = calls[0].plan()
+    torch.cuda.synchronize()
+
+    def work(call):
+        with torch.cuda.stream(torch.cuda.Stream() if own_streams else None):
+            return [call.run(plan=call.plan(out=plan) if n % 3 else plan)[0] for n in range(30)]
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        results = list(pool.map(work, calls))
+    torch.cuda.synchronize()
+    for call, outs in zip(calls, results, strict=True):
+        right = call.run()[0]
+        for out in outs:
+            torch.testing.assert_close(out, right, rtol=2**-6, atol=2**-7)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("planned", [False, True])
+def test_inductor(kit, mode, planned):
+    op = kit.op(SINK, "let span = 100", mask="window(span)")
+    call = kit.call(op, [1, 20], [300, 20], sinks=kit.floats([1]))
+    plan = call.plan() if planned else None
+    torch.compiler.reset()
+
+    @torch.compile(fullgraph=True, mode=mode)
+    def layer(q, kv_lens):
+        arguments = call.but(q=q + 0, kv_lens=kv_lens).arguments
+        return op(*arguments, plan=plan, **call.keywords) * 2
+
+    for kv_len in 300, 200, 31, 290:
+        step = call.but(kv_lens=kit.ints([kv_len, 20]))
+        assert_same_bits(layer(step.q, step.kv_lens).clone(), step.check(plan=plan)[0] * 2)
 
 
 def test_a_replay_reads_scalars_that_are_tensors(kit):

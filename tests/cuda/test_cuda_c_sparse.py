@@ -72,7 +72,7 @@ def test_c_indexes_in_slices_and_appends_as_python_does(kit, launched, tmp_path)
     assert c.call("index", arguments) == 0
     assert_intact()
     assert_same_bits(picks, expected)
-    off_a_word = moved(records.index(op.variant), arguments, "k_page_stride", 2)
+    off_a_word = moved(records.of(op.variant, "index"), arguments, "k_page_stride", 2)
     assert c.call("index", off_a_word) == INVALID_VALUE
 
     k, slots = kit.normal(20, 32, dtype=torch.bfloat16), torch.arange(5, 25)
@@ -100,6 +100,6 @@ def test_c_splits_a_list_of_records_as_python_does(kit, launched, tmp_path):
     assert c.call("plan", arguments) == c.call("attention", arguments) == 0
     assert_intact()
     assert_same_bits(result, expected)
-    record = records.attention(op.variant)
+    record = records.of(op.variant, "attention")
     for field, by in ("k_cache", 2), ("len1_picks", 2**24):
         assert c.call("attention", moved(record, arguments, field, by)) == INVALID_VALUE

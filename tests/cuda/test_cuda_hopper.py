@@ -3,31 +3,18 @@
 Sizes follow the device's cores, and the plan's workspace shows which rule was applied.
 """
 
-from collections import namedtuple
 from functools import cache
 
 import pytest
 import torch
 
-from attnc.targets.cuda.tiles import Limits
+from support import plans_cuda
 from support.calls import SINK, Kit, assert_same_bits, misaligned
 from support.emulator import EmulatedModule
 from support.machine import cuda_paths, resolved
 
 (PATH,) = (name for name in cuda_paths() if not name.endswith("sm_80"))
 pytestmark = pytest.mark.parametrize("target", [PATH], indirect=True)
-
-# The structs of templates/cuda/parts/workspace.j2.
-Summary = namedtuple(
-    "Summary",
-    "listed tall_end end tall_blocks short_teams tall_merges merges spares_cache first_padding "
-    "tall_claimed short_claimed",
-)
-Listing = namedtuple(
-    "Listing",
-    "r first_token q_len kv_len range_start range_stop splits first_part heavy_first piece "
-    "first_split listed_splits skipped_tokens listed_tokens",
-)
 
 WINDOW = 100
 GROUPED = {"heads": 4, "kv_heads": 1}
@@ -55,30 +42,26 @@ def tiles_of(op):
 
 
 def summary_of(plan):
-    return Summary(*plan.work.workspace[: len(Summary._fields)].tolist())
+    return plans_cuda.summary_of(plan.work)
 
 
 def listings_of(plan):
     """By request, then by first token and first split."""
-    start = Limits.summary_bytes // 4 + 2 * (-(-plan.requests // 8) * 16)
-    count = summary_of(plan).listed
-    rows = plan.work.workspace[start : start + 16 * count].view(count, 16).tolist()
-    found = (Listing(*row[: len(Listing._fields)]) for row in rows)
+    found, _ = plans_cuda.decoded(plan.maker.variant, plan.work, plan.requests)
     return sorted(found, key=lambda x: (x.r, x.skipped_tokens, x.first_split))
 
 
 def check_and_reuse(call, plan):
     """The plan's counters must return to 0, so that it gives the same bits again."""
     first = call.check(plan=plan)
-    summary = summary_of(plan)
-    assert summary.tall_claimed == summary.short_claimed == 0
+    assert not plan.work.memory[plan.work.room.plan :].any()
     assert_same_bits(call.run(plan=plan), first)
 
 
 def assert_has_pieces(plan, r):
     pieces, tail = (listing for listing in listings_of(plan) if listing.r == r)
-    assert pieces.piece > 0 and pieces.listed_splits == pieces.splits - 1
-    assert (tail.first_split, tail.listed_splits) == (pieces.splits - 1, 1)
+    assert pieces.piece > 0 and pieces.listed_splits == pieces.all_splits - 1
+    assert (tail.first_split, tail.listed_splits) == (pieces.all_splits - 1, 1)
 
 
 def test_a_thin_last_wave_is_split_by_tokens(kit, cores):
@@ -89,7 +72,7 @@ def test_a_thin_last_wave_is_split_by_tokens(kit, cores):
     call = kit.call(op, [tokens], [tokens + 3000], padding=2, key_range=key_range)
     plan = call.plan(key_range=key_range)
     whole, split = listings_of(plan)
-    assert whole.splits == 1 < split.splits
+    assert whole.all_splits == 1 < split.all_splits
     assert 0 < whole.listed_tokens == split.skipped_tokens == tokens - split.listed_tokens
     check_and_reuse(call, plan)
 
@@ -118,7 +101,7 @@ def test_teams_and_the_last_kernel_merge_many_splits(kit, splits):
     call = kit.call(kit.op(**GROUPED), [1, 7, 4, 1], [1500, 1100, 700, 3], padding=1)
     plan = call.plan(splits=splits)
     summary = summary_of(plan)
-    assert {listing.splits for listing in listings_of(plan)} == {splits}
+    assert {listing.all_splits for listing in listings_of(plan)} == {splits}
     assert 0 < summary.tall_merges < summary.merges
     check_and_reuse(call, plan)
 
@@ -129,14 +112,14 @@ def test_a_lean_plan_merges_and_clears_its_padding(kit, aligned):
     if not aligned:
         call = call.but(q=misaligned(call.q))
     plan = call.plan(max_q_len=4)
-    assert plan.work.lean and listings_of(plan)[0].splits > 1
+    assert plan.work.room.lean and listings_of(plan)[0].all_splits > 1
     check_and_reuse(call, plan)
 
 
 def test_a_lean_plan_serves_aligned_and_unaligned_calls_in_turn(kit):
     call = kit.call(kit.op(**GROUPED), [1, 1], [2000, 70])
     plan = call.plan()
-    assert plan.work.lean and listings_of(plan)[0].splits > 1
+    assert plan.work.room.lean and listings_of(plan)[0].all_splits > 1
     first = call.check(plan=plan)
     call.but(k=misaligned(call.k)).check(plan=plan)
     assert_same_bits(call.run(plan=plan), first)
@@ -144,9 +127,9 @@ def test_a_lean_plan_serves_aligned_and_unaligned_calls_in_turn(kit):
 
 def test_a_lean_plan_is_right_with_more_rows_than_it_was_promised(kit):
     call = kit.call(kit.op(**GROUPED), [30, 1], [3000, 900], padding=3)
-    assert listings_of(call.plan())[0].splits > 1
+    assert listings_of(call.plan())[0].all_splits > 1
     plan = call.plan(max_q_len=1)
-    assert plan.work.lean and listings_of(plan)[0].splits == 1
+    assert plan.work.room.lean and listings_of(plan)[0].all_splits == 1
     check_and_reuse(call, plan)
 
 

@@ -76,6 +76,9 @@ class EmulatedModule:
     def tensor_map(self, start, sizes, strides, box):
         return struct.pack("9q56x", start, *sizes, *strides, box[1]) if all(sizes) else b""
 
+    def place(self):
+        return 0, False
+
     def launch(self, arguments, launches):
         for (run, threads, shared_bytes), blocks in launches:
             if fault := run(arguments, blocks, threads, shared_bytes):

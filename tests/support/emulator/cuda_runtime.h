@@ -14,7 +14,7 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 
-using emulator::blockIdx, emulator::gridDim, emulator::threadIdx;
+using emulator::blockDim, emulator::blockIdx, emulator::gridDim, emulator::threadIdx;
 
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
@@ -48,6 +48,13 @@ inline void __threadfence() {}
 inline void atomicMax(unsigned* at, unsigned x) { *at = max(*at, x); }
 
 inline void __syncthreads() { emulator::come(emulator::named[0], emulator::blockDim.x); }
+inline int __syncthreads_or(int x) {
+    static int any;
+    __syncthreads(), any = 0, __syncthreads(), any |= x, __syncthreads();
+    const int found = any;
+    return __syncthreads(), found;
+}
+
 inline void __syncwarp() { emulator::exchange(0); }
 
 template <class T> T __shfl_sync(unsigned, T x, int lane) { return emulator::exchange(x)[lane % 32]; }
