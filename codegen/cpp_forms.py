@@ -64,7 +64,12 @@ _WRAPPING = {
     Prim.ABS: Form("wrap_abs({0})"),
 }
 
+# A signed division by a variable takes more instructions, and more registers.
+_UNSIGNED = {Prim.QUOT: Form("quotient({0}, {1})"), Prim.REM: Form("modulo({0}, {1})")}
+
 _HELPERS = {
+    "quotient": "int quotient(unsigned a, unsigned b) {{ return int(a / b); }}",
+    "modulo": "int modulo(unsigned a, unsigned b) {{ return int(a % b); }}",
     "wrap_add": "int wrap_add(int a, int b) {{ return int(unsigned(a) + unsigned(b)); }}",
     "wrap_sub": "int wrap_sub(int a, int b) {{ return int(unsigned(a) - unsigned(b)); }}",
     "wrap_mul": "int wrap_mul(int a, int b) {{ return int(unsigned(a) * unsigned(b)); }}",
@@ -131,6 +136,8 @@ class CppDialect(Dialect):
     def form(self, value: Value) -> Form:
         if may_overflow(value):
             return _WRAPPING[value.prim]
+        if value.prim in _UNSIGNED and min(arg.lo for arg in value.args) >= 0:
+            return _UNSIGNED[value.prim]
         exact = value.data is True and value.prim in self.exact_forms
         if value.type is Type.F32 and value.prim in self.float_forms and not exact:
             return self.float_forms[value.prim]

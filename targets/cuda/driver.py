@@ -107,13 +107,13 @@ class Module:
         encoded = self._check("describe a cache for", answer)
         return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
 
-    def place(self) -> tuple[Hashable, bool]:
-        """Launches from one place run in order. It is a stream or, if True, a capture of one."""
+    def place(self) -> Hashable:
+        """Launches from one place run in order. It is a stream or, as a pair, a capture of one."""
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         # The default stream cannot be captured.
         if stream and self._check("use", cuda.cuStreamIsCapturing(stream)):
-            return (stream, int(cuda.cuStreamGetCaptureInfo(stream)[2])), True
-        return stream, False
+            return stream, int(cuda.cuStreamGetCaptureInfo(stream)[2])
+        return stream
 
     def launch(self, arguments: bytes, launches: Sequence[tuple[Kernel, int]]) -> None:
         """Each kernel in turn, with its number of blocks and the same arguments."""

@@ -67,12 +67,12 @@ class Kernels(Appender):
         plan, requests = out, kv_lens.shape[0]
         if plan is None:
             room = self._room(tokens, requests, splits or 0, max_q_len)
-            plan = Plan.new(kv_lens, room, splits or 0, *self._module.place())
+            plan = Plan(kv_lens, room, splits or 0, self._module.place())
         keywords.update(cu_q_lens=cu_q_lens, kv_lens=kv_lens)
         keywords.update(tokens=tokens, requests=requests, splits=plan.splits)
         held: list[Any] = []
         values = self._calling.values(keywords, held)
-        values[0], room = plan.memory.data_ptr(), plan.room
+        values[0], room = plan.address, plan.room
         arguments = self._calling.struct.pack(*values, 0, 0, self._blocks, 0, room.lean, 0, 0)
         self._module.launch(arguments + self._no_maps, self._planning)
         return plan
@@ -178,12 +178,11 @@ class Kernels(Appender):
                 )
                 memory = kv_lens.new_empty(room.plan + room.scratch + room.counters)
                 values[0], values[splits_place] = memory.data_ptr(), splits or 0
-                scratch_at = values[0] + 4 * room.plan
-                counters_at = scratch_at + 4 * room.scratch
+                counters_at = values[0] + 4 * room.plan
+                scratch_at = counters_at + 4 * room.counters
             else:
-                room, planning, values[0] = plan.room, (), plan.memory.data_ptr()
-                counters, memory = plan.written(*self._module.place())
-                scratch_at, counters_at = memory.data_ptr(), counters.data_ptr()
+                room, planning, values[0] = plan.room, (), plan.address
+                counters_at, scratch_at = plan.written(self._module.place(), held)
             plain = odd_strides or (q_at | out_at | (k_at | v_at) & cache_bits) & 15 > 0
             derived = scratch_at, counters_at, blocks, room.parts, room.lean, plain, plan is None
             maps = self._no_maps

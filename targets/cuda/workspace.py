@@ -1,7 +1,6 @@
 """The memory of a plan, and that which a call writes: parts and counters."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,10 +10,10 @@ from attnc.codegen.python_forms import on_host
 from attnc.codegen.work import Work
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant
-from attnc.targets.cuda.tiles import Limits, Tiles
+from attnc.targets.cuda.tiles import Limits, Tiles, round_up
 
 # Clearing a counter costs a graph one more node, so a plan brings some that are clear already.
-_BANKS = 4
+_BANKS = 8
 
 
 class Room(NamedTuple):
@@ -46,36 +45,37 @@ class Sizes:
             got = f"{tokens} tokens" + (f" in {splits} splits" if splits else "")
             raise InputError(f"`q`: expected tokens times heads under 2**31, got {got}")
         lean = not splits and (max_q_len or max(tokens - requests + 1, 1)) <= self._lean_tokens
-        counters = Limits.queue_counters + parts * self._variant.kv_heads
+        counters = round_up(Limits.queue_counters + parts * self._variant.kv_heads, 32)
         words = self._layout(requests=requests)[-1]
         return Room(words, parts * self._part_words, counters, parts, lean)
 
 
-@dataclass(slots=True)
 class Plan:
-    """Calls only read it. Each stream, and each capture of one, has counters of its own."""
+    """Calls only read the plan itself. Each place, a stream or a capture of one, counts apart.
 
-    memory: Tensor
-    room: Room
-    splits: int
-    _clear: list[Tensor]
-    _banks: dict[Hashable, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
+    A call keeps nothing that it allocates, which torch's trees of graphs would refuse.
+    """
 
-    @classmethod
-    def new(cls, like: Tensor, room: Room, splits: int, place: Hashable, captured: bool) -> "Plan":
-        """A plan that is made in a capture is cleared only as that graph runs."""
-        count = 1 if captured else _BANKS
-        memory = like.new_zeros(room.plan + count * room.counters)
-        plan = cls(memory, room, splits, list(memory[room.plan :].split(room.counters)))
-        if captured:
-            plan._banks[place] = plan._clear.pop(), None
-        return plan
+    def __init__(self, like: Tensor, room: Room, splits: int, place: Hashable) -> None:
+        self.room, self.splits = room, splits
+        # A plan that is made in a capture is cleared only as that graph runs.
+        is_captured = isinstance(place, tuple)
+        end = room.plan + room.counters * (1 if is_captured else _BANKS)
+        self.memory = like.new_empty(end + (0 if is_captured else room.scratch))
+        self.memory[:end].zero_()
+        self.address = start = self.memory.data_ptr()
+        self._clear = [start + 4 * at for at in range(room.plan, end, room.counters)]
+        # By place, the addresses of its counters and of any scratch of its own.
+        self._banks = {place: (self._clear.pop(), 0 if is_captured else start + 4 * end)}
 
-    def written(self, place: Hashable, captured: bool) -> tuple[Tensor, Tensor]:
-        """Counters and scratch. A graph's scratch goes back to its pool after each call."""
-        if place not in self._banks:
-            room, memory = self.room, self.memory
-            counters = self._clear.pop() if self._clear else memory.new_zeros(room.counters)
-            self._banks[place] = counters, None if captured else memory.new_empty(room.scratch)
-        counters, scratch = self._banks[place]
-        return counters, self.memory.new_empty(self.room.scratch) if scratch is None else scratch
+    def written(self, place: Hashable, held: list[Tensor]) -> tuple[int, int]:
+        if place not in self._banks and self._clear:
+            self._banks[place] = self._clear.pop(), 0
+        counters, scratch = self._banks.get(place, (0, 0))
+        if not counters:
+            held.append(self.memory.new_zeros(self.room.counters))
+            counters = held[-1].data_ptr()
+        if not scratch:
+            held.append(self.memory.new_empty(self.room.scratch))
+            scratch = held[-1].data_ptr()
+        return counters, scratch

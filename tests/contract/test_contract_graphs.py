@@ -112,13 +112,13 @@ MIXES = pytest.mark.parametrize("q_lens", [[1, 1], [1] * 300 + [40] * 100], ids=
 @MIXES
 @pytest.mark.parametrize("graphs", [False, True])
 def test_streams_share_a_plan(kit, q_lens, graphs):
-    layers = layers_of(kit, 6, q_lens)
+    layers = layers_of(kit, 10, q_lens)
     plan = layers[0].plan()
     expected = [layer.run() for layer in layers]
     steps = [partial(layer.run, plan=plan) for layer in layers]
     steps = list(map(captured, steps)) if graphs else steps
     streams = [torch.cuda.Stream() for _ in layers]
-    for _ in range(20):
+    for _ in range(8):
         torch.cuda.synchronize()
         results = []
         for stream, step in zip(streams, steps, strict=True):

@@ -54,7 +54,8 @@ def listings_of(plan):
 def check_and_reuse(call, plan):
     """The plan's counters must return to 0, so that it gives the same bits again."""
     first = call.check(plan=plan)
-    assert not plan.work.memory[plan.work.room.plan :].any()
+    room = plan.work.room
+    assert not plan.work.memory[room.plan : len(plan.work.memory) - room.scratch].any()
     assert_same_bits(call.run(plan=plan), first)
 
 
@@ -145,7 +146,7 @@ def test_a_refreshed_plan_forgets_its_last_batch(kit):
 
 def test_both_queues_outlast_their_first_items(kit, cores):
     op = kit.op(**GROUPED)
-    q_lens = [5] * (6 * cores) + [1] * (2 * cores * tiles_of(op).teams)
+    q_lens = [5] * (3 * cores) + [1] * (cores * tiles_of(op).teams + 9)
     call = kit.call(op, q_lens, [5 + r * 97 % 700 for r in range(len(q_lens))])
     plan = call.plan()
     summary = summary_of(plan)

@@ -15,16 +15,15 @@ class StreamTurns(Turns):
         self._streams: dict[int, torch.cuda.Stream] = {}
 
     def begin_reading(self, work: Any) -> None:
-        if torch._C._cuda_getCurrentRawStream(self._index) in self._streams:
-            self._lock.acquire()
-        else:
-            self._begin(work, writes=False)
+        self._lock.acquire()
+        if torch._C._cuda_getCurrentRawStream(self._index) not in self._streams:
+            self._join(work, writes=False)
 
     def begin_writing(self, work: Any) -> None:
-        self._begin(work, writes=True)
-
-    def _begin(self, work: Any, writes: bool) -> None:
         self._lock.acquire()
+        self._join(work, writes=True)
+
+    def _join(self, work: Any, writes: bool) -> None:
         try:
             with torch.cuda.device(self._index):
                 if not torch.cuda.is_current_stream_capturing():

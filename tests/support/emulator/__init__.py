@@ -77,7 +77,7 @@ class EmulatedModule:
         return struct.pack("9q56x", start, *sizes, *strides, box[1]) if all(sizes) else b""
 
     def place(self):
-        return 0, False
+        return 0
 
     def launch(self, arguments, launches):
         for (run, threads, shared_bytes), blocks in launches:
