@@ -68,7 +68,7 @@ def _fraction(node: syntax.Chain, args: Sequence[Expr], at: int, scale: bool) ->
     if isinstance(node.args[at], syntax.Literal | syntax.Unary) and top in (1, -1):
         yield SpecError(*words)
     elif not at and top and bottom and 0 < top / bottom < 1:
-        if scale or not float(bottom).is_integer():
+        if scale or args[at + 1].type is Type.F32:
             yield SpecError(*words)
     elif isinstance(left := args[at], Builtin) and left.name == "s":
         yield SpecWarning(*words)

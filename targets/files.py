@@ -28,7 +28,7 @@ def write(path: Path, data: str | bytes) -> None:
         for left in place.parent.glob(f"{glob.escape(place.name)}.????????.attnc-partial"):
             left.unlink(missing_ok=True)
     except OSError as error:  # a full disk's names no file
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -36,14 +36,16 @@ def write(path: Path, data: str | bytes) -> None:
 
 def _create(path: Path, data: bytes) -> None:
     """Where the system allows, the file has no name until it is whole, so a kill leaves nothing."""
-    with (
-        suppress(AttributeError, OSError),
-        open(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") as file,
-    ):
-        _fill(file, data)
-        # With any `src_dir_fd`, Python follows the link in /proc to the file.
-        os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
-        return
+    try:
+        unnamed = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    except (AttributeError, OSError):
+        pass
+    else:
+        with open(unnamed, "wb") as file:
+            _fill(file, data)
+            with suppress(OSError):
+                # With any `src_dir_fd`, Python follows the link in /proc to the file.
+                return os.link(f"/proc/self/fd/{unnamed}", path, src_dir_fd=unnamed)
     with path.open("xb") as file:
         _fill(file, data)
 

@@ -69,7 +69,8 @@ def explain(
             )
         if output and tiles:
             picture = _FORMATS[output.suffix.lower()](tiles)
-            write_all(output.resolve().parent, {output.resolve(): picture}, pictures.MARK)
+            place = output.parent.resolve(strict=True) / output.name
+            write_all(place.resolve().parent, {place.resolve(): picture}, pictures.MARK)
         explained.append(account.facts_of(variant, tiles, select_targets(None)))
         if not as_json:
             text = account.as_text(variant, tiles, explained[-1])

@@ -16,9 +16,11 @@ def write_all(folder: Path, files: Mapping[Path, bytes], mark: bytes) -> None:
     with ExitStack() as undo:
         for path, data in files.items():
             for parent in reversed(path.parents):
-                if not parent.is_dir():
+                if not parent.exists():
                     parent.mkdir(exist_ok=True)
                     undo.callback(_remove_if_empty, parent)
+                elif not parent.is_dir():
+                    raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(parent))
             undo.callback(_restore, path, earlier[path])
             write(path, data)
         undo.pop_all()

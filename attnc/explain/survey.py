@@ -22,7 +22,7 @@ PIXELS = 384
 MOST_KEYS = 1 << 17
 _MOST_ELEMENTS = 1 << 27
 # A mask of more terms is shown on fewer lines, and its waste is estimated from some of the keys.
-_LONG_MASK, _FEWEST_LINES, _SAMPLED_KEYS = 200, 24, 1024
+_LONG_MASK, _FEWEST_LINES, _SAMPLED_KEYS = 100, 24, 1024
 
 
 class Cell(IntEnum):

@@ -1,7 +1,9 @@
 """The build cache, against real processes."""
 
+import py_compile
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -123,6 +125,30 @@ def test_a_damaged_entry_is_rebuilt(file, damage):
         (folder / file).write_bytes(whole[:3] if damage == "truncated" else b"\xff" * len(whole))
     assert cache.cached(["key"], write) == folder
     assert (folder / file).read_bytes() == whole
+
+
+def test_a_manifest_of_no_files_is_damage():
+    folder = cache.cached(["key"], write)
+    (folder / ".manifest.json").write_text("{}")
+    (folder / "sub" / "kernel").unlink()
+    assert (cache.cached(["key"], write) / "sub" / "kernel").exists()
+
+
+def test_truncated_bytecode_is_never_read():
+    runtime = pytest.importorskip("attnc.targets.pallas.runtime")
+    load, source = runtime.load.__wrapped__, "ANSWER = 42"
+    bytecode = Path(py_compile.compile(load(source).__file__))
+    bytecode.write_bytes(bytecode.read_bytes()[:20])
+    assert load(source).ANSWER == 42
+
+
+def test_a_build_keeps_what_others_put_in_the_folder(root):
+    others = [root / name / "notes" for name in ("partial/thesis", "locks/mine", "0" * 32)]
+    for file in others:
+        file.parent.mkdir(parents=True)
+        file.write_text("mine")
+    cache.cached(["key"], write)
+    assert [file.read_text() for file in others] == ["mine"] * 3
 
 
 def test_an_unwritable_root_says_what_to_set(root):

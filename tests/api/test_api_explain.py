@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -217,3 +218,12 @@ def test_wrong_usage(words, status, said, tmp_path, monkeypatch):
     result = explain(*words.split())
     assert result.exit_code == status and said in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_long_mask_is_sampled_and_its_waste_is_still_near():
+    windows = (f"{300 * n} <= q - k < {300 * n + 100}" for n in range(200))
+    spec = f"attention a {{ heads = 1; head_dim = 8; mask = {' or '.join(windows)} }}"
+    lowered, started = lower(dsl.parse(spec).variant()), time.process_time()
+    tiles = survey(lowered, Request(131072, 131072), TileShape(128, 64))
+    assert time.process_time() - started < 15
+    assert tiles.wasted == pytest.approx(2 / 3, abs=0.02)

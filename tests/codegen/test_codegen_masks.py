@@ -44,7 +44,7 @@ def block_masks(**kind):
 
 
 def lowered_mask(mask):
-    return lower(dsl.parse(f"attention drawn {{{HEADER}  mask = {mask}\n}}").variant())
+    return lower(dsl.parse(f"attention drawn {{{HEADER}  mask = {mask}\n}}").variant(lenient=True))
 
 
 @dataclass

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from attnc.dsl import Program, parse, parse_file
 from attnc.dsl.errors import SpecError
+from attnc.dsl.library import read_source
 from attnc.dsl.names import BUILTINS, FIELDS, FUNCTIONS
 from attnc.dsl.recovery import all_errors
 from attnc.dsl.source import Source, normalise
-
 from attnc.specs import bundled
 
 SPEC = "# Café\n" + bundled()["gpt_oss_local"].read_text("utf-8")
@@ -31,11 +31,8 @@ TEXTS = {
 }
 FILES = {
     **{name: text.encode() for name, text in TEXTS.items()},
-    **{
-        name: SPEC.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-    },
+    **{name: SPEC.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "utf-16-be-bom": codecs.BOM_UTF16_BE + TEXTS["crlf"].encode("utf-16-be"),
-    "bom-then-cp1252": codecs.BOM_UTF8 + SPEC.encode("cp1252"),
 }
 
 
@@ -53,6 +50,20 @@ def test_a_string_reads_the_same(form):
 def test_a_file_reads_the_same(form, tmp_path):
     (tmp_path / "a.attn").write_bytes(FILES[form])
     assert summary(parse_file(tmp_path / "a.attn")) == summary(parse(SPEC))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("\r\n# Café".encode("cp1252"), ":2:6: byte 0xe9 is not UTF-8"),
+        (codecs.BOM_UTF8 + "# Café".encode("latin-1"), ":1:6: byte 0xe9 is not UTF-8"),
+        ("# ab".encode("utf-16")[:-1], ":1:4: byte 0x62 is not UTF-16"),
+    ],
+)
+def test_what_cannot_be_decoded_is_named(data, cause, tmp_path):
+    (tmp_path / "a.attn").write_bytes(data)
+    with pytest.raises(SpecError, match=f"(?s){cause}.*save it as UTF-8"):
+        parse_file(tmp_path / "a.attn")
 
 
 WORDS = [
@@ -82,7 +93,7 @@ def assert_a_result_or_located_errors(source):
     assert not errors
     for variant in variants:
         assert parse(variant.listing).variant().listing == variant.listing
-        assert all(slip.remedy for slip in find_slips(variant, variant.mask.span))
+        assert all(slip.remedy for slip in program.checked(variant.name)[1])
 
 
 FILES_TO_EDIT = st.sampled_from(sorted(set(bundled().values())))
@@ -101,11 +112,18 @@ def test_any_edit_of_words_gives_a_variant_or_a_located_error(path, data):
 
 @seeded(200)
 @given(FILES_TO_EDIT, st.sampled_from(["utf-8", "utf-16", "utf-16-be", "utf-32"]), st.data())
-def test_any_bytes_do_too(path, encoding, data):
+def test_any_bytes_do_too(tmp_path_factory, path, encoding, data):
     saved = bytearray(path.read_text("utf-8").encode(encoding))
     at = data.draw(st.integers(0, len(saved)))
     saved[at : at + data.draw(st.sampled_from([0, 1, 9, len(saved)]))] = data.draw(st.binary())
-    assert_a_result_or_located_errors(Source("a.attn", normalise(decode(bytes(saved)))))
+    file = tmp_path_factory.getbasetemp() / "bytes.attn"
+    file.write_bytes(saved)
+    try:
+        source = read_source(file)
+    except SpecError as error:
+        assert "save it as UTF-8" in str(error)
+    else:
+        assert_a_result_or_located_errors(source)
 
 
 def filled(templates, *parts):

@@ -2,7 +2,9 @@
 
 import random
 import re
+from contextlib import suppress
 
+from attnc import SpecError, dsl
 from support.random_masks import Grammar
 
 # A score stays small and is continuous in `s`. Otherwise the rounding of a dot product, which
@@ -60,6 +62,16 @@ PAGES = [1, 2, 6, 16, 16, 16, 32, 48, 64, 100, 256, 1024]
 def draw_spec(seed, lacks=None):
     """bf16 stands in for the dtype that a target `lacks`."""
     rng = random.Random(f"spec {seed}")
+    while True:
+        text = _draw(rng, seed, lacks)
+        program = dsl.parse(text)
+        program.variant(lenient=True)  # only a slip, such as `ids[-3]`, is drawn again
+        with suppress(SpecError):
+            program.variant()
+            return text
+
+
+def _draw(rng, seed, lacks):
     grammar = Grammar(rng, SCORES, extreme=rng.random() < 0.3, closed_form=rng.random() < 0.4)
     fields = _shapes(rng) | _storage(rng, lacks)
     # A drawn mask alone often hides every key or none.

@@ -1,6 +1,7 @@
 """Runs a spec's calls on one target, beside the reference."""
 
 import traceback
+import warnings
 from dataclasses import dataclass
 
 import attnc
@@ -35,7 +36,8 @@ class Trial:
     def __init__(self, name, target, device, seed):
         self.name, self.device, self.seed = name, device, seed
         self.text = draw_spec(seed, LACKS.get(name))
-        self.op = attnc.compile(self.text, target=target)
+        with warnings.catch_warnings(action="ignore", category=attnc.SpecWarning):
+            self.op = attnc.compile(self.text, target=target)
         # After a kernel faults, every later call on that device fails too.
         self.device_may_be_lost = False
 
