@@ -1,23 +1,19 @@
 """What differs between a call on torch tensors and a call on JAX arrays.
 
-Every other rule of a call is written once, against `Arrays`. A library's own module is imported at
-the first call on its arrays, so neither needs the other installed.
+Every other rule of a call is written once, against `Arrays`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from attnc.call.wording import describe, is_jax_array, is_tensor, wrong
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.base import Kernels, SharedKernels, Target
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
-
-    from attnc.call.plan import Plan
 
 # A torch tensor or a JAX array. A result is of its arguments' kind.
 Array = TypeVar("Array", bound=Any)
@@ -37,12 +33,25 @@ F32: DTypes = ("float32",)
 FLOATS: DTypes = ("float32", "bfloat16", "float16")
 
 
+class Turns:
+    """Lets threads share a plan: none refreshes it between the launches of another's call."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.end = self._lock.release
+
+    def begin_reading(self, work: Any) -> None:
+        self._lock.acquire()
+
+    def begin_writing(self, work: Any) -> None:
+        self._lock.acquire()
+
+
 class Arrays(Protocol):
     """The arrays of one library on one device. There is one instance for each, named by `str`."""
 
     # A torch device; None for JAX, which places a computation itself.
     device: Any
-    plan_type: type[Plan]
     # What an fp8 cache may be.
     fp8: DTypes
 
@@ -67,6 +76,9 @@ class Arrays(Protocol):
     def replaceable(self, k_cache: Any, v_cache: Any) -> None:
         """Raises if `append` cannot change these caches."""
 
+    def turns(self) -> Turns:
+        """For a new plan."""
+
     def full(self, shape: tuple[int, ...], value: float, dtype: str) -> Any: ...
 
     def read(self, name: str, value: Any) -> NDArray[Any]:
@@ -81,24 +93,3 @@ class Arrays(Protocol):
     def kernels(self, named: Target | None, variant: Variant) -> Kernels: ...
 
     def shared_kernels(self, named: Target | None) -> SharedKernels: ...
-
-
-_by_type: dict[type, Callable[[Any], Arrays]] = {}
-
-
-def arrays_of(name: str, value: object) -> Arrays:
-    """The library and the device of a call are those of its first array."""
-    find = _by_type.get(type(value))
-    if find is not None:
-        return find(value)
-    if is_tensor(value):
-        from attnc.call.torch.tensors import tensors_like
-
-        _by_type[type(value)] = tensors_like
-        return tensors_like(value)
-    # Not kept by type: a tracer's class does not tell whether it stands for an array.
-    if is_jax_array(value):
-        from attnc.call.jax.arrays import JAX_ARRAYS
-
-        return JAX_ARRAYS
-    raise wrong(name, "a torch tensor", describe(value), "the pallas target takes JAX arrays too")

@@ -94,7 +94,6 @@ def make_op(variant: Variant, target: str | Target) -> Op:
             chosen.toolchain()  # raises, and says what to install
     elif chosen is not None or find_spec("jax") is None:
         require_torch()
-    from attnc.call.indexer import Indexer
-    from attnc.call.op import Op
+    from attnc.call.op import Indexer, Op
 
     return (Indexer if variant.is_indexer else Op)(variant, target)

@@ -3,6 +3,7 @@
 These run on every call, so a message is built only after a check has failed.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -61,6 +62,20 @@ def integer(name: str, value: object, least: int) -> int:
     if not least <= value <= INT_MAX:
         raise wrong(name, f"an int from {least} to {INT_MAX}", str(value))
     return value
+
+
+def row_bound(name: str, value: Any) -> int | None:
+    """A hint, so one that lies on a device is dropped rather than waited for.
+
+    0 is a true bound for a batch with no rows, but no launch is that lean.
+    """
+    if type(value) is not int and (is_tensor(value) or is_jax_array(value)):
+        if math.prod(value.shape) != 1 or "int" not in str(value.dtype):
+            raise wrong(name, "an int, or an integer tensor of one element", describe(value))
+        if not (is_tensor(value) and type(value) is sys.modules["torch"].Tensor and value.is_cpu):
+            return None
+        value = value.item()
+    return integer(name, value, 0) or 1
 
 
 def number(name: str, value: Any) -> float:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnc.call.dispatch import AUTO
-from attnc.call.shared import merge_states
+from attnc.call.op import merge_states
 from attnc.call.wording import describe, integer, number, wrong
 from attnc.compat import rows
 from attnc.compat.ops import SCALE, SINKS, band, op_for
@@ -66,9 +66,9 @@ def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    max_seqlen_q: int,
+    max_seqlen_q: int | Tensor,
     cu_seqlens_q: Tensor,
-    max_seqlen_k: int,
+    max_seqlen_k: int | Tensor,
     cu_seqlens_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     q_v: Tensor | None = None,
@@ -132,8 +132,9 @@ def flash_attn_varlen_func(
     )
     if fa_version not in (2, 3, 4):
         raise wrong("fa_version", "2, 3 or 4", describe(fa_version))
-    integer("max_seqlen_q", max_seqlen_q, 0)
-    integer("max_seqlen_k", max_seqlen_k, 0)
+    for name, bound in ("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k):
+        if not isinstance(bound, Tensor):  # as a reduction gives it
+            integer(name, bound, 0)
 
     tokens, heads, head_dim = shape_of("q", q, "tokens", "heads", "head_dim")
     outer = ("rows",) if block_table is None else ("blocks", "block_size")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attnc
-from attnc.call.signature import Signature
+from attnc.call.checks import Checks
 from support.calls import Kit, assert_same_bits
 
 KIT = Kit("reference", torch.device("cpu"))
@@ -22,13 +22,13 @@ def call_of(q_lens=(1, 3), **options):
 @pytest.fixture
 def checked(monkeypatch):
     """The tokens of each call that was checked in full."""
-    seen, queries = [], Signature.queries
+    seen, queries = [], Checks.queries
 
     def recorded(signature, q, arrays):
         seen.append(len(q))
         return queries(signature, q, arrays)
 
-    monkeypatch.setattr(Signature, "queries", recorded)
+    monkeypatch.setattr(Checks, "queries", recorded)
     return seen
 
 

@@ -151,7 +151,7 @@ HIDING = {
 def test_a_bad_page_counts_only_where_a_row_sees_it(kit, mask, q_len):
     declared, formula = HIDING[mask]
     inputs = {"doc": kit.ints([0] * 40 + [1] * 100)} if declared else {}
-    call = finite(kit.call(kit.op(declared, mask=formula), [q_len], [140], **inputs))
+    call = kit.call(kit.op(declared, mask=formula), [q_len], [140], **inputs)
     call.table[0, 1] = -1
     call.check(check=True)
     call.table[0, 6] = 99
@@ -160,7 +160,7 @@ def test_a_bad_page_counts_only_where_a_row_sees_it(kit, mask, q_len):
 
 def test_a_bad_page_counts_only_where_a_list_names_it(kit):
     op = kit.op("input picks: i32[tokens, 4]", keys="picks", mask="causal and k != 35")
-    call = finite(kit.ramp(op, [1, 1], [50, 50], picks=kit.ints([[0, 2, 35, 70], [0, 2, 36, 70]])))
+    call = kit.ramp(op, [1, 1], [50, 50], picks=kit.ints([[0, 2, 35, 70], [0, 2, 36, 70]]))
     call.table[:, 2] = -1
     out, _ = call.run()
     assert (out[0] == 1).all() and out[1].isnan().all()
@@ -171,7 +171,7 @@ READS = {
     "by blocks": "input x: i32[requests, _]; mask = causal and x[r, k // 2] == 0",
     "score": "input x: i32[requests, _]; mask = window(9); score = s + x[r, k]",
     "query": "input x: i32[requests, _]; score = s * (x[r, q] + 1)",
-    "either": "input x: i32[requests, _]; mask = causal and (k % 7 == 6 or x[r, k] == 0)",
+    "either": "input x: i32[requests, _]; mask = causal and (k % 7 == 5 or x[r, k] == 0)",
 }
 
 

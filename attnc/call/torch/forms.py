@@ -26,9 +26,6 @@ class Forms(Generic[Known]):
         # Newest first. A tuple is replaced whole, so threads may share it.
         self._forms: dict[tuple[object, ...], tuple[_Form[Known], ...]] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Forms, (self._alignment,)
-
     def find(self, arguments: Arguments, tables: Mapping[str, Any]) -> Known | None:
         roles = _absent(arguments)
         if tables:
