@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from attnc.call.loading import compile
+from attnc.call.loading import make_op
 from attnc.call.op import Op
 from attnc.call.torch.tensors import TORCH_DTYPES
+from attnc.dsl import parse
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import DType
 from attnc.targets.base import Target
@@ -46,7 +47,8 @@ _ops: dict[tuple[Layer, str | Target], Op] = {}
 def op_for(layer: Layer, target: str | Target) -> Op:
     op = _ops.get((layer, target))
     if op is None:
-        op = _ops[layer, target] = compile(layer.spec, target=target)
+        # With no warnings: the model's user wrote no spec to mend.
+        op = _ops[layer, target] = make_op(parse(layer.spec).variant(), target)
     return op
 
 

@@ -218,6 +218,7 @@ def test_an_encoder_with_a_two_sided_window(device):
     assert_same(models, batch("right", device), "last_hidden_state")
 
 
+@pytest.mark.filterwarnings("error::attnc.SpecWarning")
 def test_cross_attention(device):
     sizes = {
         f"{part}coder_{name}": 2 for part in ("en", "de") for name in ("layers", "attention_heads")
