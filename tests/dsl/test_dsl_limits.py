@@ -13,7 +13,6 @@ from attnc.dsl.ir import operands
 from attnc.dsl.reference import visible
 from attnc.explain.advice import advice
 from attnc.explain.formulas import formulas
-from attnc.slips import find_slips
 
 
 def spec(body, top=""):
@@ -125,8 +124,8 @@ def test_a_mask_ten_times_longer_costs_about_ten_times_more(kind):
         joiner, term = LONG_MASKS[kind]
         text = spec("input start: i32[_]; mask = " + joiner.join(map(term.format, range(terms))))
         with cProfile.Profile() as profile:
-            variant = parse(text).variant()
-            said = [*find_slips(variant, variant.mask.span), *advice(variant), formulas(variant)]
+            variant, doubts = parse(text).checked()
+            said = [*doubts, *advice(variant), formulas(variant)]
             said += (targets.get(name).sources(variant) for name in targets.names())
         return sum(entry.callcount for entry in profile.getstats()), len(str(said))
 
