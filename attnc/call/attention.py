@@ -85,7 +85,8 @@ class Attention(Entry):
         if return_lse is not False:
             flag("return_lse", return_lse)
         if plan is not None:
-            self._require_own("plan", plan, arrays)
+            if type(plan) is not Plan or plan.maker is not self or plan.arrays is not arrays:
+                self._require_own("plan", plan, arrays)
             if plan.has_key_range and key_range is None:
                 remedy = "a plan stands in for no argument, so pass the range to the call too"
                 raise wrong("key_range", "a range, as the plan was made with one", "None", remedy)
@@ -105,24 +106,25 @@ class Attention(Entry):
             if arrays.device is not None:
                 self._forms.add(given, tables, (arrays, tokens, requests, attend))
 
+        # Each keyword costs a little, and entry points on JAX arrays have no `out`.
         if out is not None:
-            keywords["out"] = out  # entry points on JAX arrays have no such keyword
-        if plan is not None:
-            plan.turns.begin_reading(plan.work)
+            keywords["out"] = out
+        if kv_starts is not None:
+            keywords["kv_starts"] = kv_starts
+        if key_range is not None:
+            keywords["key_range"] = key_range
+        if return_lse:
+            keywords["return_lse"] = True
+        if splits or max_q_len:
+            keywords["splits"], keywords["max_q_len"] = splits, max_q_len
+        if plan is None:
+            return attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords)
+        keywords["plan"], turns = plan.work, plan.turns
+        turns.begin_reading(plan.work)
         try:
-            return attend(
-                *given[:6],
-                kv_starts=kv_starts,
-                key_range=key_range,
-                plan=plan and plan.work,
-                max_q_len=max_q_len,
-                splits=splits,
-                return_lse=return_lse,
-                **keywords,
-            )
+            return attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords)
         finally:
-            if plan is not None:
-                plan.turns.end()
+            turns.end()
 
     def plan(
         self,

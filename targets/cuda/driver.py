@@ -17,6 +17,8 @@ from attnc.targets.cuda import compiler
 # The most that a kernel's parameters may take on every driver.
 _MOST_PARAMETER_BYTES = 4096
 _TENSOR_MAP_BYTES = 128
+# As torch does, take a null stream for the default one that all threads share.
+_LEGACY_STREAM = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +36,10 @@ class _Launcher(threading.local):
         self.arguments = ctypes.create_string_buffer(_MOST_PARAMETER_BYTES)
         self.pointers = ctypes.c_void_p(ctypes.addressof(self.arguments))
         self.address = ctypes.addressof(self.pointers)
-        # For each kernel, its last stream and number of blocks, and their launch's configuration.
-        self.last: dict[Kernel, tuple[int, int, Any]] = {}
+        self.context = ctypes.c_void_p()
+        self.context_at = ctypes.byref(self.context)
+        # For each kernel, its last stream and blocks, their configuration and the launch's words.
+        self.last: dict[Kernel, tuple[int, int, Any, tuple[Any, ...]]] = {}
 
 
 def _configuration(kernel: Kernel, blocks: int, stream: int, early: bool) -> Any:
@@ -66,6 +70,10 @@ class Module:
         handle = self._check("load", cuda.cuDeviceGet(self._index))
         self._context = self._check("load", cuda.cuDevicePrimaryCtxRetain(handle))
         self._context_address = int(self._context)
+        # Through the bindings, these two take a microsecond more.
+        self._get_context, self._launch = map(
+            self._entry, (b"cuCtxGetCurrent", b"cuLaunchKernelEx")
+        )
         with self._current():
             self._module = self._check("load", cuda.cuModuleLoadData(cubin))
 
@@ -117,20 +125,30 @@ class Module:
 
     def launch(self, arguments: bytes, launches: Sequence[tuple[Kernel, int]]) -> None:
         """Each kernel in turn, with its number of blocks and the same arguments."""
-        if int(cuda.cuCtxGetCurrent()[1] or 0) != self._context_address:
+        launcher, stream = self._launcher, torch._C._cuda_getCurrentRawStream(self._index)
+        self._get_context(launcher.context_at)
+        if launcher.context.value != self._context_address:
             with self._current():
                 return self.launch(arguments, launches)
-        launcher, stream = self._launcher, torch._C._cuda_getCurrentRawStream(self._index)
         launcher.arguments.raw = arguments
-        address, lasts = launcher.address, launcher.last
+        lasts = launcher.last
         for kernel, blocks in launches:
             last = lasts.get(kernel)
             if last is None or last[0] != stream or last[1] != blocks:
                 config = _configuration(kernel, blocks, stream, self._early)
-                last = lasts[kernel] = stream, blocks, config
-            answer = cuda.cuLaunchKernelEx(last[2], kernel.function, address, 0)
-            if answer[0]:
-                self._check(f"launch {kernel.name} of", answer)
+                addresses = config.getPtr(), int(kernel.function), launcher.address, None
+                last = lasts[kernel] = (
+                    stream,
+                    blocks,
+                    config,
+                    tuple(map(ctypes.c_void_p, addresses)),
+                )
+            if status := self._launch(*last[3]):
+                self._check(f"launch {kernel.name} of", (cuda.CUresult(status),))
+
+    def _entry(self, name: bytes) -> Any:
+        answer = cuda.cuGetProcAddress(name, 12000, _LEGACY_STREAM)
+        return ctypes.CFUNCTYPE(ctypes.c_int)(int(self._check("load", answer[:2])))
 
     @contextmanager
     def _current(self) -> Iterator[None]:

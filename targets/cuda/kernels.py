@@ -166,10 +166,11 @@ class Kernels(Appender):
                 values[lse_place] = lse.data_ptr()
             if copies:
                 keywords.update(cu_q_lens=cu_q_lens, kv_lens=kv_lens, block_table=block_table)
-            if latent and keywords.get("v_scale") is None:
-                keywords["v_scale"] = keywords.get("k_scale")
+            if latent and "k_scale" in keywords and keywords.get("v_scale") is None:
+                keywords["v_scale"] = keywords["k_scale"]
             held: list[Any] = []
-            fill(values, keywords, held)
+            if keywords:
+                fill(values, keywords, held)
 
             if plan is None:
                 room, planning = (

@@ -69,9 +69,9 @@ class Plan:
         self._banks = {place: (self._clear.pop(), 0 if is_captured else start + 4 * end)}
 
     def written(self, place: Hashable, held: list[Tensor]) -> tuple[int, int]:
-        if place not in self._banks and self._clear:
-            self._banks[place] = self._clear.pop(), 0
         counters, scratch = self._banks.get(place, (0, 0))
+        if not counters and self._clear:
+            counters, scratch = self._banks[place] = self._clear.pop(), 0
         if not counters:
             held.append(self.memory.new_zeros(self.room.counters))
             counters = held[-1].data_ptr()

@@ -16,11 +16,15 @@ def test_a_failed_launch_gives_the_driver_s_words_and_the_kept_source(monkeypatc
     from attnc.targets.cuda.driver import Module, cuda
 
     fine = "cuInit cuDeviceGet cuDevicePrimaryCtxRetain cuCtxPushCurrent cuCtxPopCurrent"
-    fine += " cuCtxGetCurrent cuModuleLoadData cuModuleGetFunction cuFuncSetAttribute"
+    fine += " cuModuleLoadData cuModuleGetFunction cuFuncSetAttribute"
     for name in fine.split():
         monkeypatch.setattr(cuda, name, lambda *_: (0, 1))
     refusal = cuda.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
-    monkeypatch.setattr(cuda, "cuLaunchKernelEx", lambda *_: (refusal,))
+    entries = {
+        b"cuCtxGetCurrent": lambda at: setattr(at._obj, "value", 1),
+        b"cuLaunchKernelEx": lambda *_: int(refusal),
+    }
+    monkeypatch.setattr(Module, "_entry", lambda _, name: entries[name])
     monkeypatch.setattr(cuda, "cuGetErrorString", lambda _: (0, b"too many resources"))
     cores = SimpleNamespace(multi_processor_count=1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: cores)
