@@ -48,12 +48,16 @@ def literal(number: object) -> str:
     return repr(short if 2.0**-126 <= abs(short) < 3e38 else number)
 
 
-# For rules of ints that never wrap, which a host evaluates in a microsecond or two.
+# For rules whose ints never wrap, which a host evaluates in a microsecond or two.
 _HOST = Dialect(
     forms={
         **OPERATORS,
         Prim.QUOT: infix("//", PRODUCT),
         Prim.REM: infix("%", PRODUCT),
+        Prim.DIV: infix("/", PRODUCT),
+        Prim.FLOOR: Form("{0} // 1", PRODUCT, (PRODUCT,)),
+        Prim.TO_INT: Form("int({0})"),
+        Prim.TO_FLOAT: Form("float({0})"),
         Prim.MIN: Form("min({0}, {1})"),
         Prim.MAX: Form("max({0}, {1})"),
         Prim.SELECT: Form("{1} if {0} else {2}", 0, (COMPARE,) * 3),

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from attnc.codegen.lower import lower
+from attnc.codegen.work import Work
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape, Tunable
@@ -52,9 +53,12 @@ class TritonTarget:
     def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
         """What each device tries first. Its compiler may yet halve the rows or the keys."""
         by_size = knobs.schedules(variant, self._settings)
+        work = lower(variant).work
+        apart = isinstance(work, Work) and work.heads_apart
         return {
             name: tuple(
-                TileShape(t.rows, t.keys) for t in by_size[schedule.class_bytes(name)].tilings
+                TileShape(t.rows, t.keys, one_head_from=2 * t.rows * apart)
+                for t in by_size[schedule.class_bytes(name)].tilings
             )
             for name in self.architectures
         }

@@ -1,17 +1,15 @@
 """How the statement IR is written in Triton, and how its functions are defined and called."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
+from attnc.codegen import abi
 from attnc.codegen.expressions import input_name
 from attnc.codegen.printer import Dialect, Form, infix, print_function
 from attnc.codegen.python_forms import COMPARE, OPERATORS, PRODUCT, UNARY, literal
 from attnc.codegen.statements import Function
 from attnc.codegen.values import Prim, Value
 from attnc.dsl.ir import Input, Type
-
-_SCALARS = {Type.BOOL: "tl.int32", Type.I32: "tl.int32", Type.F32: "tl.float32"}
-_POINTERS = {Type.BOOL: "BYTES", Type.I32: "INTS", Type.F32: "FLOATS"}
-
 
 _FORMS = {
     **OPERATORS,
@@ -78,28 +76,15 @@ def dialect(fast_tanh: bool) -> Dialect:
     )
 
 
-def table_names(input: Input) -> list[str]:
-    """A tensor input is passed as its address, its sizes and its strides."""
-    axes = range(len(input.dims))
-    roles = ["in", *(f"len{axis}" for axis in axes), *(f"stride{axis}" for axis in axes)]
-    return [input_name(input, role) for role in roles]
-
-
-def input_names(inputs: Iterable[Input]) -> list[str]:
-    """What a kernel hands on to its functions, once it has read its scalar inputs."""
-    return [name for input in inputs for name in table_names(input)]
-
-
-def input_parameters(input: Input) -> str:
-    """A kernel's parameters for one input."""
-    if input.dims:
-        rank = len(input.dims)
-        names = table_names(input)
-        types = [_POINTERS[input.type], *["tl.int32"] * rank, *["tl.int64"] * rank]
-    else:
-        names = [input_name(input, role) for role in ("at", "stride", "number")]
-        types = [_POINTERS[input.type], "tl.int32", _SCALARS[input.type]]
-    return ", ".join(f"{name}: {type}" for name, type in zip(names, types, strict=True))
+def planning() -> Dialect:
+    """Quotients round as the host's do. A scan over heads holds a value for each request."""
+    plain = dialect(False)
+    return replace(
+        plain,
+        forms=_FORMS | {Prim.DIV: _EXACT_FORMS[Prim.DIV]},
+        variable="{name} = {value} + tl.zeros_like(length)",
+        loop="for head in range(1, {value} + 1):\n        {name} = tl.cast(head, tl.int32)",
+    )
 
 
 class Functions:
@@ -109,11 +94,11 @@ class Functions:
         self._dialect = dialect
 
     def _parameters(self, function: Function) -> list[str]:
-        lengths = set(function.names)
         tables = [
-            name
-            for name in input_names(function.tables)
-            if name in lengths or not name.startswith("len")
+            field.name
+            for input in function.tables
+            for field in abi.of_input(input).fields
+            if field.name in function.names or field.role is not abi.Role.SIZE
         ]
         printed = print_function(function, self._dialect)
         hardware = ["SM"] if ", SM)" in "".join(printed.lines + printed.results) else []

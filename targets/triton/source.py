@@ -1,16 +1,19 @@
 """The text of a variant's module, and of the shared one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 
+from attnc.codegen import abi
 from attnc.codegen.lower import Lowered, lower
+from attnc.codegen.python_forms import host_definition
 from attnc.codegen.render import render, tidy
-from attnc.codegen.schedule import INDEX_SCRATCH_BYTES, Piece, Tiling, next_power_of_two
-from attnc.codegen.splitting import OWN_SPLITS, SAMPLED_ROWS, OwnSplits
+from attnc.codegen.schedule import Piece, Tiling, next_power_of_two
 from attnc.codegen.statements import Function
 from attnc.codegen.values import Axis, Prim
-from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, Input, MlaRecord, Variant
-from attnc.targets.triton import dialect, knobs, schedule
+from attnc.codegen.work import IndexWork, Work
+from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Variant
+from attnc.targets.triton import arguments, dialect, knobs, schedule
 
 SHARED_MODULE = "shared_ops"
 
@@ -44,6 +47,7 @@ class _SharedContext:
 class _Context:
     variant: Variant
     lowered: Lowered
+    work: Work | IndexWork
     interpreter: Interpreter
     dtype: str
     kv_dtype: str
@@ -52,19 +56,19 @@ class _Context:
     value_width: int
     schedules: Mapping[int, tuple[Tiling, ...]]  # by shared memory, most first
     two_heights: bool
-    sampled_rows: int
     walk: str
-    functions: tuple[Function, ...]
-    helpers: frozenset[str]  # those of parts/functions.j2 that `functions` call
-    attend_inputs: tuple[Input, ...]
-    reads_position: bool
+    intervals: int  # how many may intervals a walk has
+    score_ignores_dot: bool  # so that it lacks a tile's shape
+    in_base_2: bool  # whether one multiply-add takes a dot product to its exponent
+    kernels: Mapping[str, tuple[abi.Argument, ...]]  # what each takes of the argument table
+    meaning: tuple[str, ...]  # the definitions of the spec's functions
+    rules: tuple[str, ...]  # and of the work rules
+    helpers: frozenset[str]  # those of parts/functions.j2 that they call
     exact_floats: bool
-    define: Callable[[Function], str]
     invoke: Callable[..., str]
     call: Callable[..., str]
-    input_names: Callable[[Iterable[Input]], list[str]]
-    input_parameters: Callable[[Input], str]
-    own_splits: OwnSplits = OWN_SPLITS
+    host_definition: Callable[[Function, str], str] = host_definition
+    arguments: ModuleType = arguments
     tile_caps: tuple[tuple[int, int, int], ...] = schedule.CAPS
     record: MlaRecord = MLA_RECORD
     e4m3_max: float = E4M3_MAX
@@ -73,40 +77,54 @@ class _Context:
 
 @dataclass(frozen=True, kw_only=True)
 class _IndexerContext(_Context):
-    bound_inputs: tuple[Input, ...]  # those that the may intervals read
     head_width: int  # the heads, padded to a power of two
     head_passes: bool  # whether some device's tile holds only part of a token's heads
     spare_heads: bool
-    scratch_bytes: int = INDEX_SCRATCH_BYTES
 
 
-def _functions(lowered: Lowered) -> tuple[Function, ...]:
+def _meaning(lowered: Lowered) -> list[Function]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
-    walk, splitting = lowered.walk, lowered.splitting
+    walk, dense = lowered.walk, lowered.variant.keys is None
+    functions = [lowered.dot_scale, lowered.visible, lowered.score, lowered.sink, walk.bounds]
+    functions += [walk.steps, walk.tile_start] if dense else [lowered.listed_key]
+    functions += [walk.reached]
+    # An indexer masks sums, which are few beside their terms, so it needs no interiors.
+    if dense and not lowered.variant.is_indexer:
+        functions += [lowered.tile_test or walk.interior]
+    return [function for function in functions if function is not None]
+
+
+def _rules(lowered: Lowered) -> tuple[list[Function], list[Function]]:
+    """Those that workers call, and those that only the planner does."""
+    work = lowered.work
+    common = [work.rows, work.candidates, work.share]
+    if isinstance(work, IndexWork):
+        return common, []
+    common += [work.paged_capacity, work.unpaged_capacity, work.layout, work.tile_count, work.item]
+    one_rule = lowered.variant.keys or lowered.variant.batch_invariant
+    splits = [work.split_short] if one_rule else [work.split_short, work.split_tall]
+    return common, [work.survey, *splits, work.listing]
+
+
+def _kernels(lowered: Lowered) -> dict[str, tuple[abi.Argument, ...]]:
+    def taken(operation: str, *names: str) -> tuple[abi.Argument, ...]:
+        """Those that are named or, with no names, all but what only the host reads."""
+        listed = lowered.operations[operation]
+        if names:
+            return tuple(listed[name] for name in names)
+        counts = "tokens", "requests"
+        return tuple(x for x in listed if not isinstance(x, abi.Count) or x.name in counts)
+
+    batch = "requests", "tokens", "cu_q_lens"
     if lowered.variant.is_indexer:
-        # It masks sums, which are few beside their terms, so it needs no interiors.
-        meaning = lowered.scale, lowered.visible, lowered.score
-        steps = walk.bounds, walk.steps, walk.tile_start, walk.reached, splitting.share
-        return tuple(function for function in (*meaning, *steps) if function is not None)
-    dense = lowered.variant.keys is None
-    candidates = (
-        lowered.scale,
-        lowered.visible,
-        lowered.score,
-        lowered.sink,
-        walk.bounds,
-        walk.steps if dense else None,
-        walk.tile_start if dense else None,
-        lowered.listed_key,
-        walk.reached,
-        lowered.tile_test or (walk.interior if dense else None),
-        splitting.row_keys,
-        splitting.split_count,
-        None if lowered.deals_tiles else splitting.share,
-        splitting.profile,
-        splitting.halved if dense and not lowered.variant.batch_invariant else None,
-    )
-    return tuple(function for function in candidates if function is not None)
+        return {"index": taken("index"), "append": taken("append")}
+    inputs = map(abi.of_input, lowered.plan_inputs)
+    return {
+        "plan": (*taken("plan", *batch, "kv_lens", "key_range"), *inputs),
+        "attend": taken("attention"),
+        "finish": taken("attention", *batch, "out", "lse"),
+        "append": taken("append"),
+    }
 
 
 def _walk(lowered: Lowered) -> str:
@@ -125,16 +143,16 @@ def _walk(lowered: Lowered) -> str:
 def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) -> str:
     schedules = knobs.schedules(variant, settings or {})
     lowered = lower(variant)
-    functions = _functions(lowered)
     # An indexer's scores decide its picks, and no rounded probability hides their error.
     fast_tanh = variant.dtype is not DType.F32 and not variant.is_indexer
     printer = dialect.Functions(dialect.dialect(fast_tanh))
-    definitions = "".join(map(printer.define, functions))
-    read = lowered.inputs_of(*functions)
-    estimates = lowered.splitting.split_count, lowered.splitting.halved
+    functions, (of_workers, of_planner) = _meaning(lowered), _rules(lowered)
+    meaning, plain = tuple(map(printer.define, functions)), dialect.Functions(dialect.planning())
+    rules = *map(printer.define, of_workers), *map(plain.define, of_planner)
     context = _Context(
         variant=variant,
         lowered=lowered,
+        work=lowered.work,
         interpreter=Interpreter(),
         dtype=_ELEMENTS[variant.dtype],
         kv_dtype=_ELEMENTS[variant.kv_dtype],
@@ -142,19 +160,18 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         value_pieces=schedule.value_pieces(variant),
         value_width=next_power_of_two(variant.value_dim),
         schedules={size: each.tilings for size, each in schedules.items()},
-        two_heights=variant.keys is None,
-        sampled_rows=SAMPLED_ROWS,
+        two_heights=variant.keys is None and not variant.is_indexer,
         walk=_walk(lowered),
-        functions=functions,
-        helpers=frozenset(n for n in _HELPERS if f"{n}(" in definitions),
-        attend_inputs=tuple(i for i in variant.inputs if i in read or i is variant.keys),
-        reads_position=any("q" in function.names for function in functions),
-        exact_floats=any(fn.exact for fn in functions if fn not in estimates),
-        define=printer.define,
+        intervals=sum(name.startswith("may_lo") for name in lowered.walk.bounds.results),
+        score_ignores_dot=lowered.score is not None and "s" not in lowered.score.names,
+        in_base_2=lowered.score is None and variant.dtype is not DType.F32,
+        kernels=_kernels(lowered),
+        meaning=meaning,
+        rules=rules,
+        helpers=frozenset(n for n in _HELPERS if f"{n}(" in "".join(meaning + rules)),
+        exact_floats=any(function.exact for function in (*functions, *of_workers)),
         invoke=printer.invoke,
         call=printer.call,
-        input_names=dialect.input_names,
-        input_parameters=dialect.input_parameters,
     )
     if variant.is_indexer:
         return tidy(render("triton", "indexer.py.j2", _indexer_context(context)))
@@ -162,7 +179,7 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
 
 
 def _indexer_context(context: _Context) -> _IndexerContext:
-    lowered, heads = context.lowered, context.variant.heads
+    heads = context.variant.heads
     width = next_power_of_two(heads)
     held = [min(tiling.rows, width) for (tiling,) in context.schedules.values()]
     # With no passes over the heads, a tile cannot give up any of a token's.
@@ -170,7 +187,6 @@ def _indexer_context(context: _Context) -> _IndexerContext:
     caps = dict.fromkeys((max(rows, least), *rest) for rows, *rest in context.tile_caps)
     return _IndexerContext(
         **vars(context) | {"tile_caps": tuple(caps)},
-        bound_inputs=lowered.inputs_of(lowered.walk.bounds),
         head_width=width,
         head_passes=min(held) < heads,
         spare_heads=any(heads % count for count in held),

@@ -1,0 +1,90 @@
+"""The argument table in Triton: a kernel's parameters, and what the host passes for them."""
+
+from collections.abc import Iterable, Iterator
+
+from attnc.codegen.abi import Argument, Cache, Count, Field, Number, Role, Tensor
+from attnc.dsl.ir import DType, Type
+
+_POINTERS = {Type.BOOL: "BYTES", Type.I32: "INTS", Type.F32: "FLOATS"}
+_TORCH = {Type.BOOL: "torch.uint8", Type.I32: "torch.int32", Type.F32: "torch.float32"}
+# Within a kernel, `q` is a position.
+_RENAMED = {"q": "queries"}
+
+
+def _name(field: Field) -> str:
+    return _RENAMED.get(field.name, field.name)
+
+
+def _type(argument: Argument, field: Field) -> str:
+    if field.role is not Role.ADDRESS:
+        is_float = field.role is Role.VALUE and argument.type is Type.F32
+        return "tl.int64" if field.role is Role.STRIDE else "tl.float32" if is_float else "tl.int32"
+    if isinstance(argument.type, DType):
+        return "BYTES" if isinstance(argument, Cache) else "DATA"
+    return _POINTERS[argument.type]
+
+
+def parameters(arguments: Iterable[Argument]) -> str:
+    lines = (", ".join(f"{_name(f)}: {_type(each, f)}" for f in each.fields) for each in arguments)
+    return ",\n    ".join(lines)
+
+
+def load_numbers(arguments: Iterable[Argument]) -> str:
+    """Statements that give each number its value, for the KV head `g`."""
+    lines = []
+    for number in (each for each in arguments if isinstance(each, Number)):
+        index = f"g * {number.fields[1].name}" if number.by_head else "0"
+        loaded = f"_scalar({number.address}, {index}, {number.value})"
+        lines.append(f"{number.value} = {loaded}{' != 0' if number.type is Type.BOOL else ''}")
+    return "\n    ".join(lines)
+
+
+def multiples(arguments: Iterable[Argument]) -> dict[str, int]:
+    """What the host's `_is_aligned` proves of addresses and strides."""
+    return {
+        _name(field): 16 // (1 if field.role is Role.ADDRESS else size)
+        for each in arguments
+        if isinstance(each.type, DType)
+        for size in [1 if isinstance(each, Cache) else each.type.bytes]
+        for field in each.fields
+        if field.role is not Role.SIZE
+    }
+
+
+def _packed(argument: Argument) -> Iterator[str]:
+    name = argument.name
+    if isinstance(argument, Count):
+        yield name
+        return
+    assert isinstance(argument, Number | Tensor)
+    dtype = _TORCH[argument.type] if isinstance(argument.type, Type) else None
+    given = f'inputs["{name}"]' if argument.input else name
+    if isinstance(argument, Number):
+        if argument.default is not None:
+            given = f"{argument.default} if {name} is None else {name}"
+        yield f"*_number({given}, {dtype}{', by_head=True' if argument.by_head else ''})"
+    elif argument.input:
+        yield f"*_table({given}, {dtype})"
+    elif argument.optional and argument.strides:
+        rest = ", 0" * (len(argument.fields) - 1)
+        yield f"*((_NULL[{dtype}]{rest}) if {name} is None else ({', '.join(_tensor(argument))}))"
+    else:
+        absent = f"_NULL[{dtype}] if {name} is None else " if argument.optional else ""
+        yield absent + ", ".join(_tensor(argument))
+
+
+def _tensor(tensor: Tensor) -> Iterator[str]:
+    name, is_cache = tensor.name, isinstance(tensor, Cache)
+    if is_cache:  # its strides are in bytes
+        yield f"({name}_bytes := {name}.view(torch.uint8))"
+        name += "_bytes"
+    else:
+        yield name if tensor.strides or tensor.written else f"{name}.contiguous()"
+    yield from (f"min({name}.shape[{axis}], 2**31 - 1)" for axis, _ in tensor.sizes)
+    if tensor.strides:
+        yield f"*{name}.stride()[:{len(tensor.strides)}]"
+
+
+def packed(arguments: Iterable[Argument]) -> str:
+    """The host's expressions for `parameters`, from variables of the arguments' names."""
+    return ",\n".join(text for each in arguments for text in _packed(each))
