@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ from torch import Tensor
 from attnc.call.op import Op
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
+from attnc.dsl.ir import DType, Variant
+from attnc.dsl.reference import records
 from attnc.verify.batch import Arguments, Batch
 from attnc.verify.case import Case
+from attnc.verify.inputs import are_long_enough
 from attnc.verify.layouts import bits, place, poison, wrote_outside
-from attnc.verify.tolerance import compare
+from attnc.verify.tolerance import compare, farther
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,10 @@ def check_batch(op: Op, batch: Batch) -> Outcome:
 
     # The reference takes listed keys a row at a time. On a GPU each row would wait for the device
     # many times, and each wait is slow where processes share it.
-    clean: Any = batch.clean if variant.keys is None else batch.clean.on_cpu()
-    exact, plain = (
-        reference.attention(
-            variant, *clean.positional, **clean.keywords, inputs=clean.inputs, precision=precision
-        )
-        for precision in (torch.float64, dtype)
-    )
+    clean = batch.clean if variant.keys is None else batch.clean.on_cpu()
+    exact, plain = (_reference(variant, clean, precision) for precision in (torch.float64, dtype))
+    if dtype.itemsize == 2 and variant.kv_dtype not in (variant.dtype, DType.FP8_E4M3):
+        plain = farther(exact, plain, _with_rounded_cache(variant, clean))
     worst = compare(variant, got, exact, plain)
     if not worst.passed:
         token = worst.index[0 if worst.name == "out" else 1]
@@ -67,6 +67,27 @@ def check_batch(op: Op, batch: Batch) -> Outcome:
     return Outcome(worst.ratio)
 
 
+def _reference(variant: Variant, call: Any, precision: torch.dtype) -> tuple[Tensor, Tensor]:
+    return reference.attention(
+        variant, *call.positional, **call.keywords, inputs=call.inputs, precision=precision
+    )
+
+
+def _with_rounded_cache(variant: Variant, call: Arguments) -> tuple[Tensor, Tensor]:
+    """Exact, but for the rounding that brings a cache to the matrix units. Every kernel has that
+    error, while plain PyTorch's later roundings may cancel it.
+    """
+    q, k, v, *metadata = call.positional
+    assert q is not None and k is not None
+    if variant.kv_dtype.holds_scales:
+        pages = k if metadata[-1] is not None else k[:, None]
+        slots = torch.ones(pages.shape[:2], dtype=torch.bool, device=k.device).nonzero().T
+        k = records.read(variant, pages, *slots).view(*k.shape[:-1], -1)
+        variant = replace(variant, kv_dtype=DType.F32)
+    k, v = (x if x is None else x.to(q.dtype).to(x.dtype) for x in (k, v))
+    return _reference(variant, replace(call, positional=(q, k, v, *metadata)), torch.float64)
+
+
 def _call(op: Op, case: Case, arguments: Arguments, out: Tensor) -> tuple[Tensor, Tensor]:
     options: dict[str, Any] = {
         "splits": case.splits or None,
@@ -84,7 +105,7 @@ def _call(op: Op, case: Case, arguments: Arguments, out: Tensor) -> tuple[Tensor
             *arguments.positional,
             out=poison(out),
             return_lse=True,
-            check=True,
+            check=are_long_enough(op.variant, case),
             **arguments.keywords,
             **options,
             **arguments.inputs,

@@ -15,7 +15,7 @@ from attnc.dsl.reference import listed_keys
 from attnc.verify.analysis import closed_form
 from attnc.verify.case import Case
 from attnc.verify.inputs import Array, make_inputs
-from attnc.verify.layouts import place, place_cache, poison, poison_slots, stored
+from attnc.verify.layouts import after_gap, place, place_cache, poison, poison_slots, stored
 
 # Rows times keys times heads of a mask that are evaluated at once.
 _CHUNK = 1 << 24
@@ -55,7 +55,9 @@ class Batch:
         self.ends = [0, *accumulate(request.q_len for request in case.requests)]
         made = make_inputs(variant, case, self.rng)
         self.inputs = {name: self._input(value) for name, value in made.items()}
-        self.ranges = [self._range(request.kv_len) for request in case.requests]
+        self.ranges = [(0, request.kv_len) for request in case.requests]
+        if case.key_range or case.span:
+            self.ranges = [self._range(r) for r in range(len(case.requests))]
         self.places, self.slots, cache_shape = self._allocate()
 
         q = self._normal(case.tokens, variant.heads, variant.head_dim)
@@ -65,6 +67,10 @@ class Batch:
             k *= self._run_sizes(k)
         if case.data == "sharp":
             q *= 6
+        elif case.data == "rising":
+            for slots in self.slots:
+                sizes = torch.linspace(0.5, 2, len(slots), device=device)
+                k.flatten(0, -3)[slots] *= sizes[:, None, None]
         elif case.data == "edges" and variant.is_indexer:
             q, k = q.round(), self._few_keys(k)
         elif case.data == "edges":
@@ -81,7 +87,7 @@ class Batch:
             ),
             {
                 "kv_starts": places if case.unpaged else None,
-                "key_range": self._ints(self.ranges) if case.key_range else None,
+                "key_range": self._ints(self.ranges) if case.key_range or case.span else None,
                 "k_scale": self._scale(),
                 "v_scale": None if variant.latent and self.rng.random() < 0.5 else self._scale(),
             },
@@ -103,7 +109,7 @@ class Batch:
         )
         wide = closed_form(self.variant)
         for r, slots in enumerate(self.slots):
-            needed = self._needed(wide, r).nonzero()[:, 0]
+            needed = self._needed(wide, r)
             unused.view(-1)[slots[needed]] = False
             if table is not None:
                 freed = torch.ones_like(table[r], dtype=torch.bool)
@@ -113,6 +119,14 @@ class Batch:
             if cache is not None:
                 poison_slots(self.variant, cache, unused)
 
+        keywords = dict(self.clean.keywords)
+        if self.case.gap:
+            skipped, (k, v) = after_gap((k, v), self.case.gap)
+            if table is None:
+                keywords["kv_starts"] = keywords["kv_starts"] + skipped
+            else:
+                table[table >= 0] += skipped
+
         def placed(values: dict[str, Any]) -> dict[str, Any]:
             return {
                 name: place(x, layout, channels=False) if isinstance(x, Tensor) else x
@@ -120,7 +134,7 @@ class Batch:
             }
 
         positional = q, k, v, cu_q_lens, kv_lens, table
-        return Arguments(positional, placed(self.clean.keywords), placed(self.inputs))
+        return Arguments(positional, placed(keywords), placed(self.inputs))
 
     def _allocate(self) -> tuple[Any, list[Tensor], tuple[int, ...]]:
         """The block table or `kv_starts`, each request's slots, and the cache's first sizes."""
@@ -136,6 +150,8 @@ class Batch:
         counts = -(-lengths // page)
         # Page 0 stays unused: a kernel that clamps a freed page to it must still ignore it.
         pages = self.rng.permutation(int(counts.sum()) + 1) + 1
+        if self.case.pages:
+            pages = pages % self.case.pages + 1
         width = max(int(counts.max() + self.rng.integers(2)), 1)
         table = np.zeros((len(lengths), width), np.int64)
         for row, own in zip(table, np.split(pages, np.cumsum(counts)), strict=False):
@@ -144,35 +160,44 @@ class Batch:
             self._ints(row[k // page] * page + k % page).long()
             for row, k in zip(table, positions, strict=True)
         ]
-        return table, slots, (len(pages) + 1, page)
+        return table, slots, (int(pages.max()) + 1, page)
 
-    def _range(self, kv_len: int) -> tuple[int, int]:
-        if not self.case.key_range:
-            return 0, kv_len
+    def _range(self, r: int) -> tuple[int, int]:
+        q_len, kv_len = self.case.requests[r]
+        if span := self.case.span:
+            if not (q_len and kv_len):
+                return 0, span
+            rows = self._ints([self.ends[r], self.ends[r + 1] - 1]).long()
+            first, last = self._seen(self.variant, r, rows).any(1).byte()
+            # The first row's last keys, unless the last row's begin after those.
+            start = max(kv_len - int(first.flip(0).argmax()) - span, int(last.argmax()))
+            return start, start + span
         # Toward the end, where a short window has its keys.
         back = kv_len * self.rng.random(2) ** 2
         start, stop = sorted(kv_len - back.astype(int))
         choices = [(start, stop), (0, stop), (start, kv_len + 9), (-3, start), (stop, start)]
         return choices[self.rng.choice(5, p=[0.3, 0.25, 0.25, 0.1, 0.1])]
 
-    def _seen(self, variant: Variant, r: int, t: Tensor) -> Tensor:
-        """bool[rows, heads or 1, keys]: what the mask shows rows `t` of request `r`."""
+    def _seen(self, variant: Variant, r: int, t: Tensor, k: Tensor | None = None) -> Tensor:
+        """bool[rows, heads or 1, keys]: which of keys `k`, or of all, rows `t` of request `r` see."""
         kv_len, (start, stop) = self.case.requests[r].kv_len, self.ranges[r]
-        k = torch.arange(kv_len, device=self.device)
+        k = torch.arange(kv_len, device=self.device) if k is None else k
         rows = range(self.ends[r], self.ends[r + 1])
         return shown(variant, r, rows, kv_len, t, k, self.inputs) & ((start <= k) & (k < stop))
 
     def _needed(self, wide: Variant, r: int) -> Tensor:
-        """bool[keys]: those that have to be there for request `r`."""
-        kv_len = self.case.requests[r].kv_len
+        """The keys that have to be there for request `r`."""
+        (q_len, kv_len), (start, stop) = self.case.requests[r], self.ranges[r]
+        k = torch.arange(kv_len if q_len else 0, device=self.device)[max(start, 0) : stop]
+        if not len(k):
+            return k
         rows = torch.arange(self.ends[r], self.ends[r + 1], device=self.device)
-        needed = torch.zeros(kv_len, dtype=torch.bool, device=self.device)
-        for t in torch.split(rows, max(1, _CHUNK // max(1, kv_len * wide.heads))):
-            needed |= self._seen(wide, r, t).flatten(0, 1).any(0)
         if wide.keys is not None:
-            picks = listed_keys(wide, self.inputs[wide.keys.name][rows])
-            needed &= torch.isin(torch.arange(kv_len, device=self.device), picks)
-        return needed
+            k = k[torch.isin(k, listed_keys(wide, self.inputs[wide.keys.name][rows]))]
+        needed = torch.zeros_like(k, dtype=torch.bool)
+        for t in torch.split(rows, max(1, _CHUNK // max(1, len(k) * wide.heads))):
+            needed |= self._seen(wide, r, t, k).flatten(0, 1).any(0)
+        return k[needed]
 
     def _run_sizes(self, k: Tensor) -> Tensor:
         """Each run of channels gets a size of its own, so that reading a wrong scale shows."""

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from attnc.dsl.errors import InputError
@@ -10,7 +11,7 @@ from attnc.dsl.errors import InputError
 OPERATIONS = ("append", "merge_states", "to_slots")
 
 _CHOICES = {
-    "data": ("random", "sharp", "edges"),
+    "data": ("random", "sharp", "rising", "edges"),
     "layout": ("dense", "strided", "unaligned"),
     "scales": ("none", "scalar", "heads"),
 }
@@ -27,6 +28,7 @@ class Case:
 
     requests: tuple[Request, ...]
     # random: normal values. sharp: large logits, so that the running maximum keeps moving.
+    # rising: later keys are larger, so that it moves to the end.
     # edges: q = 0, and V is zero but for the keys on both sides of where a row's mask changes.
     # For an indexer, edges: a few keys recur, so that sums tie.
     data: str = "random"
@@ -37,6 +39,12 @@ class Case:
     splits: int = 0
     # Fewer KV heads than the spec has, each with its whole group; 0 for all.
     kv_heads: int = 0
+    # A key range of at most this many keys, which lies where the request's last row sees some.
+    span: int = 0
+    # The requests share this many pages; 0 gives each its own.
+    pages: int = 0
+    # MiB of unused memory at the start of a cache, which make page ids and offsets large.
+    gap: int = 0
     key_range: bool = False
     unpaged: bool = False
     plan: bool = False
@@ -67,7 +75,8 @@ class Case:
         return None
 
     def __str__(self) -> str:
-        lengths = ",".join(f"{q_len}:{kv_len}" for q_len, kv_len in self.requests)
+        runs = ((f"{n}:{keys}", len(list(run))) for (n, keys), run in groupby(self.requests))
+        lengths = ",".join(pair if count == 1 else f"{pair}x{count}" for pair, count in runs)
         words = (k if value is True else f"{k}={value}" for k, value in self.options().items())
         return "/".join((lengths, *words))
 
@@ -80,12 +89,14 @@ def parse_case(text: str) -> Case | str:
     if text in OPERATIONS:
         return text
     lengths, *words = text.split("/")
-    if not re.fullmatch(r"[0-9]{1,7}:[0-9]{1,7}(,[0-9]{1,7}:[0-9]{1,7})*", lengths):
+    pattern = r"([0-9]{1,7}):([0-9]{1,7})(?:x([1-9][0-9]{0,4}))?"
+    if not re.fullmatch(f"{pattern}(,{pattern})*", lengths):
         raise InputError(
             "`case`: expected q_len:kv_len pairs and options, as in 4:130,1:17/splits=3, "
             f"or one of {', '.join(OPERATIONS)}, got {text!r}"
         )
-    requests = tuple(Request(*map(int, pair.split(":"))) for pair in lengths.split(","))
+    runs = re.findall(pattern, lengths)
+    requests = tuple(Request(int(n), int(keys)) for n, keys, x in runs for _ in range(int(x or 1)))
     return Case(requests, **dict(map(_option, words)))
 
 

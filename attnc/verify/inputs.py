@@ -1,20 +1,19 @@
 """Values for a variant's inputs that fit the way it uses them."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnc.dsl.ir import Input, Read, Type, Variant
-from attnc.verify.analysis import LABELS, Role, extents, use_of
-from attnc.verify.case import Case
+from attnc.verify.analysis import LABELS, Role, axes_by_position, extents, use_of
+from attnc.verify.case import Case, Request
 
 Array = NDArray[Any]
 
-_LARGEST_TABLE = 1 << 24
-# Of `keys` with any number of columns: more than a tile, and no multiple of one.
-FREE_PICKS = 150
+LARGEST_TABLE = 1 << 24
 _NUMPY_TYPES = {Type.BOOL: np.bool_, Type.I32: np.int32, Type.F32: np.float32}
 
 
@@ -24,6 +23,53 @@ def make_inputs(variant: Variant, case: Case, rng: np.random.Generator) -> dict[
         declared.name: np.array(maker.values(declared), _NUMPY_TYPES[declared.type])
         for declared in variant.inputs
     }
+
+
+def free_picks(kv_len: int) -> int:
+    """Of `keys` with any number of columns: more than a tile, and no multiple of one."""
+    return 150 if kv_len < 1 << 15 else 1100
+
+
+def within_tables(variant: Variant, case: Case, entries: int) -> Case:
+    """The case, with its requests cut until no input needs more entries to be as long as they."""
+
+    def needs(declared: Input) -> int:
+        grows = any(declared.dims[axis] == "_" for axis in axes_by_position(variant, declared))
+        sizes = _sizes(variant, case, declared)
+        return math.prod(sizes) if grows else 0
+
+    while case.longest > 256 and any(needs(each) > entries for each in variant.inputs):
+        most = case.longest // 2 + 5
+        cut = (Request(min(n, most), min(keys, most)) for n, keys in case.requests)
+        case = replace(case, requests=tuple(cut))
+    return case
+
+
+def are_long_enough(variant: Variant, case: Case) -> bool:
+    """Not if the spec fixes the size of a table that it reads by position, and a request passes it."""
+    return all(
+        size >= _reached(variant, case, declared)[axis] - 1
+        for declared in variant.inputs
+        for axis in axes_by_position(variant, declared)
+        if isinstance(size := declared.dims[axis], int)
+    )
+
+
+def _reached(variant: Variant, case: Case, declared: Input) -> list[int]:
+    largest = dict.fromkeys(("q", "k", "kv_len"), case.longest) | {
+        "q_len": max(request.q_len for request in case.requests),
+        "h": (case.kv_heads or variant.kv_heads) * variant.group - 1,
+        "g": (case.kv_heads or variant.kv_heads) - 1,
+        "r": len(case.requests) - 1,
+        "t": max(case.tokens - 1, 0),
+    }
+    return extents(variant, declared, largest)
+
+
+def _sizes(variant: Variant, case: Case, declared: Input) -> list[int]:
+    fixed = {"tokens": case.tokens, "requests": len(case.requests)}
+    pairs = zip(declared.dims, _reached(variant, case, declared), strict=True)
+    return [dim if isinstance(dim, int) else fixed.get(dim, size) for dim, size in pairs]
 
 
 class _Maker:
@@ -69,31 +115,20 @@ class _Maker:
                 return rng.uniform(0.25, 2, shape) * flat
 
     def shape(self, declared: Input) -> tuple[int, ...]:
-        case, variant = self.case, self.variant
-        largest = {
-            "q": case.longest,
-            "k": case.longest,
-            "kv_len": case.longest,
-            "q_len": max(request.q_len for request in case.requests),
-            "h": variant.heads - 1,
-            "g": variant.kv_heads - 1,
-            "r": len(case.requests) - 1,
-            "t": max(case.tokens - 1, 0),
-        }
-        free = extents(variant, declared, largest)
+        variant, sizes = self.variant, _sizes(self.variant, self.case, declared)
+        free = [axis for axis, dim in enumerate(declared.dims) if dim == "_"]
+        may_be_short = sorted(set(free) - axes_by_position(variant, declared))
         if declared is variant.keys:
-            free[-1] = max(FREE_PICKS // variant.key_block, 3)
+            if free:
+                sizes[-1] = max(free_picks(self.case.longest) // variant.key_block, 3)
         elif self.rng.random() < 0.3:
             # Some reads fall outside the table.
-            free = [size - size // 8 for size in free]
-        fixed = {"tokens": case.tokens, "requests": len(case.requests)}
-        sizes = [
-            dim if isinstance(dim, int) else fixed.get(dim, size)
-            for dim, size in zip(declared.dims, free, strict=True)
-        ]
-        axes = [axis for axis, dim in enumerate(declared.dims) if dim == "_"]
-        while math.prod(sizes) > _LARGEST_TABLE and any(sizes[axis] > 1 for axis in axes):
-            sizes[max(axes, key=sizes.__getitem__)] //= 2
+            for axis in may_be_short:
+                sizes[axis] -= sizes[axis] // 8
+        # The second bounds memory for a case that did not come from `within_tables`.
+        for axes in may_be_short, free:
+            while math.prod(sizes) > LARGEST_TABLE and any(sizes[axis] > 1 for axis in axes):
+                sizes[max(axes, key=sizes.__getitem__)] //= 2
         return tuple(sizes)
 
     def picks(self, shape: tuple[int, ...]) -> Array:
@@ -111,6 +146,8 @@ class _Maker:
         # Some rows end early in -1s, as an indexer's do, and a few have nothing else.
         lengths = [count, count, count // 2, 1, 0]
         filled = rng.choice(lengths, shape[:-1], p=[0.4, 0.3, 0.2, 0.05, 0.05])
+        # A case may have a single token, so the last of the longest request lists all that it can.
+        filled[self.q == self.case.longest - 1] = count
         return np.where(np.arange(count) < filled[..., None], picks, -1)
 
     def positions(self, declared: Input, shape: tuple[int, ...]) -> Array:

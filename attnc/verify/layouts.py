@@ -1,11 +1,13 @@
 """Tensors laid out as engines lay them out, with poison wherever a kernel must not go."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from attnc.call.torch.tensors import TORCH_DTYPES
+from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
 from attnc.dsl.reference import append, records, unfused
 
@@ -69,6 +71,26 @@ def place_cache(variant: Variant, cache: Tensor, layout: str) -> Tensor:
 
 def _place_words(x: Tensor, layout: str) -> Tensor:
     return place(x.view(torch.float32), layout).view(torch.uint8)
+
+
+def after_gap(caches: Sequence[Tensor | None], mebibytes: int) -> tuple[int, list[Tensor | None]]:
+    """How many pages fill that memory, and copies of placed caches with those ahead of their own.
+
+    Nothing touches the gap, so on the CPU it takes addresses and no memory.
+    """
+    pages = -(-(mebibytes << 20) // max(x.stride(0) * x.itemsize for x in caches if x is not None))
+
+    def moved(cache: Tensor) -> Tensor:
+        own, start = whole(cache), pages * cache.stride(0)
+        try:
+            buffer = own.new_empty(start + len(own))
+        except RuntimeError:
+            raise TargetError(f"there is no room for a cache of {mebibytes} MiB") from None
+        bits(buffer[start:]).copy_(bits(own))
+        shape = pages + len(cache), *cache.shape[1:]
+        return buffer.as_strided(shape, cache.stride(), cache.storage_offset())
+
+    return pages, [x if x is None else moved(x) for x in caches]
 
 
 def poison_slots(variant: Variant, cache: Tensor, where: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,22 +15,35 @@ from attnc.dsl import reference
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
 from attnc.verify.attention import Outcome, poisoned_allocations
-from attnc.verify.layouts import bits, place, place_cache, poison, stored, whole, wrote_outside
+from attnc.verify.layouts import (
+    after_gap,
+    bits,
+    place,
+    place_cache,
+    poison,
+    stored,
+    whole,
+    wrote_outside,
+)
 from attnc.verify.tolerance import compare_lse, compare_out
 
 # Ties, subnormals and overflows of e4m3.
 _AWKWARD = (272.0, 304.0, 448.0, 464.0, -1000.0, 2.0**-10, 3 * 2.0**-10, -0.0)
 
 
-def check_append(op: Op, seed: int, device: torch.device) -> Outcome:
+def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outcome:
+    """With a `gap` in MiB ahead of the cache, one call of many tokens."""
     variant = op.variant
     random = torch.Generator().manual_seed(seed)
     dtype = TORCH_DTYPES[variant.dtype]
     widths = [variant.head_dim] if variant.latent else [variant.head_dim, variant.value_dim]
-    pages = 2 + 8 // variant.page
+    count = 4 + (300 // variant.kv_heads if gap else 0)
+    pages = 2 + 2 * count // variant.page
     size = pages * variant.page
-    for layout, slot_dtype, scales in _append_settings(variant, random, device):
-        inside = (torch.randperm(size - 2, generator=random)[:4] + 1).tolist()
+    for layout, slot_dtype, scales in islice(
+        _append_settings(variant, random, device), 1 if gap else None
+    ):
+        inside = (torch.randperm(size - 2, generator=random)[:count] + 1).tolist()
         slots = torch.tensor([-1, *inside, size, -5, size + 7], dtype=slot_dtype)
         if slot_dtype is torch.int64:
             # Outside the cache, though its low half is not.
@@ -49,11 +63,20 @@ def check_append(op: Op, seed: int, device: torch.device) -> Outcome:
         caches = stored(variant, old[0], old[1])
         got: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
         expected: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
-        op.append(new[0], new[1], got[0], got[1], slots, **scales)
+        if gap:
+            skipped, (k_cache, v_cache) = after_gap(got, gap)
+            moved = slots.where(slots < 0, slots + skipped * variant.page)
+            op.append(new[0], new[1], k_cache, v_cache, moved, **scales)
+            got = [
+                x if x is None else place_cache(variant, x[skipped:], layout)
+                for x in (k_cache, v_cache)
+            ]
+        else:
+            op.append(new[0], new[1], got[0], got[1], slots, **scales)
         reference.append(variant, new[0], new[1], expected[0], expected[1], slots, **scales)
         for name, a, b in zip(("k_cache", "v_cache"), got, expected, strict=True):
             if a is not None and not torch.equal(bits(whole(a)), bits(whole(b))):
-                setting = f"{layout} views, slots {slots.tolist()}, scales {scales or 'none'}"
+                setting = f"{layout} views, slots {slots.tolist()[:8]}, scales {scales or 'none'}"
                 return Outcome(math.inf, f"{_difference(name, a, b)} ({setting})")
     return Outcome()
 
@@ -72,7 +95,21 @@ def check_merge_states(
     target: Target, variant: Variant, seed: int, device: torch.device
 ) -> Outcome:
     random = torch.Generator().manual_seed(seed)
-    dtype, tokens, heads = TORCH_DTYPES[variant.dtype], 7, min(variant.heads, 3)
+    shapes = (7, variant.heads, False), (270, min(variant.heads, 2), True)
+    outcomes = [_merge(target, variant, random, device, *shape) for shape in shapes]
+    return max(outcomes, key=lambda outcome: (bool(outcome.fault), outcome.ratio))
+
+
+def _merge(
+    target: Target,
+    variant: Variant,
+    random: torch.Generator,
+    device: torch.device,
+    tokens: int,
+    heads: int,
+    in_place: bool,
+) -> Outcome:
+    dtype = TORCH_DTYPES[variant.dtype]
     outs = torch.randn(2, tokens, heads, variant.value_dim, generator=random).to(device, dtype)
     lses = 3 * torch.randn(2, heads, tokens, generator=random).to(device)
     # Every pairing of empty parts, and parts too far apart for an exp without the maximum.
@@ -84,37 +121,41 @@ def check_merge_states(
     # Plain PyTorch merges in f32 too, so its error is the output's rounding.
     plain = exact[0].to(dtype), exact[1].float()
 
-    ratio = 0.0
-    for in_place in False, True:
-        out_a, lse_a = place(outs[0], "strided"), place(lses[0], "strided", channels=False)
-        out_b, lse_b = place(outs[1], "unaligned"), place(lses[1], "dense", channels=False)
-        with poisoned_allocations():
-            out, lse = merge_states(
-                out_a,
-                lse_a,
-                out_b,
-                lse_b,
-                target,
-                out=out_a if in_place else poison(place(outs[0], "dense")),
-                lse_out=lse_b if in_place else None,
-            )
-        for worst in compare_out(out, exact[0], plain[0]), compare_lse(lse, exact[1], plain[1]):
-            ratio = max(ratio, worst.ratio)
-            if not worst.passed:
-                return Outcome(ratio, f"{worst}{' (in place)' if in_place else ''}")
-        if wrote_outside(out):
-            return Outcome(ratio, "the call wrote to memory next to `out`")
-    return Outcome(ratio)
+    out_a, lse_a = place(outs[0], "strided"), place(lses[0], "strided", channels=False)
+    out_b, lse_b = place(outs[1], "unaligned"), place(lses[1], "dense", channels=False)
+    with poisoned_allocations():
+        out, lse = merge_states(
+            out_a,
+            lse_a,
+            out_b,
+            lse_b,
+            target,
+            out=out_a if in_place else poison(place(outs[0], "dense")),
+            lse_out=lse_b if in_place else None,
+        )
+    both = compare_out(out, exact[0], plain[0]), compare_lse(lse, exact[1], plain[1])
+    worst = max(both, key=lambda each: each.ratio)
+    if not worst.passed:
+        return Outcome(worst.ratio, f"{worst}{' (in place)' if in_place else ''}")
+    return Outcome(
+        worst.ratio, "the call wrote to memory next to `out`" if wrote_outside(out) else ""
+    )
 
 
 def check_to_slots(target: Target, variant: Variant, seed: int, device: torch.device) -> Outcome:
     random = torch.Generator().manual_seed(seed)
-    requests, columns, page = 3, 5, variant.page
-    table = torch.randperm(requests * columns, generator=random).reshape(requests, columns)
-    table[1, 2] = -1
-    picks = torch.randint(-2, columns * page + 2, (6, 150), generator=random)
-    request_of_row = torch.tensor([0, 2, 1, -1, requests, 1])
-    for layout in "dense", "strided":
+    page = variant.page
+    # Many rows and requests; then long lists, and a wide table.
+    for layout, rows, count, requests, columns in (
+        ("dense", 70, 20, 1100, 5),
+        ("strided", 6, 2100, 3, 9000),
+    ):
+        table = torch.randint((1 << 31) // page, (requests, columns), generator=random)
+        table[1, 2] = -1
+        picks = torch.randint(-2, columns * page + 2, (rows, count), generator=random)
+        picks[:, :4] = torch.tensor([-1, 2 * page, columns * page - 1, columns * page])
+        request_of_row = torch.randint(requests, (rows,), generator=random)
+        request_of_row[:6] = torch.tensor([0, requests - 1, 1, -1, requests, 1])
         a, b, c = (
             place(x.to(device, torch.int32), layout, channels=False)
             for x in (picks, request_of_row, table)

@@ -20,6 +20,7 @@ from attnc.dsl.reference.batch import Cache
 from attnc.verify.attention import Outcome, poisoned_allocations
 from attnc.verify.batch import Batch
 from attnc.verify.case import Case
+from attnc.verify.inputs import are_long_enough
 from attnc.verify.layouts import place, poison, wrote_outside
 from attnc.verify.tolerance import F32_SLACK
 
@@ -39,7 +40,7 @@ def check_picks(op: Op, batch: Batch) -> Outcome:
         out = poison(place(empty, case.layout))
         keywords = {"k_scale": hostile.keywords["k_scale"], **hostile.inputs}
         with poisoned_allocations():
-            op(q, k_cache, *lengths, out=out, check=True, **keywords)
+            op(q, k_cache, *lengths, out=out, check=are_long_enough(variant, case), **keywords)
         return out
 
     picks = call()

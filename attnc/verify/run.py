@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -24,6 +25,7 @@ from attnc.verify.analysis import constants, treats_heads_alike
 from attnc.verify.attention import Outcome, check_attention
 from attnc.verify.case import OPERATIONS, Case, parse_case
 from attnc.verify.device_runs import source_hash
+from attnc.verify.large import large_cases
 from attnc.verify.operations import check_append, check_merge_states, check_to_slots
 from attnc.verify.picks import check_index
 from attnc.verify.report import Failure, Report
@@ -62,12 +64,13 @@ def verify(
     variant = runner.op(0).variant
 
     cases: list[Case | str]
+    large: list[Case] = []
     if case is None:
-        budget = suite.CPU if on.type == "cpu" else suite.DEVICE
         tiles = chosen.tile_shapes(variant, on)
-        drop_heads = budget.small and variant.kv_heads > 1 and runner.can_drop_heads()
-        calls = suite.make_cases(variant, tiles, budget, seed, drop_heads)
-        cases, notes = [*calls, *OPERATIONS], suite.limits(variant, calls, budget)
+        calls = suite.make_cases(variant, tiles, runner.budget, seed, runner.drops_heads)
+        large = large_cases(variant, tiles, runner.budget, runner.drops_heads)
+        cases = [*calls, *OPERATIONS, *large]
+        notes = suite.limits(variant, calls + large, runner.budget)
     else:
         cases, notes = [parse_case(case)], []
         suite.require_meaningful(variant, cases[0])
@@ -78,7 +81,13 @@ def verify(
     for each in cases:
         if progress:
             progress(done, len(cases))
-        outcome = runner.run(each)
+        try:
+            outcome = runner.run(each)
+        except TargetError as error:
+            if each not in large:
+                raise
+            notes.append(f"case {each} was left out: {error}")
+            continue
         done += 1
         if outcome.fault:
             if case is None and isinstance(each, Case):
@@ -215,9 +224,18 @@ class _Runner:
             self._ops[kv_heads] = make_op(self.block.variant(**fewer), self.target)
         return self._ops[kv_heads]
 
-    def can_drop_heads(self) -> bool:
+    @property
+    def budget(self) -> suite.Budget:
+        if self.device.type != "cpu":
+            return suite.DEVICE
+        return suite.JAX if dispatch.takes_jax(self.target) else suite.CPU
+
+    @cached_property
+    def drops_heads(self) -> bool:
         """Not if the spec works out other fields from them, as in `head_dim = 4096 // heads`."""
         full = self.op(0).variant
+        if not self.budget.small or full.kv_heads == 1:
+            return False
         try:
             smaller = [self.op(kv_heads).variant for kv_heads in (1, 2)]
         except SpecError:
@@ -232,7 +250,9 @@ class _Runner:
                 call = check_index if op.variant.is_indexer else check_attention
                 return call(op, case, self.seed, self.device)
             if case == "append":
-                return check_append(op, self.seed, self.device)
+                small = check_append(op, self.seed, self.device)
+                narrow, gap = self.op(int(self.drops_heads)), self.budget.gap
+                return small if small.fault else check_append(narrow, self.seed, self.device, gap)
             check = check_merge_states if case == "merge_states" else check_to_slots
             return check(self.target, op.variant, self.seed, self.device)
         except AttncError:

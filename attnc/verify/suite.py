@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from attnc.dsl.errors import InputError
@@ -10,7 +10,7 @@ from attnc.dsl.ir import Variant
 from attnc.targets.base import TileShape
 from attnc.verify.analysis import constants
 from attnc.verify.case import Case, Request
-from attnc.verify.inputs import FREE_PICKS
+from attnc.verify.inputs import LARGEST_TABLE, free_picks, within_tables
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,25 @@ class Budget:
     longest: int
     # Whether to keep to short contexts and few requests.
     small: bool
+    # Of the large cases: requests, keys of a request, MiB ahead of a cache, entries of an input.
+    requests: int = 520
+    farthest: int = (1 << 20) + 70
+    gap: int = 4096
+    entries: int = 1 << 22
+    # Whether the target copies its arguments, and compiles for each shape.
+    compiles_shapes: bool = False
 
 
 # An interpreter takes some 10 ms a tile. On a device the limit is the float64 reference's memory.
 CPU = Budget(tiles=70, elements=1 << 24, longest=1 << 15, small=True)
-DEVICE = Budget(tiles=40_000, elements=1 << 26, longest=1 << 17, small=False)
+DEVICE = Budget(
+    tiles=40_000, elements=1 << 26, longest=1 << 17, small=False, requests=4200, gap=256
+)
+# A TPU's scalar memory must hold the block table, and its vector memory the inputs.
+JAX = replace(CPU, requests=260, farthest=33_000, gap=20, entries=1 << 18, compiles_shapes=True)
 
 # Stands in for the tiles of a target that has none.
-_ANY_TILE = TileShape(rows=64, keys=64)
+ANY_TILE = TileShape(rows=64, keys=64)
 
 Lengths = list[tuple[int, int]]
 
@@ -41,7 +52,7 @@ def make_cases(
     variant: Variant, tiles: Sequence[TileShape], budget: Budget, seed: int, drop_heads: bool
 ) -> list[Case]:
     """Each set of options may be another build on a device, so a case combines several."""
-    suite = _Suite(variant, tiles or (_ANY_TILE,), budget, seed, drop_heads)
+    suite = _Suite(variant, tiles or (ANY_TILE,), budget, seed, drop_heads)
     page, keys, rows = variant.page, suite.keys, suite.rows
     reached = [c for c in constants(variant) if c <= budget.longest]
     room = budget.elements // (8 * variant.kv_heads * variant.head_dim * keys)
@@ -103,7 +114,7 @@ def make_cases(
 
 def require_meaningful(variant: Variant, case: Case | str) -> None:
     if variant.is_indexer and isinstance(case, Case):
-        for name in case.options().keys() - {"data", "layout", "scales", "padding"}:
+        for name in case.options().keys() - {"data", "layout", "scales", "padding", "pages", "gap"}:
             raise InputError(f"`case`: expected options that an indexer has, got {name!r}")
 
 
@@ -112,13 +123,14 @@ def limits(variant: Variant, cases: Iterable[Case], budget: Budget) -> list[str]
     cases = list(cases)
     notes = []
     if budget.small:
-        heads = max(case.kv_heads or variant.kv_heads for case in cases)
         notes.append(
-            f"small sizes on the CPU: up to {heads} of {variant.kv_heads} KV heads, "
+            "on the CPU a case is large in one way at most: "
+            f"up to {max(len(case.requests) for case in cases)} requests, "
             f"{max(case.tokens for case in cases)} tokens "
             f"and {max(case.longest for case in cases)} keys"
         )
-    if missed := [c for c in constants(variant) if c > budget.longest]:
+    probed = min(budget.longest, max(case.longest for case in cases if case.data == "edges"))
+    if missed := [c for c in constants(variant) if c > probed]:
         notes.append(f"no case reaches {', '.join(map(str, missed))} keys")
     return notes
 
@@ -172,15 +184,20 @@ class _Suite:
                 tiles, elements = more_tiles, more_elements
         self.random.shuffle(chosen)
         kv_heads = 0 if heads == self.variant.kv_heads else heads
-        return Case(tuple(chosen), kv_heads=kv_heads, **options)
+        case = Case(tuple(chosen), kv_heads=kv_heads, **options)
+        return within_tables(self.variant, case, LARGEST_TABLE)
 
     def _tiles(self, request: Request, splits: int) -> int:
-        """An estimate for one KV head. Starting a program, or merging a row, counts as a tile."""
-        group, keys = self.variant.group, request.kv_len
-        programs = -(-request.q_len * group // self.tile_rows)
-        if self.variant.keys is not None:
-            count = self.variant.keys.dims[-1]
-            keys = count * self.variant.key_block if isinstance(count, int) else FREE_PICKS
-            programs = request.q_len * -(-group // self.tile_rows)
-        merges = request.q_len * group if splits > 1 else 0
-        return programs * (splits + -(-keys // self.keys)) + merges
+        return tiles_of(self.variant, TileShape(self.tile_rows, self.keys), request, splits)
+
+
+def tiles_of(variant: Variant, tile: TileShape, request: Request, splits: int) -> int:
+    """An estimate for one KV head. Starting a program, or merging a row, counts as a tile."""
+    group, keys = variant.group, request.kv_len
+    programs = -(-request.q_len * group // tile.rows)
+    if variant.keys is not None:
+        count = variant.keys.dims[-1]
+        keys = count * variant.key_block if isinstance(count, int) else free_picks(keys)
+        programs = request.q_len * -(-group // tile.rows)
+    merges = request.q_len * group if splits > 1 else 0
+    return programs * (splits + -(-keys // tile.keys)) + merges

@@ -94,6 +94,16 @@ def compare(
     return lse if lse.ratio > out.ratio else out
 
 
+def farther(
+    exact: tuple[Tensor, Tensor], a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Of two baselines' `(out, lse)`, each element from the one whose error is larger."""
+    out, lse = (
+        y.where((y - e).abs() > (x - e).abs(), x) for e, x, y in zip(exact, a, b, strict=True)
+    )
+    return out, lse
+
+
 def _worst(name: str, got: Tensor, exact: Tensor, bound: Tensor) -> Comparison:
     if got.shape != exact.shape:
         raise ValueError(f"{name} has shape {list(got.shape)}, not {list(exact.shape)}")
