@@ -210,15 +210,6 @@ def extents(variant: Variant, declared: Input, largest: dict[str, int]) -> list[
     return sizes
 
 
-def axes_by_position(variant: Variant, declared: Input) -> set[int]:
-    """Those that are read at `q` or at `k`, and so must be as long as a request. A table of
-    distances, which is read at both, may end anywhere.
-    """
-    reads = (e for e in walk(*expressions(variant)) if isinstance(e, Read) and e.input is declared)
-    indices = (each for read in reads for each in enumerate(read.indices))
-    return {axis for axis, index in indices if _mentions(index, "q") != _mentions(index, "k")}
-
-
 # How many values a label takes.
 LABELS = 4
 

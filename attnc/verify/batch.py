@@ -179,7 +179,7 @@ class Batch:
         return choices[self.rng.choice(5, p=[0.3, 0.25, 0.25, 0.1, 0.1])]
 
     def _seen(self, variant: Variant, r: int, t: Tensor, k: Tensor | None = None) -> Tensor:
-        """bool[rows, heads or 1, keys]: which of keys `k`, or of all, rows `t` of request `r` see."""
+        """bool[rows, heads or 1, keys]: what rows `t` of request `r` see of keys `k`, or all."""
         kv_len, (start, stop) = self.case.requests[r].kv_len, self.ranges[r]
         k = torch.arange(kv_len, device=self.device) if k is None else k
         rows = range(self.ends[r], self.ends[r + 1])

@@ -1,6 +1,7 @@
 """Values for a variant's inputs that fit the way it uses them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnc.dsl.ir import Input, Read, Type, Variant
-from attnc.verify.analysis import LABELS, Role, axes_by_position, extents, use_of
+from attnc.dsl.overruns import overruns
+from attnc.verify.analysis import LABELS, Role, extents, use_of
 from attnc.verify.case import Case, Request
 
 Array = NDArray[Any]
@@ -30,29 +32,32 @@ def free_picks(kv_len: int) -> int:
     return 150 if kv_len < 1 << 15 else 1100
 
 
-def within_tables(variant: Variant, case: Case, entries: int) -> Case:
-    """The case, with its requests cut until no input needs more entries to be as long as they."""
-
-    def needs(declared: Input) -> int:
-        grows = any(declared.dims[axis] == "_" for axis in axes_by_position(variant, declared))
-        sizes = _sizes(variant, case, declared)
-        return math.prod(sizes) if grows else 0
-
-    while case.longest > 256 and any(needs(each) > entries for each in variant.inputs):
+def cuts(variant: Variant, case: Case, entries: int) -> Iterator[Case]:
+    """The case and ever shorter ones, if no input needs more entries to be as long as they are."""
+    growing = {each for each, axis in _by_position(variant) if each.dims[axis] == "_"}
+    while case.longest > 256:
+        if all(math.prod(_sizes(variant, case, each)) <= entries for each in growing):
+            yield case
         most = case.longest // 2 + 5
-        cut = (Request(min(n, most), min(keys, most)) for n, keys in case.requests)
-        case = replace(case, requests=tuple(cut))
-    return case
+        shorter = (Request(min(n, most), min(keys, most)) for n, keys in case.requests)
+        case = replace(case, requests=tuple(shorter))
+    yield case
 
 
 def are_long_enough(variant: Variant, case: Case) -> bool:
-    """Not if the spec fixes the size of a table that it reads by position, and a request passes it."""
+    """Not if a request passes the end of a table whose size the spec fixes. It may then get NaN."""
+    shorter = replace(case, requests=(Request(0, max(case.longest - 1, 0)),))
     return all(
-        size >= _reached(variant, case, declared)[axis] - 1
-        for declared in variant.inputs
-        for axis in axes_by_position(variant, declared)
-        if isinstance(size := declared.dims[axis], int)
+        size >= _reached(variant, shorter, each)[axis]
+        for each, axis in _by_position(variant)
+        if isinstance(size := each.dims[axis], int)
     )
+
+
+def _by_position(variant: Variant) -> list[tuple[Input, int]]:
+    """The axes that must be as long as a request."""
+    found = overruns(variant)
+    return list(found.sizes.values()) if found else []
 
 
 def _reached(variant: Variant, case: Case, declared: Input) -> list[int]:
@@ -117,7 +122,7 @@ class _Maker:
     def shape(self, declared: Input) -> tuple[int, ...]:
         variant, sizes = self.variant, _sizes(self.variant, self.case, declared)
         free = [axis for axis, dim in enumerate(declared.dims) if dim == "_"]
-        may_be_short = sorted(set(free) - axes_by_position(variant, declared))
+        may_be_short = [axis for axis in free if (declared, axis) not in _by_position(variant)]
         if declared is variant.keys:
             if free:
                 sizes[-1] = max(free_picks(self.case.longest) // variant.key_block, 3)
@@ -125,7 +130,7 @@ class _Maker:
             # Some reads fall outside the table.
             for axis in may_be_short:
                 sizes[axis] -= sizes[axis] // 8
-        # The second bounds memory for a case that did not come from `within_tables`.
+        # The second bounds memory for a case that did not come from `cuts`.
         for axes in may_be_short, free:
             while math.prod(sizes) > LARGEST_TABLE and any(sizes[axis] > 1 for axis in axes):
                 sizes[max(axes, key=sizes.__getitem__)] //= 2

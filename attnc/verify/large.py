@@ -9,7 +9,7 @@ from typing import Any
 from attnc.dsl.ir import Variant
 from attnc.targets.base import TileShape
 from attnc.verify.case import Case, Request
-from attnc.verify.inputs import within_tables
+from attnc.verify.inputs import are_long_enough, cuts
 from attnc.verify.suite import ANY_TILE, Budget, Lengths, tiles_of
 
 # Long requests share a cache of about this many slots, so that their length costs no memory.
@@ -33,25 +33,32 @@ def large_cases(
 
     def case(lengths: Lengths, kv_heads: int = int(drop_heads), **options: Any) -> Case:
         made = Case(tuple(Request(*each) for each in lengths), kv_heads=kv_heads, **options)
-        return within_tables(variant, made, budget.entries)
+        fitting = list(cuts(variant, made, budget.entries))
+        return next((each for each in fitting if are_long_enough(variant, each)), fitting[0])
 
     # A few requests have rows. The last is past every other, so it comes first.
     places = [budget.requests - 1, 0, *(n + 1 for n in (128, 16, 64, 256, 32))]
     many = [(0, 0)] * budget.requests
-    for n, r in enumerate(places[: afford((2, 4 * keys), 2, len(places))]):
+    for n, r in enumerate(places[: afford((2, 12 * keys), 2, len(places))]):
         many[r] = (tall if n % 2 else 1, keys + 3 + n)
-    # Every request counts as two tiles, since starting its program costs one.
     room = budget.elements // (4 * heads * group * max(variant.head_dim, variant.value_dim))
     per_tile = max(tile.rows // group, 1) if is_dense else 1
-    tokens = min(per_tile * afford((1, 2 * keys), 4, 4200) + 1, room, 4200)
+    tokens = min(per_tile * afford((1, 4 * keys), 4, 4200) + 1, room, 4200)
     steps = afford((1, keys), 9, 530) - (4 if is_dense else 0)
     shared: dict[str, Any] = {"pages": _SHARED_SLOTS // variant.page + 2, "gap": budget.gap}
     every_head = [(1, 37), (tall, 21)][: afford((tall, 2 * keys), 1, 2, variant.kv_heads)]
 
     if budget.compiles_shapes:
-        # Two cases hold every axis. Such a target runs tiles quickly, and splits no keys.
-        lengths = [(1, min(budget.farthest, 4000 * variant.page)), (tokens, tokens + 5)]
-        return [case(many, 0, scales="heads"), case(lengths, padding=70, **shared)]
+        # Each case is a compilation. Such a target runs tiles quickly, and splits no keys.
+        options = shared | {
+            "span": 4200 if is_dense and not variant.is_indexer else 0,
+            "padding": 70,
+        }
+        prefill, columns = (tokens, tokens + 5), 4000 if drop_heads else 500
+        lengths = [(1, min(budget.farthest, columns * variant.page)), prefill]
+        if drop_heads:
+            return [case(many, 0, scales="heads"), case(lengths, **options)]
+        return [case(many[:130] + lengths, **options)]
     if variant.is_indexer:
         return [
             case([(1, max(2 * steps, 17) * keys + 5)], **shared),
@@ -70,7 +77,7 @@ def large_cases(
     if afford((1, 3 * keys), 0, 1, variant.kv_heads):
         cases.append(case([(1, keys + 5)], 0, splits=2))
     if is_dense:
-        walks = [(1, steps * keys - 5), (tall, steps // 4 * keys + 70)]
+        walks = [(1, steps * keys - 5), (tall, steps // 8 * keys + 70)]
         cases.append(case(walks, splits=1, pages=shared["pages"]))
         cases.append(case([(1, 8300)], span=span, gap=budget.gap, unpaged=True))
     return cases

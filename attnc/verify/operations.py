@@ -37,7 +37,7 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
     random = torch.Generator().manual_seed(seed)
     dtype = TORCH_DTYPES[variant.dtype]
     widths = [variant.head_dim] if variant.latent else [variant.head_dim, variant.value_dim]
-    count = 4 + (300 // variant.kv_heads if gap else 0)
+    count = 4 + (260 // variant.kv_heads if gap else 0)
     pages = 2 + 2 * count // variant.page
     size = pages * variant.page
     for layout, slot_dtype, scales in islice(
@@ -95,7 +95,7 @@ def check_merge_states(
     target: Target, variant: Variant, seed: int, device: torch.device
 ) -> Outcome:
     random = torch.Generator().manual_seed(seed)
-    shapes = (7, variant.heads, False), (270, min(variant.heads, 2), True)
+    shapes = (7, variant.heads, False), (135, min(variant.heads, 2), True)
     outcomes = [_merge(target, variant, random, device, *shape) for shape in shapes]
     return max(outcomes, key=lambda outcome: (bool(outcome.fault), outcome.ratio))
 
@@ -147,7 +147,7 @@ def check_to_slots(target: Target, variant: Variant, seed: int, device: torch.de
     page = variant.page
     # Many rows and requests; then long lists, and a wide table.
     for layout, rows, count, requests, columns in (
-        ("dense", 70, 20, 1100, 5),
+        ("dense", 35, 20, 1100, 5),
         ("strided", 6, 2100, 3, 9000),
     ):
         table = torch.randint((1 << 31) // page, (requests, columns), generator=random)

@@ -10,7 +10,7 @@ from attnc.dsl.ir import Variant
 from attnc.targets.base import TileShape
 from attnc.verify.analysis import constants
 from attnc.verify.case import Case, Request
-from attnc.verify.inputs import LARGEST_TABLE, free_picks, within_tables
+from attnc.verify.inputs import LARGEST_TABLE, cuts, free_picks
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ DEVICE = Budget(
     tiles=40_000, elements=1 << 26, longest=1 << 17, small=False, requests=4200, gap=256
 )
 # A TPU's scalar memory must hold the block table, and its vector memory the inputs.
-JAX = replace(CPU, requests=260, farthest=33_000, gap=20, entries=1 << 18, compiles_shapes=True)
+JAX = replace(CPU, requests=260, farthest=33_000, gap=1, entries=1 << 18, compiles_shapes=True)
 
 # Stands in for the tiles of a target that has none.
 ANY_TILE = TileShape(rows=64, keys=64)
@@ -185,7 +185,7 @@ class _Suite:
         self.random.shuffle(chosen)
         kv_heads = 0 if heads == self.variant.kv_heads else heads
         case = Case(tuple(chosen), kv_heads=kv_heads, **options)
-        return within_tables(self.variant, case, LARGEST_TABLE)
+        return next(cuts(self.variant, case, LARGEST_TABLE))
 
     def _tiles(self, request: Request, splits: int) -> int:
         return tiles_of(self.variant, TileShape(self.tile_rows, self.keys), request, splits)

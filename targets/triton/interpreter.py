@@ -24,7 +24,9 @@ core = tl.core
 _stock_patch = interpreter._patch_lang
 _stock_splat = interpreter.InterpreterBuilder.create_splat
 _stock_numpy_type = interpreter._get_np_dtype
+_stock_block, _stock_tensor = tl.block_type.__init__, tl.tensor.__init__
 _numpy_types: dict[str, Any] = {}
+_fields: dict[Any, dict[str, Any]] = {}
 
 
 @cache
@@ -60,11 +62,29 @@ def _numpy_type(type: Any) -> Any:
     return _numpy_types[name]
 
 
+def _block(self: Any, element_ty: Any, shape: Any) -> None:
+    """Working out a type's fields anew, and a tensor's, would take a third of a run."""
+    key = element_ty.name, *map(int, shape)
+    if key not in _fields:
+        _stock_block(self, element_ty, shape)
+        _fields[key] = vars(self).copy()
+    vars(self).update(_fields[key])
+
+
+def _tensor(self: Any, handle: Any, type: Any) -> None:
+    if type.name not in _fields:
+        _stock_tensor(self, None, type)
+        _fields[type.name] = vars(self).copy()
+    vars(self).update(_fields[type.name], handle=handle)
+
+
 _BUILDER = interpreter.interpreter_builder
 _DIVERSIONS = (
     # Ints wrap here. Triton would repeat each int operation in 64 bits, for a check that is off.
     (_BUILDER, "options", replace(_BUILDER.options, sanitize_overflow=False)),
     (interpreter, "_get_np_dtype", _numpy_type),
+    (tl.block_type, "__init__", _block),
+    (tl.tensor, "__init__", _tensor),
     (JITFunction, "__call__", _call),
     (interpreter.InterpretedFunction, "__call__", _call),
     (interpreter, "_patch_lang", _patch_language),

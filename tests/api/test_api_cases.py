@@ -1,6 +1,7 @@
 """What verify makes of a spec: lengths, inputs and poison."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ from attnc.call.loading import open_spec
 from attnc.dsl import parse
 from attnc.specs import bundled
 from attnc.targets.base import TileShape
-from attnc.verify import analysis, suite, verify
+from attnc.verify import analysis, run, suite, verify
 from attnc.verify.analysis import Role
 from attnc.verify.attention import Outcome
 from attnc.verify.batch import Batch
 from attnc.verify.case import parse_case
 from attnc.verify.inputs import make_inputs
+from attnc.verify.large import large_cases
 from attnc.verify.layouts import place, wrote_outside
 from attnc.verify.shrink import shrink
 
@@ -53,6 +55,65 @@ def test_cases_reach_every_constant_and_use_every_option(name, budget):
         assert {(4, 2), (1, 0)} <= requests
 
 
+@pytest.mark.parametrize("budget", [suite.CPU, suite.DEVICE], ids=["cpu", "device"])
+@pytest.mark.parametrize("name", bundled())
+def test_some_case_is_large_along_each_axis(name, budget):
+    spec = open_spec(name)[0].variant(name)
+    cases = large_cases(spec, TILES, budget, budget.small and spec.kv_heads > 1)
+    assert [parse_case(str(case)) for case in cases] == cases
+    assert any(not case.kv_heads and case.tokens for case in cases)
+    assert any(case.splits > 16 for case in cases)
+    assert any(case.longest > 4096 and case.gap for case in cases)
+    assert any(len(case.requests) > 512 and case.requests[-1].q_len for case in cases)
+    assert any(case.padding > 64 and case.tokens - case.padding > 4 for case in cases)
+
+
+def test_a_gap_moves_the_pages_past_32_bits_and_keeps_their_values():
+    batch = Batch(variant("mask = causal"), parse_case("1:9/gap=4096"), 0, CPU)
+    (_, k, *_, table), (_, own, *_, own_table) = batch.hostile().positional, batch.clean.positional
+    assert int(table[0, :3].min()) * k.stride(0) * k.itemsize >= 2**32
+    assert torch.equal(k[table[0, :2]], own[own_table[0, :2]])
+
+
+@pytest.mark.parametrize(
+    ("mask", "case", "expected"),
+    [
+        ("causal", "1:90", (80, 90)),
+        ("causal", "50:90", (31, 41)),
+        ("window(20)", "50:90", (70, 80)),
+    ],
+)
+def test_a_span_lies_where_the_last_row_sees_keys(mask, case, expected):
+    assert Batch(variant(f"mask = {mask}"), parse_case(f"{case}/span=10"), 0, CPU).ranges == [
+        expected
+    ]
+
+
+def test_a_large_case_that_the_target_refuses_is_reported(monkeypatch):
+    monkeypatch.setattr(suite, "CPU", replace(suite.CPU, gap=1 << 42))
+    report = verify(program("mask = causal"), target="reference", device="cpu")
+    assert report.passed and any("was left out: there is no room" in note for note in report.notes)
+
+
+def test_an_input_that_is_read_by_position_is_as_long_as_the_request():
+    spec = variant(
+        "input x: bool[_, _]; input y: f32[_]; mask = x[q, k // 2]; score = s + y[q - k]"
+    )
+    made = [make_inputs(spec, parse_case("3:80"), np.random.default_rng(n)) for n in range(20)]
+    assert all(each["x"].shape[0] >= 80 and each["x"].shape[1] >= 40 for each in made)
+    assert any(len(each["y"]) < 80 for each in made)
+    assert all(case.longest <= 2048 for case in large_cases(spec, TILES, suite.CPU, False))
+
+
+def test_requests_past_a_table_of_a_fixed_size_are_no_error_and_large_cases_stay_within_it():
+    statements = "input x: f32[600]; score = s + x[k]"
+    assert verify(program(statements), target="reference", device="cpu").passed
+    assert (
+        max(case.longest for case in large_cases(variant(statements), TILES, suite.CPU, False))
+        <= 600
+    )
+
+
 def test_constants_come_from_masks_shifts_decisions_and_tables():
     spec = variant(
         "input bias: f32[33]; mask = window(1000) or first(4) or k >> 6 == 0;"
@@ -75,9 +136,13 @@ def test_a_constant_out_of_reach_is_reported():
         ("heads = 8; head_dim = 128 // heads", 8),
     ],
 )
-def test_heads_are_dropped_only_where_they_are_alike(statements, kept):
+def test_heads_are_dropped_only_where_they_are_alike(statements, kept, monkeypatch):
+    heads = []
+    monkeypatch.setattr(
+        run, "check_attention", lambda op, *_: heads.append(op.variant.kv_heads) or Outcome()
+    )
     report = verify(parse(f"attention a {{ {statements} }}"), target="reference", device="cpu")
-    assert report.passed and f"up to {kept} of 8 KV heads" in report.notes[0]
+    assert report.passed and heads[0] == kept and 8 in heads
 
 
 @pytest.mark.parametrize(
@@ -176,7 +241,9 @@ def test_a_failure_shrinks_to_what_causes_it():
     assert q_len == 1 and 100 < kv_len < 115
 
 
-@pytest.mark.parametrize("text", ["", "4", "1:2,", "1:-2", "1:2/plan=1", "1:2/data=x", "1:2/no"])
+@pytest.mark.parametrize(
+    "text", ["", "4", "1:2,", "1:-2", "1:2/plan=1", "1:2/data=x", "1:2/no", "1:2x0"]
+)
 def test_a_wrong_case_is_refused(text):
     with pytest.raises(InputError, match="`case`: expected"):
         parse_case(text)

@@ -49,6 +49,48 @@ def test_a_sink_counted_in_every_split():
     assert len(case.requests) == 1 and case.options().keys() <= {"splits", "kv_heads"}
 
 
+# Each shows only in a case that is large in one way: the spec, a pattern in its source, what
+# replaces that, and what is true of the shrunk case.
+PAST_A_SIZE = {
+    "a third KV head reads the second's cache": (
+        "llama3",
+        r"k_cache \+= g\b",
+        "k_cache += tl.where(g == 2, 1, g)",
+        lambda case: not case.kv_heads,
+    ),
+    "a sink at h % (2 * group)": (
+        "gpt_oss_full",
+        r"(?<!def )\b_sink\(h\b",
+        r"\g<0> % (2 * GROUP)",
+        lambda case: not case.kv_heads,
+    ),
+    "a wrong page past 512 keys": (
+        "llama3",
+        r"tl\.load\(table \+ column,",
+        "tl.load(table + column % (512 // PAGE),",
+        lambda case: case.longest > 512,
+    ),
+    "a wrong page past 4,096 keys": (
+        "llama3",
+        r"tl\.load\(table \+ column,",
+        "tl.load(table + column % (4096 // PAGE),",
+        lambda case: case.longest > 4096,
+    ),
+    "a merge that is wrong past 16 splits": (
+        "llama3",
+        r"acc \* decay \+ tl\.sum\(values",
+        "acc + tl.sum(values",
+        lambda case: case.splits > 16,
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", PAST_A_SIZE)
+def test_a_fault_that_small_cases_miss(fault):
+    name, pattern, replacement, is_large = PAST_A_SIZE[fault]
+    assert is_large(parse_case(failure(name, (pattern, replacement)).case))
+
+
 DROPPED_MASK = r"s = tl\.where\(_visible\(.*", "pass"
 
 

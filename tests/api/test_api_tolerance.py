@@ -5,7 +5,11 @@ import math
 import pytest
 import torch
 
+import attnc
 from attnc.dsl import parse
+from attnc.verify.attention import check_batch
+from attnc.verify.batch import Batch
+from attnc.verify.case import parse_case
 from attnc.verify.tolerance import compare_lse, compare_out, lse_slack
 
 
@@ -91,6 +95,21 @@ def test_only_a_16_bit_score_may_approximate_lse():
 
     assert slack("score = softcap(s, 5.0)") == 2.0**-9
     assert slack("score = softcap(s, 5.0); dtype = f32") == slack("score = s") == 2e-5
+
+
+@pytest.mark.parametrize("error", [0, 0.01])
+def test_the_rounding_of_keys_is_allowed_even_where_plain_pytorch_cancels_it(error):
+    """The dot product is 1, which bf16 holds. With rounded keys it is 1 - 2**-9, and rounds back."""
+    op = attnc.compile(
+        "attention a { heads = 1; head_dim = 16; kv_dtype = f16; scale = 1 }", target="triton"
+    )
+    batch = Batch(op.variant, parse_case("1:1"), 0, torch.device("cpu"))
+    q, k = (x.zero_() for x in batch.clean.positional[:2])
+    q[..., :2], k[..., 0], k[..., 1] = 1, 1 + 2**-9, -(2**-9)
+    hostile = batch.hostile()
+    hostile.positional[1][..., 1] += error
+    batch.hostile = lambda: hostile
+    assert bool(check_batch(op, batch).fault) == bool(error)
 
 
 def test_shapes_must_match_and_may_be_empty():
