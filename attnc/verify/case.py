@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from attnc.dsl.errors import InputError
 
 # The cases that are not attention calls.
-OPERATIONS = ("append", "merge_states", "to_slots")
+OPERATIONS = ("append", "merge_states", "to_slots", "append_large")
 
 _CHOICES = {
     "data": ("random", "sharp", "rising", "edges"),

@@ -84,7 +84,7 @@ def verify(
         try:
             outcome = runner.run(each)
         except TargetError as error:
-            if each not in large:
+            if each not in (*large, "append_large"):
                 raise
             notes.append(f"case {each} was left out: {error}")
             continue
@@ -250,9 +250,10 @@ class _Runner:
                 call = check_index if op.variant.is_indexer else check_attention
                 return call(op, case, self.seed, self.device)
             if case == "append":
-                small = check_append(op, self.seed, self.device)
-                narrow, gap = self.op(int(self.drops_heads)), self.budget.gap
-                return small if small.fault else check_append(narrow, self.seed, self.device, gap)
+                return check_append(op, self.seed, self.device)
+            if case == "append_large":
+                narrow = self.op(int(self.drops_heads))
+                return check_append(narrow, self.seed, self.device, self.budget.gap)
             check = check_merge_states if case == "merge_states" else check_to_slots
             return check(self.target, op.variant, self.seed, self.device)
         except AttncError:

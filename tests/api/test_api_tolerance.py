@@ -99,7 +99,7 @@ def test_only_a_16_bit_score_may_approximate_lse():
 
 @pytest.mark.parametrize("error", [0, 0.01])
 def test_the_rounding_of_keys_is_allowed_even_where_plain_pytorch_cancels_it(error):
-    """The dot product is 1, which bf16 holds. With rounded keys it is 1 - 2**-9, and rounds back."""
+    """The dot product is 1, which bf16 holds. With rounded keys it is 1 - 2**-9, rounded to 1."""
     op = attnc.compile(
         "attention a { heads = 1; head_dim = 16; kv_dtype = f16; scale = 1 }", target="triton"
     )
