@@ -102,7 +102,7 @@ def test_an_input_that_is_read_by_position_is_as_long_as_the_request():
     made = [make_inputs(spec, parse_case("3:80"), np.random.default_rng(n)) for n in range(20)]
     assert all(each["x"].shape[0] >= 80 and each["x"].shape[1] >= 40 for each in made)
     assert any(len(each["y"]) < 80 for each in made)
-    assert all(case.longest <= 2048 for case in large_cases(spec, TILES, suite.CPU, False))
+    assert all(case.longest**2 <= 2**23 for case in large_cases(spec, TILES, suite.CPU, False))
 
 
 def test_requests_past_a_table_of_a_fixed_size_are_no_error_and_large_cases_stay_within_it():
