@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from attnc.call import loading, shared
+from attnc.call import shared
+from attnc.call.attention import Attention
+from attnc.call.index import Index
 from attnc.call.torch.tensors import TORCH_DTYPES, no_gradient
 from attnc.call.tracing import PLANS, keyed_target
-from attnc.call.wording import wrong
+from attnc.dsl import parse
 
 _library = torch.library.Library("attnc", "DEF")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -59,7 +61,9 @@ def _keywords(names: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> 
 
 @cache
 def _op(spec: str, target: str) -> Any:
-    return loading.compile(spec, target=keyed_target(target))
+    """A stored spec must open whatever has been learned about slips since."""
+    variant = parse(spec).variant(lenient=True)
+    return (Index if variant.is_indexer else Attention)(variant, keyed_target(target))
 
 
 def _attend(
@@ -68,12 +72,11 @@ def _attend(
     *positional, names, tensors, numbers = arguments
     op, keywords = _op(spec, target), _keywords(names, tensors, numbers)
     if "plan" in keywords:
-        plan = keywords["plan"] = PLANS.get(keywords["plan"])
-        if plan is None:
-            raise wrong("plan", "a live plan of this process", "one that was freed or exported")
-        if plan.op.identity == (spec, target):
-            op = plan.op
-    result = op(*positional, return_lse=return_lse, **keywords, **more)
+        # An exported number finds no plan, or a stranger's. The call then plans for itself.
+        plan = PLANS.get(keywords.pop("plan"))
+        if plan is not None and plan.maker.identity == (spec, target):
+            op, keywords["plan"] = plan.maker, plan
+    result = op.attend(*positional, return_lse=return_lse, **keywords, **more)
     return result if return_lse else (result, result.new_empty(0, dtype=torch.float32))
 
 
@@ -128,13 +131,13 @@ def _append(spec: str, target: str, *arguments: Any) -> None:
 
 @_operator(f"index({_INDEX}) -> Tensor", _new_picks)
 def _index(spec: str, target: str, *arguments: Any) -> Tensor:
-    picks: Tensor = _op(spec, target)(*arguments[:-3], **_keywords(*arguments[-3:]))
+    picks: Tensor = _op(spec, target).index(*arguments[:-3], **_keywords(*arguments[-3:]))
     return picks.contiguous()
 
 
 @_operator(f"index_into({_INDEX}, Tensor(a!) out) -> ()", lambda given: None)
 def _index_into(spec: str, target: str, *arguments: Any) -> None:
-    _op(spec, target)(*arguments[:-4], **_keywords(*arguments[-4:-1]), out=arguments[-1])
+    _op(spec, target).index(*arguments[:-4], **_keywords(*arguments[-4:-1]), out=arguments[-1])
 
 
 @_operator(

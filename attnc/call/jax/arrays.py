@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,8 @@ from numpy.typing import NDArray
 
 from attnc import targets
 from attnc.call import dispatch
-from attnc.call.arrays import Arrays, DTypes
-from attnc.call.plan import Plan, is_copied
+from attnc.call.arrays import Arrays, DTypes, Turns
+from attnc.call.plan import STATIC_FIELDS, Plan
 from attnc.call.wording import wrong, wrong_kind
 from attnc.dsl.errors import InputError, TargetError
 from attnc.dsl.ir import INT_MAX, Variant
@@ -24,26 +23,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class ArrayPlan(Plan):
-    """A pytree, so that it may enter and leave a jitted function."""
-
-    __slots__ = ()
-
-    def remember(self, arguments: Mapping[str, object]) -> None:
-        # The caller may donate its own arrays, or the plan.
-        self.copies = {
-            name: jnp.copy(value)
-            for name, value in arguments.items()
-            if isinstance(value, jax.Array) and is_copied(name, value.shape)
-        }
-        self.scalars = {n: v for n, v in arguments.items() if isinstance(v, int | float)}
-
-
-jax.tree_util.register_dataclass(
-    ArrayPlan,
-    data_fields=["work", "copies", "scalars"],
-    meta_fields=["op", "arrays", "tokens", "requests", "max_q_len", "splits", "has_key_range"],
-)
+# So that a plan may enter and leave a jitted function.
+jax.tree_util.register_dataclass(Plan, data_fields=["work"], meta_fields=STATIC_FIELDS)
 
 
 class _In32Bits:
@@ -85,7 +66,6 @@ class JaxArrays:
     """`Arrays` for JAX."""
 
     device = None
-    plan_type: type[Plan] = ArrayPlan
     # Not bytes: JAX has no view of them that is sure to spare a copy.
     fp8: DTypes = ("float8_e4m3fn",)
 
@@ -131,6 +111,9 @@ class JaxArrays:
         if v_cache is k_cache and not isinstance(k_cache, jax.core.Tracer):
             raise wrong("v_cache", "memory of its own", "the array that is `k_cache` too")
 
+    def turns(self) -> Turns:
+        return Turns()
+
     def full(self, shape: tuple[int, ...], value: float, dtype: str) -> jax.Array:
         return jnp.full(shape, value, dtype)
 
@@ -143,8 +126,8 @@ class JaxArrays:
     def for_reference(self, name: str, value: Any) -> Tensor:
         if find_spec("torch") is None:
             raise TargetError(
-                "`block_table` lists a page outside the cache, and `check=True` needs PyTorch to "
-                "tell whether the mask hides it: pip install torch"
+                "a page lies outside the cache, or an input is shorter than a request, and "
+                "`check=True` needs PyTorch to tell whether the mask hides it: pip install torch"
             )
         import torch
 

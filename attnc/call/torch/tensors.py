@@ -1,8 +1,6 @@
-"""A call on torch tensors: the checks of one tensor, and a plan's copies of its arguments."""
+"""A call on torch tensors: the checks of one tensor."""
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attnc.call import dispatch
-from attnc.call.arrays import DTYPE_NAMES, Arrays, DTypes
-from attnc.call.plan import Plan, is_copied
+from attnc.call.arrays import DTYPE_NAMES, Arrays, DTypes, Turns
 from attnc.call.torch.overlap import apart, writable
+from attnc.call.torch.streams import StreamTurns
 from attnc.call.wording import wrong, wrong_kind
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.targets.base import Kernels, SharedKernels, Target
@@ -32,48 +30,9 @@ _STRIDED = torch.strided
 _is_grad_enabled = torch.is_grad_enabled
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class TensorPlan(Plan):
-    """Its copies lie end to end and take one launch, so a captured graph refreshes them too."""
-
-    _sizes: dict[str, int] = field(default_factory=dict)
-    _values: Tensor | None = None
-    # An outgrown buffer is kept, as a captured graph may still write to it.
-    _buffers: list[Tensor] = field(default_factory=list)
-
-    def remember(self, arguments: Mapping[str, object]) -> None:
-        parts = {
-            name: value.reshape(-1)
-            for name, value in arguments.items()
-            if isinstance(value, Tensor) and is_copied(name, value.shape)
-        }
-        # Floats and bools go as the bits of an f32, so that one buffer holds everything.
-        floats = [name for name, part in parts.items() if part.dtype is not torch.int32]
-        for name in floats:
-            parts[name] = parts[name].float().view(torch.int32)
-        sizes = {name: part.shape[0] for name, part in parts.items()}
-        if self._values is None or sizes != self._sizes:
-            self._sizes, self._values = sizes, self._room(sum(sizes.values()))
-            self.copies = dict(zip(sizes, self._values.split(list(sizes.values())), strict=True))
-            for name in floats:
-                self.copies[name] = self.copies[name].view(torch.float32)
-            if self.has_key_range:
-                self.copies["key_range"] = self.copies["key_range"].view(self.requests, 2)
-        torch.cat(tuple(parts.values()), out=self._values)
-        self.scalars = {n: v for n, v in arguments.items() if isinstance(v, int | float)}
-
-    def _room(self, size: int) -> Tensor:
-        # A plan may be refreshed outside the inference mode in which it was made.
-        with torch.inference_mode(False):
-            if not self._buffers or len(self._buffers[-1]) < size:
-                self._buffers.append(torch.empty(2 * size, dtype=torch.int32, device=self.device))
-            return self._buffers[-1][:size]
-
-
 class Tensors:
     """`Arrays` for the tensors of one device."""
 
-    plan_type: type[Plan] = TensorPlan
     # Engines often hold it as bytes.
     fp8: DTypes = ("float8_e4m3fn", "uint8")
 
@@ -133,6 +92,9 @@ class Tensors:
         if v_cache is not None:
             writable("v_cache", v_cache)
             apart("v_cache", v_cache, ("k_cache", k_cache))
+
+    def turns(self) -> Turns:
+        return StreamTurns(self.device) if self.device.type == "cuda" else Turns()
 
     def full(self, shape: tuple[int, ...], value: float, dtype: str) -> Tensor:
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.device)
