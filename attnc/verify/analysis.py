@@ -22,10 +22,7 @@ from attnc.dsl.ir import (
 )
 
 _SUMS = (Op.ADD, Op.SUB)
-
-
-def expressions(variant: Variant) -> tuple[Expr, ...]:
-    return variant.expressions
+LABELS = 4
 
 
 def constants(variant: Variant) -> list[int]:
@@ -53,7 +50,7 @@ def constants(variant: Variant) -> list[int]:
             found.add(abs(expr.value))
         elif isinstance(expr, Apply) and expr.op is Op.SHR and isinstance(expr.args[1], Const):
             found.add(2 ** (int(expr.args[1].value) % 32))
-    for expr in walk(*expressions(variant)):
+    for expr in walk(*variant.expressions):
         if isinstance(expr, Read):
             sizes = zip(expr.input.dims, expr.indices, strict=True)
             found |= {n for n, i in sizes if isinstance(n, int) and _mentions(i, "q", "k")}
@@ -64,7 +61,7 @@ def treats_heads_alike(variant: Variant) -> bool:
     """Whether `h` and `g` only index inputs, so that a few heads can stand for all."""
     return not any(
         _is(operand, "h", "g")
-        for expr in walk(*expressions(variant))
+        for expr in walk(*variant.expressions)
         if isinstance(expr, Apply)
         for operand in expr.args
     )
@@ -131,6 +128,8 @@ class Use:
     role: Role
     # Keys to a unit of a position or a distance: 64 in `k // 64 == block[t]`.
     unit: int = 1
+    # How many values a label takes: more if it picks an entry of a table, as a bucket does.
+    labels: int = LABELS
 
 
 def use_of(variant: Variant, declared: Input) -> Use:
@@ -142,9 +141,16 @@ def use_of(variant: Variant, declared: Input) -> Use:
         return Use(Role.PICKS)
     if declared.type is Type.BOOL:
         return Use(Role.FLAG)
-    operators = [e for e in walk(*expressions(variant)) if isinstance(e, Apply)]
+    operators = [e for e in walk(*variant.expressions) if isinstance(e, Apply)]
     if declared.type is Type.I32:
-        return _int_use(declared, operators)
+        sizes = [
+            dim
+            for read in walk(*variant.expressions)
+            if isinstance(read, Read)
+            for dim, index in zip(read.input.dims, read.indices, strict=True)
+            if isinstance(dim, int) and isinstance(index, Read) and index.input is declared
+        ]
+        return replace(_int_use(declared, operators), labels=max([LABELS, *sizes]))
     for role, expr in (Role.SCALE, variant.scale), (Role.SINK, variant.sink):
         if reads(expr):
             return Use(role)
@@ -203,15 +209,11 @@ def extents(variant: Variant, declared: Input, largest: dict[str, int]) -> list[
         return max(map(reach, expr.args))
 
     sizes = [1] * len(declared.dims)
-    for expr in walk(*expressions(variant)):
+    for expr in walk(*variant.expressions):
         if isinstance(expr, Read) and expr.input is declared:
             reached = (int(min(2**24, reach(index))) + 1 for index in expr.indices)
             sizes = list(map(max, sizes, reached))
     return sizes
-
-
-# How many values a label takes.
-LABELS = 4
 
 
 def _terms(expr: Expr) -> set[str | Input]:

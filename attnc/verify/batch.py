@@ -169,8 +169,11 @@ class Batch:
                 return 0, span
             rows = self._ints([self.ends[r], self.ends[r + 1] - 1]).long()
             first, last = self._seen(self.variant, r, rows).any(1).byte()
+            edge = int(last.argmax())
             # The first row's last keys, unless the last row's begin after those.
-            start = max(kv_len - int(first.flip(0).argmax()) - span, int(last.argmax()))
+            start = max(kv_len - int(first.flip(0).argmax()) - span, edge)
+            if r % 2 and edge > kv_len // 2:
+                start = edge - span // 2  # across the far end of a window
             return start, start + span
         # Toward the end, where a short window has its keys.
         back = kv_len * self.rng.random(2) ** 2
@@ -240,7 +243,10 @@ class Batch:
         if self.case.scales == "none":
             return None
         if self.case.scales == "heads":
-            return 0.5 + self._uniform(self.variant.kv_heads)
+            # Spread out, so that no head's can pass for another's.
+            heads = self.variant.kv_heads
+            ranks = self._uniform(heads).argsort()
+            return 0.5 + (ranks + self._uniform(1)) / heads
         return float(np.float32(self.rng.uniform(0.5, 1.5)))
 
     def _ints(self, values: Any) -> Tensor:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from attnc.dsl.ir import Input, Read, Type, Variant
 from attnc.dsl.overruns import overruns
-from attnc.verify.analysis import LABELS, Role, extents, use_of
+from attnc.verify.analysis import Role, extents, use_of
 from attnc.verify.case import Case, Request
 
 Array = NDArray[Any]
@@ -103,7 +103,7 @@ class _Maker:
                 keys = self.log_uniform(2, self.case.longest + 2, shape)
                 return np.asarray(keys // use.unit).clip(min=1)
             case Role.LABEL:
-                return self.runs(rng.integers(0, LABELS, shape), 12)
+                return self.runs(rng.integers(0, use.labels, shape), 12)
             case Role.FLAG:
                 return self.flags(shape)
             case Role.SCALE:

@@ -169,6 +169,12 @@ def test_an_input_gets_values_that_fit_its_use(statements, role, unit):
     assert report.passed and report.worst > 0
 
 
+def test_buckets_reach_the_whole_table_that_they_index():
+    spec = variant("input bucket: i32[_]; input bias: f32[32]; score = s + bias[bucket[q - k]]")
+    buckets = make_inputs(spec, parse_case("1:3000"), np.random.default_rng(0))["bucket"]
+    assert (buckets.min(), buckets.max()) == (0, 31)
+
+
 def test_picks_have_holes_repeats_and_real_keys():
     spec = variant("input picks: i32[tokens, 64]; keys = picks")
     picks = make_inputs(spec, parse_case("20:100"), np.random.default_rng(0))["picks"]

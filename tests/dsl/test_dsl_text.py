@@ -12,7 +12,6 @@ from attnc.dsl.errors import SpecError
 from attnc.dsl.names import BUILTINS, FIELDS, FUNCTIONS
 from attnc.dsl.recovery import all_errors
 from attnc.dsl.source import Source, normalise
-
 from attnc.specs import bundled
 
 SPEC = "# Café\n" + bundled()["gpt_oss_local"].read_text("utf-8")
