@@ -14,6 +14,9 @@ TPU_INFERENCE := tpu-inference==0.32.0
 export ATTNC_LIBTPU ?= $(TOOLS)/libtpu
 export ATTNC_TPU_INFERENCE ?= $(TOOLS)/tpu-inference
 export ATTNC_VLLM ?= $(TOOLS)/vllm
+export ATTNC_NVRTC_12 ?= $(TOOLS)/nvrtc
+# The releases in torch's builds for CUDA 12.
+NVRTC_12 := $(TOOLS)/nvrtc/12.6/.ready $(TOOLS)/nvrtc/12.8/.ready
 # Intel's compilers go inside the venv, where attnc looks for them if PATH has none.
 ONEAPI := dpcpp_linux-64=2025.3.2 intel-opencl-rt
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
@@ -22,7 +25,7 @@ WORKERS ?= auto
 DEMO ?= gpt_oss_local
 SHOWCASE := gpt_oss_local llama3 llama4_chunk deepseek_v3_mla deepseek_v32_sparse
 
-.PHONY: demo test test-all lint format generated setup libtpu oneapi ocloc intel-gpus
+.PHONY: demo test test-all lint format generated setup libtpu nvrtc-12 oneapi ocloc intel-gpus
 
 demo: $(READY)
 	$(BIN)/attnc gen $(DEMO) -o build/demo
@@ -31,7 +34,7 @@ demo: $(READY)
 # libtpu is built for x86-64 Linux alone, and not every package index serves it. The other tests
 # run without it, and pytest's summary counts those that could not.
 # Tests that measure time run afterwards, with the machine to themselves.
-test: $(READY) $(TOOLS)/tpu-inference/.ready $(TOOLS)/vllm/.ready oneapi
+test: $(READY) $(TOOLS)/tpu-inference/.ready $(TOOLS)/vllm/.ready nvrtc-12 oneapi
 	@$(MAKE) --no-print-directory libtpu || echo "No libtpu: nothing will be compiled for a TPU."
 	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m "not timing and not exhaustive"
 	$(BIN)/pytest -m timing
@@ -73,11 +76,14 @@ $(READY): pyproject.toml | $(BIN)/python
 
 libtpu: $(TOOLS)/libtpu/.ready
 
-$(TOOLS)/libtpu/.ready: PACKAGE := $(LIBTPU)
-$(TOOLS)/tpu-inference/.ready: PACKAGE := $(TPU_INFERENCE)
-$(TOOLS)/libtpu/.ready $(TOOLS)/tpu-inference/.ready: Makefile | $(READY)
+nvrtc-12: $(if $(filter Linux,$(shell uname -s)),$(NVRTC_12))
+
+$(TOOLS)/libtpu/.ready: PACKAGES = '$(LIBTPU)'
+$(TOOLS)/tpu-inference/.ready: PACKAGES = '$(TPU_INFERENCE)'
+$(NVRTC_12): PACKAGES = 'nvidia-cuda-nvrtc-cu12==$(notdir $(@D)).*' cuda-bindings==12.9.4
+$(TOOLS)/libtpu/.ready $(TOOLS)/tpu-inference/.ready $(NVRTC_12): Makefile | $(READY)
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) '$(PACKAGE)'
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) $(PACKAGES)
 	touch $@
 
 # With its dependencies, vLLM would bring its own torch and gigabytes of CUDA libraries.

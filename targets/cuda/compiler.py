@@ -9,8 +9,6 @@ from attnc.dsl.errors import TargetError
 from attnc.targets.cache import cached
 
 CUBIN, LOG = "kernels.cubin", "compiler.log"
-# Where there is a driver NVRTC keeps a cache of its own, whose hits come with no report from ptxas.
-_OPTIONS = ("-std=c++17", "--ptxas-options=-v", "--no-cache")
 
 
 @cache
@@ -22,7 +20,7 @@ def _nvrtc() -> Any:
     except (ImportError, RuntimeError) as error:
         raise TargetError(
             f"the cuda target needs cuda-bindings and NVRTC ({str(error).splitlines()[0]}); "
-            "install attnc with its `cuda` extra"
+            "install attnc with its `cuda` extra and, if torch is not a CUDA build, `nvrtc` too"
         ) from error
     return nvrtc
 
@@ -45,7 +43,10 @@ def keep(sources: Mapping[str, str]) -> Path:
 
 def build(source: Path, architecture: str) -> Path:
     """The folder with CUBIN and LOG. `source` is from `keep`, so its folder's name is its hash."""
-    options = [*_OPTIONS, f"--gpu-architecture={architecture}"]
+    options = ["-std=c++17", "--ptxas-options=-v", f"--gpu-architecture={architecture}"]
+    if _nvrtc().nvrtcVersion()[1:] >= (12, 9):
+        # Since then NVRTC has a cache of its own, whose hits come with no report from ptxas.
+        options.append("--no-cache")
 
     def write(folder: Path) -> None:
         cubin, log = _compile(source, [*options, f"--include-path={source.parent}"])
