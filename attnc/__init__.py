@@ -3,15 +3,13 @@
 from typing import TYPE_CHECKING
 
 from attnc.call.loading import compile, load
-from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
+from attnc.dsl.errors import AttncError, InputError, SpecError, SpecWarning, TargetError
 from attnc.lazy import on_first_use
 
 if TYPE_CHECKING:
     from attnc import integrations as integrations
-    from attnc.call.indexer import Indexer
-    from attnc.call.op import Op
+    from attnc.call.op import Indexer, Op, merge_states, to_slots
     from attnc.call.plan import Plan
-    from attnc.call.shared import merge_states, to_slots
 
 __all__ = [
     "AttncError",
@@ -20,6 +18,7 @@ __all__ = [
     "Op",
     "Plan",
     "SpecError",
+    "SpecWarning",
     "TargetError",
     "compile",
     "load",
@@ -29,11 +28,11 @@ __all__ = [
 
 # These import NumPy, which checking a spec and generating source do not need.
 _HOMES = {
-    "Indexer": "call.indexer",
+    "Indexer": "call.op",
     "Op": "call.op",
     "Plan": "call.plan",
-    "merge_states": "call.shared",
-    "to_slots": "call.shared",
+    "merge_states": "call.op",
+    "to_slots": "call.op",
 }
 
 if not TYPE_CHECKING:

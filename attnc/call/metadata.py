@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from attnc.call.arrays import Arrays
 from attnc.call.wording import wrong
 from attnc.dsl.ir import Variant
+from attnc.dsl.overruns import overruns
 
 Ints = NDArray[np.int64]
 
@@ -16,7 +17,6 @@ Ints = NDArray[np.int64]
 def check_metadata(
     variant: Variant,
     arrays: Arrays,
-    *,
     tokens: int,
     cache_size: int,
     cu_q_lens: Any,
@@ -43,6 +43,19 @@ def check_metadata(
         ranges = read("key_range", key_range)
         start, stop = ranges[:, 0].clip(min=0), np.minimum(stop, ranges[:, 1])
     live = (np.diff(ends) > 0) & (start < stop)
+    for declared in variant.read_inputs:
+        if found := overruns(variant, declared):
+            shape = inputs[declared.name].shape
+            shortest = min(shape[axis] for _, axis in found.sizes.values())
+            for r in np.flatnonzero(live & (lengths > shortest)).tolist():
+                tensors = _for_reference(arrays, inputs)
+                from attnc.dsl.reference.batch import Request
+
+                span = map(int, (ends[r], ends[r + 1] - ends[r], lengths[r], start[r], stop[r]))
+                if Request(r, *span, has_sink=True).overruns(variant, tensors, declared):
+                    got = f"shape {list(shape)}, with kv_lens[{r}] = {lengths[r]}"
+                    remedy = "pad it, or guard the read in the spec"
+                    raise wrong(declared.name, "an element for each position", got, remedy)
 
     if kv_starts is not None:
         first = read("kv_starts", kv_starts)
@@ -79,6 +92,16 @@ def check_metadata(
             )
 
 
+def check_slots(slots: NDArray[Any], capacity: int) -> None:
+    if (at := _first((slots < -1) | (slots >= capacity))) is not None:
+        expected = f"slots below the cache's {capacity}, or -1 for none"
+        raise wrong("slots", expected, f"slots[{at}] = {slots[at]}")
+    used, counts = np.unique(slots[slots >= 0], return_counts=True)
+    if (at := _first(counts > 1)) is not None:
+        first, second = np.flatnonzero(slots == used[at])[:2]
+        raise wrong("slots", "each slot once", f"slots[{first}] = slots[{second}] = {used[at]}")
+
+
 def _check_rows(ends: Ints, tokens: int, max_q_len: int | None) -> None:
     q_lens = np.diff(ends)
     if ends[0] != 0:
@@ -101,17 +124,21 @@ def _a_seen_key(
     keys: Ints,
     inputs: Mapping[str, Any],
 ) -> int | None:
-    """The only check that evaluates the mask, and so the only one that needs torch."""
     if not len(keys):
         return None
     candidates = arrays.for_reference("block_table", keys)
-    tensors = {
-        name: value if isinstance(value, int | float) else arrays.for_reference(name, value)
-        for name, value in inputs.items()
-    }
+    tensors = _for_reference(arrays, inputs)
     from attnc.call.visibility import a_seen_key
 
     return a_seen_key(variant, r, rows, kv_len, candidates, tensors)
+
+
+def _for_reference(arrays: Arrays, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the checks that evaluate the mask need torch."""
+    return {
+        name: value if isinstance(value, int | float) else arrays.for_reference(name, value)
+        for name, value in inputs.items()
+    }
 
 
 def _first(where: NDArray[np.bool_]) -> int | None:

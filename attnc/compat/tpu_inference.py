@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnc.call.dispatch import AUTO
-from attnc.call.shared import to_slots
+from attnc.call.op import to_slots
 from attnc.call.tracing import is_traced
 from attnc.call.wording import flag, integer, is_tensor, number, wrong
 from attnc.compat import rows

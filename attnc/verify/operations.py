@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc.call.op import Op
-from attnc.call.shared import merge_states, to_slots
+from attnc.call.op import Op, merge_states, to_slots
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
 from attnc.dsl.ir import Variant

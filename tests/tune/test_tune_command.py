@@ -41,7 +41,7 @@ def card(monkeypatch):
     real_launch, outs = trials.our_launch, {}
 
     def our_launch(op, problem):
-        keys = op._named._settings.get("short_keys", 64)
+        keys = op._entry.named._settings.get("short_keys", 64)
         if (keys, problem.batch) not in outs:
             outs[keys, problem.batch] = real_launch(op, problem)()
         return lambda: (keys, outs[keys, problem.batch])
@@ -108,7 +108,7 @@ def test_a_fault_is_blamed_on_its_schedule_and_ends_the_run(card, file, monkeypa
             raise RuntimeError("an illegal instruction")
 
     def our_launch(op, problem):
-        if op.variant.name == "b" and op._named._settings.get("short_keys") == 32:
+        if op.variant.name == "b" and op._entry.named._settings.get("short_keys") == 32:
             faults.append(op)
         synchronize()
         return real_launch(op, problem)
