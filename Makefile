@@ -7,6 +7,7 @@ READY := $(VENV)/.ready
 
 # The release that CI tests on the CPU. With a GPU, the newest, which knows the newest devices.
 TORCH ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo torch || echo torch==2.13.0)
+OLDEST = $(shell sed -n '/^triton = /{s/.*\[//;s/[]",]//g;s/>=/==/g;p;}' pyproject.toml)
 # Each lies outside the venv's path: once it can be imported, libtpu asks the network where it is.
 TOOLS := $(abspath $(VENV))/tools
 LIBTPU := libtpu==0.0.42.*
@@ -22,10 +23,12 @@ ONEAPI := dpcpp_linux-64=2025.3.2 intel-opencl-rt
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
 WORKERS ?= auto
+PYTEST = bin/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
+SAMPLE := not timing and not exhaustive
 DEMO ?= gpt_oss_local
 SHOWCASE := gpt_oss_local llama3 llama4_chunk deepseek_v3_mla deepseek_v32_sparse
 
-.PHONY: demo test test-all lint format generated setup libtpu nvrtc-12 oneapi ocloc intel-gpus
+.PHONY: demo check test test-all test-oldest lint format generated setup libtpu nvrtc-12 oneapi ocloc intel-gpus
 
 demo: $(READY)
 	$(BIN)/attnc gen $(DEMO) -o build/demo
@@ -42,6 +45,12 @@ test: $(READY) $(TOOLS)/tpu-inference/.ready $(TOOLS)/vllm/.ready nvrtc-12 oneap
 # Adds what tests/support/sampling.py leaves out, each case of which takes seconds to compile.
 test-all: test
 	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m exhaustive
+
+# A sample, in a venv of its own with the oldest torch and Triton that pyproject.toml allows.
+test-oldest:
+	$(MAKE) setup VENV=$(VENV)/oldest TORCH="$(OLDEST)"
+	$(VENV)/oldest/$(PYTEST) -m "$(SAMPLE) and not (cuda or pallas or sycl)" \
+		tests/contract tests/targets tests/api/test_api_torch_ops.py
 
 # Fails if a SYCL kernel spills, or if XMX attention has no dpas.
 intel-gpus: oneapi ocloc
@@ -70,7 +79,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(READY): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet $(TORCH)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 

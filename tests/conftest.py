@@ -3,13 +3,18 @@
 import pytest
 
 from support.machine import WORKERS, cuda_paths, has_gpu, resolved
-from support.sampling import is_left_out
+
+GENERATED_TARGETS = ("cuda", "triton", "pallas", "sycl")
+
+
+def parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def uses_gpu(item):
     from attnc.call import dispatch
 
-    name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+    name = parameters(item).get("target")
     return has_gpu() and (name is None or dispatch.takes_gpu_tensors(resolved(name)))
 
 
@@ -27,11 +32,33 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("target", names, indirect=True)
 
 
+def is_among(item, values):
+    """Whether each parameter that `values` names has one of the values listed for it."""
+    return all(parameters(item)[name] in listed for name, listed in values.items())
+
+
+def is_slow(item):
+    """What the marks `slow` and `emulated` leave to `make test-all`."""
+    target = str(parameters(item).get("target"))
+
+    def marks(name):
+        return (mark for mark in item.iter_markers(name) if target in (mark.args or [target]))
+
+    if target.startswith("emulated_") and item.path.parent.name != "cuda":
+        target = target.removeprefix("emulated_")
+        return not any(is_among(item, mark.kwargs.get("only", {})) for mark in marks("emulated"))
+    return any(not mark.kwargs or not is_among(item, mark.kwargs["but"]) for mark in marks("slow"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if is_left_out(item):
+        if is_slow(item):
             item.add_marker(pytest.mark.exhaustive)
+        target = parameters(item).get("target")
+        for name in "cuda" if target and target in cuda_paths() else target, item.path.parent.name:
+            if name in GENERATED_TARGETS:
+                item.add_marker(name)
 
 
 def pytest_runtest_setup(item):

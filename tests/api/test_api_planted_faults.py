@@ -36,6 +36,7 @@ def failure(name, *edits, **options):
     return report.failure
 
 
+@pytest.mark.slow(but={"span": [4097]})
 @pytest.mark.parametrize("span", [4095, 4097])
 def test_a_window_off_by_one(span):
     # The mask and its bounds move together, as they would if the compiler miscounted.

@@ -6,6 +6,8 @@ import torch
 import attnc
 from support.calls import SINK, assert_rows, assert_same_bits, guarded
 
+pytestmark = pytest.mark.emulated
+
 INT_MAX, INT_MIN = 2**31 - 1, -(2**31)
 Q_LENS, KV_LENS = [1, 3, 2], [40, 30, 50]
 CACHE_PAGES = 3 + 2 + 4 + 2

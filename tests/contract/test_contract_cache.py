@@ -112,6 +112,7 @@ PATHS = {
 }
 
 
+@pytest.mark.slow("pallas", but={"path": ["prefill", "listed keys"]})
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path_applies_the_fp8_scales(kit, path):
     statements, q_len, keywords = PATHS[path]

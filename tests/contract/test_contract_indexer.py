@@ -19,6 +19,10 @@ INDEXERS = {
 }
 
 
+@pytest.mark.slow("pallas")
+@pytest.mark.slow("sycl", but={"name": ["windowed"]})
+@pytest.mark.slow("triton", but={"name": ["deepseek", "windowed"]})
+@pytest.mark.emulated("sm_80", only={"name": ["deepseek", "windowed"]})
 @pytest.mark.parametrize("name", INDEXERS)
 def test_an_indexer_verifies(name, target, device):
     assert_verifies(f"indexer a {{ {INDEXERS[name]} }}", target, device)
@@ -29,6 +33,7 @@ def by_position(kit):
     return kit.op("input sums: f32[_]", kind="indexer", top=4, score="sums[k]")
 
 
+@pytest.mark.emulated("sm_80")
 @pytest.mark.parametrize(
     ("sums", "expected"),
     [
@@ -53,6 +58,7 @@ def test_rows_that_see_few_keys_and_padding_end_in_minus_one(kit):
     assert call.index(sums=kit.floats([0.0] * 8)).tolist() == expected
 
 
+@pytest.mark.slow("pallas")
 def test_a_tie_across_a_long_context_goes_to_the_lower_positions(kit):
     sums = torch.zeros(4500, device=kit.device)
     sums[[700, 2047, 2048, 4200, 4300]] = 1
@@ -62,6 +68,7 @@ def test_a_tie_across_a_long_context_goes_to_the_lower_positions(kit):
     ]
 
 
+@pytest.mark.slow("pallas")
 def test_rows_are_right_when_a_wide_table_forces_slices(kit):
     call = kit.call(by_position(kit), [5, 1, 6], [40, 70, 9], sums=kit.normal(70), padding=1)
     wide = torch.nn.functional.pad(call.table, (0, 2**19), value=-1)
@@ -70,6 +77,7 @@ def test_rows_are_right_when_a_wide_table_forces_slices(kit):
     assert_same_bits(call.but(table=wide).index(), call.check_index())
 
 
+@pytest.mark.emulated("sm_80")
 @pytest.mark.parametrize("fault", ["page", "length", "negative length", "rows"])
 def test_wrong_metadata_spoils_only_its_request(kit, fault):
     call = kit.call(by_position(kit), [2, 1], [40, 33], sums=kit.normal(64))
@@ -112,6 +120,7 @@ def pipeline(kit, page):
     return indexer, attention
 
 
+@pytest.mark.slow("pallas", "sycl", but={"page": [16]})
 @pytest.mark.parametrize("page", [1, 16, 64])
 def test_indexer_then_attention(kit, page):
     indexer, attention = pipeline(kit, page)

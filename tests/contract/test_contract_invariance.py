@@ -22,6 +22,7 @@ def assert_invariant(kit, op, request, companies):
         assert_same_bits(first_request(call), expected)
 
 
+@pytest.mark.slow("pallas")
 @pytest.mark.kernels_only
 @pytest.mark.parametrize("request_", [(1, 2200), (12, 1100)], ids=["decode", "chunk"])
 def test_a_row_keeps_its_bits_in_any_company(kit, request_):
@@ -33,6 +34,8 @@ def listing(kit):
     return kit.op("input picks: i32[tokens, _]", head_dim=16, keys="picks", batch_invariant="true")
 
 
+@pytest.mark.slow("pallas")
+@pytest.mark.emulated("sm_80")
 @pytest.mark.kernels_only
 def test_holes_that_pad_a_list_change_no_bit(kit):
     picks = torch.randperm(3200, generator=torch.Generator().manual_seed(0))[None, :500]
@@ -42,6 +45,8 @@ def test_holes_that_pad_a_list_change_no_bit(kit):
     assert_same_bits(call.run(picks=padded), call.check(picks=picks))
 
 
+@pytest.mark.slow("pallas")
+@pytest.mark.emulated("sm_80")
 @pytest.mark.kernels_only
 def test_scratch_holds_every_request_s_most_splits(kit):
     """Under a forced count it always has room, so equal bits show that no request ran out."""
@@ -50,6 +55,7 @@ def test_scratch_holds_every_request_s_most_splits(kit):
     assert_same_bits(call.run(), call.run(splits=8))
 
 
+@pytest.mark.slow("sycl")
 @pytest.mark.gpu(or_sycl=True)
 @pytest.mark.kernels_only
 @pytest.mark.parametrize("request_", [(1, 19802), (4, 5000), (700, 3000)], ids=str)

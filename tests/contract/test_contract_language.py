@@ -21,6 +21,8 @@ EXPRESSIONS = [
 ]
 
 
+@pytest.mark.slow("pallas", "triton", but={"expressions": [EXPRESSIONS[1]]})
+@pytest.mark.slow("sycl", but={"expressions": [EXPRESSIONS[1], EXPRESSIONS[3]]})
 @pytest.mark.parametrize("expressions", EXPRESSIONS, ids=lambda group: group[0])
 def test_ints_and_decisions_are_exact(kit, expressions):
     """Head h sees key n if bit h of expression n is set."""
@@ -38,25 +40,27 @@ def test_ints_and_decisions_are_exact(kit, expressions):
     kit.call(op, [len(ints)], [len(expressions)], i=ints, f=floats).check()
 
 
+SCORES = [
+    "tanh(s / 1000) * 1000 + tanh(s) - sqrt(k + 1) / (h + 1)",
+    "log(exp(s) + 1) + log2(1 + abs(q - k)) * exp2(-h) + (k + 2) ** -0.5",
+    "max(s, 0) ** 2 / 8 + (k % 2.5) - k // 7.5",
+    "s if k % 3 != 0 else -inf",
+    "s - (1e30 if k < 70 else 0)",
+    "h * 0.5",
+    "max(s, 1e-40) + (0 if k % 5 != 0 else -3.4028235e38)",
+    "s + tanh(h // 8 + 1) + min(1 / (h // 8), 2) + floor(h // 8 + 1.5)",
+]
+
+
+@pytest.mark.slow("pallas", "sycl", but={"dtype": ["f32"], "score": [SCORES[0], SCORES[2]]})
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
-@pytest.mark.parametrize(
-    "score",
-    [
-        "tanh(s / 1000) * 1000 + tanh(s) - sqrt(k + 1) / (h + 1)",
-        "log(exp(s) + 1) + log2(1 + abs(q - k)) * exp2(-h) + (k + 2) ** -0.5",
-        "max(s, 0) ** 2 / 8 + (k % 2.5) - k // 7.5",
-        "s if k % 3 != 0 else -inf",
-        "s - (1e30 if k < 70 else 0)",
-        "h * 0.5",
-        "max(s, 1e-40) + (0 if k % 5 != 0 else -3.4028235e38)",
-        "s + tanh(h // 8 + 1) + min(1 / (h // 8), 2) + floor(h // 8 + 1.5)",
-    ],
-)
+@pytest.mark.parametrize("score", SCORES)
 def test_scores(kit, score, dtype):
     op = kit.op(f"score = {score}", heads=2, kv_heads=1, head_dim=16, dtype=dtype)
     kit.call(op, [1, 20], [200, 150]).check()
 
 
+@pytest.mark.slow("pallas", "sycl", but={"heads": [3]})
 @pytest.mark.parametrize(
     "mask",
     [

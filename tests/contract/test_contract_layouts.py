@@ -60,6 +60,7 @@ def test_the_shape_of_the_cache(fields, shape):
     assert attnc.compile(f"attention a {{ heads = 24; {fields} }}").variant.cache_shape == shape
 
 
+@pytest.mark.slow("pallas", "sycl", but={"sizes": [(128, 3, "bf16", "fp8_e4m3")]})
 @LAYOUTS
 @SIZES
 def test_attention_means_what_it_does_with_two_caches(kit, layout, sizes):
@@ -69,6 +70,7 @@ def test_attention_means_what_it_does_with_two_caches(kit, layout, sizes):
     call.check(fused(call, op).run(check=True))
 
 
+@pytest.mark.slow("sycl", but={"sizes": [(128, 3, "bf16", "fp8_e4m3")]})
 @LAYOUTS
 @SIZES
 def test_append_writes_its_rows_and_no_padding(kit, layout, sizes):
@@ -86,6 +88,7 @@ def test_append_writes_its_rows_and_no_padding(kit, layout, sizes):
     assert_same_bits(cache, packed(layout, *old, padding=7.0))
 
 
+@pytest.mark.slow("pallas", but={"layout": ["concat"]})
 @LAYOUTS
 def test_narrower_values_unpaged(kit, layout):
     split, op = ops(kit, layout, (72, 2, "bf16", "bf16"), value_dim=24)
@@ -93,6 +96,7 @@ def test_narrower_values_unpaged(kit, layout):
     assert_rows(fused(call, op).run(check=True), [[9.5, 9.5, 19.5, 19.5], [1, 1, 11, 11]])
 
 
+@pytest.mark.slow("pallas")
 @LAYOUTS
 def test_a_fused_cache_may_be_a_view(kit, layout):
     split, op = ops(kit, layout, (64, 3, "bf16", "bf16"))
@@ -117,6 +121,7 @@ def test_a_cache_of_another_form_is_refused(kit, layout):
             wrong.run()
 
 
+@pytest.mark.slow("pallas")
 @LAYOUTS
 @pytest.mark.parametrize("case", ["append", "2:19,1:5/layout=strided", "2:19/unpaged/data=edges"])
 def test_verify_makes_fused_caches(kit, layout, case):

@@ -12,6 +12,8 @@ from attnc.call import dispatch
 from support.calls import INF, NAN, SINK, Kit, assert_rows, assert_same_bits, misaligned
 from support.toolchains import require
 
+pytestmark = pytest.mark.emulated
+
 
 def state(kit, out, lse):
     return kit.floats(out, torch.bfloat16).expand(1, 1, 64).contiguous(), kit.floats([[lse]])
@@ -131,6 +133,7 @@ def test_the_sink_belongs_to_the_range_that_holds_key_zero(kit):
     assert_rows(result, [4 / total] * 2 + [1, 0, 0, 0], [log(total)] * 2 + [log(4), -INF, -INF, 1])
 
 
+@pytest.mark.slow("triton", but={"mask": ["window(40)"]})
 @pytest.mark.parametrize("mask", ["causal", "window(40)"])
 @pytest.mark.parametrize("splits", [None, 3])
 def test_merged_ranges_hold_the_sink_once(kit, mask, splits):

@@ -41,6 +41,7 @@ def test_a_prompt_whose_first_rows_see_the_most_keys(kit):
     kit.call(kit.op(mask="chunk(256)", heads=2, kv_heads=1), [100, 1], [300, 200]).check()
 
 
+@pytest.mark.slow("triton", but={"options": [{}, {"max_q_len": 20}]})
 @pytest.mark.parametrize("options", [{}, {"splits": 3}, {"max_q_len": 20}], ids=str)
 def test_one_plan_serves_every_layer(kit, op, options):
     layers = [kit.call(op, Q_LENS, KV_LENS, padding=1, seed=layer) for layer in range(2)]
@@ -168,6 +169,7 @@ def on_one_page(kit, op, q_len, kv_len):
     return call.but(kv_lens=kit.ints([kv_len]), table=call.table[:, :1].repeat(1, kv_len // 16))
 
 
+@pytest.mark.slow("pallas")
 @pytest.mark.kernels_only
 def test_scratch_does_not_grow_with_the_context(kit):
     op = kit.op(mask="window(20)")
@@ -196,6 +198,7 @@ def test_a_long_prefill_needs_little_more_scratch_than_a_short_one(kit, op):
     assert scratch_of(long) <= scratch_of(short) + (64 << 20)
 
 
+@pytest.mark.slow("pallas")
 @pytest.mark.kernels_only
 def test_an_awkward_cache_is_not_copied(kit, op):
     call = kit.call(op, [1], [20])

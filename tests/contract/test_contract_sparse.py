@@ -24,11 +24,14 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow("pallas", "sycl")
+@pytest.mark.slow("triton", but={"name": ["odd_blocks"]})
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_sparse_variant_verifies(name, target, device):
     assert_verifies(f"attention a {{ {VARIANTS[name]} }}", target, device)
 
 
+@pytest.mark.emulated("sm_80")
 def test_each_kv_head_reads_its_own_blocks(kit):
     declared = "input picks: i32[tokens, kv_heads, 3]"
     op = kit.op(declared, heads=2, kv_heads=2, key_block=4, keys="picks")
@@ -38,6 +41,7 @@ def test_each_kv_head_reads_its_own_blocks(kit):
     assert_rows(result, [[1.5, 8], [0, 6.5]], [[log(4), log(2)], [-INF, log(6)]])
 
 
+@pytest.mark.emulated("sm_90a")
 def test_the_record_has_deepseek_s_bytes(kit):
     op = kit.op("input picks: i32[tokens, 70]", heads=16, keys="picks", **RECORD)
     k = torch.zeros(1, 1, 576, dtype=torch.bfloat16, device=kit.device)

@@ -7,6 +7,8 @@ from attnc import dsl
 from attnc.targets.cuda.index_schedule import index_tiles, items_wanted, slices
 from support.calls import Kit
 
+pytestmark = pytest.mark.slow("emulated_sm_90a")  # both architectures share this code
+
 
 @pytest.fixture
 def kit(target, device):

@@ -38,6 +38,7 @@ def test_the_prompts_make_a_ragged_batch(prompts, expected):
     assert any(first < last for first, last in pages), "one must decode into a new page"
 
 
+@pytest.mark.slow("pallas", "triton")
 def test_greedy_tokens_equal_those_of_transformers(target, device, prompts, expected):
     assert generate(prompts, STEPS, target, str(device)) == expected
 

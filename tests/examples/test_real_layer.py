@@ -25,6 +25,8 @@ def requests():
     return capture()
 
 
+@pytest.mark.slow("pallas", "triton", but={"new_tokens": [(1, 4, 70)]})
+@pytest.mark.slow("pallas", but={"dtype": ["bf16"]})
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("new_tokens", [(None, None, None), (1, 4, 70)], ids=["prefill", "mixed"])
 def test_real_activations(target, device, requests, dtype, new_tokens):

@@ -24,6 +24,7 @@ CPU = torch.device("cpu")
 SPECS = [*range(3), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3, 25))]
 
 
+@pytest.mark.emulated
 @pytest.mark.kernels_only
 @pytest.mark.parametrize("number", SPECS)
 def test_a_random_spec_agrees_with_the_reference(request, target, device, number):
@@ -85,6 +86,7 @@ MANY += (
 )
 
 
+@pytest.mark.emulated
 @pytest.mark.cuda_only
 @pytest.mark.parametrize(
     ("text", "case", "seed"),

@@ -84,6 +84,7 @@ def install(requirement, home):
     return home / "bin"
 
 
+@pytest.mark.slow(but={"origin": ["wheel"]})
 @pytest.mark.parametrize("origin", ["wheel", "git", "editable"])
 def test_gen_and_verify_work_outside_the_checkout(request, origin, tmp_path):
     if origin == "wheel":

@@ -100,6 +100,7 @@ def test_unpaged_keys_are_read_to_the_last_row_and_no_further(head_dim):
     torch.testing.assert_close(result, expected)
 
 
+@pytest.mark.slow(but={"kv_dtype": ["fp8_ds_index"], "page": [64]})
 @pytest.mark.parametrize(
     ("kv_dtype", "page"), [("fp8_ds_index", 64), ("fp8_ds_index", 48), ("bf16", 64)]
 )
@@ -116,6 +117,7 @@ def test_an_indexer_has_no_race_and_stays_inside_the_arrays(kv_dtype, page):
     call.check_index(picks)
 
 
+@pytest.mark.slow(but={"paged": [False]})
 @pytest.mark.parametrize("paged", [True, False], ids=["paged", "unpaged"])
 def test_listed_blocks_have_no_race_and_stay_inside_the_arrays(paged):
     op = bundled_op("nsa_selected", heads=8, count=3)
@@ -126,6 +128,7 @@ def test_listed_blocks_have_no_race_and_stay_inside_the_arrays(paged):
     call.check(result)
 
 
+@pytest.mark.slow(but={"name": ["deepseek_v32_sparse"]})
 @pytest.mark.parametrize("name", ["deepseek_v32_sparse", "deepseek_v3_mla"])
 def test_records_have_no_race_and_their_padding_has_no_effect(name):
     listed = {"top": 6} if "sparse" in name else {}

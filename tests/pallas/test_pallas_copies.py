@@ -30,6 +30,7 @@ def fetched(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow(but={"mask": ["window(128)", "chunk(200)"]})
 @pytest.mark.parametrize(
     ("mask", "sees"),
     [
@@ -57,6 +58,7 @@ def test_listed_keys_are_fetched_one_by_one_and_holes_are_not(fetched):
     assert fetched == [1] * 5
 
 
+@pytest.mark.slow(but={"key_block": [7]})
 @pytest.mark.parametrize(
     ("key_block", "page"), [(64, 64), (64, 16), (16, 64), (48, 48), (7, 5), (3, 16), (48, 64)]
 )
@@ -78,6 +80,7 @@ def test_an_indexer_fetches_only_the_pages_that_it_sees(fetched):
     assert fetched == [PAGE] * len({k // PAGE for k in [0, *range(5000 - 128, 5000)]})
 
 
+@pytest.mark.exhaustive
 def test_a_mixed_batch_is_right_with_a_device_s_blocks():
     op = KIT.op(heads=16, kv_heads=4, head_dim=256, layout="interleaved")
     module = device_module(op)

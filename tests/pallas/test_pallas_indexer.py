@@ -10,6 +10,7 @@ from support.calls import assert_same_bits
 from support.pallas import KIT, bundled_op, device_module, paged_words, run_index, to_jax
 
 
+@pytest.mark.exhaustive
 def test_picks_span_panels_and_lines():
     """The cut falls among ties that lie in both of a row's panels."""
     op = KIT.op(
@@ -26,6 +27,7 @@ def test_picks_span_panels_and_lines():
     assert tied.min() < 300 and tied.max() > 21000
 
 
+@pytest.mark.slow(but={"page": [32]})
 @pytest.mark.parametrize(("page", "dtype"), [(32, "bf16"), (16, "f32"), (128, "bf16"), (5, "bf16")])
 def test_jitted_append_then_index_on_a_padded_cache(page, dtype):
     op = bundled_op(

@@ -9,6 +9,7 @@ from support.pallas import KIT, device_module, run
 LISTED = "input picks: i32[tokens, 9]; keys = picks; key_block = 24"
 
 
+@pytest.mark.slow(but={"paged": [False], "listed": [""]})
 @pytest.mark.parametrize(
     ("paged", "head_dim", "listed"),
     [(True, 64, ""), (True, 128, ""), (False, 128, ""), (False, 128, LISTED)],

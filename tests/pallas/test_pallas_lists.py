@@ -17,6 +17,7 @@ def some_picks(stop, *shape):
     return torch.randint(-1, stop + 1, shape, generator=generator, dtype=torch.int32)
 
 
+@pytest.mark.slow(but={"layout": ["concat"]})
 @pytest.mark.parametrize(
     ("layout", "kv_dtype", "kv_heads", "key_block"),
     [
@@ -40,6 +41,7 @@ def test_each_head_finds_its_words(layout, kv_dtype, kv_heads, key_block):
     call.check(run(device_module(op), call))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("paged", [True, False], ids=["paged", "unpaged"])
 @pytest.mark.parametrize(
     ("kv_dtype", "key_block", "page"),
@@ -57,6 +59,7 @@ def test_blocks_of_a_matrix(kv_dtype, key_block, page, paged):
     call.check(run(device_module(op), padded(call)))
 
 
+@pytest.mark.exhaustive
 def test_a_mask_may_read_the_list():
     op = KIT.op("input picks: i32[tokens, 5]; keys = picks; mask = k >= picks[t, 0]")
     call = KIT.call(op, [2], [40], picks=KIT.ints([[9, 3, 30, -1, 12], [20, 39, 19, 21, 0]]))

@@ -7,8 +7,8 @@ import pytest
 from attnc import dsl, targets
 from attnc.specs import bundled, bundled_blocks
 from attnc.verify import suite, verify
-from support.sampling import SHOWCASE
 
+SHOWCASE = ("gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deepseek_v32_sparse")
 # What a tensor-core product looks like in each architecture's assembly.
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
@@ -23,6 +23,11 @@ def variant(name, **overrides):
     return dsl.parse_file(bundled_blocks()[name]).variant(name, overrides)
 
 
+# tests/sycl runs the same cases on every bundled variant, with one build where this has three.
+@pytest.mark.slow("sycl")
+@pytest.mark.slow("pallas", but={"name": ["gpt_oss_local"]})
+@pytest.mark.emulated("sm_80", only={"name": ["streaming"]})
+@pytest.mark.emulated("sm_90a", only={"name": ["gpt_oss_local", "gemma3_local"]})
 @pytest.mark.kernels_only
 @pytest.mark.parametrize("name", bundled_blocks())
 def test_a_bundled_variant_verifies(name, target, device, monkeypatch):
@@ -43,8 +48,20 @@ def check_build(variant, architecture):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100", "gfx942"])
-@pytest.mark.parametrize("name", bundled())
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        pytest.param(name, each, marks=() if name in sample else pytest.mark.exhaustive)
+        for name in bundled()
+        for each, sample in {
+            "sm_80": ("gpt_oss_local", "llama4_chunk"),
+            "sm_90": ("gpt_oss_local", "llama3", "deepseek_v3_mla"),
+            "sm_100": ("gpt_oss_local", "deepseek_v32_sparse"),
+            "gfx942": ("gpt_oss_local", "block_sparse"),
+        }.items()
+    ],
+)
 def test_triton_compiles_a_bundled_variant(name, architecture):
     built = variant(name)
     attends = check_build(built, architecture)
@@ -55,7 +72,9 @@ def test_triton_compiles_a_bundled_variant(name, architecture):
         assert all("cp.async.cg" in assembly for assembly in attends), "keys load unpipelined"
 
 
+@pytest.mark.slow(but={"name": ["llama3"], "architecture": ["sm_89"]})
 @pytest.mark.compiles
+@pytest.mark.triton
 @pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
 @pytest.mark.parametrize(
     ("name", "overrides"),
@@ -69,7 +88,11 @@ def test_triton_fits_the_widest_heads_in_every_device(name, overrides, architect
     assert len(check_build(variant(name, **overrides), architecture)) == 2
 
 
+@pytest.mark.slow(
+    but={"overrides": [{"kv_dtype": "fp8_ds_index"}], "architecture": ["sm_90", "gfx942"]}
+)
 @pytest.mark.compiles
+@pytest.mark.triton
 @pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
 @pytest.mark.parametrize(
     ("name", "overrides"),
@@ -88,26 +111,34 @@ def test_triton_compiles_an_indexer(name, overrides, architecture):
         assert "cp.async" in sums.assembly, "keys load unpipelined"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.compiles
+@pytest.mark.triton
 @pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
 @pytest.mark.parametrize("name", ["deepseek_v32_sparse", "deepseek_v3_mla"])
 def test_triton_fits_deepseek_s_record(name, architecture):
     assert check_build(variant(name, kv_dtype="fp8_ds_mla"), architecture)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.compiles
+@pytest.mark.triton
 @pytest.mark.parametrize("name", ["llama3", "nsa_selected"])
 def test_triton_compiles_a_batch_invariant_planner(name):
     assert check_build(variant(name, batch_invariant=True), "sm_80")
 
 
+@pytest.mark.slow(but={"heads": [32]})
 @pytest.mark.compiles
+@pytest.mark.triton
 @pytest.mark.parametrize("heads", [16, 32])
 def test_triton_fits_the_deep_pipeline_of_a_sparse_shard(heads):
     assert len(check_build(variant("deepseek_v32_sparse", heads=heads), "sm_90")) == 1
 
 
+@pytest.mark.slow(but={"architecture": ["gfx942"]})
 @pytest.mark.compiles
+@pytest.mark.triton
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
 def test_triton_fits_tables_and_extreme_constants_beside_wide_heads(architecture):
     text = """attention tables {
@@ -120,6 +151,7 @@ def test_triton_fits_tables_and_extreme_constants_beside_wide_heads(architecture
 
 
 @pytest.mark.compiles
+@pytest.mark.triton
 @pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
 def test_triton_compiles_the_shared_operations(architecture):
     binaries = targets.get("triton").build(None, architecture)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
+import pytest
+
 from attnc.cli import app
 from attnc.specs import bundled
 
@@ -64,6 +66,7 @@ def test_generated_cuda_has_no_long_line():
     assert [line for line in lines.splitlines() if len(line) > 100] == []
 
 
+@pytest.mark.triton
 def test_generated_triton_runs_without_attnc(device):
     environment = os.environ | {"TRITON_INTERPRET": str(int(device.type == "cpu"))}
     result = subprocess.run(

@@ -45,6 +45,7 @@ def names_that_could_collide():
     return sorted(found - names.CALL_KEYWORDS - {n for n in found if names.reserved_as(n)})
 
 
+@pytest.mark.emulated
 @pytest.mark.kernels_only
 def test_names_that_are_keywords_or_the_code_s_own_variables(target, device):
     scalars = ["lambda", "self", "inputs", "keywords", "variant", "NULL", "__class__"]

@@ -11,6 +11,8 @@ from attnc.specs import bundled_blocks
 from attnc.targets.triton import TARGET, TritonTarget, runtime, schedule
 from support.calls import SINK, Kit
 
+pytestmark = pytest.mark.triton
+
 # From the vendors' tables: the most shared memory that one block may use.
 LIMITS = {
     "sm_80": 163 << 10,

@@ -5,6 +5,8 @@ import torch
 
 from attnc import dsl, targets
 
+pytestmark = pytest.mark.triton
+
 TILE_TOKENS, WAVE = 32, 4
 SPLITS, HEAVY_FIRST = 6, 8
 
