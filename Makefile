@@ -23,33 +23,44 @@ ONEAPI := dpcpp_linux-64=2025.3.2 intel-opencl-rt
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
 WORKERS ?= auto
-PYTEST = bin/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
+PYTEST = pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
 SAMPLE := not timing and not exhaustive
+# `make test TARGET=cuda` runs one target's tests, and installs only what those need.
+TARGET :=
+ONLY := $(if $(TARGET), and $(TARGET))
+NEEDS_cuda := nvrtc-12
+NEEDS_pallas := $(TOOLS)/tpu-inference/.ready libtpu-if-served
+NEEDS_sycl := oneapi
+NEEDS_ := $(NEEDS_cuda) $(NEEDS_pallas) $(NEEDS_sycl) $(TOOLS)/vllm/.ready
+$(if $(filter-out cuda triton pallas sycl,$(TARGET)),$(error TARGET is cuda, triton, pallas or sycl))
 DEMO ?= gpt_oss_local
 SHOWCASE := gpt_oss_local llama3 llama4_chunk deepseek_v3_mla deepseek_v32_sparse
 
-.PHONY: demo check test test-all test-oldest lint format generated setup libtpu nvrtc-12 oneapi ocloc intel-gpus
+.PHONY: demo check test test-all test-oldest lint format generated setup
+.PHONY: libtpu libtpu-if-served nvrtc-12 oneapi ocloc intel-gpus
 
 demo: $(READY)
 	$(BIN)/attnc gen $(DEMO) -o build/demo
 	$(BIN)/attnc verify $(DEMO)
 
-# libtpu is built for x86-64 Linux alone, and not every package index serves it. The other tests
-# run without it, and pytest's summary counts those that could not.
-# Tests that measure time run afterwards, with the machine to themselves.
-test: $(READY) $(TOOLS)/tpu-inference/.ready $(TOOLS)/vllm/.ready nvrtc-12 oneapi
-	@$(MAKE) --no-print-directory libtpu || echo "No libtpu: nothing will be compiled for a TPU."
-	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m "not timing and not exhaustive"
-	$(BIN)/pytest -m timing
+# The fast loop: what needs no toolchain.
+check: lint
+	$(BIN)/$(PYTEST) $(addprefix tests/,api codegen compat contract dsl tune packaging/test_imports.py) \
+		-m "$(SAMPLE) and not (cuda or triton or pallas or sycl or gpu or network or lengthy)"
 
-# Adds what tests/support/sampling.py leaves out, each case of which takes seconds to compile.
+# Tests that measure time run afterwards, with the machine to themselves.
+test: $(READY) $(NEEDS_$(TARGET))
+	$(BIN)/$(PYTEST) -m "$(SAMPLE)$(ONLY)"
+	$(BIN)/pytest -m "timing$(ONLY)"
+
+# Adds the cases that are marked as slow, each of which takes seconds to compile.
 test-all: test
-	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m exhaustive
+	$(BIN)/$(PYTEST) -m "exhaustive$(ONLY)"
 
 # A sample, in a venv of its own with the oldest torch and Triton that pyproject.toml allows.
 test-oldest:
 	$(MAKE) setup VENV=$(VENV)/oldest TORCH="$(OLDEST)"
-	$(VENV)/oldest/$(PYTEST) -m "$(SAMPLE) and not (cuda or pallas or sycl)" \
+	$(VENV)/oldest/bin/$(PYTEST) -m "$(SAMPLE) and not (cuda or pallas or sycl)" \
 		tests/contract tests/targets tests/api/test_api_torch_ops.py
 
 # Fails if a SYCL kernel spills, or if XMX attention has no dpas.
@@ -79,11 +90,16 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(READY): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet $(TORCH:%='%')
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
 libtpu: $(TOOLS)/libtpu/.ready
+
+# libtpu is built for x86-64 Linux alone, and not every package index serves it. The other tests
+# run without it, and pytest's summary counts those that could not.
+libtpu-if-served: $(READY)
+	@$(MAKE) --no-print-directory libtpu || echo "No libtpu: nothing will be compiled for a TPU."
 
 nvrtc-12: $(if $(filter Linux,$(shell uname -s)),$(NVRTC_12))
 

@@ -75,6 +75,7 @@ def test_a_key_is_built_once_and_its_parts_stay_apart():
     assert cache.cached(["a", "bc"], write) != folder
 
 
+@pytest.mark.lengthy
 def test_eight_processes_at_once_share_one_build(start, tmp_path):
     outputs = {process.communicate(timeout=60)[0] for process in start(8)}
     assert outputs == {f"{cache.cached(['key'], refuse)} first half second half\n"}

@@ -177,6 +177,7 @@ def test_check_finds_a_stale_plan():
     assert torch.equal(op(**call, plan=plan, width=3, check=True), op(**call, width=3))
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("statements", "value"),
     [
@@ -197,6 +198,7 @@ def test_check_finds_a_plan_made_from_other_floats_or_bools(statements, value):
     assert (op(*call, plan=plan, x=x, check=True) == 1).all()
 
 
+@pytest.mark.triton
 def test_a_plan_made_from_nan_is_fresh_for_nan():
     text = "attention a { heads = 1; head_dim = 8; input x: f32; mask = k >= floor(x * q) }"
     op, cache = attnc.compile(text, target="triton"), torch.ones(1, 16, 1, 8).bfloat16()

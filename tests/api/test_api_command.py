@@ -210,6 +210,7 @@ def test_gen_writes_nothing_through_a_link():
     assert changed == set(files) and Path("elsewhere/mine.py").read_text() == "mine"
 
 
+@pytest.mark.lengthy
 def test_only_running_kernels_needs_torch():
     def without_torch(line):
         command = [sys.executable, "-c", WITHOUT_TORCH, *line.split()]
@@ -223,12 +224,14 @@ def test_only_running_kernels_needs_torch():
     assert "none without PyTorch" in without_torch("doctor").stdout
 
 
+@pytest.mark.triton
 def test_verify_says_where_it_ran():
     result = run("verify two.attn --name local --target triton --device cpu --case 3:12/splits=2")
     assert result.exit_code == 0
     assert result.stdout.startswith("ok    local  triton  ran on the CPU: 1 case, worst error")
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("line", ["gen two.attn -o out", "verify two.attn --case 1:5"])
 def test_a_target_that_cannot_serve_is_skipped_unless_it_was_named(line):
     line += " --name full --set dtype=f16"
@@ -241,6 +244,7 @@ def test_a_target_that_cannot_serve_is_skipped_unless_it_was_named(line):
     assert as_json(f"{line} --target pallas", 1)["errors"][0]["type"] == "TargetError"
 
 
+@pytest.mark.triton
 def test_verify_skips_a_missing_toolchain_but_needs_one(monkeypatch):
     def missing():
         raise TargetError("install it")
@@ -263,12 +267,14 @@ def test_pallas_is_verified_on_the_cpu_beside_a_gpu(monkeypatch):
         choose_device("cuda", pallas)
 
 
+@pytest.mark.triton
 def test_verify_can_only_build():
     (report,) = as_json("verify two.attn --name full --target triton --arch sm_90")["reports"]
     assert (report["reach"], report["device"]) == ("only built", "sm_90")
     assert report["cases"] > 0
 
 
+@pytest.mark.lengthy
 def test_workers_report_what_one_process_does():
     line = "verify two.attn --target reference --device cpu --seed 3"
     alone, together = (as_json(f"{line} --jobs {jobs}")["reports"] for jobs in (1, 2))
@@ -278,6 +284,7 @@ def test_workers_report_what_one_process_does():
         assert "small sizes on the CPU" in a["notes"][0]
 
 
+@pytest.mark.cuda
 def test_doctor_tries_each_target():
     found = {target["name"]: target for target in as_json("doctor")["targets"]}
     assert found.keys() == set(targets.names())
@@ -285,6 +292,7 @@ def test_doctor_tries_each_target():
     assert not found["reference"]["generates"]
 
 
+@pytest.mark.cuda
 def test_doctor_reports_a_cache_that_cannot_be_written(monkeypatch):
     monkeypatch.setenv("ATTNC_CACHE_DIR", "two.attn/cache")
     assert "Not a directory; set ATTNC_CACHE_DIR" in run("doctor").stdout

@@ -60,6 +60,7 @@ def test_another_kind_of_file_is_refused_and_kept(tmp_path, text):
     assert file.read_text() == text
 
 
+@pytest.mark.cuda
 def test_only_runs_on_a_device_are_recorded(tmp_path, run, device):
     file = tmp_path / "runs.json"
     result = command("verify", tmp_path / "mine.attn", "--target", "cuda", "--record", file)

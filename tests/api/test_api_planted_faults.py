@@ -12,6 +12,8 @@ from attnc.targets.triton import TritonTarget
 from attnc.verify import verify
 from attnc.verify.case import parse_case
 
+pytestmark = pytest.mark.triton
+
 
 class Planted(TritonTarget):
     """Triton, with each pattern replaced in a variant's source."""

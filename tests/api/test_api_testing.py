@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 TESTS = """
 from attnc.testing import spec_tests
 
@@ -11,6 +13,7 @@ test_nothing = spec_tests("empty")
 """
 
 
+@pytest.mark.lengthy
 def test_each_block_is_a_case_and_wrong_files_fail(tmp_path):
     for folder in "specs", "empty":
         (tmp_path / folder).mkdir()

@@ -175,6 +175,7 @@ def test_no_key_is_missed_repeated_or_wrongly_unmasked(mask, seed):
         check_tile(lowered, draw_tile(lowered, rng))
 
 
+@pytest.mark.lengthy
 @SEEDED
 @given(masks(extreme=True), SEEDS)
 def test_the_same_where_ints_wrap(mask, seed):
@@ -183,6 +184,7 @@ def test_the_same_where_ints_wrap(mask, seed):
         check_tile(lowered, draw_tile(lowered, rng, extreme=True))
 
 
+@pytest.mark.lengthy
 @settings(SEEDED, max_examples=60)
 @given(block_masks() | block_masks(extreme=True), SEEDS)
 def test_one_row_speaks_for_its_block_of_queries(mask, seed):
@@ -192,6 +194,7 @@ def test_one_row_speaks_for_its_block_of_queries(mask, seed):
         check_tile(lowered, draw_tile(lowered, rng, extreme=draw > 3))
 
 
+@pytest.mark.lengthy
 @SEEDED
 @given(masks(closed_form=True), SEEDS)
 def test_a_closed_form_without_gaps_reads_only_visible_keys(mask, seed):

@@ -95,6 +95,7 @@ def test_output_and_caches_agree(name):
     torch.testing.assert_close(run(given), oracle(given), **TOLERANCE)
 
 
+@pytest.mark.triton
 def test_they_agree_on_triton(device):
     given = inputs(**EVERYTHING)
     torch.testing.assert_close(run(given, "triton", device), oracle(given), **TOLERANCE)

@@ -146,6 +146,7 @@ def test_the_model_notices_a_window_off_by_one():
         assert_follows_the_model(attend(given | {"window_size": (8, 0)}), given)
 
 
+@pytest.mark.triton
 def test_attention_runs_on_triton(device):
     kit = Kit("triton", device)
     given = with_options(kit, batch(kit), EVERYTHING)

@@ -60,7 +60,13 @@ def test_parts_of_very_different_mass(kit):
     assert_rows(attnc.merge_states(*parts, target=kit.target), [1], [5000])
 
 
-@pytest.mark.parametrize("producer", targets.names())
+@pytest.mark.parametrize(
+    "producer",
+    [
+        name if name == "reference" else pytest.param(name, marks=getattr(pytest.mark, name))
+        for name in targets.names()
+    ],
+)
 def test_every_target_means_the_same_by_lse(kit, producer):
     if kit.device.type == "cpu" and dispatch.built_instead(targets.get(producer)):
         pytest.skip("needs a GPU")

@@ -115,6 +115,7 @@ LONG_MASKS = {
 }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "kind", [pytest.param("clauses", marks=pytest.mark.exhaustive), "holes", "scans"]
 )

@@ -88,6 +88,7 @@ def assert_a_result_or_located_errors(source):
 FILES_TO_EDIT = st.sampled_from(sorted(set(bundled().values())))
 
 
+@pytest.mark.lengthy
 @seeded(250)
 @given(FILES_TO_EDIT, st.data())
 def test_any_edit_of_words_gives_a_variant_or_a_located_error(path, data):

@@ -148,6 +148,7 @@ def test_every_target_generates(kind, target, device):
         for name in MODELS
     ],
 )
+@pytest.mark.triton
 def test_triton_s_kernels_generate(kind, device, monkeypatch):
     register("triton")
     calls = spy.watch(monkeypatch)

@@ -43,6 +43,7 @@ def test_greedy_tokens_equal_those_of_transformers(target, device, prompts, expe
     assert generate(prompts, STEPS, target, str(device)) == expected
 
 
+@pytest.mark.triton
 def test_the_first_tokens_in_tritons_interpreter(prompts, expected):
     """The whole batch takes it minutes, and is left to `make test-all`."""
     prompt, tokens = min(zip(prompts, expected, strict=True), key=lambda pair: len(pair[0]))

@@ -5,9 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from typer.testing import CliRunner
-
 import pytest
+from typer.testing import CliRunner
 
 from attnc.cli import app
 from attnc.specs import bundled

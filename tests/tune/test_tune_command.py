@@ -19,6 +19,8 @@ from attnc.tuned import store
 from attnc.verify import Failure
 from attnc.workers import Workers
 
+pytestmark = pytest.mark.triton
+
 SPEC = "attention a { heads = 1; head_dim = 16; dtype = f16 }"
 WORKLOADS = {
     "variants": {"own": {"q_heads": 1, "kv_heads": 1, "dim": 16, "page": 16}},

@@ -24,6 +24,7 @@ def test_the_first_choices_are_the_untuned_schedule():
             assert tuned.schedules(each)[architecture] == TARGET.schedules(each)[architecture]
 
 
+@pytest.mark.triton
 def test_settings_reach_the_source_of_each_device_that_can_hold_them():
     llama3 = variant("llama3")
     tuned = TARGET.tuned({"tall_keys": 128, "short_waves": 2})
@@ -37,6 +38,7 @@ def test_settings_reach_the_source_of_each_device_that_can_hold_them():
         tuned.build(llama3, "gfx942")
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [

@@ -73,6 +73,7 @@ def test_meaning_ignores_wording_and_nothing_else():
     assert len(set(map(meaning_of, different))) == len(different)
 
 
+@pytest.mark.triton
 def test_load_takes_the_schedule_of_its_variant_target_and_device(file, loaded, monkeypatch):
     file.parent.mkdir()
     file.write_text(FORMAT_1)
@@ -86,6 +87,7 @@ def test_load_takes_the_schedule_of_its_variant_target_and_device(file, loaded, 
         assert not runs_tuned(loaded)
 
 
+@pytest.mark.triton
 def test_torchs_operators_take_it_and_no_later_call_reads_the_file(file, loaded):
     importlib.import_module("attnc.torch_ops")
     store.put(file, TUNING)
@@ -96,6 +98,7 @@ def test_torchs_operators_take_it_and_no_later_call_reads_the_file(file, loaded)
     assert [TUNED in source for source in loaded] == [True]
 
 
+@pytest.mark.triton
 def test_the_variable_turns_it_off_or_names_a_file_that_must_exist(tmp_path, loaded, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.delenv("ATTNC_TUNING")
@@ -109,6 +112,7 @@ def test_the_variable_turns_it_off_or_names_a_file_that_must_exist(tmp_path, loa
         runs_tuned(loaded)
 
 
+@pytest.mark.triton
 def test_verify_checks_what_load_would_run(file, loaded):
     store.put(file, TUNING)
     report = verify(parse(SPEC), device="cpu", case="1:3")
@@ -118,6 +122,7 @@ def test_verify_checks_what_load_would_run(file, loaded):
     assert TUNED not in loaded.pop()
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize("knob", ["gone", "short_keys"])
 def test_a_stale_knob_stops_its_own_variant_alone_and_is_kept(file, loaded, knob):
     stale = replace(TUNING, settings={knob: 48})
