@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Literal
 
 from attnc.codegen import build as b
 from attnc.codegen import integers
@@ -25,6 +26,9 @@ LENGTH: Range = (0, INT_MAX)
 POSITION: Range = (0, INT_MAX - 1)
 # A query's position, and its distance from any key of its request, either way round.
 DISTANCE: Range = (1 - INT_MAX, INT_MAX - 1)
+
+# What a walk runs through: a request's keys, or its new tokens. Either is counted from 0.
+Along = Literal["k", "q"]
 
 _ANY_TYPE: dict[Op, Callable[..., Value]] = {
     Op.ADD: b.add,
@@ -65,14 +69,16 @@ def input_name(input: Input, role: str = "in") -> str:
     return f"{role}_{input.name}"
 
 
-def builtins(variant: Variant) -> dict[str, Value]:
+def builtins(variant: Variant, along: Along = "k") -> dict[str, Value]:
+    """Along queries a tile's rows are keys, and it takes one head at a time."""
+    queries, keys = (Axis.ROW, Axis.KEY) if along == "k" else (Axis.KEY, Axis.ROW)
     return {
-        "q": b.param("q", (-INT_MAX, INT_MAX - 1), Axis.ROW),
-        "k": b.param("k", POSITION, Axis.KEY),
-        "h": b.param("h", (0, variant.heads - 1), Axis.ROW),
+        "q": b.param("q", (-INT_MAX, INT_MAX - 1), queries),
+        "k": b.param("k", POSITION, keys),
+        "h": b.param("h", (0, variant.heads - 1), queries & Axis.ROW),
         "g": b.param("g", (0, variant.kv_heads - 1)),
         "r": b.param("r", POSITION),
-        "t": b.param("t", POSITION, Axis.ROW),
+        "t": b.param("t", POSITION, queries),
         "q_len": b.param("q_len", (1, INT_MAX)),
         "kv_len": b.param("kv_len", LENGTH),
         "s": b.param("s", axes=Axis.ROW | Axis.KEY, type=Type.F32),
@@ -118,13 +124,29 @@ def read(input: Input, indices: list[Value]) -> Value:
 class Scope:
     """Lowers expressions with the built-in names bound to given values."""
 
-    def __init__(self, names: Mapping[str, Value]) -> None:
-        self.names = names
+    def __init__(self, names: Mapping[str, Value], along: Along = "k") -> None:
+        self.names, self.along = names, along
         self._lowered: dict[tuple[Expr, bool], Value] = {}
         self._reads: dict[Expr, frozenset[str]] = {}
+        # The walk's variable, how many values it takes, and each name that moves with it, at 0.
+        if along == "k":
+            self.index, self.count, self.origins = names["k"], names["kv_len"], {"k": b.ZERO}
+        else:
+            self.index, self.count = b.param("token", POSITION, Axis.KEY), names["q_len"]
+            first = b.sub(names["kv_len"], names["q_len"])
+            self.origins = {"q": first, "t": b.param("first_token", POSITION)}
 
-    def at_key(self, k: Value) -> "Scope":
-        return Scope({**self.names, "k": k})
+    def position(self, name: str, index: Value) -> Value:
+        origin = self.origins[name]
+        return index if origin is b.ZERO else b.add(origin, index, self.names[name].range)
+
+    def at(self, index: Value) -> "Scope":
+        moved = {name: self.position(name, index) for name in self.origins}
+        return Scope({**self.names, **moved}, self.along)
+
+    def on_diagonal(self) -> "Scope":
+        fixed = self.names["q" if self.along == "k" else "k"]
+        return Scope({**self.names, self.along: fixed}, self.along)
 
     def builtins_of(self, expr: Expr) -> frozenset[str]:
         if expr not in self._reads:
@@ -132,11 +154,11 @@ class Scope:
             self._reads[expr] = own.union(*map(self.builtins_of, operands(expr)))
         return self._reads[expr]
 
-    def reads_key(self, expr: Expr) -> bool:
-        return "k" in self.builtins_of(expr)
+    def moves(self, expr: Expr) -> bool:
+        return not self.builtins_of(expr).isdisjoint(self.origins)
 
     def reads_row(self, expr: Expr) -> bool:
-        return not self.builtins_of(expr).isdisjoint("qht")
+        return not self.builtins_of(expr).isdisjoint("qht" if self.along == "k" else "k")
 
     def lower(self, expr: Expr, exact: bool = False) -> Value:
         # Floats reach an int or a bool only through a decision, which sets `exact` again.

@@ -1,9 +1,10 @@
-"""Solving a mask for `k`: the keys that one query row may see, and those that it must.
+"""Solving a mask for a scope's variable: the keys that one query may see, and those that it must.
+Along queries the two trade places, and "keys" below are the tokens that see one key.
 
-Every comparison is reduced to `x >= T`, where only `x` reads `k`, and the operators of `x` are then
-undone one at a time until `x` is `k` itself. Thresholds saturate rather than wrap, which is exact
-while `x` stays strictly inside the range of i32. Where that is not known beforehand, it is tested
-when the kernel runs.
+Every comparison is reduced to `x >= T`, where only `x` moves, and the operators of `x` are then
+undone one at a time until `x` is a built-in name. Thresholds saturate rather than wrap, which is
+exact while `x` stays strictly inside the range of i32. Where that is not known beforehand, it is
+tested when the kernel runs.
 """
 
 from collections.abc import Iterable
@@ -46,8 +47,8 @@ class _Solver:
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._on_diagonal = scope.at_key(scope.names["q"])
-        last_key = b.maximum(b.sub(scope.names["kv_len"], 1), 0)
+        self._on_diagonal = scope.on_diagonal()
+        last_key = b.maximum(b.sub(scope.count, 1), 0)
         self._spans = Spans(scope, Span(b.ZERO, last_key))
         self._solved: dict[tuple[Expr, bool], KeySet] = {}
         self._drifts: dict[Expr, int | None] = {}
@@ -60,7 +61,7 @@ class _Solver:
         return self._solved[condition, holds]
 
     def _where(self, expr: Expr, holds: bool) -> KeySet:
-        if not self._scope.reads_key(expr):
+        if not self._scope.moves(expr):
             return _guard(self._scope.lower(expr), holds)
         if not isinstance(expr, Apply):
             self.open_terms.append(expr)
@@ -89,9 +90,9 @@ class _Solver:
 
     def _comparison(self, expr: Apply, holds: bool) -> KeySet:
         op, (x, limit) = expr.op, expr.args
-        if self._scope.reads_key(limit):
+        if self._scope.moves(limit):
             op, x, limit = _MIRRORED[op], limit, x
-        if self._scope.reads_key(limit):
+        if self._scope.moves(limit):
             return UNKNOWN
         self._steps_left = _STEPS_A_COMPARISON
         value = self._scope.lower(limit, exact=True)
@@ -118,9 +119,10 @@ class _Solver:
 
     def _at_least(self, x: Expr, threshold: Value, holds: bool) -> KeySet:
         """`x >= threshold`, where a threshold of INT_MAX stands for any that is higher too."""
-        if isinstance(x, Builtin) and x.name == "k":
+        if isinstance(x, Builtin) and self._scope.moves(x):
+            threshold = saturating_sub(threshold, self._scope.origins[x.name])
             return keysets.between(*((threshold, END) if holds else (b.ZERO, threshold)))
-        if not self._scope.reads_key(x):
+        if not self._scope.moves(x):
             keys = _guard(b.le(threshold, self._scope.lower(x)), holds)
         elif isinstance(x, Apply) and self._steps_left > 0:
             self._steps_left -= 1
@@ -143,7 +145,7 @@ class _Solver:
         if x.op is Op.SELECT:
             sides = [self._at_least(arg, threshold, holds) for arg in x.args[1:]]
             return self._branch(x.args[0], *sides)
-        moving = [arg for arg in x.args if self._scope.reads_key(arg)]
+        moving = [arg for arg in x.args if self._scope.moves(arg)]
         if len(moving) > 1 or moving[0].type is not Type.I32:
             return UNKNOWN
         inner, leads = moving[0], moving[0] is x.args[0]

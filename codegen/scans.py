@@ -30,7 +30,7 @@ def step_for(expr: Expr, scope: Scope) -> int | None:
         if length := _run_length(node, scope):
             runs[scope.lower(node)] = length
             continue
-        moving = [arg for arg in operands(node) if scope.reads_key(arg) and arg not in seen]
+        moving = [arg for arg in operands(node) if scope.moves(arg) and arg not in seen]
         seen.update(moving)
         stack += moving
     # The runs of two different pieces may be offset, and overlap in a single key.
@@ -56,7 +56,7 @@ def _run_length(expr: Expr, scope: Scope) -> int | None:
     shifted = (
         isinstance(moving, Apply)
         and moving.op in (Op.ADD, Op.SUB)
-        and [type(arg) for arg in moving.args if scope.reads_key(arg)] == [Builtin]
+        and [type(arg) for arg in moving.args if scope.moves(arg)] == [Builtin]
     )
     # Wrapping cuts a run short, unless its length divides 2**32.
     return length if shifted and length.bit_count() == 1 else None
@@ -69,8 +69,8 @@ def extremes(
     count = b.add(integers.floor_div(b.sub(width, 2), step), 1)
     index = make(Prim.STEP, Type.I32, within=(1, count.hi), axes=Axis.STEP)
     offset = b.minimum(b.mul(index, step), b.sub(last, first))
-    start = scope.at_key(first).lower(expr)
-    body = scope.at_key(b.add(first, offset, POSITION)).lower(expr)
+    start = scope.at(first).lower(expr)
+    body = scope.at(b.add(first, offset, POSITION)).lower(expr)
     if Axis.STEP not in body.axes:
         return start, start
 

@@ -1,4 +1,4 @@
-"""Interval arithmetic: what an expression can be while `k` runs over a range of keys.
+"""Interval arithmetic: what an expression can be while a scope's variable runs over a range.
 
 Every answer errs outward. A span holds each value that the expression takes, wrapped ones too. A
 condition's span runs from "true of every key" to "true of some key".
@@ -64,11 +64,11 @@ class Spans:
         return self._known[expr]
 
     def _derive(self, expr: Expr) -> Span | None:
-        if not self._scope.reads_key(expr):
+        if not self._scope.moves(expr):
             value = self._scope.lower(expr, exact=True)
             return Span(value, value)
         if isinstance(expr, Builtin):
-            return self._keys
+            return Span(*(self._scope.position(expr.name, end) for end in self._keys))
         if self._width is not None and (step := scans.step_for(expr, self._scope)):
             return Span(*scans.extremes(expr, self._scope, *self._keys, self._width, step))
         if isinstance(expr, Read):

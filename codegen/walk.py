@@ -102,7 +102,7 @@ def walk(keys: KeySet, scope: Scope) -> Walk:
     summary = "The keys that some row of a tile may see, and those that every row must."
     bounds = function("bounds", summary, **may_results, **must_results)
 
-    k = scope.names["k"]
+    k = scope.index
     reached = b.either(*(b.both(b.le(part.lo, k), b.lt(k, part.hi)) for part in may))
     first, last = _tile()
     inside = b.either(*(b.both(b.le(part.lo, first), b.lt(last, part.hi)) for part in must))

@@ -50,7 +50,7 @@ def _run(term: Expr) -> int:
 
 
 def _about(term: Expr, scope: Scope) -> tuple[str, Span, str]:
-    moving = [node for node in walk(term) if scope.reads_key(node)]
+    moving = [node for node in walk(term) if scope.moves(node)]
     for read in (node for node in moving if isinstance(node, Read)):
         name = read.input.name
         bounds = "if a row's keys form a run, pass its ends and write `start[t] <= k < stop[t]`"
@@ -66,7 +66,7 @@ def _about(term: Expr, scope: Scope) -> tuple[str, Span, str]:
         remedy = f"keep whole runs of keys, as `k // 128 % 4 == 0` does, or {_LIST_THEM}"
         return "a periodic term skips only the tiles that it hides whole", node.span, remedy
     for part in moving:
-        if sum(map(scope.reads_key, operands(part))) > 1:
+        if sum(map(scope.moves, operands(part))) > 1:
             remedy = "gather `k` in one place, as in `2 * k < q` for `k < q - k`"
             return "`k` is on both sides of this, so it gives no interval", part.span, remedy
     if any(node.type is Type.F32 for node in moving):

@@ -75,4 +75,4 @@ def _overruns(variant: Variant, kv_len: Term, k_start: Term, k_stop: Term) -> Te
         names[name] = b.param(input_name(input, f"len{axis}"), LENGTH)
     scope, last = Scope(names), most(k_stop - 1, 0)
     probes = (least(most(scope.lower(key), k_start), last).value for key in found.keys)
-    return Term(b.either(*(scope.at_key(k).lower(found.condition) for k in probes)))
+    return Term(b.either(*(scope.at(k).lower(found.condition) for k in probes)))

@@ -94,4 +94,4 @@ def reads_tables_by_key(variant: Variant) -> bool:
     """Such loads take registers of their own, for every score that is in flight."""
     scope = Scope(builtins(variant))
     nodes = walk(variant.mask, variant.score)
-    return any(isinstance(node, Read) and scope.reads_key(node) for node in nodes)
+    return any(isinstance(node, Read) and scope.moves(node) for node in nodes)

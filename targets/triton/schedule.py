@@ -64,7 +64,7 @@ def _look_ups(variant: Variant) -> list[bool]:
     """For each read of a table by key, whether it also differs by row."""
     scope = Scope(builtins(variant))
     reads = (expr for expr in walk(variant.mask, variant.score) if isinstance(expr, Read))
-    return [scope.reads_row(read) for read in reads if scope.reads_key(read)]
+    return [scope.reads_row(read) for read in reads if scope.moves(read)]
 
 
 def shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:

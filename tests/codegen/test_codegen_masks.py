@@ -11,7 +11,11 @@ from hypothesis import strategies as st
 
 from attnc import dsl
 from attnc.codegen.evaluate import bind_inputs, run
+from attnc.codegen.expressions import Scope, builtins
+from attnc.codegen.intervals import solve
 from attnc.codegen.lower import lower
+from attnc.codegen.walk import tile_test
+from attnc.codegen.walk import walk as walk_of
 from attnc.dsl import reference
 from support.random_masks import HEADER, HEADS, KV_HEADS, Grammar, input_values
 
@@ -286,3 +290,53 @@ def test_work_is_counted_in_visible_keys():
     length = np.int32([50, 1000, 10**9])
     found = run(row_keys, {"q": length - 1, "k_start": np.int32(0), "k_stop": length})
     assert list(found["keys"]) == [50, 104, 104]
+
+
+def along_queries(variant):
+    scope = Scope(builtins(variant, "q"), "q")
+    tokens, open_terms = solve(variant.mask, scope)
+    return walk_of(tokens, scope), tile_test(variant.mask, scope, open_terms), open_terms
+
+
+@SEEDED
+@given(masks(), SEEDS)
+def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, seed):
+    variant, rng = lowered_mask(mask).variant, np.random.default_rng(seed)
+    found, test, _ = along_queries(variant)
+    q_len, kv_len, h = int(rng.choice([1, 40, 200])), int(rng.integers(1, 300)), rng.integers(HEADS)
+    keys = np.minimum(rng.integers(kv_len) + np.arange(rng.choice([1, 16, 64])), kv_len - 1)
+    tokens, inputs = np.arange(q_len), input_values(rng, False)
+    numbers = {"h": h, "r": rng.integers(3), "q_len": q_len, "kv_len": kv_len}
+    moving = {"q": kv_len - q_len + tokens, "t": 3 + tokens, "k": keys[:, None]}
+    seen = reference.visible(
+        variant,
+        **{name: torch.tensor(value) for name, value in (numbers | moving).items()},
+        inputs={name: torch.tensor(value) for name, value in inputs.items()},
+    ).numpy()
+    numbers |= {"k": keys, "g": h // variant.group, "first_token": 3, "TILE_KEYS": 16}
+    numbers |= {"k_start": 0, "k_stop": q_len}
+    names = {name: np.int32(value) for name, value in numbers.items()} | bind_inputs(inputs)
+    names |= run(found.bounds, names)
+    live = np.broadcast_to(run(found.reached, names | {"token": np.int32(tokens)})["live"], q_len)
+    assert live[seen.any(0)].all()
+
+    firsts = np.arange(0, q_len, 16, dtype=np.int32)
+    names |= {"k": names["k"][:, None], "k_first": firsts[None, :]}
+    verdicts = run(test, names).values() if test else (True, run(found.interior, names)["interior"])
+    for first, wanted, whole in zip(
+        *np.broadcast_arrays(firsts, *map(np.ravel, verdicts)), strict=True
+    ):
+        tile = seen[:, first : first + 16]
+        assert (wanted or not tile.any()) and (not whole or (tile.all() and tile.shape[1] == 16))
+
+
+@pytest.mark.parametrize(
+    ("mask", "tokens"),
+    [("causal", (200, 900)), ("window(50)", (200, 250)), ("chunk(128)", (200, 284))],
+)
+def test_a_walk_along_queries_is_tight(mask, tokens):
+    """Key 300, of a request whose 900 tokens follow 100 cached ones."""
+    found, _, open_terms = along_queries(lowered_mask(mask).variant)
+    numbers = {"k": [300], "q_len": 900, "kv_len": 1000, "k_start": 0, "k_stop": 900}
+    bounds = run(found.bounds, {name: np.int32(value) for name, value in numbers.items()})
+    assert tuple(bounds.values()) == tokens * 2 and not open_terms
