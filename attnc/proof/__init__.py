@@ -1,25 +1,10 @@
 """Proves, with z3, that a variant's kernels skip and unmask only what its mask allows."""
 
-from dataclasses import dataclass
-from enum import StrEnum
-
 from attnc.codegen.lower import Lowered
 from attnc.dsl.errors import TargetError
+from attnc.proof.verdict import Proof, Verdict
 
-
-class Verdict(StrEnum):
-    PROVED = "proved"
-    REFUTED = "refuted"
-    UNDECIDED = "undecided"
-
-
-@dataclass(frozen=True)
-class Proof:
-    verdict: Verdict
-    claims: int  # that were proved
-    # The claim that failed or was left open, and a counterexample or a reason.
-    claim: str = ""
-    detail: str = ""
+__all__ = ["Proof", "Verdict", "prove"]
 
 
 def prove(lowered: Lowered, seconds: float = 60) -> Proof:

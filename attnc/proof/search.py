@@ -5,8 +5,8 @@ import time
 import z3
 
 from attnc.codegen.lower import Lowered
-from attnc.proof import Proof, Verdict
 from attnc.proof.claims import Claim, claims
+from attnc.proof.verdict import Proof, Verdict
 
 # A counterexample is easier to read, and to try, with lengths under one of these.
 _SMALL = (64, 4096, 1 << 20)
