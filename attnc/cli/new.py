@@ -1,6 +1,7 @@
 """`attnc new`."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +9,7 @@ import typer
 
 from attnc.cli.output import finish
 from attnc.cli.selection import Json
-from attnc.configs.reading import ConfigError, read
-from attnc.configs.writing import draft
+from attnc.configs.reading import ConfigError
 
 
 def new(
@@ -30,8 +30,15 @@ def new(
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a spec from a Hugging Face config, with a block for each kind of layer."""
-    spec = draft(read(model))
+    """Write a spec from a Hugging Face model's code, with a block for each kind of layer."""
+    if find_spec("transformers") is None or find_spec("torch") is None:
+        raise ConfigError(
+            "`attnc new` runs the model's code in transformers: pip install 'attnc[transformers]'"
+        )
+    from attnc.configs.running import observe
+    from attnc.configs.writing import draft
+
+    spec = draft(observe(model))
     file = file or Path(f"{spec.name}.attn")
     to_stdout = str(file) == "-"
     if not to_stdout:

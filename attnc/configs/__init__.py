@@ -1,1 +1,1 @@
-"""From a Hugging Face model's config to a spec, for `attnc new`."""
+"""From a Hugging Face model to a spec, for `attnc new`, by running its code with no weights."""

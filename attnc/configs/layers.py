@@ -1,120 +1,119 @@
-"""The statements of one kind of layer."""
+"""From what a layer computed to its statements. What matches nothing here is refused."""
 
-from attnc.configs.reading import Config, ConfigError
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from attnc.configs.reading import ConfigError
+from attnc.configs.tracing import Value
+from attnc.dsl.fields import MAX_WIDTH, MIN_WIDTH
+from attnc.integrations.transformers.predicates import recognise
 
 # Each statement by what stands before its `=`; an input's has none.
-Statements = dict[str, str | None]
-
-# By the words of `layer_types`: what the block's name ends in.
-KINDS = {
-    "full_attention": "full",
-    "sliding_attention": "local",
-    "chunked_attention": "chunk",
-    "indexed_attention": "sparse",
-}
-# What these models' code does, and their configs do not say.
-_SINKS = {"gpt_oss": tuple(KINDS), "mimo_v2_flash": ("sliding_attention",)}
-_TWICE_THE_LOCAL_KV_HEADS = ("mimo_v2_flash",)
-_UNSCALED = ("gemma4_text",)
-_ALIBI = ("bloom",)
-_BIDIRECTIONAL_IMAGES = ("gemma3_text",)
+Statements = dict[str, object]
+# The `op` of a mask that transformers built. Its operand is the model's predicate.
+MASK = "mask"
 
 
-def attention(config: Config, kind: str) -> Statements:
-    statements = _latent_shape(config) if config.count("kv_lora_rank") else _shape(config, kind)
-    if config.get("dtype", "torch_dtype") == "float16":
-        statements["dtype"] = "f16"
-    statements |= _logits(config)
-    if kind in _SINKS.get(config.model_type, ()):
-        statements |= {"input sinks: f32[heads]": None, "sink": "sinks[h]"}
-    return statements | _mask(config, kind)
-
-
-def indexer(config: Config) -> Statements:
-    return {
-        "heads": str(config.required("index_n_heads")),
-        "head_dim": str(config.required("index_head_dim")),
-        "page": "64",
-        "top": str(config.required("index_topk")),
-        "input weight: f32[tokens, heads]": None,
-        "score": "weight[t, h] * max(s, 0)",
-    }
-
-
-def _heads(config: Config) -> int:
-    return config.required("num_attention_heads", "n_head", "n_heads", "num_heads")
-
-
-def _shape(config: Config, kind: str) -> Statements:
-    heads = _heads(config)
-    kv_heads = config.count("num_key_value_heads") or (1 if config.get("multi_query") else heads)
-    if kind == "sliding_attention" and config.model_type in _TWICE_THE_LOCAL_KV_HEADS:
-        kv_heads *= 2
-    head_dim = config.count("head_dim")
-    if head_dim is None:
-        width = config.required("hidden_size", "n_embd", "n_embed", "d_model")
-        if width % heads:
-            raise ConfigError(f"there is no `head_dim`, and {heads} heads do not divide {width}")
-        head_dim = width // heads
-    shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
-    if (value_dim := config.count("v_head_dim") or head_dim) != head_dim:
-        shape["value_dim"] = value_dim
-    statements: Statements = {name: str(value) for name, value in shape.items()}
-
-    if scalar := config.number("query_pre_attn_scalar"):
-        statements["scale"] = f"1 / sqrt({scalar})"
-    elif multiplier := config.number("attention_multiplier"):
-        statements["scale"] = str(multiplier)
-    elif config.get("scale_attn_weights") is False or config.model_type in _UNSCALED:
-        statements["scale"] = "1.0"
+def shape(query: Value, key: Value, value: Value, scale: float | None) -> Statements:
+    """All three are `[1, heads, tokens, dim]`."""
+    (_, heads, tokens, head_dim), (_, kv_heads, keys, width) = query.tensor.shape, value.tensor.shape
+    if keys != tokens:
+        raise ConfigError(f"it has {keys} keys for {tokens} tokens")
+    statements: Statements = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+    scale = head_dim**-0.5 if scale is None else float(scale)
+    rank, rotary = _latent(key, value)
+    if is_latent := MIN_WIDTH <= rank <= MAX_WIDTH - rotary:
+        statements |= {"kv_heads": 1, "head_dim": f"{rank} + {rotary}", "value_dim": rank}
+        statements |= {"latent": "true", "page": 64}
+    elif width != head_dim:
+        statements["value_dim"] = width
+    root = round(scale**-2) if 1e-3 < scale < 1 else 0
+    if not (root and math.isclose(scale, root**-0.5, rel_tol=1e-12)):
+        statements["scale"] = scale
+    elif root != head_dim or is_latent:
+        statements["scale"] = f"1 / sqrt({root})"
     return statements
 
 
-def _latent_shape(config: Config) -> Statements:
-    """With the projections absorbed into the queries, the other head sizes do not appear."""
-    config.get("num_key_value_heads", "head_dim", "qk_head_dim", "v_head_dim")
-    rank, rotary = config.required("kv_lora_rank"), config.required("qk_rope_head_dim")
-    rope, top = config.part("rope_parameters", "rope_scaling"), "1"
-    factor, weight = rope.number("factor") or 1, rope.number("mscale_all_dim")
-    if weight and factor > 1 and rope.get("rope_type", "type") not in (None, "default"):
-        top = f"(1 + 0.1 * {weight} * log({factor})) ** 2"
-    return {
-        "heads": str(_heads(config)),
-        "kv_heads": "1",
-        "head_dim": f"{rank} + {rotary}",
-        "value_dim": str(rank),
-        "latent": "true",
-        "page": "64",
-        "scale": f"{top} / sqrt({config.required('qk_nope_head_dim') + rotary})",
-    }
+def _latent(key: Value, value: Value) -> tuple[int, int]:
+    """The widths of the latent and of the rotary part, or zeros.
+
+    Projections can be absorbed where one product, with no bias, gives the values and the keys' first
+    part, and all heads share the keys' second part.
+    """
+    match key:
+        case (
+            Value(op="cat", operands=[[own, shared], _])
+            | Value(op="copy_", operands=[Value(op="copy_", operands=[_, own]), shared])
+        ) if value.op == "mm" and own.operands is value.operands and not shared.tensor.stride(1):
+            return value.operands[0].tensor.shape[-1], shared.tensor.shape[-1]
+    return 0, 0
 
 
-def _logits(config: Config) -> Statements:
+def mask(given: Value | None) -> Statements:
+    if given is None or given.op != MASK:
+        raise ConfigError("its mask is not one that transformers' mask builders made")
     statements: Statements = {}
-    score = "s"
-    if cap := config.number("attn_logit_softcapping"):
-        statements["let cap"], score = str(float(cap)), "softcap(s, cap)"
-    if config.model_type in _ALIBI:
-        statements["input slopes: f32[heads]"] = None
-        score += " - slopes[h] * (q - k)"
-    return statements if score == "s" else statements | {"score": score}
+    text = _rule(given.operands[0], statements)
+    if text in ("q - k < span and causal", "causal and q - k < span"):
+        text = "window(span)"
+    elif text == "q // span == k // span and causal":
+        text = "chunk(span)"
+    return statements if text == "causal" else statements | {"mask": text}
 
 
-def _mask(config: Config, kind: str) -> Statements:
-    statements: Statements = {}
-    images = config.has_images and config.model_type in _BIDIRECTIONAL_IMAGES
-    if images:
-        statements |= dict.fromkeys(("input start: i32[tokens]", "input stop: i32[tokens]"))
-    seen = "causal or start[t] <= k < stop[t]"
-    if kind == "sliding_attention":
-        statements["let span"] = str(config.required("sliding_window"))
-        statements["mask"] = f"({seen}) and q - k < span" if images else "window(span)"
-    elif kind == "chunked_attention":
-        statements["let span"] = str(config.required("attention_chunk_size"))
-        statements["mask"] = "chunk(span)"
-    elif kind == "indexed_attention":
-        statements["let top"] = str(config.required("index_topk"))
-        statements |= {"input picks: i32[tokens, top]": None, "keys": "picks"}
-    elif images:
-        statements["mask"] = seen
-    return statements
+def _rule(predicate: Callable[..., Any], statements: Statements) -> str:
+    """For one whole request, where the integration's `translate` is for a padded batch."""
+    kind, cells = recognise(predicate)
+    match kind:
+        case "causal":
+            return kind
+        case "and_masks" | "or_masks":
+            terms = [_rule(term, statements) for term in cells["mask_functions"]]
+            terms = [f"({term})" if kind == "and_masks" and " or " in term else term for term in terms]
+            return f" {kind.removesuffix('_masks')} ".join(terms)
+        case "sliding_window_overlay" if "let span" not in statements:
+            statements["let span"] = int(cells["sliding_window"])
+            return "q - k < span"
+        case "chunked_overlay" if "let span" not in statements:
+            statements["let span"] = int(cells["chunk_size"])
+            return "q // span == k // span"
+        case "blockwise_overlay":
+            statements |= dict.fromkeys(("input start: i32[tokens]", "input stop: i32[tokens]"))
+            return "start[t] <= k < stop[t]"
+    raise ConfigError(f"its mask has `{kind}`, and only causal decoders are understood")
+
+
+def written_out(softmax: Value, values: Value) -> Statements:
+    """Of a layer that multiplies by itself, and does not call transformers' attention."""
+    match softmax.operands[0]:
+        case Value(op="add", operands=[Value(op="baddbmm") as scores, given]):
+            bias, queries, keys = scores.operands
+            slopes = bias.tensor.diff()
+            if not bias.is_learned and torch.allclose(slopes, slopes[..., :1, :1]):
+                q, k, v = (Value(x.tensor[None]) for x in (queries, keys, values))
+                statements = shape(q, k, v, scores.keywords.get("alpha", 1))
+                if (slopes * scores.keywords.get("beta", 1)).any():
+                    statements["input slopes: f32[heads]"] = None
+                    statements["score"] = "s - slopes[h] * (q - k)"
+                return statements | mask(given)
+    raise ConfigError("it has attention code of its own, which attnc cannot follow")
+
+
+def indexer(scores: Value) -> Statements | None:
+    """If `scores` are a weighted sum of rectified dot products, for each token and its past."""
+    match scores:
+        case Value(op="masked_fill" | "add", operands=[Value(op="bmm") as total, hidden, *_]):
+            rectified, seen = total.operands[1], hidden.tensor.squeeze()
+            if rectified.op != "relu" or hidden.is_learned:
+                return None
+            dots = rectified.operands[0]
+            if dots.op == "mul" and isinstance(factor := dots.operands[1], float) and factor > 0:
+                dots = dots.operands[0]
+            if dots.op == "bmm" and torch.equal(seen == 0, torch.ones_like(seen).tril() > 0):
+                heads, head_dim = rectified.tensor.shape[1], dots.operands[0].tensor.shape[-1]
+                return {"heads": heads, "head_dim": head_dim, "page": 64}
+    return None

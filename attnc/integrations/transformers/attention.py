@@ -60,7 +60,7 @@ def attention(
 
     As in eager attention, the model's mask overrules `is_causal` and `sliding_window`.
     """
-    _refuse(others)
+    refuse_unknown(others)
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     mask = _mask(attention_mask, is_causal, sliding_window)
@@ -95,7 +95,7 @@ def attention(
     return out.view(batch, q_len, heads, value_dim), None
 
 
-def _refuse(others: dict[str, Any]) -> None:
+def refuse_unknown(others: dict[str, Any]) -> None:
     for name, value in others.items():
         is_off = value is None or (
             name in _REMEDIES and not isinstance(value, Tensor) and not value

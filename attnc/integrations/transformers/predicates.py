@@ -57,15 +57,20 @@ class Inputs:
         return name
 
 
-def translate(predicate: Callable[..., Any], at: Places, inputs: Inputs) -> str:
+def recognise(predicate: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
+    """The name of the factory that made it, and what it closes over."""
     code = getattr(predicate, "__code__", None)
     if code is None or code not in _KINDS:
         name = getattr(predicate, "__qualname__", type(predicate).__name__)
         raise unsupported(f"the mask function `{name}`", "use another attn_implementation")
     contents = (cell.cell_contents for cell in predicate.__closure__ or ())
-    cells = dict(zip(code.co_freevars, contents, strict=True))
+    return _KINDS[code], dict(zip(code.co_freevars, contents, strict=True))
+
+
+def translate(predicate: Callable[..., Any], at: Places, inputs: Inputs) -> str:
+    kind, cells = recognise(predicate)
     q, k = at.q, at.k
-    match _KINDS[code]:
+    match kind:
         case "causal":
             return f"{k} <= {q}"
         case "bidirectional":
