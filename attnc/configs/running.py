@@ -105,6 +105,7 @@ class _Recorder:
         self.layer, self.model.depth = number, max(number + 1, self.model.depth)
 
     def _mask(self, *, mask_function: Any, **keywords: Any) -> Tensor:
+        keywords["allow_is_bidirectional_skip"] = False
         made: Tensor = eager_mask(mask_function=mask_function, **keywords)
         self.trace[made] = Value(made, layers.MASK, (mask_function,))
         return made
