@@ -15,11 +15,14 @@ from attnc.integrations.transformers.predicates import recognise
 Statements = dict[str, object]
 # The `op` of a mask that transformers built. Its operand is the model's predicate.
 MASK = "mask"
+OWN_CODE = "its attention does not go through transformers' attention interface"
 
 
 def shape(query: Value, key: Value, value: Value, scale: float | None) -> Statements:
     """All three are `[1, heads, tokens, dim]`."""
-    (_, heads, tokens, head_dim), (_, kv_heads, keys, width) = query.tensor.shape, value.tensor.shape
+    (heads, tokens, head_dim), (kv_heads, keys, width) = (
+        x.tensor.shape[1:] for x in (query, value)
+    )
     if keys != tokens:
         raise ConfigError(f"it has {keys} keys for {tokens} tokens")
     statements: Statements = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
@@ -41,8 +44,8 @@ def shape(query: Value, key: Value, value: Value, scale: float | None) -> Statem
 def _latent(key: Value, value: Value) -> tuple[int, int]:
     """The widths of the latent and of the rotary part, or zeros.
 
-    Projections can be absorbed where one product, with no bias, gives the values and the keys' first
-    part, and all heads share the keys' second part.
+    Projections can be absorbed where one product, with no bias, gives the values and the keys'
+    first part, and all heads share the keys' second part.
     """
     match key:
         case (
@@ -73,7 +76,9 @@ def _rule(predicate: Callable[..., Any], statements: Statements) -> str:
             return kind
         case "and_masks" | "or_masks":
             terms = [_rule(term, statements) for term in cells["mask_functions"]]
-            terms = [f"({term})" if kind == "and_masks" and " or " in term else term for term in terms]
+            terms = [
+                f"({term})" if kind == "and_masks" and " or " in term else term for term in terms
+            ]
             return f" {kind.removesuffix('_masks')} ".join(terms)
         case "sliding_window_overlay" if "let span" not in statements:
             statements["let span"] = int(cells["sliding_window"])
@@ -100,7 +105,7 @@ def written_out(softmax: Value, values: Value) -> Statements:
                     statements["input slopes: f32[heads]"] = None
                     statements["score"] = "s - slopes[h] * (q - k)"
                 return statements | mask(given)
-    raise ConfigError("it has attention code of its own, which attnc cannot follow")
+    raise ConfigError(OWN_CODE)
 
 
 def indexer(scores: Value) -> Statements | None:

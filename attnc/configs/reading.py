@@ -10,6 +10,8 @@ from attnc.dsl.errors import AttncError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOST_LAYERS = 1000
+# One names code. The others change what a forward pass returns, and not what it computes.
+_DROPPED = "auto_map", "output_attentions", "return_dict"
 
 
 class ConfigError(AttncError):
@@ -41,8 +43,8 @@ def read(source: str, notes: list[str]) -> Any:
     foreign = [name for name in classes if not hasattr(transformers, name)]
     if foreign or kind not in transformers.CONFIG_MAPPING:
         raise ConfigError(
-            f"transformers {transformers.__version__} has no code for {shown([*foreign, kind][0])}, "
-            "and a repository's own is never run; upgrade transformers, or write the spec by hand"
+            f"this transformers has no code for {shown([*foreign, kind][0])}, and a repository's "
+            "own is never run; upgrade transformers, or write the spec by hand"
         )
     if "auto_map" in whole:
         notes.append("this follows transformers' code, and not the code that `auto_map` names")
@@ -55,11 +57,11 @@ def read(source: str, notes: list[str]) -> Any:
 
 
 def _tamed(settings: dict[str, Any]) -> dict[str, Any]:
-    """A part of a model is built from its own config, which may name code too."""
+    """Each object in turn, since a part of a model is built from its own config."""
     for name, value in settings.items():
         if name.endswith(("layers", "n_layer")) and type(value) is int and value > _MOST_LAYERS:
             raise ConfigError(f"{shown(name)} should be at most {_MOST_LAYERS}, not {value}")
-    return {name: value for name, value in settings.items() if name != "auto_map"}
+    return {name: value for name, value in settings.items() if name not in _DROPPED}
 
 
 def _located(source: str) -> Path:

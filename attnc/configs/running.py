@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -37,21 +38,22 @@ class Model:
 
 def observe(source: str) -> Model:
     notes: list[str] = []
+    # Beside a GPU, a few models fetch a kernel from the Hub as they are built.
+    no_kernels = patch("transformers.integrations.hub_kernels.get_kernel", side_effect=OSError)
     # The warnings are about weights and speed, and fake tensors log what they also raise.
     logging.disable()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), no_kernels:
             config = read(source, notes)
-            text = config.get_text_config()
+            text = config.get_text_config(decoder=not config.is_encoder_decoder)
             is_f16 = (config.dtype or text.dtype) == torch.float16
             return _Recorder(Model(text, notes, is_f16)).run(config)
     finally:
         logging.disable(logging.NOTSET)
 
 
-def _build(config: Any, notes: list[str]) -> Any:
+def _build(config: Any, text: Any, notes: list[str]) -> Any:
     """The whole model, since the part that takes images may change the masks."""
-    text = config.get_text_config()
     if config.is_encoder_decoder:
         raise ConfigError("it is an encoder-decoder, and only causal decoders are understood")
     for each in (config, text):
@@ -65,6 +67,8 @@ def _build(config: Any, notes: list[str]) -> Any:
                 try:
                     with torch.device("meta"):
                         return classes[type(each)]._from_config(each, dtype="float32", **options)
+                except KeyError as error:
+                    raise ConfigError(layers.OWN_CODE) if _NAME in error.args else error from None
                 except ImportError:
                     if each is text:
                         raise
@@ -82,7 +86,7 @@ class _Recorder:
         transformers.AttentionInterface.register(_NAME, self._attend)
         transformers.AttentionMaskInterface.register(_NAME, self._mask)
         try:
-            built = _build(config, self.model.notes).eval()
+            built = _build(config, self.model.config, self.model.notes).eval()
             make_weightless(built)
             for name, module in built.named_modules():
                 if number := re.fullmatch(r"(?:\D\w*\.)*(\d+)", name):
@@ -93,10 +97,12 @@ class _Recorder:
             marks = {name: 0 * ids for name in names if name.endswith("token_type_ids")}
             with torch.no_grad(), self.trace:
                 built(input_ids=ids, use_cache=False, **marks)
+            self.layer = None
             if not self.model.layers:
                 raise ConfigError("no layer has softmax attention that attnc can follow")
         except Exception as error:  # a model's code may raise anything
             cause = error if isinstance(error, AttncError) else f"its code raised {reason(error)}"
+            cause = str(cause).removesuffix("; use another attn_implementation")
             where = "" if self.layer is None else f"layer {self.layer} of "
             raise ConfigError(f"no spec for {where}{shown(config.model_type)}: {cause}") from None
         return self.model
@@ -147,6 +153,8 @@ class _Recorder:
 
     def _watch(self, made: Value) -> None:
         match made:
+            case Value(op=name) if "scaled_dot_product" in name:
+                raise ConfigError(layers.OWN_CODE)
             case Value(op="topk"):
                 self.model.indexer = layers.indexer(made.operands[0]) or self.model.indexer
             case Value(op="bmm", operands=[Value(op="_softmax") as weights, values]):

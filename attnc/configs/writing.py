@@ -15,7 +15,7 @@ _KINDS = "full", "local", "chunk", "sparse"
 # By the statement that calls for it.
 _REMARKS = {
     "latent": "Latent attention, with the projections absorbed into the queries.",
-    "input start: i32[tokens]": "[start, stop) is each row's image, and empty for a row of text.",
+    "input start: i32[tokens]": "[start, stop) is each row's image or prefix, or else empty.",
     "input slopes: f32[heads]": "`slopes` are the model's ALiBi slopes.",
 }
 
@@ -40,7 +40,7 @@ def draft(model: Model) -> Draft:
     blocks, total, notes = _blocks(model, stem), model.depth, model.notes
     if others := sorted(set(range(total)) - model.layers.keys()):
         notes = [*notes, f"no block for {_layers(others, total)}: no softmax attention over text"]
-    header = [f"The attention of {shown(model.config.model_type)}, from its config."]
+    header = [f"The attention of {shown(model.config.model_type)}, from its config and its code."]
     header += [f"Note: {note}." for note in notes]
     parts = ["\n".join(map(_comment, header)), *(_block(b, blocks[0], total) for b in blocks)]
     if model.indexer and "keys" in blocks[-1].statements:

@@ -1,4 +1,4 @@
-"""`attnc new`: its specs against transformers' own models, and what it says when in doubt."""
+"""`attnc new` as a command: what it reads, writes and refuses."""
 
 import json
 import re
@@ -9,33 +9,15 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from transformers.models.bloom.modeling_bloom import BloomAttention, build_alibi_tensor
+from transformers.integrations import hub_kernels
+from transformers.models.rwkv import modeling_rwkv
 from typer.testing import CliRunner
 
 import attnc
 from attnc.cli import app
-from attnc.configs.notes import CHECKED
-from attnc.integrations.transformers import register
-from support import recipes, spy
+from support import recipes
 
-SMALL = {
-    **dict.fromkeys(("hidden_size", "vocab_size", "vocab_size_per_layer_input"), 64),
-    **dict.fromkeys(("intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"), 16),
-    **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), 2),
-    **dict.fromkeys(("sliding_window", "attention_chunk_size", "num_hidden_layers"), 6),
-    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
-    "num_experts_per_tok": 1,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 24,
-    "v_head_dim": 16,
-    "use_sliding_window": True,
-    "max_window_layers": 2,
-    "query_pre_attn_scalar": 9,
-    "attention_multiplier": 0.7,
-}
-LATENT = ("deepseek_v3", "deepseek_v32")
-NOVEL = {"model_type": "novel", "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 32}
+LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 32}
 
 
 @pytest.fixture(autouse=True)
@@ -57,10 +39,10 @@ def new(config, status=0):
     return json.loads(result.stdout)
 
 
-def layer_ops(answer, **overrides):
+def layer_ops(answer):
     ops = {}
     for block in answer["variants"]:
-        op = attnc.compile(answer["spec"], block["name"], dtype="f32", **overrides)
+        op = attnc.compile(answer["spec"], block["name"], dtype="f32")
         ops |= dict.fromkeys(block["layers"], op)
     return [ops[layer] for layer in range(len(ops))]
 
@@ -68,66 +50,28 @@ def layer_ops(answer, **overrides):
 def probe(op, **inputs):
     """The op's output for one fixed request, which is longer than the window and the chunk."""
     variant, length, generator = op.variant, 15, torch.Generator().manual_seed(0)
-    q, k, v, sinks = (
+    q, k, v = (
         torch.randn(*shape, generator=generator)
         for shape in (
             (length, variant.heads, variant.head_dim),
             (length, variant.kv_heads, variant.head_dim),
             (length, variant.kv_heads, variant.value_dim),
-            (variant.heads,),
         )
     )
-    known = {"sinks": sinks, "origin": torch.zeros(1).int()} | inputs
-    given = {declared.name: known[declared.name] for declared in variant.inputs}
     edges = torch.tensor([0, length]).int()
-    return op(q, k, v, edges, edges[1:], kv_starts=edges[:1], **given)
+    return op(q, k, v, edges, edges[1:], kv_starts=edges[:1], **inputs)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in CHECKED if kind not in ("bloom", *LATENT)])
-def test_each_layer_s_block_computes_what_the_model_asks_for(kind, monkeypatch):
-    default = transformers.AutoConfig.for_model(kind)
-    known = default.to_dict().keys() | default.attribute_map.keys()
-    config = transformers.AutoConfig.for_model(kind, **{k: SMALL[k] for k in known & SMALL.keys()})
+def test_a_model_of_terabytes_needs_no_weights():
+    config = transformers.AutoConfig.for_model(
+        "deepseek_v32", num_hidden_layers=4, n_routed_experts=2**14
+    )
     answer = new(config)
-    assert answer["notes"] == []
-
-    register()
-    model = transformers.AutoModel.from_config(config, attn_implementation="attnc").eval()
-    calls = spy.watch(monkeypatch)
-    with torch.no_grad():
-        model(torch.ones(1, 3).long())
-    pairs = set(zip(layer_ops(answer), [call.op for call in calls], strict=True))
-    assert len(pairs) == len(answer["variants"])
-    for ours, theirs in pairs:
-        assert (probe(ours) - probe(theirs)).abs().max() < 1e-6
-
-
-@pytest.mark.parametrize("kind", LATENT)
-def test_latent_attention_has_the_model_s_scale(kind):
-    rope = {"rope_type": "yarn", "factor": 40.0, "mscale_all_dim": 0.8, "rope_theta": 1e4}
-    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, rope_parameters=rope)
-    answer = new(config)
-    with torch.device("meta"):
-        theirs = transformers.AutoModel.from_config(config).layers[0].self_attn
-    (op,) = layer_ops(answer)
-    variant = op.variant
-    assert answer["notes"] == [] and variant.latent
-    assert (variant.heads, variant.kv_heads) == (theirs.num_heads, 1)
-    assert variant.head_dim == theirs.kv_a_proj_with_mqa.out_features
-    assert variant.value_dim == theirs.kv_b_proj.in_features
-    assert variant.scale.value == pytest.approx(theirs.scaling)
-    if kind == "deepseek_v32":
-        index = attnc.compile(answer["spec"], "deepseek_v32_index").variant
-        assert (index.heads, index.head_dim, index.top) == (64, 128, 2048)
-        assert variant.inputs[0].dims == ("tokens", 2048)
-
-
-def test_bloom_has_alibi():
-    config = transformers.BloomConfig(n_head=6, hidden_size=96)
-    theirs = BloomAttention(config, 0)
-    bundled = attnc.load("bloom", heads=theirs.num_heads, head_dim=theirs.head_dim, dtype="f32")
-    slopes = build_alibi_tensor(torch.ones(1, 2), 6, torch.float32)[:, 0, 1]
-    assert probe(layer_ops(new(config))[0], slopes=slopes).equal(probe(bundled, slopes=slopes))
+    variant = layer_ops(answer)[3].variant
+    assert (variant.heads, variant.head_dim, variant.value_dim) == (128, 576, 512)
+    assert variant.latent and variant.inputs[0].dims == ("tokens", 2048)
+    index = attnc.compile(answer["spec"], "deepseek_v32_index").variant
+    assert (index.heads, index.head_dim, index.top) == (64, 128, 2048)
 
 
 def test_a_config_that_leaves_out_its_defaults_and_has_images():
@@ -155,67 +99,84 @@ def test_the_recipe():
 
 
 def test_a_file_is_replaced_only_with_force():
-    Path("config.json").write_text(json.dumps(NOVEL))
-    Path("novel.attn").write_text("mine")
+    Path("config.json").write_text(json.dumps(LLAMA))
+    Path("llama.attn").write_text("mine")
     refused = run("new config.json")
     assert refused.exit_code == 1 and "--force" in refused.stderr
-    assert Path("novel.attn").read_text() == "mine"
+    assert Path("llama.attn").read_text() == "mine"
     assert run("new config.json --force").exit_code == 0
-    assert attnc.load("novel.attn").variant.head_dim == 32
+    assert attnc.load("llama.attn").variant.head_dim == 32
 
 
-def test_it_says_what_it_does_not_understand():
-    kinds = ["linear_attention", "full_attention"]
-    config = NOVEL | {"layer_types": kinds, "attn_twist": 3, "attention_dropout": 0.1}
+def test_it_names_the_layers_that_have_no_block():
+    config = {"model_type": "lfm2", "num_hidden_layers": 3, "full_attn_idxs": [1]}
     Path("config.json").write_text(json.dumps(config | {"torch_dtype": "float16"}))
     result = run("new config.json -o -")
-    for words in ('"linear_attention", in layer 0', '"attn_twist": 3', 'the code of "novel"'):
-        assert words in result.stderr and words in result.stdout
-    assert "dropout" not in result.output
+    assert "no block for layers 0, 2" in result.stderr and "# Layer 1." in result.stdout
     assert str(attnc.compile(result.stdout).variant.dtype) == "f16"
 
 
-def test_without_transformers_it_says_that_defaults_are_missing(monkeypatch):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_editors_save_it(encoding):
+    Path("saved.json").write_text(json.dumps(LLAMA, indent=2), encoding, newline="\r\n")
+    assert run("new saved.json -o -").stdout == new(LLAMA)["spec"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"attn_implementation": "flash_attention_2"},
+        {"_attn_implementation": "sdpa"},
+        {"quantization_config": {"quant_method": "fp8"}},
+        {"attention_dropout": 0.1, "output_attentions": True, "return_dict": False},
+    ],
+)
+def test_how_a_checkpoint_was_run_changes_nothing(change):
+    assert new(LLAMA | change) == new(LLAMA)
+
+
+def test_it_needs_transformers(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    answer = new(NOVEL | {"model_type": "gemma2", "sliding_window": 8})
-    assert "window(span)" in answer["spec"]
-    assert "every layer is taken for" in answer["notes"][0]
-    assert "transformers is not installed" in answer["notes"][1]
+    assert "pip install 'attnc[transformers]'" in new(LLAMA, status=1)["errors"][0]["message"]
 
 
-def test_a_config_s_text_stays_in_comments_and_names():
-    name = "../up }\nattention other {"
-    Path("config.json").write_text(json.dumps(NOVEL | {"model_type": name, "attn\nx": "\r1"}))
-    written = Path(run("new config.json").stdout.strip())
-    assert written.parent == Path() and attnc.load(written).variant.heads == 4
+def test_a_repository_s_code_is_never_run():
+    Path("own.py").write_text(f"open({str(Path('ran').absolute())!r}, 'w')")
+    config = LLAMA | {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    assert "not the code that `auto_map` names" in new(config)["notes"][0]
+    for change in ({"model_type": "own"}, {"architectures": ["OwnForCausalLM"]}):
+        assert "own is never run" in new(config | change, status=1)["errors"][0]["message"]
+    assert not Path("ran").exists()
+
+
+def test_no_kernel_is_fetched_beside_a_gpu(monkeypatch):
+    fetched = []
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda name, **_: fetched.append(name))
+    for name in ("is_ninja_available", "is_torch_cuda_available", "is_kernels_available"):
+        monkeypatch.setattr(modeling_rwkv, name, lambda: True)
+    new({"model_type": "rwkv", "num_hidden_layers": 2}, status=1)
+    assert fetched == []
 
 
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"num_attention_heads": None}, "no `num_attention_heads`"),
-        ({"num_attention_heads": "4"}, 'should be a positive integer, not "4"'),
-        ({"head_dim": None, "hidden_size": 30}, "4 heads do not divide 30"),
+        ({"num_attention_heads": "4"}, "num_attention_heads"),
+        ({"hidden_size": "wide"}, "transformers rejects"),
         ({"head_dim": 1024}, "no valid spec: `head_dim` is 1024"),
         ({"num_key_value_heads": 3}, "no valid spec"),
-        ({"attn_logit_softcapping": "high"}, "should be a number"),
-        ({"layer_types": ["sliding_attention"]}, "no `sliding_window`"),
-        ({"layer_types": ["mamba"]}, "no layer is of a kind"),
-        ({"layer_types": "full_attention"}, "should be a list"),
-        ({"layer_types": []}, "should be a list"),
         ({"num_hidden_layers": 10**12}, "at most"),
-        ({"text_config": [1]}, "should be an object"),
+        ({"num_hidden_layers": 0}, "no layer has"),
         ({"is_encoder_decoder": True}, "only causal decoders"),
-        ({"architectures": ["BertForMaskedLM"]}, "only causal decoders"),
         ({"model_type": "bert", "architectures": ["BertModel"]}, "only causal decoders"),
         ({"model_type": "modernbert"}, "only causal decoders"),
         ({"model_type": "vit"}, "only causal decoders"),
-        ({"model_type": "llama", "hidden_size": "wide"}, "transformers rejects"),
+        ({"model_type": "../up }\nattention other {"}, "has no code for"),
         ({"model_type": 7}, "not a model's config"),
     ],
 )
 def test_a_config_that_gives_no_spec(change, said):
-    (error,) = new(NOVEL | change, status=1)["errors"]
+    (error,) = new(LLAMA | change, status=1)["errors"]
     assert said in error["message"]
 
 
