@@ -63,10 +63,11 @@ def _build(config: Any, text: Any, notes: list[str]) -> Any:
             *[transformers.MODEL_MAPPING] * (each is not config or "_text" in each.model_type),
         ):
             if type(each) in classes:
+                maker: Any = classes[type(each)]
                 options = {"attn_implementation": _NAME, "experts_implementation": "eager"}
                 try:
                     with torch.device("meta"):
-                        return classes[type(each)]._from_config(each, dtype="float32", **options)
+                        return maker._from_config(each, dtype="float32", **options)
                 except KeyError as error:
                     raise ConfigError(layers.OWN_CODE) if _NAME in error.args else error from None
                 except ImportError:

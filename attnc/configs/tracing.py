@@ -36,6 +36,7 @@ def make_weightless(model: torch.nn.Module) -> None:
     """Tensors on the meta device would draw the positions and masks there too."""
     with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():
+            held: dict[str, Any]
             for held in (module._parameters, module._buffers, vars(module)):
                 for name, x in held.items():
                     if isinstance(x, Tensor) and x.is_meta:
@@ -44,7 +45,7 @@ def make_weightless(model: torch.nn.Module) -> None:
 
 class Trace(TorchDispatchMode):
     def __init__(self, watch: Callable[[Value], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch
         self._written: dict[torch.UntypedStorage, Value] = {}
 

@@ -114,7 +114,7 @@ def test_the_spec_follows_a_setting(kind, changes, tmp_path):
         ("falcon", {"alibi": True}, "its mask is not one that transformers' mask builders made"),
         ("inkling_text", {}, "`position_bias`"),
         ("deepseek_v4", {}, "8 keys for 7 tokens"),
-        ("kolibri1_1", {}, "picks its `indices` in a way"),
+        ("qwen4_text", {}, "picks its `indices` in a way"),
         ("minimax_m3_vl_text", {"layer_types": ["indexed_attention"] * 8}, "indices`"),
         ("gemma2", {"is_causal": False}, "only causal decoders"),
         ("rwkv", {}, "no layer has softmax attention"),
