@@ -1,11 +1,11 @@
-"""The operations that belong to no variant."""
+"""Eager calls of the operations that belong to no variant."""
 
 from typing import Any
 
 from attnc.call import dispatch
-from attnc.call.arrays import F32, FLOATS, I32, Array, Arrays, arrays_of
+from attnc.call.adapt import arrays_of
+from attnc.call.arrays import F32, FLOATS, I32, Array, Arrays
 from attnc.call.torch.overlap import apart, same_view, writable
-from attnc.call.tracing import is_traced
 from attnc.call.wording import integer, is_tensor, wrong_shape
 from attnc.targets.base import SharedKernels, Target
 
@@ -21,14 +21,6 @@ def merge_states(
     out: Array | None = None,
     lse_out: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Attention over two sets of keys, from the results over each.
-
-    An infinite lse marks an empty part. `out` and `lse_out` may each be one of the inputs.
-    """
-    if is_traced(out_a):
-        from attnc.call.torch.recording import merge_states as record
-
-        return record((out_a, lse_a, out_b, lse_b), target, out, lse_out)
     arrays = arrays_of("out_a", out_a)
     shape = arrays.shape("out_a", out_a, FLOATS)
     if len(shape) != 3:
@@ -74,11 +66,6 @@ def to_slots(
     page: int,
     target: str | Target = dispatch.AUTO,
 ) -> Array:
-    """Positions within each row's request as slots of the cache; -1 where there is none."""
-    if is_traced(picks):
-        from attnc.call.torch.recording import to_slots as record
-
-        return record((picks, request_of_row, block_table, page), target)
     arrays = arrays_of("picks", picks)
     shape = arrays.shape("picks", picks, I32)
     if len(shape) != 2:
