@@ -46,6 +46,8 @@ OPTIONS = {
     r"attention_multiplier": 0.3,
     r"use_sliding_window|scale_attn_by_inverse_layer_idx": True,
 }
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 # Where the defaults describe no model that runs, or none with attention in its first layers.
 REPAIRS = {
     "gemma4_assistant": {"num_kv_shared_layers": DEPTH},
@@ -79,6 +81,7 @@ REPAIRS = {
     "mamba2": {"num_heads": 8, "head_dim": 32},
     "ministral": {"head_dim": 32},
     "nemotron": {"num_key_value_heads": 2},
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text"), _INDEXER),
     "reformer": {"axial_pos_embds_dim": [64, 64]},
     "xmod": {"default_language": "en_XX"},
     "xlnet": {"d_head": 32},
