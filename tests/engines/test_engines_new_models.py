@@ -19,7 +19,7 @@ KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MISLEADING = ("gemma3n_text", "minimax", "granite_swa", "jetmoe", "jamba", "gemma3_text")
 # ALiBi, latent attention with an indexer, images, and chunks.
 SPECIAL = ("bloom", "deepseek_v32", "gemma3", "llama4_text")
-# With these, the models that the manual names.
+# To refuse one of these would be a loss that the count could hide.
 POPULAR = (
     *("cohere2", "deepseek_v3", "gemma", "gemma2", "gemma4_text", "gpt2", "gpt_neox", "gpt_oss"),
     *("granite", "llama", "mimo_v2_flash", "mistral", "mixtral", "olmo3", "phi3", "qwen2", "qwen3"),
