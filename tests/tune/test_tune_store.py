@@ -1,5 +1,6 @@
 """The tuning file, and who reads it."""
 
+import errno
 import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -154,13 +155,13 @@ def test_writers_at_once_lose_nothing(file):
 
 def test_a_failed_write_leaves_the_old_file(file, monkeypatch):
     def full(descriptor):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     store.put(file, TUNING)
-    monkeypatch.setattr(store.os, "fsync", full)
+    monkeypatch.setattr("os.fsync", full)
     with pytest.raises(OSError, match="No space"):
         store.put(file, replace(TUNING, device="other"))
-    assert store.read(file) == [TUNING] and not list(file.parent.glob("*.new"))
+    assert store.read(file) == [TUNING] and not list(file.parent.glob("*partial"))
 
 
 @pytest.mark.parametrize(
