@@ -12,6 +12,8 @@ from attnc.targets.triton import TritonTarget
 from attnc.verify import verify
 from attnc.verify.case import parse_case
 
+pytestmark = pytest.mark.triton
+
 
 class Planted(TritonTarget):
     """Triton, with each pattern replaced in a variant's source."""
@@ -36,6 +38,7 @@ def failure(name, *edits, **options):
     return report.failure
 
 
+@pytest.mark.slow(but={"span": [4097]})
 @pytest.mark.parametrize("span", [4095, 4097])
 def test_a_window_off_by_one(span):
     # The mask and its bounds move together, as they would if the compiler miscounted.
