@@ -7,6 +7,7 @@ READY := $(VENV)/.ready
 
 # The release that CI tests on the CPU. With a GPU, the newest, which knows the newest devices.
 TORCH ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo torch || echo torch==2.13.0)
+OLDEST = $(shell sed -n '/^triton = /{s/.*\[//;s/[]",]//g;s/>=/==/g;p;}' pyproject.toml)
 # Each lies outside the venv's path: once it can be imported, libtpu asks the network where it is.
 TOOLS := $(abspath $(VENV))/tools
 LIBTPU := libtpu==0.0.42.*
@@ -14,31 +15,53 @@ TPU_INFERENCE := tpu-inference==0.32.0
 export ATTNC_LIBTPU ?= $(TOOLS)/libtpu
 export ATTNC_TPU_INFERENCE ?= $(TOOLS)/tpu-inference
 export ATTNC_VLLM ?= $(TOOLS)/vllm
+export ATTNC_NVRTC_12 ?= $(TOOLS)/nvrtc
+# The releases in torch's builds for CUDA 12.
+NVRTC_12 := $(TOOLS)/nvrtc/12.6/.ready $(TOOLS)/nvrtc/12.8/.ready
 # Intel's compilers go inside the venv, where attnc looks for them if PATH has none.
 ONEAPI := dpcpp_linux-64=2025.3.2 intel-opencl-rt
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
 WORKERS ?= auto
+PYTEST = pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
+SAMPLE := not timing and not exhaustive
+# `make test TARGET=cuda` runs one target's tests, and installs only what those need.
+TARGET :=
+ONLY := $(if $(TARGET), and $(TARGET))
+NEEDS_cuda := nvrtc-12
+NEEDS_pallas := $(TOOLS)/tpu-inference/.ready libtpu-if-served
+NEEDS_sycl := oneapi
+NEEDS_ := $(NEEDS_cuda) $(NEEDS_pallas) $(NEEDS_sycl) $(TOOLS)/vllm/.ready
+$(if $(filter-out cuda triton pallas sycl,$(TARGET)),$(error TARGET is cuda, triton, pallas or sycl))
 DEMO ?= gpt_oss_local
 SHOWCASE := gpt_oss_local llama3 llama4_chunk deepseek_v3_mla deepseek_v32_sparse
 
-.PHONY: demo test test-all lint format generated setup libtpu oneapi ocloc intel-gpus
+.PHONY: demo check test test-all test-oldest lint format generated setup
+.PHONY: libtpu libtpu-if-served nvrtc-12 oneapi ocloc intel-gpus
 
 demo: $(READY)
 	$(BIN)/attnc gen $(DEMO) -o build/demo
 	$(BIN)/attnc verify $(DEMO)
 
-# libtpu is built for x86-64 Linux alone, and not every package index serves it. The other tests
-# run without it, and pytest's summary counts those that could not.
-# Tests that measure time run afterwards, with the machine to themselves.
-test: $(READY) $(TOOLS)/tpu-inference/.ready $(TOOLS)/vllm/.ready oneapi
-	@$(MAKE) --no-print-directory libtpu || echo "No libtpu: nothing will be compiled for a TPU."
-	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m "not timing and not exhaustive"
-	$(BIN)/pytest -m timing
+# The fast loop: what needs no toolchain.
+check: lint
+	$(BIN)/$(PYTEST) $(addprefix tests/,api codegen compat contract dsl tune packaging/test_imports.py) \
+		-m "$(SAMPLE) and not (cuda or triton or pallas or sycl or gpu or network or lengthy)"
 
-# Adds what tests/support/sampling.py leaves out, each case of which takes seconds to compile.
+# Tests that measure time run afterwards, with the machine to themselves.
+test: $(READY) $(NEEDS_$(TARGET))
+	$(BIN)/$(PYTEST) -m "$(SAMPLE)$(ONLY)"
+	$(BIN)/pytest -m "timing$(ONLY)"
+
+# Adds the cases that are marked as slow, each of which takes seconds to compile.
 test-all: test
-	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal -m exhaustive
+	$(BIN)/$(PYTEST) -m "exhaustive$(ONLY)"
+
+# A sample, in a venv of its own with the oldest torch and Triton that pyproject.toml allows.
+test-oldest:
+	$(MAKE) setup VENV=$(VENV)/oldest TORCH="$(OLDEST)"
+	$(VENV)/oldest/bin/$(PYTEST) -m "$(SAMPLE) and not (cuda or pallas or sycl)" \
+		tests/contract tests/targets tests/api/test_api_torch_ops.py
 
 # Fails if a SYCL kernel spills, or if XMX attention has no dpas.
 intel-gpus: oneapi ocloc
@@ -67,17 +90,25 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(READY): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet $(TORCH:%='%')
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
 libtpu: $(TOOLS)/libtpu/.ready
 
-$(TOOLS)/libtpu/.ready: PACKAGE := $(LIBTPU)
-$(TOOLS)/tpu-inference/.ready: PACKAGE := $(TPU_INFERENCE)
-$(TOOLS)/libtpu/.ready $(TOOLS)/tpu-inference/.ready: Makefile | $(READY)
+# libtpu is built for x86-64 Linux alone, and not every package index serves it. The other tests
+# run without it, and pytest's summary counts those that could not.
+libtpu-if-served: $(READY)
+	@$(MAKE) --no-print-directory libtpu || echo "No libtpu: nothing will be compiled for a TPU."
+
+nvrtc-12: $(if $(filter Linux,$(shell uname -s)),$(NVRTC_12))
+
+$(TOOLS)/libtpu/.ready: PACKAGES = '$(LIBTPU)'
+$(TOOLS)/tpu-inference/.ready: PACKAGES = '$(TPU_INFERENCE)'
+$(NVRTC_12): PACKAGES = 'nvidia-cuda-nvrtc-cu12==$(notdir $(@D)).*' cuda-bindings==12.9.4
+$(TOOLS)/libtpu/.ready $(TOOLS)/tpu-inference/.ready $(NVRTC_12): Makefile | $(READY)
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) '$(PACKAGE)'
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) $(PACKAGES)
 	touch $@
 
 # With its dependencies, vLLM would bring its own torch and gigabytes of CUDA libraries.

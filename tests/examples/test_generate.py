@@ -38,10 +38,12 @@ def test_the_prompts_make_a_ragged_batch(prompts, expected):
     assert any(first < last for first, last in pages), "one must decode into a new page"
 
 
+@pytest.mark.slow("pallas", "triton")
 def test_greedy_tokens_equal_those_of_transformers(target, device, prompts, expected):
     assert generate(prompts, STEPS, target, str(device)) == expected
 
 
+@pytest.mark.triton
 def test_the_first_tokens_in_tritons_interpreter(prompts, expected):
     """The whole batch takes it minutes, and is left to `make test-all`."""
     prompt, tokens = min(zip(prompts, expected, strict=True), key=lambda pair: len(pair[0]))

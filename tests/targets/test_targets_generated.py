@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from attnc.cli import app
@@ -64,6 +65,7 @@ def test_generated_cuda_has_no_long_line():
     assert [line for line in lines.splitlines() if len(line) > 100] == []
 
 
+@pytest.mark.triton
 def test_generated_triton_runs_without_attnc(device):
     environment = os.environ | {"TRITON_INTERPRET": str(int(device.type == "cpu"))}
     result = subprocess.run(
