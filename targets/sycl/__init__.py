@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from attnc.codegen.lower import lower
+from attnc.codegen.work import Work
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
@@ -26,6 +27,13 @@ def _setting(variable: str, *choices: str) -> str:
     if value not in choices:
         raise TargetError(f"{variable} is `{value}`; use one of: {', '.join(choices)}")
     return value
+
+
+def _shapes(variant: Variant, body: Body) -> tuple[TileShape, ...]:
+    work = lower(variant).work
+    apart = isinstance(work, Work) and work.heads_apart
+    tilings = schedule.tilings(variant, body)
+    return tuple(TileShape(t.rows, t.keys, one_head_from=2 * t.rows * apart) for t in tilings)
 
 
 @dataclass(unsafe_hash=True)
@@ -48,16 +56,11 @@ class SyclTarget:
         return tuple(input.name for input in lower(variant).plan_inputs)
 
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
-        tilings = (t for body in self._bodies(variant, on) for t in schedule.tilings(variant, body))
-        return tuple(dict.fromkeys(TileShape(tiling.rows, tiling.keys) for tiling in tilings))
+        shapes = (shape for body in self._bodies(variant, on) for shape in _shapes(variant, body))
+        return tuple(dict.fromkeys(shapes))
 
     def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
-        return {
-            f"the {body} body": tuple(
-                TileShape(tiling.rows, tiling.keys) for tiling in schedule.tilings(variant, body)
-            )
-            for body in schedule.bodies(variant)
-        }
+        return {f"the {body} body": _shapes(variant, body) for body in schedule.bodies(variant)}
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
         from attnc.targets.sycl import kernels, self_check

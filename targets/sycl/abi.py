@@ -1,12 +1,17 @@
-"""The structs of the C interface, stated once: headers print them and ctypes mirrors them."""
+"""The structs of the C interface, from the argument table: headers print them and ctypes mirrors
+them. Their names and the order of their fields are public.
+"""
 
 import ctypes
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from attnc.codegen.expressions import input_name
-from attnc.dsl.ir import Input, Type, Variant
+from attnc.codegen import abi as table
+from attnc.codegen import build as b
+from attnc.codegen.cpp_forms import literal
+from attnc.dsl.ir import DType, Type, Variant
 
 _NUMBERS: dict[str, Any] = {
     "uint8_t": ctypes.c_uint8,
@@ -33,6 +38,7 @@ class Struct:
     name: str
     summary: str
     fields: tuple[Field, ...]
+    arguments: tuple[table.Argument, ...] = ()  # that its last fields stand for
 
     @cached_property
     def mirror(self) -> type[ctypes.Structure]:
@@ -69,68 +75,6 @@ SCALE = Struct(
         Field("float", "number", "1 for no scaling"),
         Field("const float*", "values", "or, unless NULL, values[kv_head * stride]"),
         Field("int64_t", "stride"),
-    ),
-)
-BATCH = Struct(
-    "attnc_batch",
-    "What a plan is made from.",
-    (
-        Field("int32_t", "requests"),
-        Field("int32_t", "tokens", "rows of q, padding included"),
-        Field("const int32_t*", "cu_q_lens", "[requests + 1]; later rows are padding, and give 0"),
-        Field("const int32_t*", "kv_lens", "[requests], counting the new tokens"),
-        Field("const int32_t*", "key_range", "NULL, or [requests, 2]: see only [start, stop)"),
-        Field("int32_t", "max_q_len", "0, or a bound on new tokens, which may spare a launch"),
-        Field("int32_t", "splits", "0, or how many ways to split every tile's keys"),
-    ),
-)
-CALL = Struct(
-    "attnc_call",
-    "One layer's tensors.",
-    (
-        Field(ROWS, "q"),
-        Field(CACHE, "k_cache"),
-        Field(CACHE, "v_cache", "unused with a latent cache"),
-        Field(SCALE, "k_scale"),
-        Field(SCALE, "v_scale"),
-        Field("const int32_t*", "block_table", "[requests, table_columns], or NULL if unpaged"),
-        *_int64s("table_columns", "table_stride"),
-        Field("const int32_t*", "kv_starts", "[requests]: each one's first row, if unpaged"),
-        Field(ROWS, "out"),
-        Field("float*", "lse", "NULL, or [heads, tokens]: natural log, sink included"),
-    ),
-)
-INDEX_CALL = Struct(
-    "attnc_index_call",
-    "A batch, and one layer's tensors for an indexer.",
-    (
-        Field("int32_t", "requests"),
-        Field("int32_t", "tokens", "rows of q, padding included"),
-        Field("const int32_t*", "cu_q_lens", "[requests + 1]; later rows are padding: all -1"),
-        Field("const int32_t*", "kv_lens", "[requests], counting the new tokens"),
-        Field(ROWS, "q"),
-        Field(CACHE, "k_cache"),
-        Field(SCALE, "k_scale"),
-        Field("const int32_t*", "block_table", "[requests, table_columns]"),
-        *_int64s("table_columns", "table_stride"),
-        Field("int32_t*", "picks", "[tokens, top]"),
-        Field("int64_t", "picks_stride"),
-    ),
-)
-NEW_TOKENS = Struct(
-    "attnc_new_tokens",
-    "Rows to store in the caches, divided by their scales.",
-    (
-        Field("int64_t", "tokens"),
-        Field("const void*", "slots", "page_id * page + offset; one outside the cache is skipped"),
-        Field("int64_t", "slot_bytes", "4 or 8"),
-        Field("int64_t", "slot_stride"),
-        Field(ROWS, "k"),
-        Field(CACHE, "k_cache"),
-        Field(SCALE, "k_scale"),
-        Field(ROWS, "v", "this and the rest are unused with a latent cache"),
-        Field(CACHE, "v_cache"),
-        Field(SCALE, "v_scale"),
     ),
 )
 STATE = Struct(
@@ -173,28 +117,87 @@ PICKS = Struct(
 )
 
 # By the macro that guards them, so that any of the headers may be included together.
-OF_VARIANTS = {"ATTNC_ROWS": (ROWS,), "ATTNC_CALL": (CACHE, SCALE, BATCH, CALL, NEW_TOKENS)}
-OF_INDEXERS = {**OF_VARIANTS, "ATTNC_INDEX_CALL": (INDEX_CALL,)}
 OF_SHARED = {"ATTNC_ROWS": (ROWS,), "ATTNC_MERGE": (STATE, MERGE, MATRIX, PICKS)}
 MERGE_DTYPES = ("f32", "f16", "bf16")
 
+_SLOTS = (
+    Field("int64_t", "tokens"),
+    Field("const void*", "slots", "page_id * page + offset; one outside the cache is skipped"),
+    Field("int64_t", "slot_bytes", "4 or 8"),
+    Field("int64_t", "slot_stride"),
+)
+_RENAMED = {
+    "table_width": Field("int64_t", "table_columns"),
+    "picks_token_stride": Field("int64_t", "picks_stride"),
+}
 
-def _input_fields(input: Input) -> tuple[Field, ...]:
-    element = _ELEMENTS[input.type]
-    if not input.dims:
-        return (
-            Field(element, input_name(input, "number")),
-            Field(f"const {element}*", input_name(input, "at"), "or, unless NULL, what lies here"),
-        )
-    axes = range(len(input.dims))
+
+def fields(argument: table.Argument) -> tuple[Field, ...]:
+    if argument in table.SCALES:
+        return (Field(SCALE, argument.name),)
+    if isinstance(argument.type, DType):
+        return (Field(CACHE if argument.kind == "cache" else ROWS, argument.name),)
+    element, name = _ELEMENTS[argument.type], argument.name
+    const = "" if isinstance(argument, table.Tensor) and argument.written else "const "
+    types = {"address": f"{const}{element}*", "size": "int32_t", "stride": "int64_t"}
+    words = [
+        _RENAMED.get(word.name, Field(types.get(word.role, element), word.name))
+        for word in argument.fields
+    ]
+    if not isinstance(argument, table.Number):
+        return replace(words[0], note=argument.note), *words[1:]
+    # C fills with zeros what an initialiser leaves out, and that must mean the default.
+    given = Field("int32_t", f"has_{name}", f"if 0, the number is {argument.default}")
     return (
-        Field(f"const {element}*", input_name(input), f"[{', '.join(map(str, input.dims))}]"),
-        *(Field("int32_t", input_name(input, f"len{axis}")) for axis in axes),
-        *_int64s(*(input_name(input, f"stride{axis}") for axis in axes)),
+        Field(element, f"number_{name}", argument.note),
+        replace(words[0], note="or, unless NULL, what lies here"),
+        *words[1:-1],
+        *([] if argument.default is None else [given]),
     )
 
 
-def inputs(variant: Variant) -> Struct | None:
-    """None if the spec reads no input: its entry points then have no such parameter."""
-    fields = tuple(field for input in variant.read_inputs for field in _input_fields(input))
-    return Struct(f"attnc_{variant.name}_inputs", "The spec's inputs.", fields) if fields else None
+def loaded(number: table.Number, holder: str) -> str:
+    """A number's value for KV head `g`, from a struct whose fields are reached by `holder`."""
+    names = [holder + field.name for field in fields(number)]
+    if number in table.SCALES:
+        names = [f"{names[0]}.{field.name}" for field in SCALE.fields]
+    value = names[0]
+    if number not in table.SCALES and number.default is not None:
+        value = f"{names[-1]} ? {value} : {literal(b.const(number.default))}"
+    return f"number_of({names[1]}, {f'g * {names[2]}' if number.by_head else 0}, {value})"
+
+
+@dataclass(frozen=True)
+class Interface:
+    batch: Struct
+    call: Struct
+    index_call: Struct
+    new_tokens: Struct
+    inputs: Struct | None  # None if the spec reads none: entry points then have no such parameter
+
+    def by_guard(self, is_indexer: bool) -> dict[str, tuple[Struct, ...]]:
+        common = CACHE, SCALE, self.batch, self.call, self.new_tokens
+        own = {"ATTNC_INDEX_CALL": (self.index_call,)} if is_indexer else {}
+        return {"ATTNC_ROWS": (ROWS,), "ATTNC_CALL": common, **own}
+
+
+def interface(variant: Variant) -> Interface:
+    """All but the inputs' struct are the same for any variant: a latent one leaves some unused."""
+
+    def struct(name: str, summary: str, of: Iterable[table.Argument], *first: Field) -> Struct:
+        arguments = tuple(of)
+        listed = *first, *(field for argument in arguments for field in fields(argument))
+        return Struct(f"attnc_{name}", summary, listed, arguments)
+
+    inputs = tuple(map(table.of_input, variant.read_inputs))
+    index = table.operations(replace(variant, latent=True, top=1))["index"]
+    plan, call, append = table.operations(replace(variant, latent=False, top=None)).values()
+    new_rows = sorted((a for a in append if a.name[0] in "kv"), key=lambda a: a.name[0])
+    storing = "Rows to store in the caches, divided by their scales. A scale of 0 stores zeros."
+    return Interface(
+        struct("batch", "The requests of a step.", (a for a in plan if a not in inputs)),
+        struct("call", "One layer's tensors.", (a for a in call if a not in plan.arguments)),
+        struct("index_call", "A batch and a layer.", (a for a in index if a not in inputs)),
+        struct("new_tokens", storing, new_rows, *_SLOTS),
+        struct(f"{variant.name}_inputs", "The spec's inputs.", inputs) if inputs else None,
+    )

@@ -1,13 +1,13 @@
 """How the statement IR is written in SYCL: as members of a struct that holds the spec's inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from attnc.codegen import cpp_forms
+from attnc.codegen import abi, cpp_forms
 from attnc.codegen.expressions import input_name
 from attnc.codegen.printer import Form, print_function
 from attnc.codegen.statements import Function
 from attnc.codegen.values import Prim
-from attnc.dsl.ir import Input, Variant
+from attnc.dsl.ir import Variant
 from attnc.targets.sycl.across_rows import REDUCTIONS, cut
 
 _ROUNDED = (Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
@@ -50,18 +50,26 @@ def _reduces(function: Function) -> bool:
     return any(value.prim in REDUCTIONS for value in function.values)
 
 
-def members(holder: str, function: Function) -> dict[str, str]:
-    """Arguments for `Functions.invoke`: the results of `function`, which are kept in `holder`."""
-    return {name: f"{holder}.{name}" for name in function.results}
+def members(**holders: Function | Iterable[str]) -> dict[str, str]:
+    """Arguments for `Functions.invoke`: what each variable holds, by name or as a result."""
+    return {
+        name: f"{holder}.{name}"
+        for holder, held in holders.items()
+        for name in (held.results if isinstance(held, Function) else held)
+    }
 
 
 class Functions:
     """Definitions of the statement IR's functions, and calls that match them."""
 
-    def __init__(self, variant: Variant) -> None:
-        self._inputs = variant.read_inputs
-        roles = ("in", *(f"len{axis}" for i in self._inputs for axis in range(len(i.dims))))
-        self._members = {input_name(input, role) for input in self._inputs for role in roles}
+    def __init__(self, variant: Variant, on_host: Collection[Function]) -> None:
+        arguments = *abi.NUMBERS, *map(abi.of_input, variant.read_inputs)
+        self._members = {field.name for argument in arguments for field in argument.fields}
+        self._free = {function.name for function in on_host}
+        self._structs: dict[tuple[str, ...], str] = {}
+
+    def _is_static(self, function: Function) -> bool:
+        return not function.tables and self._members.isdisjoint(function.names)
 
     def _parameters(self, function: Function) -> dict[str, str]:
         """Names, with their types. A function across rows takes the tile in place of one row."""
@@ -73,30 +81,23 @@ class Functions:
         }
         return {"tile": "const Tile&", **passed} if reduces else passed
 
-    def _scalars(self, function: Function) -> list[Input]:
-        return [i for i in self._inputs if not i.dims and input_name(i) in function.names]
-
     def _across_rows(self, function: Function) -> Iterator[str]:
         pieces = cut(function)
         folds = {name: _FOLDS[prim] for name, prim in pieces.reductions.items()}
         printed = print_function(pieces.terms, DIALECT)
         yield from (start.format(name) for name, (start, _, _) in folds.items())
-        yield "for (int first = 0; first < tile.rows; first += RowFolders::SIZE) {"
-        yield "    const Row row = tile.row(first + RowFolders::member());"
+        yield "for (int first = 0; first < tile.rows; first += Folders::SIZE) {"
+        yield "    const Row row = tile.row(first + Folders::member());"
         yield from (f"    const int {n} = row.{n};" for n in _OF_A_ROW if n in pieces.terms.names)
         yield from _indented(list(printed.lines))
         for (name, (_, step, _)), term in zip(folds.items(), printed.results, strict=True):
             yield f"    {name} = {step.format(name, term)};"
         yield "}"
         for name, (_, _, operation) in folds.items():
-            yield f"{name} = RowFolders::reduce({name}, sycl::{operation}<>());"
+            yield f"{name} = Folders::reduce({name}, sycl::{operation}<>());"
 
     def define(self, function: Function) -> str:
         body = ["#pragma clang fp contract(off)"] if function.exact else []
-        for input in self._scalars(function):
-            at, number = input_name(input, "at"), input_name(input, "number")
-            type = cpp_forms.TYPES[input.type]
-            body.append(f"const {type} {input_name(input)} = {at} ? *global({at}) : {number};")
         tables = map(input_name, function.tables)
         body += [f"const auto {table} = global(this->{table});" for table in tables]
         body += self._across_rows(function) if _reduces(function) else ()
@@ -106,18 +107,26 @@ class Functions:
         if len(types) == 1:
             (returns,), (result,) = types.values(), printed.results
         else:
-            returns = function.name.title().replace("_", "")
             result = f"{{{', '.join(printed.results)}}}"
-            members = [f"{type} {name};" for name, type in types.items()]
-            lines += [f"struct {returns} {{", *_indented(members), "};", ""]
+            # Rules that can stand in for each other share a struct.
+            if not (returns := self._structs.get(tuple(types), "")):
+                returns = self._structs[tuple(types)] = function.name.title().replace("_", "")
+                members = [f"{type} {name};" for name, type in types.items()]
+                lines += [f"struct {returns} {{", *_indented(members), "};", ""]
         parameters = ", ".join(f"{type} {n}" for n, type in self._parameters(function).items())
-        lines += [f"// {function.summary}", f"{returns} {function.name}({parameters}) const {{"]
-        return "\n".join([*lines, *_indented([*body, *printed.lines, f"return {result};"]), "}"])
+        head = f"{returns} {function.name}({parameters})"
+        if function.name in self._free:
+            head = f"inline {head}"
+        else:
+            head = f"static {head}" if self._is_static(function) else f"{head} const"
+        body += [*printed.lines, f"return {result};"]
+        return "\n".join([*lines, f"// {function.summary}", f"{head} {{", *_indented(body), "}"])
 
     def invoke(self, function: Function, /, **arguments: str) -> str:
         """A call. A parameter gets the caller's variable of its name, unless told otherwise."""
         passed = (arguments.get(name, name) for name in self._parameters(function))
-        return f"spec.{function.name}({', '.join(passed)})"
+        owner = "Spec::" if self._is_static(function) else "spec."
+        return f"{'' if function.name in self._free else owner}{function.name}({', '.join(passed)})"
 
     def call(self, function: Function, /, **arguments: str) -> str:
         """A statement that binds the results to their own names."""

@@ -7,53 +7,64 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc.codegen.expressions import input_name
-from attnc.dsl.ir import Layout, Type, Variant
+from attnc.codegen import abi as table
+from attnc.codegen.python_forms import on_host
+from attnc.codegen.work.room import layout
+from attnc.dsl.ir import INT_MAX, DType, Layout, Type, Variant
 from attnc.targets.sycl import abi
 from attnc.targets.sycl.runtime import Module
 
-_INPUT_DTYPES = {Type.BOOL: torch.bool, Type.I32: torch.int32, Type.F32: torch.float32}
+_DTYPES = {Type.BOOL: torch.bool, Type.I32: torch.int32, Type.F32: torch.float32}
 _MERGE_DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_LAYOUT = on_host(layout())
 
 
-class _Arguments:
-    """Keeps converted tensors alive until their call has been submitted."""
+class Packer:
+    """Fills structs from a call's arguments, and keeps their tensors alive until it is made."""
 
-    def __init__(self) -> None:
+    def __init__(self, keywords: dict[str, Any], **own: Any) -> None:
+        # An input may have the name of an argument that is no keyword.
+        self._inputs, self._given = keywords, keywords | own
         self._held: list[Tensor] = []
 
-    def address(self, tensor: Tensor) -> int:
-        self._held.append(tensor)
-        return tensor.data_ptr()
+    def __call__(self, struct: abi.Struct | None, *first: Any) -> list[Any]:
+        """No argument for no struct, and else its address."""
+        if struct is None:
+            return []
+        words = (word for argument in struct.arguments for word in self._words(argument))
+        return [ctypes.byref(struct(*first, *words))]
 
-    def dense(self, tensor: Tensor | None) -> int | None:
-        return None if tensor is None else self.address(tensor.contiguous())
+    def _words(self, argument: table.Argument) -> tuple[Any, ...]:
+        is_input = getattr(argument, "input", None)
+        value = (self._inputs if is_input else self._given).get(argument.name)
+        if isinstance(argument.type, DType):
+            pack = _cache if argument.kind == "cache" else _rows
+            return (() if value is None else pack(value),)
+        if isinstance(value, Tensor):
+            value = value.to(_DTYPES[argument.type])
+            if isinstance(argument, table.Tensor) and not is_input and not argument.written:
+                value = value if argument.strides and value.stride(-1) == 1 else value.contiguous()
+            self._held.append(value)
+        if not isinstance(argument, table.Number):
+            return tuple(0 if value is None else _word(value, field) for field in argument.fields)
+        number, at, stride = (argument.default or 0) if value is None else value, 0, 0
+        if isinstance(value, Tensor):
+            number, at, stride = 0, value.data_ptr(), value.stride(0) if value.numel() > 1 else 0
+        words = number, at, *[stride] * argument.by_head
+        if argument in table.SCALES:
+            return (words,)
+        return words if argument.default is None else (*words, True)
 
-    def scale(self, scale: Tensor | float | None) -> ctypes.Structure:
-        if not isinstance(scale, Tensor):
-            return abi.SCALE(1 if scale is None else scale)
-        values = scale.float()
-        return abi.SCALE(1, self.address(values), values.stride(0) if values.numel() > 1 else 0)
 
-    def table(self, block_table: Tensor) -> dict[str, int]:
-        table = block_table if block_table.stride(1) == 1 else block_table.contiguous()
-        sizes = {"table_columns": table.shape[1], "table_stride": table.stride(0)}
-        return {"block_table": self.address(table), **sizes}
-
-    def inputs(self, variant: Variant, given: dict[str, Any]) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        for input in variant.read_inputs:
-            if (value := given.get(input.name)) is None:
-                continue
-            if not isinstance(value, Tensor):
-                fields[input_name(input, "number")] = value
-                continue
-            value = value.to(_INPUT_DTYPES[input.type])
-            fields[input_name(input, "in" if input.dims else "at")] = self.address(value)
-            for axis in range(len(input.dims)):
-                fields[input_name(input, f"len{axis}")] = min(value.shape[axis], 2**31 - 1)
-                fields[input_name(input, f"stride{axis}")] = value.stride(axis)
-        return fields
+def _word(value: Any, field: table.Field) -> Any:
+    match field.role:
+        case table.Role.ADDRESS:
+            return value.data_ptr()
+        case table.Role.SIZE:
+            return min(value.shape[field.axis], INT_MAX)
+        case table.Role.STRIDE:
+            return value.stride(field.axis)
+    return min(value, INT_MAX)
 
 
 def _rows(tensor: Tensor) -> ctypes.Structure:
@@ -69,27 +80,33 @@ def _matrix(tensor: Tensor) -> ctypes.Structure:
     return abi.MATRIX(tensor.data_ptr(), *tensor.shape, *tensor.stride())
 
 
+def _address(tensor: Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(tensor.data_ptr())
+
+
 @dataclass(frozen=True)
 class Plan:
-    batch: ctypes.Structure  # only its numbers are read again
     memory: Tensor
+    options: dict[str, int | None]
 
 
 class Kernels:
-    """An indexer's build has `index` in place of `plan` and `attention`."""
+    """An indexer's build has `index` in place of `plan` and `attention`. Their keywords are those
+    of the argument table, and the inputs.
+    """
 
     def __init__(self, variant: Variant, module: Module) -> None:
-        self._variant, self._module = variant, module
-        self._inputs_struct = abi.inputs(variant)
+        self._variant, self._module, self._c = variant, module, abi.interface(variant)
 
     def _call(self, entry: str, *arguments: Any) -> None:
         self._module.call(f"attnc_{self._variant.name}_{entry}", *arguments)
 
-    def _inputs(self, held: _Arguments, given: dict[str, Any]) -> list[Any]:
-        struct = self._inputs_struct
-        return [ctypes.byref(struct(**held.inputs(self._variant, given)))] if struct else []
+    def _scratch(self, entry: str, struct: list[Any], like: Tensor) -> Tensor:
+        size = ctypes.c_size_t()
+        self._call(entry, *struct, ctypes.byref(size))
+        return like.new_empty(size.value, dtype=torch.uint8)
 
-    def _caches(self, k_cache: Tensor, v_cache: Tensor | None) -> dict[str, ctypes.Structure]:
+    def _caches(self, k_cache: Tensor, v_cache: Tensor | None) -> dict[str, Tensor | None]:
         variant = self._variant
         if variant.fused:
             _, words, packing, lanes = variant.cache_shape
@@ -99,110 +116,72 @@ class Kernels:
                 k_cache, v_cache = k_cache[..., ::2, :], v_cache[..., 1::2, :]
             else:
                 v_cache = v_cache[..., variant.head_dim :]
-        values = k_cache if v_cache is None else v_cache
-        return {"k_cache": _cache(k_cache), "v_cache": _cache(values)}
+        return {"k_cache": k_cache, "v_cache": v_cache}
 
     def plan(
-        self,
-        /,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        *,
-        tokens: int,
-        max_q_len: int | None = None,
-        key_range: Tensor | None = None,
-        splits: int | None = None,
-        out: Any = None,
-        **inputs: Any,
+        self, cu_q_lens: Tensor, kv_lens: Tensor, /, *, out: Any = None, **keywords: Any
     ) -> Any:
-        held = _Arguments()
-        lengths = map(held.dense, (cu_q_lens, kv_lens, key_range))
-        batch = abi.BATCH(len(kv_lens), tokens, *lengths, min(max_q_len or 0, tokens), splits or 0)
         if out is None:
-            size = ctypes.c_size_t()
-            self._call("plan_bytes", ctypes.byref(batch), ctypes.byref(size))
-            out = Plan(batch, kv_lens.new_empty(size.value, dtype=torch.uint8))
-        memory = ctypes.c_void_p(out.memory.data_ptr())
-        self._call("plan", ctypes.byref(batch), *self._inputs(held, inputs), memory)
+            *_, words = _LAYOUT(requests=len(kv_lens))
+            options = {name: keywords.get(name) for name in ("max_q_len", "splits")}
+            out = Plan(kv_lens.new_empty(words), options)
+        pack = Packer(keywords, cu_q_lens=cu_q_lens, kv_lens=kv_lens, requests=len(kv_lens))
+        self._call("plan", *pack(self._c.batch), *pack(self._c.inputs), _address(out.memory))
         return out
 
     def attention(
         self,
-        /,
         q: Tensor,
         k_cache: Tensor,
         v_cache: Tensor | None,
         cu_q_lens: Tensor,
         kv_lens: Tensor,
         block_table: Tensor | None,
+        /,
         *,
-        kv_starts: Tensor | None = None,
-        k_scale: Tensor | float | None = None,
-        v_scale: Tensor | float | None = None,
-        key_range: Tensor | None = None,
         out: Tensor | None = None,
         plan: Any = None,
-        max_q_len: int | None = None,
-        splits: int | None = None,
         return_lse: bool = False,
-        **inputs: Any,
+        **keywords: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        variant, tokens, held = self._variant, len(q), _Arguments()
-        if plan is None:
-            options: Any = {"max_q_len": max_q_len, "key_range": key_range, "splits": splits}
-            plan = self.plan(cu_q_lens, kv_lens, tokens=tokens, **options, **inputs)
+        variant, tokens = self._variant, len(q)
         if out is None:
             out = q.new_empty(tokens, variant.heads, variant.value_dim)
         lse = q.new_empty(variant.heads, tokens, dtype=torch.float32) if return_lse else None
-        paging: dict[str, Any] = {"kv_starts": held.dense(kv_starts)}
-        if block_table is not None:
-            paging |= held.table(block_table)
-        call = abi.CALL(
-            q=_rows(q),
+        if variant.latent and keywords.get("v_scale") is None:
+            keywords["v_scale"] = keywords.get("k_scale")
+        pack = Packer(
+            keywords | (plan.options if plan else {}),
+            **_batch(q, cu_q_lens, kv_lens, block_table),
             **self._caches(k_cache, v_cache),
-            k_scale=held.scale(k_scale),
-            v_scale=held.scale(k_scale if variant.latent and v_scale is None else v_scale),
-            **paging,
-            out=_rows(out),
-            lse=held.dense(lse),
+            out=out,
+            lse=lse,
         )
-        structs = ctypes.byref(plan.batch), ctypes.byref(call), *self._inputs(held, inputs)
-        self._call("attention", *structs, ctypes.c_void_p(plan.memory.data_ptr()))
+        batch = pack(self._c.batch)
+        scratch = self._scratch("plan_bytes", batch, q)
+        structs = *batch, *pack(self._c.call), *pack(self._c.inputs)
+        self._call("attend", *structs, plan and _address(plan.memory), _address(scratch))
         return out if lse is None else (out, lse)
 
     def index(
         self,
-        /,
         q: Tensor,
         k_cache: Tensor,
         cu_q_lens: Tensor,
         kv_lens: Tensor,
         block_table: Tensor,
+        /,
         *,
-        k_scale: Tensor | float | None = None,
         out: Tensor | None = None,
-        **inputs: Any,
+        **keywords: Any,
     ) -> Tensor:
-        top, held = self._variant.top, _Arguments()
-        assert top is not None
         if out is None:
-            out = q.new_empty(len(q), top, dtype=torch.int32)
-        call = abi.INDEX_CALL(
-            requests=len(kv_lens),
-            tokens=len(q),
-            cu_q_lens=held.dense(cu_q_lens),
-            kv_lens=held.dense(kv_lens),
-            q=_rows(q),
-            k_cache=_cache(k_cache),
-            k_scale=held.scale(k_scale),
-            **held.table(block_table),
-            picks=out.data_ptr(),
-            picks_stride=out.stride(0),
-        )
-        size = ctypes.c_size_t()
-        self._call("scratch_bytes", ctypes.byref(call), ctypes.byref(size))
-        scratch = ctypes.c_void_p(held.address(q.new_empty(size.value, dtype=torch.uint8)))
-        self._call("index", ctypes.byref(call), *self._inputs(held, inputs), scratch)
+            out = q.new_empty(len(q), self._variant.top or 0, dtype=torch.int32)
+        batch = _batch(q, cu_q_lens, kv_lens, block_table)
+        pack = Packer(keywords, **batch, k_cache=k_cache, picks=out)
+        call = pack(self._c.index_call)
+        scratch = self._scratch("scratch_bytes", call, q)
+        self._call("index", *call, *pack(self._c.inputs), _address(scratch))
         return out
 
     def append(
@@ -215,20 +194,16 @@ class Kernels:
         k_scale: Tensor | float | None = None,
         v_scale: Tensor | float | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        held = _Arguments()
-        rows = abi.NEW_TOKENS(
-            tokens=min(len(slots), len(k)),
-            slots=slots.data_ptr(),
-            slot_bytes=slots.itemsize,
-            slot_stride=slots.stride(0),
-            k=_rows(k),
-            v=_rows(k if v is None else v),
-            k_scale=held.scale(k_scale),
-            v_scale=held.scale(v_scale),
-            **self._caches(k_cache, v_cache),
-        )
-        self._call("append", ctypes.byref(rows))
+        caches = self._caches(k_cache, v_cache)
+        pack = Packer({"k_scale": k_scale, "v_scale": v_scale}, k=k, v=v, **caches)
+        where = min(len(slots), len(k)), slots.data_ptr(), slots.itemsize, slots.stride(0)
+        self._call("append", *pack(self._c.new_tokens, *where))
         return k_cache, v_cache
+
+
+def _batch(q: Tensor, cu_q_lens: Tensor, kv_lens: Tensor, table: Tensor | None) -> dict[str, Any]:
+    lengths = {"requests": len(kv_lens), "cu_q_lens": cu_q_lens, "kv_lens": kv_lens}
+    return {"tokens": len(q), "q": q, "block_table": table, **lengths}
 
 
 class SharedKernels:

@@ -34,7 +34,7 @@ class Tiling:
     keys: int
     sub_groups: int  # of a work-group
     band: int  # rows that one sub-group multiplies together
-    least_keys: int  # a split has at least this many; an indexer's has about this many
+    least_keys: int  # of a split
     resident: int = 1  # work-groups to aim at for each core
 
 

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from attnc.codegen import abi as table
 from attnc.codegen import cpp_forms
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
-from attnc.codegen.schedule import INDEX_SCRATCH_BYTES
-from attnc.codegen.splitting import OWN_SPLITS, OwnSplits
 from attnc.codegen.statements import Function
-from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Variant
+from attnc.codegen.work import IndexWork, Work
+from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Type, Variant
 from attnc.targets.sycl import abi, schedule
 from attnc.targets.sycl.dialect import Functions, members
 
@@ -20,6 +20,10 @@ SHARED_NAME = "shared_ops"
 _ELEMENTS = {DType.BF16: "Bf16", DType.F16: "F16", DType.F32: "float", DType.FP8_E4M3: "Fp8"}
 # What a cache that holds its own scales is made of, beside f32. Its strides count the first.
 _PARTS = {DType.FP8_DS_MLA: (DType.FP8_E4M3, DType.BF16), DType.FP8_DS_INDEX: (DType.FP8_E4M3,)}
+_MACHINE = (
+    *("short_tokens", "tall_workers", "short_workers", "TALL_ROWS", "SHORT_ROWS", "TALL_KEYS"),
+    *("TALL_WAVES", "SHORT_WAVES", "LEAST_KEYS"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,9 @@ class _Context:
     digest: str
     variant: Variant
     lowered: Lowered
+    work: Work | IndexWork
+    operation: table.Operation  # attention, or index
+    numbers: tuple[table.Number, ...]  # of every call, and then the inputs
     structs: tuple[tuple[str, tuple[abi.Struct, ...]], ...]
     inputs: abi.Struct | None
     dtypes: frozenset[str]
@@ -42,28 +49,36 @@ class _Context:
     stored: str
     schedules: Mapping[str, tuple[schedule.Tiling, ...]]
     local_bytes: Mapping[schedule.Body, int]
+    host_rules: tuple[str, ...]
     helpers: tuple[str, ...]
     definitions: tuple[str, ...]
     invoke: Callable[..., str]
     call: Callable[..., str]
-    members: Callable[[str, Function], dict[str, str]] = members
-    most_scratch: int = INDEX_SCRATCH_BYTES
-    own_splits: OwnSplits = OWN_SPLITS
+    members: Callable[..., dict[str, str]] = members
+    machine: tuple[str, ...] = _MACHINE
+    loaded: Callable[[table.Number, str], str] = abi.loaded
+    types: Callable[[Type], str] = cpp_forms.TYPES.__getitem__
     record: MlaRecord = MLA_RECORD
     least_magnitude: float = LEAST_MAGNITUDE
     e4m3_max: float = E4M3_MAX
 
 
-def _functions(lowered: Lowered) -> tuple[Function, ...]:
-    """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
-    walk, splitting = lowered.walk, lowered.splitting
-    functions = [lowered.scale, lowered.visible, lowered.score, lowered.sink]
-    functions += [walk.bounds, walk.reached, lowered.listed_key]
+def _functions(lowered: Lowered) -> tuple[list[Function], list[Function]]:
+    """The host's and the kernels'. A sparse row walks its list, and a tile test knows interiors."""
+    walk, work = lowered.walk, lowered.work
+    called = [lowered.dot_scale, lowered.visible, lowered.score, lowered.sink]
+    called += [walk.bounds, walk.reached, lowered.listed_key]
     if lowered.variant.keys is None:
-        functions += [walk.steps, walk.tile_start, lowered.tile_test or walk.interior]
-    split_count = None if lowered.variant.is_indexer else splitting.split_count
-    functions += [splitting.row_keys, split_count, None if lowered.deals_tiles else splitting.share]
-    return tuple(function for function in functions if function is not None)
+        called += [walk.steps, walk.tile_start, lowered.tile_test or walk.interior]
+    called += [work.rows, work.candidates, None if lowered.deals_tiles else work.share]
+    if isinstance(work, IndexWork):
+        on_host = [work.paged_capacity, work.slices]
+        called += [work.peak_keys, work.split_evenly]
+    else:
+        on_host = [work.layout, work.room]
+        called += [work.paged_capacity, work.unpaged_capacity, work.survey, work.split_short]
+        called += [work.split_tall, work.listing, work.tile_count, work.item]
+    return on_host, list({each.name: each for each in called if each}.values())
 
 
 def _files(name: str, template: str, context: object) -> dict[str, str]:
@@ -75,22 +90,30 @@ def _files(name: str, template: str, context: object) -> dict[str, str]:
 
 
 def variant_sources(variant: Variant) -> dict[str, str]:
-    lowered, printer = lower(variant), Functions(variant)
-    definitions = tuple(map(printer.define, _functions(lowered)))
+    lowered, interface = lower(variant), abi.interface(variant)
+    on_host, on_device = _functions(lowered)
+    printer = Functions(variant, on_host)
+    host_rules, definitions = (tuple(map(printer.define, each)) for each in (on_host, on_device))
+    printed = "".join((*host_rules, *definitions))
+    operation = lowered.operations["index" if variant.is_indexer else "attention"]
     stored = _PARTS.get(variant.kv_dtype, (variant.kv_dtype,))
     context = _Context(
         name=variant.name,
         digest=hashlib.sha256(variant.listing.encode()).hexdigest()[:12],
         variant=variant,
         lowered=lowered,
-        structs=tuple((abi.OF_INDEXERS if variant.is_indexer else abi.OF_VARIANTS).items()),
-        inputs=abi.inputs(variant),
+        work=lowered.work,
+        operation=operation,
+        numbers=(*table.NUMBERS, *(number for number in operation.numbers if number.input)),
+        structs=tuple(interface.by_guard(variant.is_indexer).items()),
+        inputs=interface.inputs,
         dtypes=frozenset({variant.dtype, *stored}),
         data=_ELEMENTS[variant.dtype],
         stored=_ELEMENTS[stored[0]],
         schedules={body: schedule.tilings(variant, body) for body in schedule.bodies(variant)},
         local_bytes=schedule.LOCAL_BYTES,
-        helpers=tuple(cpp_forms.helpers("".join(definitions), "inline", floor="sycl::floor")),
+        host_rules=host_rules,
+        helpers=tuple(cpp_forms.helpers(printed, "inline", floor="__builtin_floor")),
         definitions=definitions,
         invoke=printer.invoke,
         call=printer.call,

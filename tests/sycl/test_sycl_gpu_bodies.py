@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnc
-from attnc.codegen.splitting import OWN_SPLITS
+from attnc.codegen.work.splitting import OWN_SPLITS
 from attnc.dsl.errors import TargetError
 from attnc.specs import bundled
 from attnc.targets.sycl import self_check
@@ -108,7 +108,7 @@ def test_split_requests_of_both_heights_keep_their_bits(gpu_body, body):
         ends = {"cu_q_lens": kit.ints([0, q_len]), "kv_lens": call.kv_lens[-1:]}
         last = call.but(q=call.q[-q_len:], table=call.table[-1:], **ends)
         expected = out[-q_len:], lse[:, -q_len:].contiguous()
-        for options in {}, {"max_q_len": q_len}, {"splits": OWN_SPLITS.most}:
+        for options in {}, {"max_q_len": q_len}, {"splits": OWN_SPLITS}:
             assert_same_bits(last.run(**options), expected)
 
 
