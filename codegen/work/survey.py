@@ -64,13 +64,18 @@ def _samples(variant: Variant, keys: Value, first: Term, count: Term) -> list[Te
     return [sample((first + token).within(*POSITION)) for token in (Term(b.ZERO), *inner, last)]
 
 
+def is_tall(variant: Variant) -> Function:
+    tall = token_count(variant, "q_len") > machine.short_tokens
+    return rule("is_tall", "Whether a request has too many tokens for the short tiles.", tall=tall)
+
+
 def survey(tiles: Tiles, keys: Value) -> Function:
     variant = tiles.variant
     q_len = token_count(variant, "q_len")
     samples = _samples(variant, keys, Term(b.ZERO), q_len)
     peak = most(*samples)
     mean = reduce(Term.__add__, map(to_float, samples)) * (1 / SAMPLED_ROWS)
-    tall = q_len > machine.short_tokens
+    tall = Term(is_tall(variant).results["tall"])
     rows = where(tall, machine.TALL_ROWS, machine.SHORT_ROWS)
     count = to_float(tiles.count(q_len, rows) * variant.kv_heads)
     of_tall = where(tall, count, 0)

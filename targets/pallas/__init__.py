@@ -6,7 +6,6 @@ import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from attnc.codegen.lower import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
@@ -47,7 +46,7 @@ class PallasTarget:
         return {f"{source.SHARED_MODULE}.py": source.shared_source()}
 
     def plan_inputs(self, variant: Variant) -> tuple[str, ...]:
-        return tuple(input.name for input in source.plan_inputs(lower(variant)))
+        return ()
 
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
         _require_cpu(on)
@@ -65,7 +64,7 @@ class PallasTarget:
         _require_jax()
         from attnc.targets.pallas import runtime
 
-        return runtime.load(source.shared_source())
+        return runtime.EntryPoints(runtime.load(source.shared_source()))
 
     def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
         tilings = schedule.for_device(variant)
@@ -84,10 +83,10 @@ class PallasTarget:
 
     def shared_kernels(self, on: device) -> SharedKernels:
         _require_cpu(on)
-        module = self.jax_shared_kernels()
-        from attnc.targets.pallas import tensors
+        _require_jax()
+        from attnc.targets.pallas import runtime, tensors
 
-        return tensors.TorchSharedKernels(module)
+        return tensors.TorchSharedKernels(runtime.load(source.shared_source()))
 
     def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
         _require_jax()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from attnc.codegen import abi
 from attnc.codegen.expressions import input_name
 from attnc.codegen.printer import Dialect, Form, print_function
 from attnc.codegen.python_forms import COMPARE, OPERATORS, literal
@@ -70,13 +71,16 @@ def _dialect(function: Function) -> Dialect:
 class Functions:
     """Definitions of the statement IR's functions, and calls that match them."""
 
-    def __init__(self, inputs: Sequence[Input]) -> None:
-        # A caller holds the spec's inputs in one mapping, `inputs`.
+    def __init__(self, readable: Sequence[abi.Number | abi.Tensor]) -> None:
+        # A caller holds a call's numbers and the spec's inputs in one mapping, `inputs`.
         self._sources: dict[str, str] = {}
-        for input in inputs:
-            held = self._sources[input_name(input)] = f'inputs["{input.name}"]'
-            for axis in range(len(input.dims)):
-                self._sources[input_name(input, f"len{axis}")] = f"{held}.shape[{axis}]"
+        for each in readable:
+            held = f'inputs["{each.name}"]'
+            if isinstance(each, abi.Number):
+                self._sources[each.value] = held + ".read({g})" * each.by_head
+            else:
+                self._sources[each.address] = held
+                self._sources |= {name: f"{held}.shape[{axis}]" for axis, name in each.sizes}
 
     def _parameters(self, function: Function) -> list[str]:
         return [*function.names, *map(input_name, function.tables)]
@@ -91,7 +95,8 @@ class Functions:
 
     def invoke(self, function: Function, /, **arguments: str) -> str:
         """A call. A parameter gets the caller's variable of its name, unless told otherwise."""
-        given = self._sources | arguments
+        g = arguments.get("g", "g")
+        given = {name: text.format(g=g) for name, text in self._sources.items()} | arguments
         passed = (given.get(name, name) for name in self._parameters(function))
         return f"_{function.name}({', '.join(passed)})"
 

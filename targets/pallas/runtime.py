@@ -1,12 +1,18 @@
-"""Importing generated source from the build cache."""
+"""Importing generated source from the build cache, and calling it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+import os
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from attnc.dsl.errors import TargetError
+from attnc.dsl.ir import INT_MAX
 from attnc.targets.cache import cached, import_file
+
+_first_caller = cache(os.getpid)
 
 
 @cache
@@ -22,24 +28,29 @@ def load(source: str, interpreted: bool = False) -> Any:
     return module
 
 
+def call(module: Any, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Traced with JAX's 32-bit defaults, whatever the program has set."""
+    if _first_caller() != os.getpid():
+        # The child has none of JAX's threads, and would wait for them for ever.
+        raise TargetError("JAX does not survive a fork; start processes with `spawn`")
+    try:
+        with jax.enable_x64(False):
+            return function(*arguments, **keywords)
+    except getattr(module, "LimitError", ()) as error:
+        raise TargetError(str(error)) from None
+
+
 class EntryPoints:
-    """A variant's module, whose hardware limits are reported as TargetErrors."""
+    """A module's functions, for JAX arrays."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        self.append: Callable[..., Any] = module.append
 
-    def plan(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._module.plan(*arguments, **keywords)
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(call, self._module, getattr(self._module, name))
 
-    def attention(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._limited(self._module.attention, arguments, keywords)
-
-    def index(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._limited(self._module.index, arguments, keywords)
-
-    def _limited(self, call: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        try:
-            return call(*arguments, **keywords)
-        except self._module.LimitError as error:
-            raise TargetError(str(error)) from None
+    def append(self, k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, *scales: Any) -> Any:
+        if slots.dtype == "int64":
+            # JAX cuts an index to 32 bits, and a wider slot must not wrap into the cache.
+            slots = slots.clip(-1, INT_MAX).astype("int32")
+        return call(self._module, self._module.append, k, v, k_cache, v_cache, slots, *scales)

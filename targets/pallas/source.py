@@ -4,17 +4,20 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from attnc.codegen import abi
 from attnc.codegen.lower import Lowered, lower
 from attnc.codegen.render import render, tidy
 from attnc.codegen.statements import Function
+from attnc.codegen.work.survey import is_tall
 from attnc.dsl.errors import TargetError
-from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, Input, MlaRecord, Variant
+from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Variant
 from attnc.targets.pallas import dialect, schedule
 from attnc.targets.pallas.hoisting import hoisted
 from attnc.targets.pallas.packing import Packing, by_head, device_shape, packing, remedy_for_copying
 
 SHARED_MODULE = "shared_ops"
 
+_POSITIONAL = ("q", "k_cache", "v_cache", "cu_q_lens", "kv_lens", "block_table")
 _ELEMENTS = {
     DType.BF16: "jnp.bfloat16",
     DType.F32: "jnp.float32",
@@ -33,6 +36,11 @@ class _SharedContext:
 class _Context:
     variant: Variant
     lowered: Lowered
+    operation: abi.Operation
+    passed: tuple[str, ...]  # its arguments that the entry point names
+    keywords: tuple[str, ...]  # those of them that may be left out
+    readable: tuple[abi.Number | abi.Tensor, ...]  # by the statement IR
+    kernel_inputs: tuple[str, ...]  # those of them that the kernel reads
     packing: Packing
     dense_matrix: bool  # whether runs of slots are fetched from a matrix
     # Tiles of an unpaged matrix start at an aligned slot (`skewed`) or, where a request's place
@@ -52,22 +60,18 @@ class _Context:
     interpreter_tilings: tuple[schedule.Tiling, ...]
     vmem_bytes: int
     functions: tuple[Function, ...]
+    is_tall: Function
     score_reads: Function | None  # an indexer's, whose results `lowered.score` takes
     helpers: frozenset[str]  # those of parts/exact.j2 that the module calls
     planned_fields: tuple[str, ...]  # of a work item
     may_count: int
     must_count: int
-    has_gaps: bool
-    row_names: frozenset[str]  # the built-in names that the mask, the score and the sink read
-    plan_inputs: tuple[Input, ...]
-    kernel_inputs: tuple[Input, ...]
+    has_gaps: bool  # whether an item may reach a key that none of its rows sees
+    asks_mask: bool  # whether a bad page in reach may be one that no row sees
+    results: Callable[[Function], tuple[str, ...]]
     define: Callable[[Function], str]
     invoke: Callable[..., str]
     on_item: Callable[..., str]
-
-
-def plan_inputs(lowered: Lowered) -> tuple[Input, ...]:
-    return lowered.inputs_of(lowered.walk.bounds)
 
 
 def _has_interior(variant: Variant) -> bool:
@@ -81,19 +85,33 @@ def _has_interior(variant: Variant) -> bool:
 
 def _functions(lowered: Lowered, score_reads: Function | None) -> tuple[Function, ...]:
     """Those that the module calls: a sparse row walks its list."""
-    walk, variant = lowered.walk, lowered.variant
-    spec = lowered.scale, lowered.visible, score_reads, lowered.score, lowered.sink
+    walk, work, variant = lowered.walk, lowered.work, lowered.variant
+    spec = lowered.dot_scale, lowered.visible, score_reads, lowered.score, lowered.sink
     keys = (walk.steps, walk.tile_start) if variant.keys is None else (lowered.listed_key,)
     interior = walk.interior if _has_interior(variant) else None
-    return tuple(fn for fn in (*spec, walk.bounds, walk.reached, *keys, interior) if fn is not None)
+    unpaged = None if variant.is_indexer else work.unpaged_capacity
+    rules = work.rows, is_tall(variant), work.paged_capacity, unpaged, work.candidates
+    return tuple(filter(None, (*spec, walk.bounds, walk.reached, *keys, interior, *rules)))
 
 
 def _planned_fields(lowered: Lowered) -> tuple[str, ...]:
     variant = lowered.variant
     own = "block", "r", "first_token", "q_len", "kv_len"
-    sink = () if variant.is_indexer else ("holds_sink",)
+    flag = ("has_bad_page",) if variant.is_indexer else ("holds_sink",) if lowered.sink else ()
     kinds = ("may", "must") if _has_interior(variant) else ("may",)
-    return (*own, *sink, *(end for end in lowered.walk.bounds.results if end.startswith(kinds)))
+    return (*own, *flag, *(end for end in lowered.walk.bounds.results if end.startswith(kinds)))
+
+
+def readable(operation: abi.Operation) -> tuple[abi.Number | abi.Tensor, ...]:
+    """Its numbers, and the spec's tables."""
+    tables = (each for each in operation if isinstance(each, abi.Tensor) and each.input)
+    return *operation.numbers, *tables
+
+
+def _passed(operation: abi.Operation) -> list[abi.Number | abi.Tensor]:
+    """Counts follow from shapes, results are returned, and the spec's inputs come as `**inputs`."""
+    given = (each for each in operation if isinstance(each, abi.Number | abi.Tensor))
+    return [x for x in given if not x.input and not (isinstance(x, abi.Tensor) and x.written)]
 
 
 def _helpers(variant: Variant, definitions: str) -> frozenset[str]:
@@ -114,13 +132,23 @@ def variant_source(variant: Variant) -> str:
         score_reads, score = hoisted(lowered.score)
         lowered = replace(lowered, score=score)
     functions, fields = _functions(lowered, score_reads), _planned_fields(lowered)
-    printer = dialect.Functions(variant.inputs)
+    operation = lowered.operations["index" if variant.is_indexer else "attention"]
+    passed, printer = _passed(operation), dialect.Functions(readable(operation))
     bounds = lowered.walk.bounds
     in_kernel = [fn for fn in (lowered.visible, score_reads, lowered.score, lowered.sink) if fn]
+    read = {input.name for input in lowered.inputs_of(*in_kernel)}
+    read |= {x.name for x in operation.numbers if any(x.value in fn.names for fn in in_kernel)}
+    # One fetch serves every KV head, so their intervals are joined, and that can leave gaps.
+    has_gaps = not lowered.reach_is_seen or "g" in bounds.names
     walks_a_matrix = packed.matrix and variant.keys is None and not variant.is_indexer
     context = _Context(
         variant=variant,
         lowered=lowered,
+        operation=operation,
+        passed=tuple(each.name for each in passed),
+        keywords=tuple(each.name for each in passed if each.name not in _POSITIONAL),
+        readable=readable(operation),
+        kernel_inputs=tuple(sorted(read)),
         packing=packed,
         dense_matrix=packed.matrix and (variant.keys is None or variant.key_block > 1),
         skewed=walks_a_matrix and not variant.batch_invariant,
@@ -138,22 +166,20 @@ def variant_source(variant: Variant) -> str:
         interpreter_tilings=schedule.for_interpreter(variant),
         vmem_bytes=schedule.VMEM_BYTES,
         functions=functions,
+        is_tall=is_tall(variant),
         score_reads=score_reads,
         helpers=_helpers(variant, "".join(map(printer.define, functions))),
         planned_fields=fields,
         may_count=sum(name.startswith("may_lo") for name in bounds.results),
         must_count=sum(name.startswith("must_lo") for name in fields),
-        # One fetch serves every KV head, so their intervals are joined, and that can leave gaps.
-        has_gaps=lowered.has_gaps or "g" in bounds.names,
-        row_names=frozenset(name for fn in in_kernel for name in fn.names),
-        plan_inputs=plan_inputs(lowered),
-        kernel_inputs=lowered.inputs_of(*in_kernel),
+        has_gaps=has_gaps,
+        asks_mask=not variant.is_indexer and (has_gaps or variant.keys is not None),
+        results=lambda function: tuple(function.results),
         define=printer.define,
         invoke=printer.invoke,
         on_item=printer.fields,
     )
-    template = "indexer.py.j2" if variant.is_indexer else "attention.py.j2"
-    return tidy(render("pallas", template, context))
+    return tidy(render("pallas", "module.py.j2", context))
 
 
 def shared_source() -> str:

@@ -1,11 +1,11 @@
 """Running generated modules on torch's CPU tensors, in Pallas's interpreter.
 
 JAX has no strided views and no writes in place, so arguments are copied in and results out. It also
-compiles for each shape, so arguments are padded to a few sizes, in ways that change no result.
+compiles for each shape, so arguments are padded to a few sizes. The module is told their true shapes,
+by which it judges pages, lengths and inputs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnc.dsl.ir import INT_MAX, Type, Variant
+from attnc.codegen import abi
+from attnc.dsl.ir import INT_MAX, DType, Type, Variant
+from attnc.targets.pallas import runtime
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-_SCALARS: dict[Type, Callable[[Any], Any]] = {
+_SCALARS: dict[Type | DType, Callable[[Any], Any]] = {
     Type.BOOL: np.bool_,
     Type.I32: np.int32,
     Type.F32: np.float32,
@@ -47,11 +49,10 @@ def _array(tensor: Tensor, shape: Sequence[int] = ()) -> Any:
     return padded.view(dtype)
 
 
-def _offsets(cu_q_lens: Tensor, tokens: int, requests: int) -> Any:
+def _offsets(cu_q_lens: Tensor) -> Any:
     """Padded with requests that have no rows."""
-    offsets = _array(cu_q_lens.clamp(max=tokens), [requests + 1])
-    offsets[len(cu_q_lens) :] = offsets[len(cu_q_lens) - 1]
-    return offsets
+    requests = len(cu_q_lens) - 1
+    return np.pad(cu_q_lens.numpy(), (0, _size(requests, _LEAST_REQUESTS) - requests), "edge")
 
 
 def _tensor(array: Any) -> Tensor:
@@ -63,27 +64,23 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
     return result.contiguous() if out is None else out.copy_(result)
 
 
-def _on_cpu(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def _on_cpu(module: Any, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     compiled = jax.jit(function, compiler_options=_QUICK, **options)
 
     def run(*arguments: Any, **keywords: Any) -> Any:
         with jax.default_device(jax.devices("cpu")[0]):
             return compiled(*arguments, **keywords)
 
-    return run
-
-
-@dataclass(frozen=True)
-class _Plan:
-    work: Any
+    return partial(runtime.call, module, run)
 
 
 class _VariantKernels:
     """What attention and an indexer share."""
 
     def __init__(self, variant: Variant, module: Any) -> None:
-        self._variant = variant
-        self._append = _on_cpu(module.append)
+        self._variant, self._module = variant, module
+        self._operation = abi.operations(variant)["index" if variant.is_indexer else "attention"]
+        self._append = _on_cpu(module, module.append)
 
     def _typed(self, cache: Tensor) -> Tensor:
         """A cache of bytes may be held as fp8, and the reverse."""
@@ -95,33 +92,50 @@ class _VariantKernels:
     def _tokens(self, tokens: int) -> int:
         return _size(tokens, 128 if self._variant.keys is None else 16)
 
-    def _scale(self, scale: Tensor | float | None) -> Any:
-        number = 1.0 if scale is None else scale
-        array = _array(number.float()) if isinstance(number, Tensor) else np.float32(number)
-        return np.broadcast_to(array.reshape(-1), self._variant.kv_heads)
+    def _number(self, number: abi.Number, value: Any) -> Any:
+        value = number.default if value is None else value
+        array = _SCALARS[number.type](value.tolist() if isinstance(value, Tensor) else value)
+        shape = (self._variant.kv_heads,) if number.by_head else ()
+        return np.broadcast_to(array.squeeze(), shape)
 
-    def _inputs(self, inputs: Mapping[str, Any], tokens: int, requests: int) -> dict[str, Any]:
+    def _input(self, input: abi.Tensor, value: Tensor, sizes: Mapping[Any, int]) -> Any:
         """A read outside a table gives 0, as one in its padding does."""
-        sizes = {"tokens": self._tokens(tokens), "requests": _size(requests, _LEAST_REQUESTS)}
-        arrays = {}
-        for input in self._variant.read_inputs:
-            if (value := inputs.get(input.name)) is None:
-                continue
-            if not input.dims:
-                number = value.item() if isinstance(value, Tensor) else value
-                arrays[input.name] = _SCALARS[input.type](number)
-                continue
-            least = _LEAST_ENTRIES if input.dims.count("_") == 1 else 16
-            shape = [
-                dim if isinstance(dim, int) else max(sizes.get(dim, _size(size, least)), size)
-                for dim, size in zip(input.dims, value.shape, strict=True)
-            ]
-            value = value.float() if input.type is Type.F32 else value
-            if input is self._variant.keys:
-                # Here a 0 would list a key.
-                shape[-1] = value.shape[-1]
-            arrays[input.name] = _array(value, shape)
-        return arrays
+        least = _LEAST_ENTRIES if input.dims.count("_") == 1 else 16
+        shape = [
+            dim if isinstance(dim, int) else max(sizes.get(dim, _size(size, least)), size)
+            for dim, size in zip(input.dims, value.shape, strict=True)
+        ]
+        if input.input is self._variant.keys:
+            # Here a 0 would list a key.
+            shape[-1] = value.shape[-1]
+        return _array(value.float() if input.type is Type.F32 else value, shape)
+
+    def _call(self, least_columns: int, /, **given: Any) -> tuple[Any, Any]:
+        """The operation's arguments by name, padded, and their true shapes."""
+        table = given["block_table"]
+        page, columns = (1, 0) if table is None else (self._variant.page, table.shape[1])
+        sizes: dict[Any, int] = {
+            "tokens": self._tokens(len(given["q"])),
+            "requests": _size(len(given["kv_lens"]), _LEAST_REQUESTS),
+            "pages": _size(len(given["k_cache"]), -(-_LEAST_SLOTS // page)),
+        }
+        call, shapes = {}, {}
+        for each in self._operation:
+            name, value = each.name, given.get(each.name)
+            if isinstance(each, abi.Number):
+                call[name] = self._number(each, value)
+            elif not isinstance(each, abi.Tensor) or value is None:
+                call[name] = None
+            elif name == "cu_q_lens":
+                call[name] = _offsets(value)
+            elif each.input:
+                call[name], shapes[name] = self._input(each, value, sizes), tuple(value.shape)
+            else:
+                wide = [_size(columns, least_columns)] if name == "block_table" else []
+                value = self._typed(value) if isinstance(each, abi.Cache) else value
+                call[name] = _array(value, [sizes[each.dims[0]], *wide])
+                shapes[name] = tuple(value.shape)
+        return call, shapes
 
     def append(
         self,
@@ -137,7 +151,7 @@ class _VariantKernels:
         slots = slots.clamp(-1, INT_MAX).int()
         caches = [x if x is None else self._typed(x) for x in (k_cache, v_cache)]
         arrays = (None if x is None else _array(x) for x in (k, v, *caches, slots))
-        stored = self._append(*arrays, self._scale(k_scale), self._scale(v_scale))
+        stored = self._append(*arrays, *map(self._number, abi.SCALES, (k_scale, v_scale)))
         for cache, array in zip(caches, stored, strict=True):
             if cache is not None:
                 cache.copy_(_tensor(array))
@@ -147,30 +161,13 @@ class _VariantKernels:
 class TorchKernels(_VariantKernels):
     def __init__(self, variant: Variant, module: Any) -> None:
         super().__init__(variant, module)
-        self._plan = _on_cpu(module.plan, static_argnames=("tokens",))
-        self._attention = _on_cpu(partial(module.attention, return_lse=True))
+        self._plan = _on_cpu(module, module.plan, static_argnames=("tokens",))
+        self._attention = _on_cpu(module, module._attention, static_argnums=(0, 1, 2))
 
-    def plan(
-        self,
-        /,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        *,
-        tokens: int,
-        max_q_len: int | None = None,
-        key_range: Tensor | None = None,
-        splits: int | None = None,
-        out: Any = None,
-        **inputs: Any,
-    ) -> Any:
+    def plan(self, /, cu_q_lens: Tensor, kv_lens: Tensor, *, tokens: int, **_: Any) -> Any:
         """`max_q_len` is not passed on: here one more compilation costs more than it saves."""
-        requests = _size(len(kv_lens), _LEAST_REQUESTS)
-        ranges = np.tile(np.array([0, INT_MAX], np.int32), (requests, 1))
-        if key_range is not None:
-            ranges[: len(key_range)] = key_range.numpy()
-        arrays = self._inputs(inputs, tokens, len(kv_lens))
-        lengths = _offsets(cu_q_lens, tokens, requests), _array(kv_lens, [requests])
-        return _Plan(self._plan(*lengths, tokens=self._tokens(tokens), key_range=ranges, **arrays))
+        offsets = _offsets(cu_q_lens.clamp(max=tokens))
+        return self._plan(offsets, offsets[1:], tokens=self._tokens(tokens))
 
     def attention(
         self,
@@ -182,40 +179,23 @@ class TorchKernels(_VariantKernels):
         kv_lens: Tensor,
         block_table: Tensor | None,
         *,
-        kv_starts: Tensor | None = None,
-        k_scale: Tensor | float | None = None,
-        v_scale: Tensor | float | None = None,
         key_range: Tensor | None = None,
         out: Tensor | None = None,
         plan: Any = None,
-        max_q_len: int | None = None,
-        splits: int | None = None,
         return_lse: bool = False,
-        **inputs: Any,
+        **given: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        tokens, requests = len(q), _size(len(kv_lens), _LEAST_REQUESTS)
-        if plan is None:
-            plan = self.plan(cu_q_lens, kv_lens, tokens=tokens, key_range=key_range, **inputs)
-        if self._variant.latent and v_scale is None:
-            v_scale = k_scale
-        table, page = None, 1
-        if block_table is not None:
-            table = _array(block_table, [requests, _size(block_table.shape[1], _LEAST_COLUMNS)])
-            page = self._variant.page
-        pages = [_size(len(k_cache), -(-_LEAST_SLOTS // page))]
-        results = self._attention(
-            _array(q, [self._tokens(tokens)]),
-            *(x if x is None else _array(self._typed(x), pages) for x in (k_cache, v_cache)),
-            None,
-            None,
-            table,
-            kv_starts=None if kv_starts is None else _array(kv_starts, [requests]),
-            k_scale=self._scale(k_scale),
-            v_scale=self._scale(v_scale),
-            plan=plan.work,
-            **self._inputs(inputs, tokens, len(kv_lens)),
-        )
-        result, lse = map(_tensor, results)
+        # Every call has a plan and a range, so that all share one compilation.
+        tokens = len(q)
+        plan = plan or self.plan(cu_q_lens, kv_lens, tokens=tokens)
+        if key_range is None:
+            key_range = kv_lens.new_tensor([0, INT_MAX]).expand(len(kv_lens), 2)
+        if self._variant.latent and given.get("v_scale") is None:
+            given["v_scale"] = given.get("k_scale")
+        given.update(q=q, k_cache=k_cache, v_cache=v_cache, cu_q_lens=cu_q_lens, kv_lens=kv_lens)
+        call = self._call(_LEAST_COLUMNS, block_table=block_table, key_range=key_range, **given)
+        static = self._module._tilings(self._tokens(tokens)), self._module.SETTINGS.interpret
+        result, lse = map(_tensor, self._attention(*static, True, plan, *call))
         out = _into(out, result[:tokens])
         return (out, lse[:, :tokens].contiguous()) if return_lse else out
 
@@ -223,7 +203,7 @@ class TorchKernels(_VariantKernels):
 class TorchIndexKernels(_VariantKernels):
     def __init__(self, variant: Variant, module: Any) -> None:
         super().__init__(variant, module)
-        self._index = _on_cpu(module.index)
+        self._index = _on_cpu(module, module._index, static_argnums=(0, 1))
 
     def index(
         self,
@@ -234,29 +214,21 @@ class TorchIndexKernels(_VariantKernels):
         kv_lens: Tensor,
         block_table: Tensor,
         *,
-        k_scale: Tensor | float | None = None,
         out: Tensor | None = None,
-        **inputs: Any,
+        **given: Any,
     ) -> Tensor:
-        tokens, requests, page = len(q), _size(len(kv_lens), _LEAST_REQUESTS), self._variant.page
+        given.update(q=q, k_cache=k_cache, cu_q_lens=cu_q_lens, kv_lens=kv_lens)
         # Scratch grows with the keys that the table can hold.
-        columns = _size(block_table.shape[1], -(-_LEAST_INDEXED // page))
-        picks = self._index(
-            _array(q, [self._tokens(tokens)]),
-            _array(self._typed(k_cache), [_size(len(k_cache), -(-_LEAST_SLOTS // page))]),
-            _offsets(cu_q_lens, tokens, requests),
-            _array(kv_lens, [requests]),
-            _array(block_table, [requests, columns]),
-            k_scale=self._scale(k_scale),
-            **self._inputs(inputs, tokens, len(kv_lens)),
-        )
-        return _into(out, _tensor(picks)[:tokens])
+        columns = -(-_LEAST_INDEXED // self._variant.page)
+        static = self._module._tilings(self._tokens(len(q))), self._module.SETTINGS.interpret
+        picks = self._index(*static, *self._call(columns, block_table=block_table, **given))
+        return _into(out, _tensor(picks)[: len(q)])
 
 
 class TorchSharedKernels:
     def __init__(self, module: Any) -> None:
-        self._merge_states = _on_cpu(module.merge_states)
-        self._to_slots = _on_cpu(module.to_slots, static_argnames=("page",))
+        self._merge_states = _on_cpu(module, module.merge_states)
+        self._to_slots = _on_cpu(module, module.to_slots, static_argnames=("page",))
 
     def merge_states(
         self,

@@ -102,16 +102,10 @@ def test_a_plan_leaves_one_jitted_function_and_enters_another(op):
     for ranges, means in ([[0, 9], [3, 9]], [7.5, 15, 15.5]), ([[9, 10], [0, 3]], [9, 13.5, 14]):
         plan = make(call["cu_q_lens"], call["kv_lens"], key_range=ints(*ranges), span=3)
         assert isinstance(plan, attnc.Plan)
-        assert_means(attend(plan, call), means)
-    stale = arguments(kv_lens=ints(9, 5))
-    assert "this call's `kv_lens`" in refusal(op, **stale, plan=plan, check=True)
-
-
-def test_check_finds_a_plan_made_from_another_float():
-    op = attnc.compile(SPEC.replace("span: i32", "span: f32").replace("(span)", "(floor(span))"))
-    call = arguments(span=jnp.float32(3))
-    plan = op.plan(call["cu_q_lens"], call["kv_lens"], tokens=3, span=jnp.float32(2))
-    assert "this call's `span`" in refusal(op, **call, plan=plan, check=True)
+        assert_means(attend(plan, call | {"key_range": ints(*ranges)}), means)
+    stale = arguments(cu_q_lens=ints(0, 2, 3), kv_lens=ints(9, 5), span=2)
+    assert_means(attend(plan, stale | {"key_range": ints([0, 9], [0, 9])}), [6.5, 7.5, 15.5])
+    assert "pass the range to the call too" in refusal(op, **call, plan=plan)
 
 
 def test_append_donates_the_caches(op):
@@ -221,6 +215,32 @@ def test_other_targets_refuse_jax_arrays(target):
     text = f'the {target} target takes torch tensors, and got JAX arrays; use target="pallas"'
     assert text in refusal(attnc.compile(SPEC, target=target), **arguments())
     assert text in refusal(attnc.to_slots, ints([1]), ints(0), ints([1]), 4, target)
+
+
+AFTER_A_FORK = """
+import os, signal, attnc, {library} as xp
+op = attnc.compile("attention a {{ heads = 1; head_dim = 16; page = 4; dtype = f32 }}", target="pallas")
+ints = lambda *values: xp.asarray(values, dtype=xp.int32)
+q, cache, lse = xp.ones((1, 1, 16)), xp.ones((1, 4, 1, 16)), xp.ones((1, 1))
+call, states = (q, cache, cache, ints(0, 1), ints(2), ints([0])), (q, lse, q, lse)
+print(float(op(*call)[0, 0, 0]), flush=True)
+if os.fork() == 0:
+    signal.alarm(30)
+    for run in lambda: op(*call), lambda: attnc.merge_states(*states, target="pallas"):
+        try:
+            run()
+        except attnc.TargetError as error:
+            print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.parametrize("library", ["jax.numpy", "torch"])
+def test_a_forked_child_is_told_to_spawn(library):
+    command = [sys.executable, "-c", AFTER_A_FORK.format(library=library)]
+    lines = subprocess.check_output(command, text=True, timeout=300).splitlines()
+    assert lines == ["1.0", *["JAX does not survive a fork; start processes with `spawn`"] * 2]
 
 
 ONE_LIBRARY = """

@@ -1,7 +1,6 @@
 """The kernel in the interpreter that models a TPU's memories, copies and semaphores."""
 
 import pytest
-import torch
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
@@ -85,6 +84,7 @@ def test_wrong_lengths_and_pages_stay_inside_the_arrays():
     call.cu_q_lens[4] = 5000
     (out, lse), raced = run_checked(module, call)
     assert not raced
+    assert out[1:].isnan().all()
     assert_same_bits((out[:1], lse[:, :1]), (healthy[0][:1], healthy[1][:, :1]))
 
 
@@ -97,7 +97,8 @@ def test_unpaged_keys_are_read_to_the_last_row_and_no_further(head_dim):
     call.kv_lens[1] = 900
     result, raced = run_checked(module, call, max_q_len=1)
     assert not raced
-    torch.testing.assert_close(result, expected)
+    assert_same_bits(result[0][0], expected[0][0])
+    assert result[0][1].isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,7 @@ def test_an_indexer_has_no_race_and_stays_inside_the_arrays(kv_dtype, page):
     table[3, 0], kv_lens[3] = 2**31 - 1, 2**31 - 1
     picks, raced = run_checked(checked_module(op.variant), given.but(table=table, kv_lens=kv_lens))
     assert not raced
+    assert (picks[3] == -1).all()
     picks[3] = KIT.ints([*range(5), *[-1] * 15])
     call.check_index(picks)
 

@@ -97,4 +97,4 @@ def test_the_parts_of_a_block_between_two_intervals_have_no_effect():
 @pytest.mark.parametrize(("max_q_len", "launches"), [(1, 1), (2, 2), (8, 2), (9, 3), (None, 3)])
 def test_a_bound_on_new_tokens_leaves_out_the_taller_tilings(max_q_len, launches):
     plan = partial(device_module(KIT.op()).plan, tokens=64, max_q_len=max_q_len)
-    assert len(jax.eval_shape(plan, np.zeros(5, np.int32), np.zeros(4, np.int32))) == launches
+    assert len(jax.eval_shape(plan, np.zeros(5, np.int32), np.zeros(4, np.int32)).works) == launches

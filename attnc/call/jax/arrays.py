@@ -16,7 +16,7 @@ from attnc.call.arrays import Arrays, DTypes, Turns
 from attnc.call.plan import STATIC_FIELDS, Plan
 from attnc.call.wording import wrong, wrong_kind
 from attnc.dsl.errors import InputError, TargetError
-from attnc.dsl.ir import INT_MAX, Variant
+from attnc.dsl.ir import Variant
 from attnc.targets.base import Kernels, SharedKernels, Target
 
 if TYPE_CHECKING:
@@ -25,41 +25,6 @@ if TYPE_CHECKING:
 
 # So that a plan may enter and leave a jitted function.
 jax.tree_util.register_dataclass(Plan, data_fields=["work"], meta_fields=STATIC_FIELDS)
-
-
-class _In32Bits:
-    """A variant's entry points, traced with JAX's 32-bit defaults whatever the program has set."""
-
-    def __init__(self, kernels: Any) -> None:
-        self._kernels = kernels
-
-    def append(
-        self,
-        k: Any,
-        v: Any,
-        k_cache: Any,
-        v_cache: Any,
-        slots: Any,
-        k_scale: Any = None,
-        v_scale: Any = None,
-    ) -> Any:
-        if slots.dtype == jnp.int64:
-            # JAX cuts an index to 32 bits, and a wider slot must not wrap into the cache.
-            slots = slots.clip(-1, INT_MAX).astype(jnp.int32)
-        with jax.enable_x64(False):
-            return self._kernels.append(k, v, k_cache, v_cache, slots, k_scale, v_scale)
-
-    def plan(self, /, *arguments: Any, **keywords: Any) -> Any:
-        with jax.enable_x64(False):
-            return self._kernels.plan(*arguments, **keywords)
-
-    def attention(self, /, *arguments: Any, **keywords: Any) -> Any:
-        with jax.enable_x64(False):
-            return self._kernels.attention(*arguments, **keywords)
-
-    def index(self, /, *arguments: Any, **keywords: Any) -> Any:
-        with jax.enable_x64(False):
-            return self._kernels.index(*arguments, **keywords)
 
 
 class JaxArrays:
@@ -144,7 +109,8 @@ class JaxArrays:
         return named
 
     def kernels(self, named: Target | None, variant: Variant) -> Kernels:
-        return _In32Bits(self.target(named).jax_kernels(variant))
+        kernels: Kernels = self.target(named).jax_kernels(variant)
+        return kernels
 
     def shared_kernels(self, named: Target | None) -> SharedKernels:
         kernels: SharedKernels = self.target(named).jax_shared_kernels()
