@@ -99,6 +99,14 @@ def test_output_and_cache_agree(theirs, name, head_dim):
     assert_agree(ours(given, **OPTIONS[name]), expected_of(theirs, given, **OPTIONS[name]))
 
 
+@pytest.mark.parametrize("convert", [as_torch, jnp.asarray], ids=["torch", "jax"])
+def test_offsets_past_the_live_requests_may_fall(theirs, convert):
+    given = arguments(theirs, 80)
+    expected = expected_of(theirs, given, sm_scale=0.1)
+    given[4][2], given[6][3] = -7, -1
+    assert_agree(ours(given, convert, sm_scale=0.1), expected)
+
+
 def test_with_no_causal_mask(theirs):
     given, options = arguments(theirs, 80), {"use_causal_mask": False, "sm_scale": 0.1}
     expected = expected_of(theirs, given, **options)

@@ -38,8 +38,7 @@ def test_a_plan_is_used_if_and_only_if_it_has_the_call_s_offsets():
     op = KIT.op()
     module, call = module_of(op.variant), KIT.call(op, [1, 1], [9, 20])
     plan = module.plan(*map(to_jax, (call.cu_q_lens, call.kv_lens)), tokens=2)
-    (work,) = plan.works
-    idle = plan._replace(works=(work._replace(item_of=work.item_of * 0 - 1),))
+    idle = plan._replace(works=tuple(x._replace(item_of=x.item_of * 0 - 1) for x in plan.works))
     assert not run(module, call, plan=idle)[0].any()
     other = call.but(cu_q_lens=KIT.ints([0, 0, 2]))
     other.check(run(module, other, plan=idle))
