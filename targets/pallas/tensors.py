@@ -1,8 +1,8 @@
 """Running generated modules on torch's CPU tensors, in Pallas's interpreter.
 
 JAX has no strided views and no writes in place, so arguments are copied in and results out. It also
-compiles for each shape, so arguments are padded to a few sizes. The module is told their true shapes,
-by which it judges pages, lengths and inputs.
+compiles for each shape, so arguments are padded to a few sizes. The module is told their true
+shapes, by which it judges pages, lengths and inputs.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -219,9 +219,9 @@ def test_other_targets_refuse_jax_arrays(target):
 
 AFTER_A_FORK = """
 import os, signal, attnc, {library} as xp
-op = attnc.compile("attention a {{ heads = 1; head_dim = 16; page = 4; dtype = f32 }}", target="pallas")
+op = attnc.compile("attention a {{ heads = 1; head_dim = 16; dtype = f32 }}", target="pallas")
 ints = lambda *values: xp.asarray(values, dtype=xp.int32)
-q, cache, lse = xp.ones((1, 1, 16)), xp.ones((1, 4, 1, 16)), xp.ones((1, 1))
+q, cache, lse = xp.ones((1, 1, 16)), xp.ones((1, 16, 1, 16)), xp.ones((1, 1))
 call, states = (q, cache, cache, ints(0, 1), ints(2), ints([0])), (q, lse, q, lse)
 print(float(op(*call)[0, 0, 0]), flush=True)
 if os.fork() == 0:
