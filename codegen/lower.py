@@ -8,11 +8,10 @@ from attnc.codegen import abi, intervals
 from attnc.codegen import build as b
 from attnc.codegen.blocks import BlockTest, block_test
 from attnc.codegen.expressions import Scope, builtins, input_name
-from attnc.codegen.splitting import Splitting, splitting
 from attnc.codegen.statements import Function, function
 from attnc.codegen.walk import Walk, listed_key, row_intervals, tile_test, walk
 from attnc.codegen.work import IndexWork, Work, index_work, work
-from attnc.dsl.ir import INT_MAX, Input, Variant
+from attnc.dsl.ir import Input, Variant
 
 
 @dataclass(frozen=True)
@@ -21,13 +20,11 @@ class Lowered:
     operations: Mapping[str, abi.Operation]
     work: Work | IndexWork
     dot_scale: Function
-    scale: Function
     visible: Function | None  # None if every key is visible
     score: Function | None  # None if the logit is the scaled dot product
     sink: Function | None
     walk: Walk
     tile_test: Function | None
-    splitting: Splitting
     # Whether a tile's may intervals can hold keys that closed-form terms hide from all of its rows.
     # Their slots may hold NaN, so an edge tile must then read only the keys that a row sees.
     has_gaps: bool
@@ -48,7 +45,7 @@ class Lowered:
 
     @property
     def deals_tiles(self) -> bool:
-        """Whether splits take a list's tiles in turn, and not in runs by `splitting.share`.
+        """Whether splits take a list's tiles in turn, and not in runs by `work.share`.
 
         Holes that pad a list to the batch's longest then move no key to another split.
         """
@@ -61,7 +58,7 @@ class Lowered:
 
     @property
     def plan_inputs(self) -> tuple[Input, ...]:
-        return self.inputs_of(self.splitting.row_keys)
+        return self.inputs_of(self.work.survey) if isinstance(self.work, Work) else ()
 
 
 @lru_cache(maxsize=64)
@@ -70,8 +67,6 @@ def lower(variant: Variant) -> Lowered:
     keys, open_terms = intervals.solve(variant.mask, scope)
     mask, score = scope.lower(variant.mask), scope.lower(variant.score)
     sink = None if variant.sink is None else scope.lower(variant.sink)
-    entries = None if variant.keys is None else variant.keys.dims[-1]
-    listed = min(entries * variant.key_block, INT_MAX) if isinstance(entries, int) else None
 
     visible = function("visible", "The mask.", seen=mask)
     logit = function("score", "The logit, from the scaled dot product.", logit=score)
@@ -84,13 +79,11 @@ def lower(variant: Variant) -> Lowered:
         operations=abi.operations(variant),
         work=index_work(variant, keys) if variant.is_indexer else work(variant, keys, test),
         dot_scale=function("dot_scale", "Multiplies a product with a stored key.", scale=scale),
-        scale=function("scale", "Multiplies the dot product.", scale=scope.lower(variant.scale)),
         visible=None if mask is b.TRUE else visible,
         score=None if score is scope.names["s"] else logit,
         sink=None if sink is None else function("sink", "A logit with no value.", sink=sink),
         walk=walk(keys, scope),
         tile_test=test,
-        splitting=splitting(keys, listed, variant.batch_invariant),
         has_gaps=has_gaps,
         reach_is_seen=mask is b.TRUE or (exact is not None and not has_gaps),
         listed_key=listed_key(variant.key_block) if variant.key_block > 1 else None,

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-# An indexer takes its tokens in slices whose sums fit this, or else one at a time.
-INDEX_SCRATCH_BYTES = 256 << 20
-
 
 @dataclass(frozen=True)
 class Tiling:

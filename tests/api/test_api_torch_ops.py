@@ -272,6 +272,20 @@ def test_an_exported_layer_holds_one_operator():
     assert_same_bits(program.module()(*arguments), call.run()[0])
 
 
+def test_a_graph_holds_a_spec_as_one_line():
+    """Inductor writes an operator's arguments into comments of its source."""
+    op = attnc.compile("def twice(x) = 2 * x\nattention a {\n heads = twice(1)\n head_dim = 8\n}")
+    assert op.identity[0].isprintable()
+    assert attnc.compile(op.identity[0]).variant.listing == op.variant.listing
+
+
+def test_a_stored_program_may_hold_a_spec_of_several_lines_with_a_slip():
+    spec = "attention a {\n  heads = 1\n  head_dim = 64\n  mask = window(2 ^ 6)\n}\n"
+    call = KIT.ramp(KIT.op(), [1], [10])
+    out, _ = OPS.attention(spec, "auto", *call.arguments, "check", [], [False], False)
+    assert (out == 7.5).all()
+
+
 @pytest.mark.exhaustive
 def test_an_exported_layer_runs_in_another_process(tmp_path):
     call = windowed()

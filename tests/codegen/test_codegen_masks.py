@@ -17,6 +17,7 @@ from attnc.codegen.lower import lower
 from attnc.codegen.walk import tile_test
 from attnc.codegen.walk import walk as walk_of
 from attnc.dsl import reference
+from support.plans import numbers
 from support.random_masks import HEADER, HEADS, KV_HEADS, Grammar, input_values
 
 SEEDED = settings(
@@ -78,7 +79,7 @@ def draw_tile(lowered, rng, extreme=False):
     row = np.minimum(
         rng.integers(q_len * group) + np.arange(rng.choice([1, 16, 64])), q_len * group - 1
     )
-    numbers = {
+    given = {
         "q": kv_len - q_len + row // group,
         "h": g * group + row % group,
         "t": rng.integers(5) + row // group,
@@ -90,12 +91,12 @@ def draw_tile(lowered, rng, extreme=False):
     keys = np.arange(k_start, k_stop, dtype=np.int32)
     seen = reference.visible(
         lowered.variant,
-        **{name: torch.tensor(value).reshape(-1, 1) for name, value in numbers.items()},
+        **{name: torch.tensor(value).reshape(-1, 1) for name, value in given.items()},
         k=torch.tensor(keys)[None, :],
         inputs={name: torch.tensor(value) for name, value in inputs.items()},
     )
-    numbers |= {"g": g, "k_start": k_start, "k_stop": k_stop, "TILE_KEYS": rng.choice([16, 64])}
-    names = {name: np.int32(value) for name, value in numbers.items()} | bind_inputs(inputs)
+    given |= {"g": g, "k_start": k_start, "k_stop": k_stop, "TILE_KEYS": rng.choice([16, 64])}
+    names = {name: np.int32(value) for name, value in given.items()} | bind_inputs(inputs)
     return Tile(names, keys, np.broadcast_to(seen.numpy(), (len(row), len(keys))))
 
 
@@ -280,15 +281,17 @@ def test_cost_grows_with_the_length_of_a_mask_not_with_its_normal_form():
 def test_splits_share_a_walk_evenly(steps, splits):
     names = {"steps": np.int32(steps), "splits": np.int32(splits)}
     names["split"] = np.arange(splits, dtype=np.int32)
-    begin, end = run(lowered_mask("causal").splitting.share, names).values()
+    begin, end = run(
+        lowered_mask("causal").work.share, names | {"piece": 0, "TILE_KEYS": 64}
+    ).values()
     assert [*begin, steps] == [0, *end]
     assert np.ptp(end - begin) <= 1
 
 
 def test_work_is_counted_in_visible_keys():
-    row_keys = lowered_mask("window(100) or first(4)").splitting.row_keys
-    length = np.int32([50, 1000, 10**9])
-    found = run(row_keys, {"q": length - 1, "k_start": np.int32(0), "k_stop": length})
+    survey = lowered_mask("window(100) or first(4)").work.survey
+    given = numbers(length=[50, 1000, 10**9], q_len=1, range_start=0, range_stop=2**31 - 1)
+    found = run(survey, given | numbers(short_tokens=1, TALL_ROWS=64, SHORT_ROWS=16))
     assert list(found["keys"]) == [50, 104, 104]
 
 
@@ -306,16 +309,16 @@ def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, s
     q_len, kv_len, h = int(rng.choice([1, 40, 200])), int(rng.integers(1, 300)), rng.integers(HEADS)
     keys = np.minimum(rng.integers(kv_len) + np.arange(rng.choice([1, 16, 64])), kv_len - 1)
     tokens, inputs = np.arange(q_len), input_values(rng, False)
-    numbers = {"h": h, "r": rng.integers(3), "q_len": q_len, "kv_len": kv_len}
+    given = {"h": h, "r": rng.integers(3), "q_len": q_len, "kv_len": kv_len}
     moving = {"q": kv_len - q_len + tokens, "t": 3 + tokens, "k": keys[:, None]}
     seen = reference.visible(
         variant,
-        **{name: torch.tensor(value) for name, value in (numbers | moving).items()},
+        **{name: torch.tensor(value) for name, value in (given | moving).items()},
         inputs={name: torch.tensor(value) for name, value in inputs.items()},
     ).numpy()
-    numbers |= {"k": keys, "g": h // variant.group, "first_token": 3, "TILE_KEYS": 16}
-    numbers |= {"k_start": 0, "k_stop": q_len}
-    names = {name: np.int32(value) for name, value in numbers.items()} | bind_inputs(inputs)
+    given |= {"k": keys, "g": h // variant.group, "first_token": 3, "TILE_KEYS": 16}
+    given |= {"k_start": 0, "k_stop": q_len}
+    names = {name: np.int32(value) for name, value in given.items()} | bind_inputs(inputs)
     names |= run(found.bounds, names)
     live = np.broadcast_to(run(found.reached, names | {"token": np.int32(tokens)})["live"], q_len)
     assert live[seen.any(0)].all()
@@ -337,6 +340,6 @@ def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, s
 def test_a_walk_along_queries_is_tight(mask, tokens):
     """Key 300, of a request whose 900 tokens follow 100 cached ones."""
     found, _, open_terms = along_queries(lowered_mask(mask).variant)
-    numbers = {"k": [300], "q_len": 900, "kv_len": 1000, "k_start": 0, "k_stop": 900}
-    bounds = run(found.bounds, {name: np.int32(value) for name, value in numbers.items()})
+    given = {"k": [300], "q_len": 900, "kv_len": 1000, "k_start": 0, "k_stop": 900}
+    bounds = run(found.bounds, {name: np.int32(value) for name, value in given.items()})
     assert tuple(bounds.values()) == tokens * 2 and not open_terms

@@ -192,6 +192,18 @@ def test_a_senseless_length_stores_nothing_and_gives_zeros(past):
     torch.testing.assert_close(run(given), expected, **TOLERANCE)
 
 
+@pytest.mark.parametrize("target", ["reference", "triton"], indirect=True)
+def test_the_keys_of_a_block_that_is_not_mapped_are_hidden(target, device):
+    given = inputs()
+    moved = given | {
+        "past_seqlens": KIT.ints([0, 16, 14]),
+        "block_table": given["block_table"].clone(),
+    }
+    moved["block_table"][1] = KIT.ints([2, 8, -1])
+    given["block_table"][1, 1] = -1
+    torch.testing.assert_close(run(given, target, device), run(moved), **TOLERANCE)
+
+
 def test_padding_rows_are_not_stored():
     given = inputs(**EVERYTHING)
     output, *caches = oracle(given)

@@ -150,6 +150,7 @@ HIDING = {
 
 @pytest.mark.parametrize("q_len", [1, 20])
 @pytest.mark.parametrize("mask", HIDING)
+@pytest.mark.emulated("sm_90a", only={"mask": ["table"]})
 def test_a_bad_page_counts_only_where_a_row_sees_it(kit, mask, q_len):
     declared, formula = HIDING[mask]
     inputs = {"doc": kit.ints([0] * 40 + [1] * 100)} if declared else {}
@@ -209,6 +210,7 @@ def test_an_input_need_not_reach_past_the_key_range(kit):
 
 
 @pytest.mark.parametrize("fault", PAGED_FAULTS)
+@pytest.mark.emulated("sm_80")
 def test_an_indexer_picks_nothing_from_wrong_metadata(kit, fault):
     op = kit.op(kind="indexer", top=60, score="max(s, 0)")
     call = kit.call(op, Q_LENS, KV_LENS)

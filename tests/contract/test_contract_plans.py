@@ -92,6 +92,7 @@ BATCHES = {
 
 @pytest.mark.parametrize("options", [{}, {"splits": 3}, {"max_q_len": 1}], ids=str)
 @pytest.mark.parametrize("planned", ["decodes", "prompt"])
+@pytest.mark.emulated
 def test_a_plan_from_other_lengths_is_only_a_hint(kit, op, planned, options):
     calls = {name: kit.call(op, q, kv, padding=160 - sum(q)) for name, (q, kv) in BATCHES.items()}
     plan = calls[planned].plan(**options)
@@ -99,6 +100,7 @@ def test_a_plan_from_other_lengths_is_only_a_hint(kit, op, planned, options):
         call.check(plan=plan)
 
 
+@pytest.mark.emulated
 def test_a_plan_follows_lengths_that_change_in_place(kit, op):
     call = kit.call(op, [1, 20], [700, 90])
     plan = call.plan()

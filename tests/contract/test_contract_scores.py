@@ -33,6 +33,7 @@ def test_a_finite_bias_on_every_key(kit, dtype, q_len, splits, bias):
 
 @each_path
 @pytest.mark.parametrize("dot", [1e7, -1e7])
+@pytest.mark.emulated(only={"dtype": ["bf16"]})
 def test_large_equal_products(kit, dtype, q_len, splits, dot):
     call = kit.call(kit.op(scale=0.9, mask="true", dtype=dtype), [q_len], [600], values=thirds)
     call.q[..., 0], call.k[..., 0] = 1, dot
