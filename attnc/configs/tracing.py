@@ -36,8 +36,8 @@ def make_weightless(model: torch.nn.Module) -> None:
     """Tensors on the meta device would draw the positions and masks there too."""
     with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():
-            held: dict[str, Any]
-            for held in (module._parameters, module._buffers, vars(module)):
+            tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+            for held in tables:
                 for name, x in held.items():
                     if isinstance(x, Tensor) and x.is_meta:
                         held[name] = torch.empty(x.shape, dtype=x.dtype)
