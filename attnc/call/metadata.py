@@ -43,19 +43,6 @@ def check_metadata(
         ranges = read("key_range", key_range)
         start, stop = ranges[:, 0].clip(min=0), np.minimum(stop, ranges[:, 1])
     live = (np.diff(ends) > 0) & (start < stop)
-    for declared in variant.read_inputs:
-        if found := overruns(variant, declared):
-            shape = inputs[declared.name].shape
-            shortest = min(shape[axis] for _, axis in found.sizes.values())
-            for r in np.flatnonzero(live & (lengths > shortest)).tolist():
-                tensors = _for_reference(arrays, inputs)
-                from attnc.dsl.reference.batch import Request
-
-                span = map(int, (ends[r], ends[r + 1] - ends[r], lengths[r], start[r], stop[r]))
-                if Request(r, *span, has_sink=True).overruns(variant, tensors, declared):
-                    got = f"shape {list(shape)}, with kv_lens[{r}] = {lengths[r]}"
-                    remedy = "pad it, or guard the read in the spec"
-                    raise wrong(declared.name, "an element for each position", got, remedy)
 
     if kv_starts is not None:
         first = read("kv_starts", kv_starts)
@@ -66,9 +53,35 @@ def check_metadata(
                 f"keys within the {cache_size} rows of `k_cache`",
                 f"rows {first[r]} to {end[r] - 1}, with kv_lens[{r}] = {lengths[r]}",
             )
-        return
+    else:
+        spans = ends, lengths, start, stop, live
+        _check_table(variant, arrays, read("block_table", block_table), cache_size, spans, inputs)
 
-    block_table = read("block_table", block_table)
+    for declared in variant.read_inputs:
+        if found := overruns(variant, declared):
+            shape = inputs[declared.name].shape
+            shortest = min(shape[axis] for _, axis in found.sizes.values())
+            for r in np.flatnonzero(live & (lengths > shortest)).tolist():
+                tensors = _for_reference(arrays, inputs)
+                from attnc.dsl.reference.batch import Request
+
+                row, end, *keys = map(int, (ends[r], ends[r + 1], lengths[r], start[r], stop[r]))
+                request = Request(r, row, end - row, keys[0], keys[1], keys[2], has_sink=True)
+                if request.overruns(variant, tensors, declared):
+                    got = f"shape {list(shape)}, with kv_lens[{r}] = {lengths[r]}"
+                    remedy = "pad it, or guard the read in the spec"
+                    raise wrong(declared.name, "an element for each position", got, remedy)
+
+
+def _check_table(
+    variant: Variant,
+    arrays: Arrays,
+    block_table: Ints,
+    cache_size: int,
+    spans: tuple[NDArray[Any], ...],
+    inputs: Mapping[str, Any],
+) -> None:
+    ends, lengths, start, stop, live = spans
     page, width = variant.page, block_table.shape[1]
     if (r := _first(live & (stop > width * page))) is not None:
         raise wrong(

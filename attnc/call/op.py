@@ -116,9 +116,8 @@ class Op:
             from attnc.call.torch.recording import TracedOp
 
             entry = TracedOp(self.identity)
-        caches: tuple[Array, Array | None]
-        caches = entry.append(k, v, k_cache, v_cache, slots, k_scale, v_scale, check=check)
-        return caches
+        new = entry.append(k, v, k_cache, v_cache, slots, k_scale, v_scale, check=check)
+        return new[0], new[1]
 
 
 class Indexer(Op):

@@ -13,15 +13,18 @@ If the call's offsets are not the plan's, it counts through them instead, and sp
 from dataclasses import dataclass
 
 from attnc.codegen.keysets import KeySet
-from attnc.codegen.statements import Function
+from attnc.codegen.statements import Function, function
 from attnc.codegen.values import Prim, Value, ordered
 from attnc.codegen.work import listing, machine, requests, room, splitting, survey
+from attnc.codegen.work.listing import BUCKETS, FIELDS
+from attnc.codegen.work.survey import LOADS
 from attnc.codegen.work.tiles import Tiles
 from attnc.dsl.ir import Variant
 
 
 @dataclass(frozen=True)
 class _Requests:
+    row_keys: Function  # for choosing tiles; `survey` has it built in
     rows: Function
     paged_capacity: Function
     unpaged_capacity: Function
@@ -47,9 +50,7 @@ class Work(_Requests):
     # Their lse would not do: beside a large logit, f32 drops the total's logarithm.
     part_words: int
 
-    loads = survey.LOADS  # type: ignore[has-type]
-    fields = listing.FIELDS  # type: ignore[has-type]
-    buckets = listing.BUCKETS  # type: ignore[has-type]
+    loads, fields, buckets = LOADS, FIELDS, BUCKETS
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,16 @@ class IndexWork(_Requests):
     scratch_bytes = room.INDEX_SCRATCH_BYTES
 
 
-def _of_requests(variant: Variant, has_pieces: bool) -> tuple[Function, ...]:
-    own = requests.rows(variant), *requests.capacities(variant), requests.candidates(variant)
-    return *own, splitting.share(has_pieces)
+def _of_requests(variant: Variant, row_keys: Value, has_pieces: bool) -> dict[str, Function]:
+    paged, unpaged = requests.capacities(variant)
+    return {
+        "row_keys": function("row_keys", "At most how many keys a row sees.", keys=row_keys),
+        "rows": requests.rows(variant),
+        "paged_capacity": paged,
+        "unpaged_capacity": unpaged,
+        "candidates": requests.candidates(variant),
+        "share": splitting.share(has_pieces),
+    }
 
 
 def _reads_head(*values: Value) -> bool:
@@ -77,21 +85,28 @@ def work(variant: Variant, keys: KeySet, tile_test: Function | None) -> Work:
     by_head = _reads_head(row_keys, *(tile_test.results.values() if tile_test else ()))
     tiles = Tiles(variant, by_head and variant.group > 1 and not variant.keys)
     rules = splitting.Splitting(tiles, skips=tile_test is not None)
-    if variant.batch_invariant:
-        splits = (rules.own(),) * 3
-    else:
-        splits = rules.short(in_teams=False), rules.short(in_teams=True), rules.tall()
-    functions = (
-        *_of_requests(variant, not variant.batch_invariant),
-        survey.survey(tiles, row_keys),
-        *splits,
-        *(listing.listing(tiles), tiles.of_listing(), tiles.item()),
-        *(room.layout(), room.room(tiles)),
+    own = rules.own() if variant.batch_invariant else None
+    return Work(
+        **_of_requests(variant, row_keys, has_pieces=own is None),
+        survey=survey.survey(tiles, row_keys),
+        split_short=own or rules.short(in_teams=False),
+        split_for_teams=own or rules.short(in_teams=True),
+        split_tall=own or rules.tall(),
+        listing=listing.listing(tiles),
+        tile_count=tiles.of_listing(),
+        item=tiles.item(),
+        layout=room.layout(),
+        room=room.room(tiles),
+        heads_apart=tiles.heads_apart,
+        part_words=variant.heads * (variant.value_dim + 2),
     )
-    part_words = variant.heads * (variant.value_dim + 2)
-    return Work(*functions, heads_apart=tiles.heads_apart, part_words=part_words)
 
 
 def index_work(variant: Variant, keys: KeySet) -> IndexWork:
-    peak = survey.peak_keys(variant, survey.row_keys(variant, keys))
-    return IndexWork(*_of_requests(variant, False), peak, splitting.evenly(), room.slices())
+    row_keys = survey.row_keys(variant, keys)
+    return IndexWork(
+        **_of_requests(variant, row_keys, has_pieces=False),
+        peak_keys=survey.peak_keys(variant, row_keys),
+        split_evenly=splitting.evenly(),
+        slices=room.slices(),
+    )

@@ -168,7 +168,8 @@ def gather(names: Iterable[str], /, **given: Given) -> str:
         if isinstance(value := given.get(name), str):
             return value
         for holder, held in given.items():
-            if not isinstance(held, str) and name in getattr(held, "results", held):
+            fields = held.results if isinstance(held, Function) else held
+            if not isinstance(held, str) and name in fields:
                 return f"{holder}.{name}"
         owners = (owner for owner, names in _OWNERS.items() if re.fullmatch(names, name))
         return _MACHINE.get(name) or ".".join([*owners, name])

@@ -120,7 +120,7 @@ class Kernels(Appender):
         fused = (
             caches["v_cache"].storage_offset() - k_cache.storage_offset() if variant.fused else 0
         )
-        fused *= variant.kv_dtype.bytes
+        fused = int(fused) * variant.kv_dtype.bytes
         pages, paged = like[places["pages"]], block_table is not None
         # The fast kernels need every row on 16 bytes: no address or stride may have a low bit.
         # Records that do not start there reach the tensor cores a word at a time.

@@ -1,7 +1,7 @@
 """The text of a variant's module, and of the shared one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 from attnc.codegen import abi
@@ -186,7 +186,7 @@ def _indexer_context(context: _Context) -> _IndexerContext:
     least = 0 if min(held) < heads else width
     caps = dict.fromkeys((max(rows, least), *rest) for rows, *rest in context.tile_caps)
     return _IndexerContext(
-        **vars(context) | {"tile_caps": tuple(caps)},
+        **vars(replace(context, tile_caps=tuple((a, b, c) for a, b, c in caps))),
         head_width=width,
         head_passes=min(held) < heads,
         spare_heads=any(heads % count for count in held),

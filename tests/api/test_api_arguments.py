@@ -93,7 +93,7 @@ WRONG_CALLS = [
     ("splits", 0, "expected an int from 1 to 2147483647, got 0"),
     ("splits", 2**31 - 1, "expected at most 65536 for tokens=5"),
     ("splits", True, "expected a Python int, got True"),
-    ("max_q_len", torch.tensor(4), "expected a Python int, got a torch.int64 tensor"),
+    ("max_q_len", torch.tensor([4, 4]), "or an integer tensor of one element, got a torch.int64"),
     ("max_q_len", -1, "got -1"),
     ("check", "yes", "expected True or False"),
     ("return_lse", None, "expected True or False, got None"),

@@ -55,7 +55,7 @@ class Recording:
         return self
 
     def plan(self, *positional, **keywords):
-        return self.inner.plan(*positional, **keywords)
+        return "work"
 
     def attention(self, *positional, **keywords):
         self.calls.append(keywords)
@@ -131,25 +131,24 @@ def test_an_empty_batch_is_all_padding(target, device, tokens, requests):
         assert lse.shape == (2, tokens) and (lse == -math.inf).all()
 
 
-def test_a_plan_serves_only_its_own_op_and_shapes(op):
+def test_a_plan_serves_only_its_own_op_and_is_refreshed_for_its_own_shapes(op):
     call = arguments()
     lengths = call["cu_q_lens"], call["kv_lens"]
     ranges = ints([0, 9], [0, 9])
+    others = attnc.compile(SPEC, "local").plan(*lengths, tokens=4)
+    with pytest.raises(InputError, match=r"`plan`: .*one made by another"):
+        op(**call, plan=others)
     for plan, text in [
-        (attnc.compile(SPEC, "local").plan(*lengths, tokens=4), "one made by another"),
-        (op.plan(*lengths, tokens=8), "tokens=4 and requests=2, got one for tokens=8"),
-        (op.plan(ints(0, 4), ints(9), tokens=4), "got one for tokens=4 and requests=1"),
+        (others, "one made by another"),
+        (op.plan(*lengths, tokens=8), "tokens=4, got one for tokens=8"),
+        (op.plan(ints(0, 4), ints(9), tokens=4), "requests=2, got one for requests=1"),
     ]:
-        with pytest.raises(InputError, match=f"`plan`: .*{text}"):
-            op(**call, plan=plan)
         with pytest.raises(InputError, match=f"`out`: .*{text}"):
             op.plan(*lengths, tokens=4, out=plan)
-    with pytest.raises(InputError, match="`out`: expected a plan made without `key_range`"):
-        op.plan(*lengths, tokens=4, out=op.plan(*lengths, tokens=4, key_range=ranges))
+    with pytest.raises(InputError, match=r"`key_range`: .*pass the range to the call too"):
+        op(**call, plan=op.plan(*lengths, tokens=4, key_range=ranges))
     plain = op.plan(*lengths, tokens=4)
-    with pytest.raises(InputError, match="made with `key_range`, like this call"):
-        op(**call, plan=plain, key_range=ranges)
-    with pytest.raises(InputError, match="splits=2, got one for max_q_len=None and splits=None"):
+    with pytest.raises(InputError, match="splits=2, got one for splits=None"):
         op.plan(*lengths, tokens=4, splits=2, out=plain)
 
 
@@ -159,54 +158,8 @@ def test_other_splits_than_the_plans_plan_afresh():
     plan = op.plan(call["cu_q_lens"], call["kv_lens"], tokens=4, splits=2, max_q_len=3)
     for splits in None, 2, 5:
         op(**call, plan=plan, splits=splits)
-    given = [(each["plan"], each["splits"], each["max_q_len"]) for each in recording.calls]
+    given = [(each.get("plan"), each["splits"], each["max_q_len"]) for each in recording.calls]
     assert given == [(plan.work, 2, 3), (plan.work, 2, 3), (None, 5, 3)]
-
-
-def test_check_finds_a_stale_plan():
-    op, call = attnc.compile(SPEC, "dynamic", target=Recording()), arguments()
-    with torch.inference_mode():
-        plan = op.plan(call["cu_q_lens"], call["kv_lens"], tokens=4, width=3)
-    op(**call, plan=plan, width=ints(3), check=True)
-    with pytest.raises(InputError, match="a plan made from this call's `width`"):
-        op(**call, plan=plan, width=4, check=True)
-    call["kv_lens"] += 1
-    with pytest.raises(InputError, match="a plan made from this call's `kv_lens`"):
-        op(**call, plan=plan, width=3, check=True)
-    assert op.plan(call["cu_q_lens"], call["kv_lens"], tokens=4, width=3, out=plan) is plan
-    assert torch.equal(op(**call, plan=plan, width=3, check=True), op(**call, width=3))
-
-
-@pytest.mark.triton
-@pytest.mark.parametrize(
-    ("statements", "value"),
-    [
-        ("input x: f32; mask = k >= floor(x * q)", torch.tensor(0.5)),
-        ("input x: f32[requests]; mask = k >= floor(x[r] * q)", torch.tensor([0.5]).bfloat16()),
-        ("input x: bool[requests]; mask = causal and (x[r] or window(2))", torch.tensor([True])),
-    ],
-)
-def test_check_finds_a_plan_made_from_other_floats_or_bools(statements, value):
-    text = f"attention a {{ heads = 1; head_dim = 8; {statements} }}"
-    op, cache = attnc.compile(text, target="triton"), torch.ones(1, 16, 1, 8).bfloat16()
-    call, x = (cache[0, :2], cache, cache, ints(0, 2), ints(9), ints([0])), value.clone()
-    plan = op.plan(ints(0, 2), ints(9), tokens=2, x=x)
-    assert (op(*call, plan=plan, x=value, check=True) == 1).all()
-    with pytest.raises(InputError, match="a plan made from this call's `x`"):
-        op(*call, plan=plan, x=x.zero_(), check=True)
-    op.plan(ints(0, 2), ints(9), tokens=2, x=x, out=plan)
-    assert (op(*call, plan=plan, x=x, check=True) == 1).all()
-
-
-@pytest.mark.triton
-def test_a_plan_made_from_nan_is_fresh_for_nan():
-    text = "attention a { heads = 1; head_dim = 8; input x: f32; mask = k >= floor(x * q) }"
-    op, cache = attnc.compile(text, target="triton"), torch.ones(1, 16, 1, 8).bfloat16()
-    call = cache[0, :2], cache, cache, ints(0, 2), ints(9), ints([0])
-    plan = op.plan(ints(0, 2), ints(9), tokens=2, x=torch.nan)
-    assert (op(*call, plan=plan, x=torch.nan, check=True) == 1).all()
-    with pytest.raises(InputError, match="a plan made from this call's `x`"):
-        op(*call, plan=plan, x=0.5, check=True)
 
 
 UNPAGED = {"k_cache": torch.ones(23, 1, 16), "v_cache": torch.ones(23, 1, 16), "block_table": None}

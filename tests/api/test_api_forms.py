@@ -22,13 +22,13 @@ def call_of(q_lens=(1, 3), **options):
 @pytest.fixture
 def checked(monkeypatch):
     """The tokens of each call that was checked in full."""
-    seen, queries = [], Checks.queries
+    seen, stock = [], Checks.call
 
-    def recorded(signature, q, arrays):
+    def recorded(checks, q, *others):
         seen.append(len(q))
-        return queries(signature, q, arrays)
+        return stock(checks, q, *others)
 
-    monkeypatch.setattr(Checks, "queries", recorded)
+    monkeypatch.setattr(Checks, "call", recorded)
     return seen
 
 

@@ -184,17 +184,16 @@ def test_new_batches_bounds_and_plans_share_a_graph(backend):
     graph = compiled(layer, counter, dynamic=True)
     for n in (5, 6, 7):
         call = KIT.call(op, [n] + [1] * n, [17 * n] + [9] * n)
-        key_range = KIT.ints([[n, 999]] * (n + 1))
-        given = call.arguments, call.plan(key_range=key_range), n + 20, torch.tensor(n / 8)
+        given = call.arguments, call.plan(), n + 20, torch.tensor(n / 8)
         assert_same_bits(graph(*given), layer(*given))
     assert counter.frame_count == 1
 
 
 def test_a_copy_of_a_plan_is_a_plan_of_its_own():
     call = windowed()
-    plan = call.plan(key_range=KIT.ints([[0, 16], [0, 4]]))
+    plan = call.plan()
     op, twin = copy.deepcopy((call.op, plan))
-    call.plan(key_range=KIT.ints([[16, 99], [4, 99]]), out=plan)
+    assert twin.number != plan.number
 
     def layer():
         return op(*call.arguments, plan=twin, **call.keywords)
@@ -218,9 +217,13 @@ def test_a_compiled_call_is_checked_as_an_eager_one_is():
     call = windowed()
     with pytest.raises(attnc.InputError, match=r"`sink`: .*did you mean `sinks`"):
         compiled(lambda: call.op(*call.arguments, sink=call.keywords["sinks"]))()
-    other = KIT.call(KIT.op(**FIELDS), [5, 1], [20, 9]).plan()
-    with pytest.raises(attnc.InputError, match="`plan`: expected a plan made by this op"):
-        compiled(lambda: call.op(*call.arguments, plan=other, **call.keywords))()
+
+
+def test_a_graph_does_without_a_plan_that_is_gone():
+    call = windowed()
+    keywords = "sinks plan", [call.keywords["sinks"]], [call.plan().number]
+    out, _ = OPS.attention(*call.op.identity, *call.arguments, *keywords, False)
+    assert_same_bits(out, call.run()[0])
 
 
 def test_asking_for_gradients_is_an_error():

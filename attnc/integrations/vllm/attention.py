@@ -67,7 +67,7 @@ class AttncImpl(AttentionImpl):
             return
         k_cache, v_cache = self._halves(kv_cache)
         op = self._op(layer, key.dtype, k_cache, causal=True, spans=False)
-        op.append(key, value, k_cache, v_cache, slot_mapping, **self._scales(layer))
+        op.append(key, value, k_cache, v_cache, slot_mapping, check=False, **self._scales(layer))
 
     def forward(
         self,

@@ -29,7 +29,7 @@ def far_keys(variant: Variant) -> int | None:
     # It ends any chunk that is a power of two.
     kv_len = 1 << 24
     numbers = {"q": kv_len - 1, "q_len": 1, "kv_len": kv_len, "k_stop": kv_len}
-    row_keys = lowered.splitting.row_keys
+    row_keys = lowered.work.row_keys
     names = {name: np.int32(numbers.get(name, 0)) for name in row_keys.names}
     return int(evaluate.run(row_keys, names)["keys"])
 
