@@ -90,11 +90,13 @@ class Attention(Entry):
             if plan.has_key_range and key_range is None:
                 remedy = "a plan stands in for no argument, so pass the range to the call too"
                 raise wrong("key_range", "a range, as the plan was made with one", "None", remedy)
-            fits = plan.tokens == tokens and plan.requests == requests
-            if fits and (splits is None or splits == plan.splits):
-                splits, max_q_len = plan.splits, plan.max_q_len
-            if not fits or splits != plan.splits or plan.work is None:
+            if plan.tokens != tokens or plan.requests != requests:
                 plan = None
+            elif splits is None or splits == plan.splits:
+                splits, max_q_len = plan.splits, plan.max_q_len
+                plan = None if plan.work is None else plan
+            else:
+                plan, max_q_len = None, max_q_len or plan.max_q_len
 
         if not known:
             kernels = self.kernels(arrays)
