@@ -12,7 +12,7 @@ from attnc.codegen.work.tiles import Tiles
 # A plan starts with so many words of a target's own totals.
 SUMMARY_WORDS = 32
 MOST_REQUESTS = 2**26
-# An indexer takes its tokens in slices whose sums fit this, or else one at a time.
+# An indexer takes its tokens in slices that fit this, or else one at a time. A MiB is its plan's.
 INDEX_SCRATCH_BYTES = 256 << 20
 
 
@@ -82,7 +82,7 @@ def _with_slack(items: Term) -> Term:
 def slices() -> Function:
     tokens = integer("tokens", LENGTH)
     width = divide_up(integer("capacity", (0, m.MOST)), Term(TILE_KEYS)) * Term(TILE_KEYS)
-    fitting = most(term(INDEX_SCRATCH_BYTES // 4) // most(width.within(*LENGTH), 1), 1)
+    fitting = most(term((INDEX_SCRATCH_BYTES - 2**20) // 4) // most(width.within(*LENGTH), 1), 1)
     last = most(tokens - 1, 0)
     return rule(
         "slices",

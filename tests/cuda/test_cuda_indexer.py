@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from attnc import dsl
-from attnc.targets.cuda.index_schedule import index_tiles, items_wanted, slices
+from attnc.codegen.lower import lower
+from attnc.codegen.python_forms import on_host
+from attnc.targets.cuda.index_schedule import index_tiles, items_wanted
 from support.calls import Kit
 
 pytestmark = pytest.mark.slow("emulated_sm_90a")  # both architectures share this code
@@ -99,6 +101,9 @@ def test_more_requests_than_the_indexer_s_planner_has_threads(kit):
 )
 def test_scratch_is_256_mib_or_one_row(tokens, requests, table_width, expected):
     variant = dsl.parse("indexer a { heads = 1; head_dim = 64; page = 64; top = 9 }").variant()
-    each, size = slices(variant, index_tiles(variant), tokens, requests, table_width)
+    work, keys = lower(variant).work, index_tiles(variant).keys
+    capacity = on_host(work.paged_capacity)(pages=1, table_width=table_width)
+    width, each = on_host(work.slices)(tokens=tokens, capacity=capacity, TILE_KEYS=keys)
+    size = 4 * (width * each + requests + 1)
     assert each == expected
     assert size <= max(256 << 20, 4 * min(64 * table_width, 2**31) + 256)
