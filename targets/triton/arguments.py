@@ -1,8 +1,8 @@
 """The argument table in Triton: a kernel's parameters, and what the host passes for them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from attnc.codegen.abi import Argument, Cache, Count, Field, Number, Role, Tensor
+from attnc.codegen.abi import Argument, Cache, Field, Number, Role, Tensor
 from attnc.dsl.ir import DType, Type
 
 _POINTERS = {Type.BOOL: "BYTES", Type.I32: "INTS", Type.F32: "FLOATS"}
@@ -51,40 +51,32 @@ def multiples(arguments: Iterable[Argument]) -> dict[str, int]:
     }
 
 
-def _packed(argument: Argument) -> Iterator[str]:
+def _packed(argument: Argument) -> str:
     name = argument.name
-    if isinstance(argument, Count):
-        yield name
-        return
-    assert isinstance(argument, Number | Tensor)
+    if not isinstance(argument, Number | Tensor):
+        return name
     dtype = _TORCH[argument.type] if isinstance(argument.type, Type) else None
     given = f'inputs["{name}"]' if argument.input else name
     if isinstance(argument, Number):
         if argument.default is not None:
             given = f"{argument.default} if {name} is None else {name}"
-        yield f"*_number({given}, {dtype}{', by_head=True' if argument.by_head else ''})"
-    elif argument.input:
-        yield f"*_table({given}, {dtype})"
-    elif argument.optional and argument.strides:
-        rest = ", 0" * (len(argument.fields) - 1)
-        yield f"*((_NULL[{dtype}]{rest}) if {name} is None else ({', '.join(_tensor(argument))}))"
-    else:
-        absent = f"_NULL[{dtype}] if {name} is None else " if argument.optional else ""
-        yield absent + ", ".join(_tensor(argument))
-
-
-def _tensor(tensor: Tensor) -> Iterator[str]:
-    name, is_cache = tensor.name, isinstance(tensor, Cache)
-    if is_cache:  # its strides are in bytes
-        yield f"({name}_bytes := {name}.view(torch.uint8))"
-        name += "_bytes"
-    else:
-        yield name if tensor.strides or tensor.written else f"{name}.contiguous()"
-    yield from (f"min({name}.shape[{axis}], 2**31 - 1)" for axis, _ in tensor.sizes)
-    if tensor.strides:
-        yield f"*{name}.stride()[:{len(tensor.strides)}]"
+        return f"*_number({given}, {dtype}{', by_head=True' if argument.by_head else ''})"
+    if argument.input:
+        return f"*_table({given}, {dtype})"
+    address = name if argument.strides or argument.written else f"{name}.contiguous()"
+    strides = f"{name}.stride()"
+    if isinstance(argument, Cache):
+        address, strides = f"_as_bytes({name})", f"_in_bytes({strides}, {name}.element_size())"
+    words = [address, *(f"min({name}.shape[{axis}], 2**31 - 1)" for axis, _ in argument.sizes)]
+    words += [f"*{strides}[:{len(argument.strides)}]"] if argument.strides else []
+    if not argument.optional:
+        return ", ".join(words)
+    if not argument.strides:
+        return f"_NULL[{dtype}] if {name} is None else {address}"
+    rest = ", 0" * (len(argument.fields) - 1)
+    return f"*((_NULL[{dtype}]{rest}) if {name} is None else ({', '.join(words)}))"
 
 
 def packed(arguments: Iterable[Argument]) -> str:
     """The host's expressions for `parameters`, from variables of the arguments' names."""
-    return ",\n".join(text for each in arguments for text in _packed(each))
+    return ",\n".join(map(_packed, arguments))

@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 
 from attnc import dsl
 from attnc.targets.triton import TARGET, TritonTarget
 from support.calls import SINK, Kit
 from support.plans import Machine, assert_same_plan, by_rules
 from support.plans_triton import planned
+
+pytestmark = pytest.mark.triton
 
 H100 = Machine(4, 264, 264, 128, 16, 64, 1, 4, 128)
 RANDOM = np.random.default_rng(0)
@@ -86,6 +89,19 @@ def test_heads_that_skip_different_keys_have_their_own_tiles(device):
     tall = TARGET.tile_shapes(op.variant, device)[-1]
     assert tall.one_head_from == 2 * tall.rows
     kit.call(op, [tall.one_head_from + 3, 1], [tall.one_head_from + 30, 99]).check()
+
+
+@pytest.mark.parametrize("dot", [3e8, -3e8, 1e30])
+def test_products_whose_rounding_could_overflow_a_weight(device, dot):
+    kit = Kit(TARGET, device)
+    op = kit.op(scale=0.9, mask="true", dtype="bf16")
+    call = kit.call(op, [1], [300], values=lambda r, k, g: k // 100)
+    call.q[..., 0], call.k[..., 0] = 1, dot
+    logit = 0.9 * torch.tensor(dot).bfloat16().float().item()
+    for splits in 1, 3:
+        out, lse = call.run(splits=splits)
+        assert (out == 1).all()
+        torch.testing.assert_close(lse, torch.full_like(lse, logit))
 
 
 @pytest.mark.compiles
