@@ -14,6 +14,8 @@ from attnc import InputError
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 
+pytestmark = pytest.mark.pallas
+
 SPEC = """
 attention probe {
   heads = 2; kv_heads = 1; head_dim = 16; page = 4; dtype = f32
@@ -247,8 +249,6 @@ ONE_LIBRARY = """
 import sys
 {prepare}
 import attnc
-
-pytestmark = pytest.mark.pallas
 op = attnc.compile("attention a {{ heads = 1; head_dim = 16; page = 4; dtype = f32 }}")
 ints = lambda *values: xp.asarray(values, dtype=xp.int32)
 one = xp.ones((1, 1, 16))
