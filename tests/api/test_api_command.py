@@ -324,7 +324,7 @@ def test_workers_report_what_one_process_does():
     assert [report["variant"] for report in together] == ["full", "local"]
     for a, b in zip(alone, together, strict=True):
         assert (a["cases"], a["worst"], a["notes"]) == (b["cases"], b["worst"], b["notes"])
-        assert "small sizes on the CPU" in a["notes"][0]
+        assert "on the CPU a case is large in one way" in a["notes"][0]
 
 
 @pytest.mark.cuda
