@@ -11,6 +11,8 @@ import torch
 import attnc
 from attnc import InputError
 
+pytestmark = pytest.mark.pallas
+
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 
@@ -227,8 +229,6 @@ ONE_LIBRARY = """
 import sys
 {prepare}
 import attnc
-
-pytestmark = pytest.mark.pallas
 op = attnc.compile("attention a {{ heads = 1; head_dim = 16; page = 4; dtype = f32 }}")
 ints = lambda *values: xp.asarray(values, dtype=xp.int32)
 one = xp.ones((1, 1, 16))

@@ -167,6 +167,7 @@ def check_tile(lowered, tile):
         assert (inside == tile.seen).all(), "a row's own intervals are not what it sees"
 
 
+@pytest.mark.lengthy
 @SEEDED
 @given(masks(), SEEDS)
 def test_no_key_is_missed_repeated_or_wrongly_unmasked(mask, seed):
