@@ -11,6 +11,8 @@ import torch
 import attnc
 from attnc import InputError
 
+pytestmark = pytest.mark.pallas
+
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 
