@@ -56,8 +56,8 @@ constexpr int PARTS = 2, WIDTH = 256;
 constexpr int STAGES = 2, THREADS = 384, SHARED_BYTES = 232064;
 // A request of up to SHORT_ROWS rows is short. A block works on TEAMS short items at once.
 constexpr int SHORT_ROWS = 0, TEAMS = 1;
-// Splitting aims at this many short items for each team.
-constexpr int SHORT_WAVES = 1;
+// Splitting aims at this many short items for each team, each of at least so many keys.
+constexpr int SHORT_WAVES = 1, LEAST_KEYS = 256;
 // The time of a key in a short item, over that in a tall one.
 constexpr float SHORT_COST = 1.51f;
 #else
@@ -67,24 +67,27 @@ constexpr int PARTS = 2, WIDTH = 256;
 constexpr int STAGES = 2, THREADS = 128, SHARED_BYTES = 74896;
 // A request of up to SHORT_ROWS rows is short. A block works on TEAMS short items at once.
 constexpr int SHORT_ROWS = 64, TEAMS = 1;
-// Splitting aims at this many short items for each team.
-constexpr int SHORT_WAVES = 3;
+// Splitting aims at this many short items for each team, each of at least so many keys.
+constexpr int SHORT_WAVES = 3, LEAST_KEYS = 256;
 // The time of a key in a short item, over that in a tall one.
 constexpr float SHORT_COST = 1.5f;
 #endif
 
 // Splitting makes at most this many tall items for each block.
-constexpr int WAVES = 3;
+constexpr int TALL_WAVES = 3;
 // Of the kernels that use no tiles.
 constexpr int PLAIN_THREADS = 256;
 // Keeps the last tile's positions within 32 bits.
-constexpr int MOST_KEYS = 2147483647 - 4095;
+constexpr int MOST_KEYS = 2147479552;
 
 struct Call : attnc_deepseek_v32_sparse_args {
-    int blocks;  // that the attention kernel runs at once
-    int parts;   // that the workspace has room for; a part is one split's result for one token
-    int lean;    // whether to split no tall item, so that the kernel that merges need not run
-    int plain;   // whether the plain kernel attends
+    float* scratch;  // for parts
+    u32* counters;   // all 0. If the planner is given them, it sees to that
+    int blocks;      // that the attention kernel runs at once
+    int parts;       // that `scratch` has room for
+    int lean;        // whether to split no tall item, so that the kernel that merges need not run
+    int plain;       // whether the plain kernel attends
+    int is_fresh;    // whether this call made its plan
 };
 
 // ---- Instructions.
@@ -343,30 +346,25 @@ DEVICE float sum_over(float x) {
     return x;
 }
 
-DEVICE float scale_of(const float* scales, int stride, float number, int g) {
-    return scales ? scales[i64(g) * stride] : number;
-}
-
 // ---- What the spec says, and what follows from its mask.
 
 namespace spec {
 
-DEVICE int wrap_add(int a, int b) { return int(unsigned(a) + unsigned(b)); }
-DEVICE int wrap_mul(int a, int b) { return int(unsigned(a) * unsigned(b)); }
+__host__ DEVICE int quotient(unsigned a, unsigned b) { return int(a / b); }
+__host__ DEVICE int modulo(unsigned a, unsigned b) { return int(a % b); }
+__host__ DEVICE int wrap_add(int a, int b) { return int(unsigned(a) + unsigned(b)); }
+__host__ DEVICE int wrap_sub(int a, int b) { return int(unsigned(a) - unsigned(b)); }
+__host__ DEVICE int wrap_mul(int a, int b) { return int(unsigned(a) * unsigned(b)); }
 
-// Multiplies the dot product.
-DEVICE float scale() {
-    return 0.13523377f;
+// Multiplies a product with a stored key.
+DEVICE float dot_scale(const Call& call, int g) {
+    const float k_scale = call.k_scales ? call.k_scales[g * call.k_scale_stride] : call.k_scale;
+    return k_scale * 0.13523377f;
 }
 
 // The mask.
 DEVICE bool visible(int k, int q) {
     return k <= q;
-}
-
-// Whether every row sees a whole key tile.
-DEVICE bool interior(int k_first, int tile_keys, int must_hi0, int must_lo0) {
-    return must_lo0 <= k_first && k_first + (tile_keys - 1) < must_hi0;
 }
 
 struct Bounds {
@@ -392,39 +390,361 @@ DEVICE bool reached(int k, int may_hi0, int may_lo0) {
     return may_lo0 <= k && k < may_hi0;
 }
 
-// At most how many keys a row sees.
-DEVICE int row_keys(int q, int k_start, int k_stop) {
-    return min(max(min(q + 1, k_stop), k_start) - k_start, 2048);
-}
-
-struct Profile {
-    int keys;
-    float mean_keys;
-    float heavy_keys;
-    bool heavy_first;
+struct RequestRows {
+    int first_token;
+    int q_len;
+    bool is_cut;
+    bool is_misordered;
 };
 
-// The keys of a request's heaviest rows, of its mean row, and the heavy rows' part of that.
-DEVICE Profile profile(int keys0, int keys1, int keys2, int keys3) {
-    const int keys = max(max(max(keys0, keys1), keys2), keys3);
-    const float v0 = float(keys0) + float(keys1) + float(keys2);
-    const float mean_keys = (v0 + float(keys3)) * 0.25f;
-    const int v1 = keys - (keys >> 2);
-    const float v2 = float(v1 <= keys0 ? keys0 : 0);
-    const float v3 = v2 + float(v1 <= keys1 ? keys1 : 0);
-    const float v4 = v3 + float(v1 <= keys2 ? keys2 : 0);
-    const float heavy_keys = (v4 + float(v1 <= keys3 ? keys3 : 0)) * 0.25f;
-    const bool heavy_first = keys3 < keys0;
-    return {keys, mean_keys, heavy_keys, heavy_first};
+// From a request's two offsets. If any is misordered, no row has a request: all give NaN.
+DEVICE RequestRows request_rows(int r, int start, int stop, int tokens) {
+    const int first_token = min(max(start, 0), tokens);
+    const int q_len = max(min(stop, tokens), first_token) - first_token;
+    const bool is_cut = tokens < stop;
+    const bool is_misordered = stop < start || (r == 0 && start != 0);
+    return {first_token, q_len, is_cut, is_misordered};
 }
 
-// How many splits give a tile of `keys` keys its share of a batch's `load`.
-DEVICE int split_count(int keys, int least_keys, float load, int most_splits, int programs) {
-    const float v0 = fmaxf(load / float(programs), float(least_keys));
-    const float v1 = float(keys) / v0;
-    const int v2 = int(fminf(fmaxf(floorf(v1), -2.1474836e+09f), 2.1474835e+09f));
-    const int v3 = max(v1 <= 2.1474835e+09f ? v2 : (v1 == v1 ? 2147483647 : 0), 1);
-    return min(v3, most_splits);
+// The keys that a table lists.
+DEVICE int paged_capacity(int pages, int table_width) {
+    return 0 < pages ? min(table_width, 33554368) * 64 : 0;
+}
+
+struct Candidates {
+    int kv_len;
+    int k_start;
+    int k_stop;
+    bool spoiled;
+};
+
+// The keys that a request with rows may see. Wrong metadata spoils it: it gives NaN.
+DEVICE Candidates candidates(
+    int capacity, bool is_cut, int length, int range_start, int range_stop
+) {
+    const int kv_len = max(length, 0);
+    const int k_start = max(range_start, 0);
+    const int v0 = min(max(range_stop, 0), kv_len);
+    const bool v1 = k_start < v0 && capacity < v0;
+    const bool spoiled = (is_cut || length < 0) || v1;
+    const int k_stop = spoiled ? 0 : v0;
+    return {kv_len, k_start, k_stop, spoiled};
+}
+
+// Whether every row sees a whole key tile.
+DEVICE bool interior(int k_first, int tile_keys, int must_hi0, int must_lo0) {
+    return must_lo0 <= k_first && k_first + (tile_keys - 1) < must_hi0;
+}
+
+// The rows of an unpaged cache from `kv_start`.
+DEVICE int unpaged_capacity(int kv_start, int pages) {
+    return kv_start < 0 ? 0 : min(pages - max(kv_start, 0), 2147479552);
+}
+
+struct Survey {
+    int keys;
+    float mean_keys;
+    bool heavy_first;
+    bool tall;
+    float own_tall_tiles;
+    float own_tall_most;
+    float own_tall_mean;
+    float own_short_most;
+};
+
+// The keys of a request's heaviest row and of its mean one, and its part of each load.
+DEVICE Survey survey(
+    int SHORT_ROWS, int TALL_ROWS, int length, int q_len, int range_start, int range_stop,
+    int short_tokens
+) {
+    const int v0 = max(length, 0);
+    const int v1 = v0 - max(q_len, 1);
+    const int v2 = min(max(range_stop, 0), v0);
+    const int v3 = max(range_start, 0);
+    const int v4 = min(max(min(v1 + 1, v2), v3) - v3, 2048);
+    const int v5 = max(q_len - 1, 0);
+    const int v6 = quotient(v5, 3);
+    const int v7 = max(min(v1 + v6 + 1, v2), v3) - v3;
+    const int v8 = min(v7, 2048);
+    const int v9 = v6 * 2 + quotient(modulo(v5, 3) * 2, 3);
+    const int v10 = max(min(v1 + v9 + 1, v2), v3) - v3;
+    const int v11 = min(v10, 2048);
+    const int v12 = max(min(v1 + v5 + 1, v2), v3) - v3;
+    const int v13 = min(v12, 2048);
+    const int keys = max(max(max(v4, v8), v11), v13);
+    const float v14 = float(v4) + float(v8) + float(v11);
+    const float mean_keys = (v14 + float(v13)) * 0.25f;
+    const bool heavy_first = v13 < v4;
+    const bool tall = short_tokens < q_len;
+    const int v15 = tall ? TALL_ROWS : SHORT_ROWS;
+    const float v16 = float(q_len * quotient(v15 + 127, v15));
+    const float own_tall_tiles = tall ? v16 : 0.0f;
+    const float v17 = float(keys);
+    const float own_tall_most = own_tall_tiles * v17;
+    const float own_tall_mean = own_tall_tiles * mean_keys;
+    const float own_short_most = (tall ? 0.0f : v16) * v17;
+    return {
+        keys, mean_keys, heavy_first, tall, own_tall_tiles, own_tall_most, own_tall_mean,
+        own_short_most
+    };
+}
+
+struct SplitShort {
+    int splits;
+    int piece;
+    int whole_tokens;
+    int parts;
+    int listings;
+};
+
+// Gives a short request its share of the workers.
+DEVICE SplitShort split_short(
+    int LEAST_KEYS, int SHORT_ROWS, int SHORT_WAVES, int forced, int keys, int q_len,
+    float short_most, int short_workers
+) {
+    const float v0 = fmaxf(short_most / float(short_workers * SHORT_WAVES), float(LEAST_KEYS));
+    const float v1 = floorf(fminf(fmaxf(float(keys) / v0, 1.0f), 1.0737418e+09f));
+    const int v2 = quotient(short_workers, max(q_len * quotient(SHORT_ROWS + 127, SHORT_ROWS), 1));
+    const int v3 = min(int(v1), min(max(v2, 2), short_workers));
+    const int splits = 0 < forced ? forced : v3;
+    const int parts = 1 < splits ? q_len * splits : 0;
+    const int listings = 0 < q_len ? 1 : 0;
+    return {splits, 0, 0, parts, listings};
+}
+
+// Splits a tall request only where it would end well after the others.
+DEVICE SplitShort split_tall(
+    int TALL_KEYS, int TALL_ROWS, int TALL_WAVES, int forced, int keys, float mean_keys, int q_len,
+    float short_most, int short_workers, float tall_mean, float tall_most, float tall_tiles,
+    int tall_workers
+) {
+    const bool v0 = 0 < forced;
+    const float v1 = float(keys);
+    const float v2 = __fmul_rn(v1, tall_tiles);
+    const bool v3 = fabsf(tall_mean - v2) <= __fmul_rn(tall_mean, 0.1f);
+    const bool v4 = v3 && short_most <= __fmul_rn(tall_mean, 0.05f);
+    const float v5 = float(tall_workers);
+    const float v6 = fmaxf(tall_tiles, 1.0f) / v5;
+    const float v7 = fmaxf(__fmul_rn(float(q_len), floorf(v6)) / v6, 0.0f);
+    const int v8 = min(int(floorf(fminf(v7, 1.0737418e+09f))), q_len);
+    const int v9 = quotient(TALL_ROWS + 127, TALL_ROWS);
+    const int v10 = max(q_len * v9, 1);
+    const float v11 = float(v10);
+    const float v12 = __fmul_rn(v6, float((q_len - v8) * v9)) / v11;
+    const bool v13 = 0.0f < v12;
+    const float v14 = v1 / float(TALL_KEYS * 2);
+    const float v15 = fminf(fmaxf(fminf(1.0f / fmaxf(v12, 1e-06f), v14), 2.0f), 1.0737418e+09f);
+    const int v16 = int(floorf(v15));
+    const int v17 = v16 + 3;
+    const float v18 = float(v17);
+    const float v19 = __fmul_rn(v12, v18);
+    const float v20 = fmaxf(tall_most, 1.0f);
+    const float v21 = __fmul_rn(float(TALL_WAVES), v2 / v20);
+    const int v22 = min(short_workers + 3, short_workers);
+    const bool v23 = v13 && v19 <= v21 && v17 <= v22;
+    const float v24 = __fmul_rn(v6, float(v8 * v9)) / v11 - 0.001f;
+    const float v25 = -floorf(-v24);
+    const float v26 = -floorf(-(v19 - 0.001f));
+    const float v27 = __fmul_rn(v25 + v26 / v18, v1);
+    const float v28 = v27 + __fmul_rn(v26 - 0.5f + v19, 200.0f);
+    const int v29 = v16 + 2;
+    const float v30 = float(v29);
+    const float v31 = __fmul_rn(v12, v30);
+    const bool v32 = v13 && v31 <= v21 && v29 <= v22;
+    const float v33 = -floorf(-(v31 - 0.001f));
+    const float v34 = __fmul_rn(v25 + v33 / v30, v1);
+    const float v35 = v34 + __fmul_rn(v33 - 0.5f + v31, 200.0f);
+    const int v36 = v16 + 1;
+    const float v37 = float(v36);
+    const float v38 = __fmul_rn(v12, v37);
+    const bool v39 = v13 && v38 <= v21 && v36 <= v22;
+    const float v40 = -floorf(-(v38 - 0.001f));
+    const float v41 = __fmul_rn(v25 + v40 / v37, v1);
+    const float v42 = v41 + __fmul_rn(v40 - 0.5f + v38, 200.0f);
+    const float v43 = float(v16);
+    const float v44 = __fmul_rn(v12, v43);
+    const bool v45 = v13 && v44 <= v21 && v16 <= v22;
+    const float v46 = -floorf(-(v44 - 0.001f));
+    const float v47 = __fmul_rn(v25 + v46 / v43, v1);
+    const float v48 = v47 + __fmul_rn(v46 - 0.5f + v44, 200.0f);
+    const float v49 = __fmul_rn(__fmul_rn(-floorf(-v6), 0.97f), v1);
+    const bool v50 = v45 && v48 < v49;
+    const float v51 = v50 ? v48 : v49;
+    const bool v52 = v39 && v42 < v51;
+    const float v53 = v52 ? v42 : v51;
+    const bool v54 = v32 && v35 < v53;
+    const bool v55 = v23 && v28 < (v54 ? v35 : v53);
+    const float v56 = fmaxf((tall_mean + __fmul_rn(short_most, 1.5f)) / v5, 256.0f);
+    const float v57 = floorf(-(v1 / (__fmul_rn(v56, 1.08f) + 200.0f)));
+    const float v58 = __fmul_rn(v1, float(tall_workers * TALL_WAVES)) / v20;
+    const float v59 = floorf(fminf(fmaxf(fminf(-v57, v58), 1.0f), 1.0737418e+09f));
+    const int v60 = min(max(quotient(short_workers, v10), 2) + 1, short_workers);
+    const int v61 = min(int(v59), v60);
+    const float v62 = float(v61);
+    const float v63 = __fmul_rn(__fmul_rn(__fmul_rn(v11, 2.0f), v62) / v5 + 0.5f, 200.0f);
+    const int v64 = v1 - fmaxf(v56, v1 / v62) < v63 ? 1 : v61;
+    const int v65 = v4 ? (v55 ? v17 : (v54 ? v29 : (v52 ? v36 : (v50 ? v16 : 1)))) : v64;
+    const int splits = v0 ? forced : v65;
+    const bool v66 = v0 || splits == 1;
+    const float v67 = float(TALL_KEYS);
+    const float v68 = __fmul_rn(-floorf(-(v56 / v67)), v67);
+    const float v69 = v1 - __fmul_rn(float(v64 - 1), v68);
+    const bool v70 = 0.0f < v69 && v69 < __fmul_rn(v56, 0.8f);
+    const int v71 = v70 ? int(floorf(fminf(fmaxf(v68, 0.0f), 1.0737418e+09f))) : 0;
+    const int piece = v66 ? 0 : (v4 ? 0 : (__fmul_rn(v1, 0.75f) <= mean_keys ? v71 : 0));
+    const int whole_tokens = v66 ? 0 : (v4 ? v8 : 0);
+    const int parts = 1 < splits ? (q_len - whole_tokens) * splits : 0;
+    const int v72 = 0 < piece || 0 < whole_tokens ? 2 : 1;
+    const int listings = 0 < q_len ? v72 : 0;
+    return {splits, piece, whole_tokens, parts, listings};
+}
+
+struct Listing {
+    int listed_tokens;
+    int skipped_tokens;
+    int listed_splits;
+    int first_split;
+    int all_splits;
+    int first_part;
+    int items;
+    int merged_tokens;
+    float item_keys;
+    int bucket;
+};
+
+// The first or the second listing of a request, after `earlier_parts` of other requests.
+DEVICE Listing listing(
+    int SHORT_ROWS, int TALL_ROWS, int earlier_parts, int keys, int piece, int q_len, bool second,
+    float short_most, int short_workers, int splits, bool tall, float tall_most, int tall_workers,
+    int whole_tokens
+) {
+    const bool v0 = 0 < whole_tokens && !second;
+    const int listed_tokens = v0 ? whole_tokens : q_len - whole_tokens;
+    const int skipped_tokens = second ? whole_tokens : 0;
+    const bool v1 = 0 < piece;
+    const bool v2 = v1 && second;
+    const int v3 = splits - 1;
+    const int all_splits = v0 ? 1 : splits;
+    const int listed_splits = v2 ? 1 : (v1 ? v3 : all_splits);
+    const int first_split = v2 ? v3 : 0;
+    const int first_part = wrap_sub(earlier_parts, wrap_mul(whole_tokens, splits));
+    const int v4 = tall ? TALL_ROWS : SHORT_ROWS;
+    const int items = listed_tokens * quotient(v4 + 127, v4) * listed_splits;
+    const int merged_tokens = 1 < all_splits && !v2 ? listed_tokens : 0;
+    const float v5 = float(v2 ? wrap_sub(keys, wrap_mul(piece, first_split)) : piece);
+    const float item_keys = v1 ? v5 : float(keys) / float(all_splits);
+    const float v6 = tall ? tall_most / float(tall_workers) : short_most / float(short_workers);
+    const float v7 = __fmul_rn(__log2f(fmaxf(item_keys, 0.5f) / (v6 + 1.0f)), 16.0f);
+    const int v8 = int(floorf(fminf(fmaxf(17.0f - v7, 0.0f), 127.0f)));
+    const int bucket = (tall ? 0 : 128) + (1 < short_workers ? v8 : 0);
+    return {
+        listed_tokens, skipped_tokens, listed_splits, first_split, all_splits, first_part, items,
+        merged_tokens, item_keys, bucket
+    };
+}
+
+// The tiles of some tokens, for one KV head.
+DEVICE int tile_count(int TILE_ROWS, int listed_tokens) {
+    return listed_tokens * quotient(TILE_ROWS + 127, TILE_ROWS);
+}
+
+struct Item {
+    int g;
+    int first_row;
+    int rows;
+    int split;
+};
+
+// An item of a listing. Its rows count a request's tokens, then the KV head's heads.
+DEVICE Item item(
+    int TILE_ROWS, int first_split, bool heavy_first, int index, int skipped_tokens, int tiles
+) {
+    const int v0 = quotient(TILE_ROWS + 127, TILE_ROWS);
+    const bool v1 = v0 <= 0;
+    const int v2 = modulo(index, tiles);
+    const int v3 = heavy_first ? v2 : tiles - 1 - v2;
+    const int v4 = v1 ? 1 : v0;
+    const int v5 = modulo(v3, v4);
+    const bool v6 = 0 < v4 && v5 < 0;
+    const bool v7 = v6 || (v4 <= 0 && 0 < v5);
+    const int v8 = v1 ? wrap_mul(v3, v0) : wrap_sub(quotient(v3, v4), v7 ? 1 : 0);
+    const int v9 = (v5 + (v7 ? v4 : 0)) * TILE_ROWS;
+    const int first_row = skipped_tokens * 128 + (v8 * 128 + v9);
+    const int rows = min(128 - v9, TILE_ROWS);
+    const int split = first_split + quotient(index, tiles);
+    return {0, first_row, rows, split};
+}
+
+struct Layout {
+    int offsets_at;
+    int first_items_at;
+    int listings_at;
+    int first_merges_at;
+    int words;
+};
+
+// The words at which a plan's arrays start, and its size, which is whole lines of a cache.
+__host__ DEVICE Layout layout(int requests) {
+    const int v0 = ((requests + 8) >> 3) * 8;
+    const int first_items_at = v0 + 32;
+    const int v1 = v0 * 2;
+    const int listings_at = first_items_at + v1;
+    const int first_merges_at = listings_at + v0 * 24;
+    const int words = ((first_merges_at + v1 + 31) >> 5) * 32;
+    return {32, first_items_at, listings_at, first_merges_at, words};
+}
+
+struct Room {
+    bool fits;
+    int parts;
+    int short_items;
+    int tall_items;
+};
+
+// The most parts and items of a plan, and whether they and the rows count in 32 bits.
+__host__ DEVICE Room room(
+    int SHORT_ROWS, int SHORT_WAVES, int TALL_ROWS, int TALL_WAVES, int forced, int requests,
+    int short_tokens, int short_workers, int tall_workers, int tokens
+) {
+    const bool v0 = 0 < forced;
+    const int v1 = max(forced, 1);
+    const int v2 = quotient(2147483647, v1);
+    const int v3 = min(tokens, 16777184);
+    const int v4 = 1 < forced ? (v2 < v3 ? 2147483647 : wrap_mul(v3, v1)) : 0;
+    const int v5 = min(short_workers + 3, short_workers);
+    const int v6 = short_workers * max(SHORT_WAVES, 2);
+    const int v7 = v6 + (v6 >> 4) + 1;
+    const int v8 = min(short_tokens, v3);
+    const int v9 = v7 * min(v8 * 128, SHORT_ROWS);
+    const bool v10 = 0 < min(requests, quotient(v3, v8 + 1));
+    const int v11 = tall_workers * TALL_WAVES;
+    const int v12 = v11 + (v11 >> 4) + 1;
+    const int v13 = ((v9 + (v10 ? v12 * TALL_ROWS : 0)) >> 7) + 1;
+    const int v14 = min(v13, quotient(2147483647, v5) < v3 ? 2147483647 : wrap_mul(v3, v5));
+    const int parts = v0 ? v4 : (1 < v5 ? v14 : 0);
+    const bool fits = max(tokens, parts) <= 16777184 && requests <= 67108864;
+    const int v15 = quotient(SHORT_ROWS + 127, SHORT_ROWS);
+    const int v16 = max(v8 * v15, 1);
+    const int v17 = quotient(2147483647, v16) < requests ? 2147483647 : wrap_mul(requests, v16);
+    const int v18 = min(v3 * v15, v17);
+    const int v19 = (-2147483647 - 1) % v1;
+    const bool v20 = v19 < 0;
+    const int v21 = (-2147483647 - 1) / v1 - (v20 ? 1 : 0);
+    const bool v22 = v18 < v21 + min(v19 + (v20 ? v1 : 0), 1);
+    const int v23 = v22 ? (-2147483647 - 1) : (v2 < v18 ? 2147483647 : wrap_mul(v18, v1));
+    const int v24 = v5 + 1;
+    const int v25 = (-2147483647 - 1) % v24;
+    const bool v26 = v25 < 0;
+    const int v27 = (-2147483647 - 1) / v24 - (v26 ? 1 : 0);
+    const bool v28 = v18 < v27 + min(v25 + (v26 ? v24 : 0), 1);
+    const int v29 = quotient(2147483647, v24);
+    const int v30 = v28 ? (-2147483647 - 1) : (v29 < v18 ? 2147483647 : wrap_mul(v18, v24));
+    const int short_items = v0 ? v23 : min(min(v18, 2147483647 - v7) + v7, v30);
+    const int v31 = v10 ? v3 * quotient(TALL_ROWS + 127, TALL_ROWS) : 0;
+    const int v32 = min(v31, 2147483647 - v12) + v12;
+    const int v33 = min(v32, v29 < v31 ? 2147483647 : wrap_mul(v31, v24));
+    const int tall_items = v0 ? (v2 < v31 ? 2147483647 : wrap_mul(v31, v1)) : v33;
+    return {fits, parts, short_items, tall_items};
 }
 
 struct Share {
@@ -433,12 +753,16 @@ struct Share {
 };
 
 // The steps of a walk that fall to one split.
-DEVICE Share share(int split, int splits, int steps) {
-    const int v0 = steps / splits;
-    const int v1 = steps % splits;
-    const int begin = wrap_add(wrap_mul(split, v0), min(split, v1));
-    const int v2 = wrap_add(split, 1);
-    const int end = wrap_add(wrap_mul(v2, v0), min(v2, v1));
+DEVICE Share share(int tile_keys, int piece, int split, int splits, int steps) {
+    const bool v0 = 0 < piece;
+    const int v1 = quotient(piece + (tile_keys - 1), tile_keys);
+    const int v2 = min(split * v1, steps);
+    const int v3 = quotient(steps, splits);
+    const int v4 = modulo(steps, splits);
+    const int begin = v0 ? v2 : wrap_mul(split, v3) + min(split, v4);
+    const int v5 = split + 1;
+    const int v6 = v5 < splits ? wrap_add(v2, min(v1, steps - v2)) : steps;
+    const int end = v0 ? v6 : wrap_mul(v5, v3) + min(v5, v4);
     return {begin, end};
 }
 
@@ -446,57 +770,33 @@ DEVICE Share share(int split, int splits, int steps) {
 
 // ---- Planning.
 
-// The workspace holds a Summary, the requests that have rows, and the results of splits.
-//
-// An item is one split of one tile, for one KV head. Items form two queues: the tall, which keep
-// the tensor cores busy, and then the short, which keep memory busy. Each has its longest items
-// first. Sizes depend on shapes and cores, never on context lengths.
-struct alignas(16) Summary {
-    int listed;          // requests
-    u32 ends[2];         // of each queue's items
-    int tall_blocks;     // these start on the first queue
-    int short_teams;     // this many of the other blocks' teams start on the second
-    u32 merges[2];       // where the jobs of the kernel that merges end, for each queue
-    int spares_cache;    // whether keys that are read once should leave the L2 cache first
-    int first_padding;   // the first token that belongs to no request
-    u32 claimed[2];      // from each queue, beyond those assigned; the last claim sets it back to 0
-};
-
-// A request is listed twice if its last split is shorter than the others, or if only some of its
-// tokens are split.
-struct alignas(16) Request {
-    int r, first_token, q_len, kv_len;
-    int range_start, range_stop, splits, first_part;
-    int heavy_first;     // whether its first rows see more keys than its last
-    int piece;           // the keys of each split but the last; 0 if they share evenly
-    int first_split, listed_splits;
-    int skipped_tokens, listed_tokens;
-};
-
-constexpr int SUMMARY_BYTES = 128, REQUEST_BYTES = 144;
-static_assert(sizeof(Summary) <= SUMMARY_BYTES);
-static_assert(2 * (sizeof(Request) + 2 * sizeof(u32)) == REQUEST_BYTES);
-
-struct Workspace {
-    Summary* summary;
-    Request* requests;
-    u32 *first_items, *first_merges;  // of each listed request
-    float* parts;                     // [parts, HEADS, VALUE_DIM]
-    float* part_lses;                 // [parts, HEADS]
-    u32* finished;                    // [parts, KV_HEADS]: teams count ended splits, back to 0
-
-    DEVICE explicit Workspace(const Call& call) {
-        summary = static_cast<Summary*>(call.workspace);
-        first_items = static_cast<u32*>(call.workspace) + SUMMARY_BYTES / 4;
-        // Rounded so that parts start on a line of the L2 cache, if the workspace does.
-        const i64 room = (call.requests + 7LL) / 8 * 16;
-        first_merges = first_items + room;
-        requests = reinterpret_cast<Request*>(first_merges + room);
-        parts = reinterpret_cast<float*>(requests + room);
-        part_lses = parts + i64(call.parts) * HEADS * VALUE_DIM;
-        finished = reinterpret_cast<u32*>(part_lses + i64(call.parts) * HEADS);
+// Of `x` over this lane and those before it.
+template <class T>
+DEVICE T sum_through(T x) {
+#pragma unroll
+    for (int back = 1; back < 32; back *= 2) {
+        const T earlier = __shfl_up_sync(WARP, x, back);
+        if (lane() >= back) x += earlier;
     }
-};
+    return x;
+}
+
+// Adds the block's `x` to `total`, and returns what that was before this thread's.
+template <class T>
+DEVICE T running_sum(T x, T& total) {
+    __shared__ T sums[PLAIN_THREADS / 32];
+    const T through = sum_through(x);
+    __syncthreads();
+    if (lane() == 31) sums[threadIdx.x / 32] = through;
+    __syncthreads();
+    T before = through - x;
+#pragma unroll
+    for (int warp = 0; warp < PLAIN_THREADS / 32; ++warp) {
+        if (warp == threadIdx.x / 32) before += total;
+        total += sums[warp];
+    }
+    return before;
+}
 
 // The last of `count` ascending numbers that is at most `wanted`. A whole warp searches.
 DEVICE int owner_of(u32 wanted, const u32* firsts, int count) {
@@ -511,10 +811,64 @@ DEVICE int owner_of(u32 wanted, const u32* firsts, int count) {
     return found;
 }
 
-// Each token lists its own keys, so a tile holds the heads of one token only.
-constexpr u32 TOKEN_TILES = (GROUP + TILE_ROWS - 1) / TILE_ROWS;
+// Past the last request, one with no rows.
+DEVICE spec::RequestRows rows_of(const Call& call, int r) {
+    if (r >= call.requests) return {};
+    return spec::request_rows(r, call.cu_q_lens[r], call.cu_q_lens[r + 1], call.tokens);
+}
 
-DEVICE u32 tiles_of(int q_len) { return q_len * TOKEN_TILES; }
+// A plan lists the work. An item is one split of one tile, for one KV head. Items form two queues:
+// the tall, which keep the tensor cores busy, and then the short, which keep memory busy.
+struct alignas(16) Summary {
+    int listed;
+    u32 ends[2];        // of each queue's items
+    int tall_blocks;    // these start on the first queue
+    int short_teams;    // this many of the other blocks' teams start on the second
+    u32 merges[2];      // where the jobs of the kernel that merges end, for each queue
+    int spares_cache;   // whether keys that are read once should leave the L2 cache first
+    int first_padding;  // the first token that belongs to no request
+    int is_misordered;  // then every token is padding, and gives NaN
+    int lean;
+    int is_stale;       // whether the call's offsets are not the plan's, so that nothing is listed
+};
+
+// Some splits of some tokens of one request.
+struct alignas(16) Listing {
+    int r, first_token, q_len, is_cut, heavy_first, piece;
+    int listed_tokens, skipped_tokens, listed_splits, first_split, all_splits, first_part;
+};
+
+// Only the planner writes it.
+struct Plan {
+    Summary* summary;
+    int* offsets;
+    Listing* listings;
+    u32 *first_items, *first_merges;  // of each listing
+
+    DEVICE explicit Plan(const Call& call) {
+        const spec::Layout layout = spec::layout(call.requests);
+        u32* words = static_cast<u32*>(call.workspace);
+        summary = reinterpret_cast<Summary*>(words);
+        offsets = reinterpret_cast<int*>(words + layout.offsets_at);
+        listings = reinterpret_cast<Listing*>(words + layout.listings_at);
+        first_items = words + layout.first_items_at;
+        first_merges = words + layout.first_merges_at;
+    }
+};
+
+// The greatest logit of some keys, and the sum of their weights beside it.
+struct alignas(VALUE_DIM % 2 ? 4 : 8) Weight { float top, total; };
+
+// A part is one split's result for one token and head: its normalised sums, and their weight.
+DEVICE float* part_sums(const Call& call, i64 part) { return call.scratch + part * VALUE_DIM; }
+
+DEVICE Weight& part_weight(const Call& call, i64 part) {
+    return reinterpret_cast<Weight*>(part_sums(call, i64(call.parts) * HEADS))[part];
+}
+
+// The items claimed from each queue, and then the splits that teams have ended, [parts, KV_HEADS].
+// The last to count sets a counter back to 0.
+constexpr int QUEUE_COUNTERS = 8;
 
 // A block of the merging kernel has a warp for each of MERGED_ROWS rows. Past as many splits, it
 // takes one row, and its warps divide the splits.
@@ -524,161 +878,55 @@ DEVICE u32 merges_of_token(int splits) {
     return splits > MERGED_ROWS ? HEADS : (HEADS + MERGED_ROWS - 1) / MERGED_ROWS;
 }
 
+DEVICE int tiles_of(int listed_tokens) { return spec::tile_count(TILE_ROWS, listed_tokens); }
+
+// Empty, if the offsets are misordered.
+DEVICE Summary summary_of(const Call& call, bool is_misordered) {
+    Summary summary{};
+    summary.first_padding = is_misordered ? 0 : min(call.cu_q_lens[call.requests], call.tokens);
+    summary.is_misordered = is_misordered;
+    summary.lean = call.lean;
+    return summary;
+}
+
+DEVICE int range_start_of(const Call& call, int r) {
+    return call.key_range ? call.key_range[2LL * r] : 0;
+}
+
+DEVICE int range_stop_of(const Call& call, int r) {
+    return call.key_range ? call.key_range[2LL * r + 1] : 2147483647;
+}
+
 // The keys of a batch's tiles, in all: each tile at its request's most keys, or at its mean.
 struct Loads { float tall_tiles, tall_most, tall_mean, short_most; };
 
-// A request's lengths, made safe, and about how many keys its rows see.
-struct Survey {
-    Request request;
-    spec::Profile profile;
-    int whole_tokens = 0;  // the first so many are not split
+struct Request {
+    spec::RequestRows rows{};
+    spec::Survey survey{};
 
-    DEVICE Survey(const Call& call, int r) : request{r}, profile{} {
-        request.first_token = min(max(call.cu_q_lens[r], 0), call.tokens);
-        request.q_len =
-            max(min(call.cu_q_lens[r + 1], call.tokens), request.first_token) - request.first_token;
-        request.kv_len = max(call.kv_lens[r], 0);
-        request.range_start = call.key_range ? call.key_range[2LL * r] : 0;
-        request.range_stop = call.key_range ? call.key_range[2LL * r + 1] : MOST_KEYS;
-        if (request.q_len == 0) return;
-        const int k_start = max(request.range_start, 0);
-        const int k_stop = min(max(request.range_stop, 0), request.kv_len);
-        int keys[4] = {};
-#pragma unroll
-        for (int n = 0; n < 4; ++n) {
-            const int token = (request.q_len - 1LL) * n / 3;
-            keys[n] = max(
-                keys[n], spec::row_keys(request.kv_len - request.q_len + token, k_start, k_stop)
+    Request() = default;
+
+    DEVICE Request(const Call& call, int r) : rows(rows_of(call, r)) {
+        if (rows.q_len > 0)
+            survey = spec::survey(
+                TILE_ROWS, TILE_ROWS, call.kv_lens[r], rows.q_len, range_start_of(call, r),
+                range_stop_of(call, r), SHORT_ROWS / GROUP
             );
-        }
-        profile = spec::profile(keys[0], keys[1], keys[2], keys[3]);
-        request.heavy_first = profile.heavy_first;
     }
 
-    DEVICE bool is_tall() const { return request.q_len * GROUP > SHORT_ROWS; }
-
-    DEVICE u32 tiles() const { return tiles_of(request.q_len) * KV_HEADS; }
-
-    DEVICE void split(const Call& call, const Loads& loads) {
-        request.splits = max(call.splits, 1);
-        if (call.splits > 0 || request.q_len == 0) return;
-        // Past one item a team, more splits of the same request would only lengthen its merge.
-        const int most = max(int(call.blocks * TEAMS / tiles()), WAVES - 1);
-        if (!is_tall()) split_short(call, loads, most);
-        else if (!call.lean && !split_last_wave(call, loads)) split_tall(call, loads, most + 1);
-    }
-
-    DEVICE void split_short(const Call& call, const Loads& loads, int most) {
-        // Merging the splits should take no longer than walking one.
-        if (TEAMS > 1)
-            most = min(most, 1 + int(sqrtf(6.0f * profile.keys / (request.q_len * GROUP))));
-        request.splits = spec::split_count(
-            profile.keys, TEAMS > 1 ? 128 : 256, loads.short_most, most,
-            call.blocks * TEAMS * SHORT_WAVES
+    DEVICE auto split(const Call& call, const Loads& loads) const {
+        if (survey.tall)
+            return spec::split_tall(
+                TILE_KEYS, TILE_ROWS, TALL_WAVES, call.lean ? 1 : call.splits, survey.keys,
+                survey.mean_keys, rows.q_len, loads.short_most, call.blocks * TEAMS,
+                loads.tall_mean, loads.tall_most, loads.tall_tiles, call.blocks
+            );
+        return spec::split_short(
+            LEAST_KEYS, TILE_ROWS, SHORT_WAVES, call.splits, survey.keys, rows.q_len,
+            loads.short_most, call.blocks * TEAMS
         );
-    }
-
-    // Starting a tall item, or storing and merging its part, takes about as long as so many keys.
-    DEVICE float part_keys() const {
-        const float filled = fminf(float(request.q_len) * GROUP / TILE_ROWS, 1.0f);
-        return VALUE_DIM > 256 ? 200.0f : 150.0f + 300.0f * filled;
-    }
-
-    // Tiles that are all alike run in waves. A thin last one may be split to fill it.
-    DEVICE bool split_last_wave(const Call& call, const Loads& loads) {
-        const float keys = profile.keys, waves = loads.tall_tiles / call.blocks;
-        const float unlike = fabsf(loads.tall_mean - keys * loads.tall_tiles);
-        if (unlike > 0.1f * loads.tall_mean || loads.short_most > 0.05f * loads.tall_mean)
-            return false;
-        const u32 own_tiles = tiles_of(request.q_len);
-        const int whole = int(request.q_len * floorf(waves) / waves);
-        const float rest = waves * tiles_of(request.q_len - whole) / own_tiles;
-        if (rest == 0.0f) return true;
-        const float whole_waves = ceilf(waves * tiles_of(whole) / own_tiles - 0.001f);
-        const int fewest = max(int(fminf(1.0f / rest, keys / (2 * TILE_KEYS))), 2);
-        float least = 0.97f * ceilf(waves) * keys;
-#pragma unroll 1
-        for (int splits = fewest; splits < fewest + 4 && rest * splits <= WAVES; ++splits) {
-            const float parts = rest * splits, part_waves = ceilf(parts - 0.001f);
-            const float walking = (whole_waves + part_waves / splits) * keys;
-            const float time = walking + (part_waves - 0.5f + parts) * part_keys();
-            if (time < least) least = time, request.splits = splits, whole_tokens = whole;
-        }
-        return true;
-    }
-
-    // A tall tile's results are large, so it stays whole unless it would end well after others.
-    DEVICE void split_tall(const Call& call, const Loads& loads, int most) {
-        const float keys = profile.keys;
-        const float span = fmaxf((loads.tall_mean + 1.5f * loads.short_most) / call.blocks, 256.0f);
-        const float room = floorf(keys * call.blocks * WAVES / fmaxf(loads.tall_most, 1.0f));
-        request.splits = max(
-            int(fminf(fminf(ceilf(keys / (1.08f * span + part_keys())), room), float(most))), 1
-        );
-        const float gain = keys - fmaxf(span, keys / request.splits);
-        if (gain < (0.5f + 2.0f * tiles() * request.splits / call.blocks) * part_keys())
-            request.splits = 1;
-        if (profile.mean_keys >= 0.75f * keys) cut_pieces(span, TILE_KEYS);
-    }
-
-    // Whole spans go first, and what is left fills the gaps.
-    DEVICE void cut_pieces(float span, int step) {
-        const float piece = ceilf(span / step) * step;
-        const float left = profile.keys - (request.splits - 1) * piece;
-        if (request.splits > 1 && left > 0.0f && left < 0.8f * span) request.piece = piece;
-    }
-
-    DEVICE int listings() const {
-        return request.q_len == 0 ? 0 : 1 + (request.piece > 0 || whole_tokens > 0);
-    }
-
-    DEVICE Request listing(bool second) const {
-        Request listed = request;
-        listed.skipped_tokens = second ? whole_tokens : 0;
-        listed.listed_tokens = request.q_len - whole_tokens;
-        if (whole_tokens > 0 && !second) listed.listed_tokens = whole_tokens, listed.splits = 1;
-        listed.first_split = request.piece > 0 && second ? request.splits - 1 : 0;
-        listed.listed_splits =
-            request.piece > 0 ? (second ? 1 : request.splits - 1) : listed.splits;
-        return listed;
-    }
-
-    DEVICE float item_keys(const Request& listed) const {
-        const float piece = listed.piece;
-        if (listed.piece == 0) return float(profile.keys) / listed.splits;
-        return listed.first_split > 0 ? profile.keys - piece * listed.first_split : piece;
-    }
-
-    // A listing's place in the order: by queue, then by an item's keys, in sixteenths of an octave.
-    DEVICE int bucket(const Call& call, const Loads& loads, const Request& listed) const {
-        const float share =
-            is_tall() ? loads.tall_most / call.blocks : loads.short_most / (call.blocks * TEAMS);
-        const int size = int(__float_as_uint(item_keys(listed) / (share + 1.0f)) >> 19) - 127 * 16;
-        return (is_tall() ? 0 : 128) + min(max(16 - size, 0), 127);
     }
 };
-
-// Adds the block's `x` to `total`, and returns what that was before this thread's.
-template <class T>
-DEVICE T running_sum(T x, T& total) {
-    __shared__ T sums[PLAIN_THREADS / 32];
-    T through = x;
-#pragma unroll
-    for (int back = 1; back < 32; back *= 2) {
-        const T earlier = __shfl_up_sync(WARP, through, back);
-        if (lane() >= back) through += earlier;
-    }
-    __syncthreads();
-    if (lane() == 31) sums[threadIdx.x / 32] = through;
-    __syncthreads();
-    T before = through - x;
-#pragma unroll
-    for (int warp = 0; warp < PLAIN_THREADS / 32; ++warp) {
-        if (warp == threadIdx.x / 32) before += total;
-        total += sums[warp];
-    }
-    return before;
-}
 
 // Which blocks and teams start on each queue. `longest` is the keys of the longest short item.
 DEVICE void assign(const Call& call, const Loads& loads, float longest, Summary& summary) {
@@ -703,85 +951,153 @@ KERNEL(PLAIN_THREADS) attnc_deepseek_v32_sparse_plan_kernel(const __grid_constan
     __shared__ u32 places[PLAIN_THREADS], tall_items, tall_merges, longest;
     places[threadIdx.x] = 0;
     if (threadIdx.x == 0) tall_items = tall_merges = longest = 0;
-    const Workspace space(call);
+    const Plan plan(call);
     await_previous_kernel();
 
     Loads own{}, loads{};
-    for (int r = threadIdx.x; r < call.requests; r += PLAIN_THREADS) {
-        const Survey survey(call, r);
-        const float tiles = survey.tiles();
-        own.tall_tiles += survey.is_tall() ? tiles : 0.0f;
-        own.tall_most += survey.is_tall() ? tiles * survey.profile.keys : 0.0f;
-        own.tall_mean += survey.is_tall() ? tiles * survey.profile.mean_keys : 0.0f;
-        own.short_most += survey.is_tall() ? 0.0f : tiles * survey.profile.keys;
+    bool is_misordered = false;
+    // Where each thread has one request, it is worked out only once.
+    const bool is_kept = call.requests < PLAIN_THREADS;
+    Request request;
+    decltype(request.split(call, loads)) split;
+    for (int r = threadIdx.x; r <= call.requests; r += PLAIN_THREADS) {
+        request = Request(call, r);
+        plan.offsets[r] = call.cu_q_lens[r];
+        is_misordered |= request.rows.is_misordered;
+        own.tall_tiles += request.survey.own_tall_tiles;
+        own.tall_most += request.survey.own_tall_most;
+        own.tall_mean += request.survey.own_tall_mean;
+        own.short_most += request.survey.own_short_most;
     }
     running_sum(own.tall_tiles, loads.tall_tiles);
     running_sum(own.tall_most, loads.tall_most);
     running_sum(own.tall_mean, loads.tall_mean);
     running_sum(own.short_most, loads.short_most);
+    is_misordered = __syncthreads_or(is_misordered);
 
     // A counting sort: count each bucket, then deal out its places.
-    u32 listed = 0;
+    u32 listed = 0, parts = 0;
 #pragma unroll 1
-    for (int dealing = 0; dealing < 2; ++dealing) {
-        u32 parts = 0;
+    for (int dealing = 0; dealing < 2 && !is_misordered; ++dealing) {
+        parts = 0;
         for (int base = 0; base < call.requests; base += PLAIN_THREADS) {
             const int r = base + threadIdx.x;
-            Survey survey(call, min(r, call.requests - 1));
-            Request& request = survey.request;
-            if (r >= call.requests) request.q_len = 0;
-            survey.split(call, loads);
-            const i64 own_parts =
-                request.splits > 1 ? i64(request.q_len - survey.whole_tokens) * request.splits : 0;
-            const u32 first_part = running_sum(u32(own_parts), parts);
-            // Only wrong lengths can run out of parts.
-            if (first_part + own_parts > call.parts)
-                request.splits = 1, request.piece = survey.whole_tokens = 0;
-            request.first_part = first_part - survey.whole_tokens * request.splits;
+            if (!is_kept) request = Request(call, r);
+            if (!is_kept || !dealing) split = request.split(call, loads);
+            const auto& [rows, survey] = request;
+            const int earlier_parts = running_sum(u32(split.parts), parts);
 #pragma unroll 1
-            for (int second = 0; second < survey.listings(); ++second) {
-                const Request listing = survey.listing(second);
-                if (!survey.is_tall())
-                    atomicMax(&longest, __float_as_uint(survey.item_keys(listing)));
-                const u32 place = atomicAdd(&places[survey.bucket(call, loads, listing)], 1u);
-                if (dealing) space.requests[place] = listing;
+            for (int second = 0; second < split.listings; ++second) {
+                const spec::Listing listing = spec::listing(
+                    TILE_ROWS, TILE_ROWS, earlier_parts, survey.keys, split.piece, rows.q_len,
+                    second, loads.short_most, call.blocks * TEAMS, split.splits, survey.tall,
+                    loads.tall_most, call.blocks, split.whole_tokens
+                );
+                if (!survey.tall) atomicMax(&longest, __float_as_uint(listing.item_keys));
+                const u32 place = atomicAdd(&places[listing.bucket], 1u);
+                if (!dealing) continue;
+                plan.listings[place] = {
+                    r, rows.first_token, rows.q_len, rows.is_cut, survey.heavy_first, split.piece,
+                    listing.listed_tokens, listing.skipped_tokens, listing.listed_splits,
+                    listing.first_split, listing.all_splits, listing.first_part
+                };
+                plan.first_items[place] = listing.items;
+                plan.first_merges[place] =
+                    listing.merged_tokens * merges_of_token(listing.all_splits);
             }
         }
-        const i64 counts = TEAMS > 1 && dealing ? min(i64(parts), i64(call.parts)) * KV_HEADS : 0;
-        for (i64 i = threadIdx.x; i < counts; i += PLAIN_THREADS) space.finished[i] = 0;
         __syncthreads();
         if (!dealing) places[threadIdx.x] = running_sum(places[threadIdx.x], listed);
         __syncthreads();
     }
+    const i64 counters =
+        call.counters ? QUEUE_COUNTERS + (TEAMS > 1 ? i64(parts) * KV_HEADS : 0) : 0;
+    for (i64 i = threadIdx.x; i < counters; i += PLAIN_THREADS) call.counters[i] = 0;
 
     u32 items = 0, merges = 0;
     for (u32 base = 0; base < listed; base += PLAIN_THREADS) {
         const u32 place = base + threadIdx.x;
-        const Request request = place < listed ? space.requests[place] : Request{};
-        const u32 own_items = tiles_of(request.listed_tokens) * KV_HEADS * request.listed_splits;
-        const u32 first_item = running_sum(own_items, items);
-        const bool is_merged = request.splits > 1 && request.first_split == 0;
-        const u32 own_merges =
-            is_merged ? request.listed_tokens * merges_of_token(request.splits) : 0;
-        const u32 first_merge = running_sum(own_merges, merges);
+        const u32 own_items = place < listed ? plan.first_items[place] : 0;
+        const u32 own_merges = place < listed ? plan.first_merges[place] : 0;
+        const u32 first_item =
+            running_sum(own_items, items), first_merge = running_sum(own_merges, merges);
         if (place >= listed) continue;
-        space.first_items[place] = first_item;
-        space.first_merges[place] = first_merge;
-        if (place + 1 == places[127])
+        plan.first_items[place] = first_item;
+        plan.first_merges[place] = first_merge;
+        if (place + 1 == places[PLAIN_THREADS / 2 - 1])
             tall_items = first_item + own_items, tall_merges = first_merge + own_merges;
     }
     __syncthreads();
 
     if (threadIdx.x == 0) {
-        Summary summary{int(listed), {tall_items, items}};
+        Summary summary = summary_of(call, is_misordered);
+        summary.listed = listed;
+        summary.ends[0] = tall_items, summary.ends[1] = items;
         summary.merges[0] = tall_merges, summary.merges[1] = merges;
         // Sparing the L2 cache slows a long stream by 3%, so there must be something to gain.
         summary.spares_cache =
             tall_items > 0 || loads.short_most * (HEAD_DIM + VALUE_DIM) * sizeof(Stored) < 2.5e8f;
-        summary.first_padding = min(max(call.cu_q_lens[call.requests], 0), call.tokens);
         assign(call, loads, __uint_as_float(longest), summary);
-        *space.summary = summary;
+        *plan.summary = summary;
     }
+}
+
+// A plan is a hint. If the call's offsets are not those that it was made for, blocks count through
+// the call's own, and every tile is one tall item.
+DEVICE u32 unsplit_items(const spec::RequestRows& rows) { return tiles_of(rows.q_len) * KV_HEADS; }
+
+// A whole block calls this.
+DEVICE void read_summary(const Call& call, Summary& summary) {
+    const Plan plan(call);
+    const int word = min(threadIdx.x, u32(sizeof(Summary) / 4 - 1));
+    const int planned = reinterpret_cast<const int*>(plan.summary)[word];
+    const int lean = plan.summary->lean;
+    bool differs = false;
+#pragma unroll 1
+    for (int r = threadIdx.x; r <= call.requests && !call.is_fresh; r += blockDim.x)
+        differs |= plan.offsets[r] != call.cu_q_lens[r];
+    if (word == threadIdx.x) reinterpret_cast<int*>(&summary)[word] = planned;
+    if (!__syncthreads_or(differs || lean != call.lean)) return;
+
+    if (warp_index() == 0) {
+        u32 items = 0;
+        bool is_misordered = false;
+#pragma unroll 1
+        for (int base = 0; base < call.requests; base += 32) {
+            const spec::RequestRows rows = rows_of(call, base + lane());
+            items += unsplit_items(rows);
+            is_misordered |= rows.is_misordered;
+        }
+        items = sum_through(items);
+        Summary counted = summary_of(call, __any_sync(WARP, is_misordered));
+        counted.ends[0] = counted.ends[1] = counted.is_misordered ? 0 : items;
+        counted.tall_blocks = min(counted.ends[0], u32(call.blocks));
+        counted.is_stale = true;
+        if (lane() == 31) summary = counted;
+    }
+    __syncthreads();
+}
+
+// A whole warp calls this. It leaves `index` counting from the listing's first item.
+DEVICE Listing listing_at(const Call& call, const Summary& summary, u32& index) {
+    if (!summary.is_stale) {
+        const Plan plan(call);
+        const int place = owner_of(index, plan.first_items, summary.listed);
+        index -= plan.first_items[place];
+        return plan.listings[place];
+    }
+    Listing listing{};
+#pragma unroll 1
+    for (int passed = 32; passed == 32 && listing.r < call.requests; listing.r += passed) {
+        const u32 through = sum_through(unsplit_items(rows_of(call, listing.r + lane())));
+        passed = __popc(__ballot_sync(WARP, through <= index));
+        index -= passed ? __shfl_sync(WARP, through, passed - 1) : 0;
+    }
+    const spec::RequestRows rows = rows_of(call, listing.r);
+    listing.first_token = rows.first_token, listing.is_cut = rows.is_cut;
+    listing.q_len = listing.listed_tokens = rows.q_len;
+    listing.listed_splits = listing.all_splits = 1;
+    return listing;
 }
 
 // ---- Attention.
@@ -793,49 +1109,40 @@ struct Item {
     int first_slot;       // of an unpaged request
     int split, splits, piece, first_part;
     float scale, v_scale;
+    mutable bool is_spoiled;  // then it gives NaN. Whoever meets a wrong page says so
 };
 
-// A whole warp calls this. `is_one_tile` spares a caller who knows it some divisions.
-DEVICE Item item_at(const Call& call, u32 index, bool is_one_tile = false) {
-    const Workspace space(call);
-    const int place = owner_of(index, space.first_items, space.summary->listed);
-    const Request request = space.requests[place];
-    index -= space.first_items[place];
-
-    // A long prompt goes a few KV heads at a time, so that the keys in use fit in the L2 cache.
-    const u32 tiles = is_one_tile ? 1 : tiles_of(request.listed_tokens);
-    u32 together = KV_HEADS;
-    while (!is_one_tile && together % 2 == 0 && together * tiles >= 4 * call.blocks) together /= 2;
-    const u32 head = index % together, turn = index / together % tiles;
-    const u32 rest = index / together / tiles;
-    const u32 tile = request.heavy_first ? turn : tiles - 1 - turn;
-
-    Item item;
-    item.r = request.r;
-    item.g = is_one_tile ? head : (rest / request.listed_splits * together + head) % KV_HEADS;
-    item.first_token = request.first_token;
-    item.q_len = request.q_len;
-    item.kv_len = request.kv_len;
-    item.first_row =
-        (request.skipped_tokens + tile / TOKEN_TILES) * GROUP + tile % TOKEN_TILES * TILE_ROWS;
-    item.rows = min(GROUP - int(tile % TOKEN_TILES * TILE_ROWS), TILE_ROWS);
-    item.split = request.first_split + (
-        is_one_tile ? min(rest, request.listed_splits - 1u) : rest % request.listed_splits
+// What the plan says of an item. A whole warp calls this, and then `find_keys`.
+// `is_one_tile` spares a caller who knows it some divisions.
+DEVICE Item item_at(const Call& call, const Summary& summary, u32 index, bool is_one_tile = false) {
+    const Listing listing = listing_at(call, summary, index);
+    const int tiles = is_one_tile ? 1 : tiles_of(listing.listed_tokens);
+    const spec::Item place = spec::item(
+        TILE_ROWS, listing.first_split, listing.heavy_first, index, listing.skipped_tokens, tiles
     );
-    item.piece = request.piece;
-    item.splits = request.splits;
-    item.first_part = request.first_part;
-
-    item.first_slot = call.kv_starts ? min(max(call.kv_starts[item.r], 0), call.pages) : 0;
-    const i64 paged_capacity = call.pages ? i64(call.table_width) * PAGE : 0;
-    const int capacity =
-        min(call.kv_starts ? i64(call.pages - item.first_slot) : paged_capacity, i64(MOST_KEYS));
-    item.k_start = max(request.range_start, 0);
-    item.k_stop = min(max(request.range_stop, 0), min(request.kv_len, capacity));
-
-    item.scale = scale_of(call.k_scales, call.k_scale_stride, call.k_scale, item.g) * spec::scale();
-    item.v_scale = scale_of(call.v_scales, call.v_scale_stride, call.v_scale, item.g);
+    Item item;
+    item.rows = place.rows, item.first_row = place.first_row, item.g = place.g;
+    item.r = listing.r, item.first_token = listing.first_token, item.q_len = listing.q_len;
+    item.split = place.split, item.splits = listing.all_splits;
+    item.piece = listing.piece, item.first_part = listing.first_part;
+    item.is_spoiled = listing.is_cut;
     return item;
+}
+
+// What the call says of it.
+DEVICE void find_keys(const Call& call, Item& item) {
+    item.first_slot = call.kv_starts ? call.kv_starts[item.r] : 0;
+    const int capacity = call.kv_starts
+        ? spec::unpaged_capacity(item.first_slot, call.pages)
+        : spec::paged_capacity(call.pages, call.table_width);
+    const spec::Candidates keys = spec::candidates(
+        capacity, item.is_spoiled, call.kv_lens[item.r], range_start_of(call, item.r),
+        range_stop_of(call, item.r)
+    );
+    item.kv_len = keys.kv_len, item.k_start = keys.k_start, item.k_stop = keys.k_stop;
+    item.scale = spec::dot_scale(call, item.g);
+    item.v_scale = call.v_scales ? call.v_scales[item.g * call.v_scale_stride] : call.v_scale;
+    item.is_spoiled = keys.spoiled;
 }
 
 // Spare rows repeat the last real one.
@@ -912,15 +1219,11 @@ struct WalkOf {
             bounds.must_hi0 = min(bounds.must_hi0, some.must_hi0);
         }
         const int count = (call.len1_picks + KEYS - 1) / KEYS;
-        const spec::Share share =
-            item.splits == 1 ? spec::Share{0, count} : spec::share(item.split, item.splits, count);
+        const spec::Share share = item.splits == 1
+            ? spec::Share{0, count}
+            : spec::share(KEYS, item.piece, item.split, item.splits, count);
         begin = share.begin;
         end = share.end;
-        if (item.piece > 0) {
-            const int each = (u32(item.piece) + KEYS - 1) / KEYS;
-            begin = min(item.split * each, count);
-            end = item.split + 1 < item.splits ? min(begin + each, count) : count;
-        }
     }
 
     // An empty interval is (0, 0).
@@ -931,6 +1234,21 @@ struct WalkOf {
 
     DEVICE Tile next(const Call& call, const Item& item, int& step) const {
         return {step < end ? step++ * KEYS : MOST_KEYS, true};
+    }
+
+    // Of a key that the walk reaches: whether some row sees it.
+    DEVICE bool is_seen(const Call& call, const Item& item, Tile tile, int k) const {
+        return true;
+    }
+
+    // A live key's page is outside the cache.
+    DEVICE void lose(const Call& call, const Item& item, Tile tile, int k) const {
+        if (is_seen(call, item, tile, k)) item.is_spoiled = true;
+    }
+
+    DEVICE void check_page(const Call& call, const Item& item, Tile tile, Key& key) const {
+        if (key.live && key.page >= u32(call.pages))
+            lose(call, item, tile, key.k), key.live = false;
     }
 
     DEVICE bool is_live(const Call& call, const Item& item, Tile tile, int k) const {
@@ -960,16 +1278,15 @@ using Walk = WalkOf<TILE_ROWS, TILE_KEYS, TILE_ALIGN>;
 
 // What turns a row's sums into its output, from the largest logit and the sum of the weights.
 struct Result {
-    float factor, top, total;
+    float factor;
+    Weight weight;
 
-    DEVICE Result(const Item& item, float top, float total) {
-        factor = item.v_scale;
-        this->top = top;
-        this->total = total == 0.0f ? 1.0f : total;
-        factor /= this->total;
+    DEVICE Result(const Item& item, float factor, float top, float total) {
+        weight = {top, item.is_spoiled ? NAN : total == 0.0f ? 1.0f : total};
+        this->factor = factor * item.v_scale / weight.total;
     }
 
-    DEVICE float lse() const { return top + logf(total); }
+    DEVICE float lse() const { return weight.top + logf(weight.total); }
 };
 
 DEVICE Data* out_of(const Call& call, int t, int h) {
@@ -980,7 +1297,7 @@ DEVICE void store_lse(const Call& call, int t, int h, float lse) {
     if (call.lse) call.lse[i64(h) * call.tokens + t] = lse;
 }
 
-// A split row's place among the workspace's parts.
+// A split row's place among the parts.
 DEVICE i64 part_of(const Item& item, const Row& row) {
     return i64(item.first_part + row.token * item.splits + item.split) * HEADS + row.h;
 }
@@ -997,9 +1314,12 @@ struct MergeOver {
 
     static DEVICE int channel(int run) { return (run * LANES + lane() % LANES) * RUN_CHANNELS; }
 
-    DEVICE void add(float other_top, float other_total, const Channels (&other)[RUNS]) {
+    // The other's sums and total count `scale` times.
+    DEVICE void add(
+        float other_top, float other_total, float scale, const Channels (&other)[RUNS]
+    ) {
         const float new_top = fmaxf(top, other_top), base = new_top == -INFINITY ? 0.0f : new_top;
-        const float kept = __expf(top - base), added = __expf(other_top - base);
+        const float kept = __expf(top - base), added = __expf(other_top - base) * scale;
         top = new_top;
         total = total * kept + other_total * added;
 #pragma unroll
@@ -1011,26 +1331,28 @@ struct MergeOver {
 
     // `count` parts, `stride` apart. As many loads are issued together as REGISTERS hold.
     template <int REGISTERS>
-    DEVICE void add_parts(const Workspace& space, i64 first, int stride, int count) {
-        constexpr int TOGETHER = REGISTERS > RUNS * 4 + 1 ? REGISTERS / (RUNS * 4 + 1) : 1;
+    DEVICE void add_parts(const Call& call, i64 first, int stride, int count) {
+        constexpr int TOGETHER = REGISTERS > RUNS * 4 + 2 ? REGISTERS / (RUNS * 4 + 2) : 1;
 #pragma unroll 1
         for (int base = 0; base < count; base += TOGETHER) {
-            float lses[TOGETHER];
+            Weight weights[TOGETHER];
             Channels parts[TOGETHER][RUNS];
 #pragma unroll
             for (int n = 0; n < TOGETHER; ++n) {
                 // A branch would make each load wait for the last, so spare ones repeat a real one.
                 const i64 part = first + i64(min(base + n, count - 1)) * stride;
-                lses[n] = space.part_lses[part];
+                weights[n] = part_weight(call, part);
 #pragma unroll
                 for (int run = 0; run < RUNS; ++run)
                     parts[n][run] = *reinterpret_cast<const Channels*>(
-                        space.parts + part * VALUE_DIM + min(channel(run), VALUE_DIM - RUN_CHANNELS)
+                        part_sums(call, part) + min(channel(run), VALUE_DIM - RUN_CHANNELS)
                     );
             }
 #pragma unroll
             for (int n = 0; n < TOGETHER; ++n)
-                add(base + n < count ? lses[n] : -INFINITY, 1.0f, parts[n]);
+                add(
+                    base + n < count ? weights[n].top : -INFINITY, 1.0f, weights[n].total, parts[n]
+                );
         }
     }
 
@@ -1058,12 +1380,14 @@ using Merge = MergeOver<32>;
 
 // The rows of tokens that belong to no request. This is one of `warps` warps.
 DEVICE void clear_padding(const Call& call, const Summary& summary, int warp, int warps) {
+    Merge nothing;
+    nothing.total = summary.is_misordered ? NAN : 0.0f;
 #pragma unroll 1
     for (
         i64 row = i64(summary.first_padding) * HEADS
         + warp; row < i64(call.tokens) * HEADS; row += warps
     )
-        Merge().store(call, u32(row) / HEADS, u32(row) % HEADS);
+        nothing.store(call, u32(row) / HEADS, u32(row) % HEADS);
 }
 
 constexpr int LANE_CHANNELS = (VALUE_DIM + 31) / 32;
@@ -1106,10 +1430,12 @@ DEVICE void attend_row(
 KERNEL(PLAIN_THREADS, 2) attnc_deepseek_v32_sparse_attend_plain_kernel(
     const __grid_constant__ Call call
 ) {
-    const Workspace space(call);
+    __shared__ Summary summary;
     await_previous_kernel();
-    for (i64 index = blockIdx.x; index < space.summary->ends[1]; index += gridDim.x) {
-        const Item item = item_at(call, index);
+    read_summary(call, summary);
+    for (i64 index = blockIdx.x; index < summary.ends[1]; index += gridDim.x) {
+        Item item = item_at(call, summary, index);
+        find_keys(call, item);
         const Walk walk(call, item);
         for (int at = threadIdx.x / 32; at < item.rows; at += PLAIN_THREADS / 32) {
             const Row row(item, at);
@@ -1120,24 +1446,31 @@ KERNEL(PLAIN_THREADS, 2) attnc_deepseek_v32_sparse_attend_plain_kernel(
                 for (int base = 0; base < TILE_KEYS; base += 32) {
                     Key key = walk.key_at(call, item, tile, base + lane());
                     key.live &= base + lane() < TILE_KEYS;
+                    walk.check_page(call, item, tile, key);
                     attend_row(call, item, row, key, top, total, sums);
                 }
             }
 
-            const Result result(item, top, total);
+            item.is_spoiled = __any_sync(WARP, item.is_spoiled);
+            const Result result(item, 1.0f, top, total);
             const i64 part = part_of(item, row);
 #pragma unroll
             for (int n = 0; n < LANE_CHANNELS; ++n) {
                 const int c = 32 * n + lane();
                 if (c >= VALUE_DIM) break;
-                if (item.splits > 1) space.parts[part * VALUE_DIM + c] = sums[n] * result.factor;
+                if (item.splits > 1) part_sums(call, part)[c] = sums[n] * result.factor;
                 else narrow(sums[n] * result.factor, out_of(call, row.t, row.h)[c]);
             }
             if (lane() > 0) continue;
-            if (item.splits > 1) space.part_lses[part] = result.lse();
+            if (item.splits > 1) part_weight(call, part) = result.weight;
             else store_lse(call, row.t, row.h, result.lse());
         }
     }
+}
+
+// The block's own copy, at the end of its shared memory.
+DEVICE Summary& own_summary() {
+    return reinterpret_cast<Summary*>(shared_memory() + SHARED_BYTES)[-1];
 }
 
 // Kept in shared memory, as registers are scarce.
@@ -1148,16 +1481,17 @@ struct TaskOf {
 
     // A whole warp calls this. It returns whether the queue has such an item.
     DEVICE bool take(const Call& call, int queue, u32 index) {
-        const bool exists = index < Workspace(call).summary->ends[queue];
-        if (exists) {
-            const Item found = item_at(call, index, TEAMS > 1 && queue == 1);
-            const Walk its_walk(call, found);
-            if (lane() == 0) item = found, walk = its_walk;
+        if (index < own_summary().ends[queue]) {
+            const Item found = item_at(call, own_summary(), index, TEAMS > 1 && queue == 1);
+            if (lane() == 0) item = found, find_keys(call, item);
+            __syncwarp();
+            const Walk its_walk(call, item);
+            if (lane() == 0) walk = its_walk;
         } else if (lane() == 0) {
             item.rows = 0;
         }
         __syncwarp();
-        return exists;
+        return item.rows > 0;
     }
 };
 
@@ -1166,23 +1500,25 @@ using Task = TaskOf<Walk>;
 // The next item of a queue that nobody has, which may be past its end. A whole warp calls this:
 // once after each item, and once on coming from the other queue, as `guests` teams do.
 DEVICE u32 claim(const Call& call, int queue, int guests) {
-    Summary& summary = *Workspace(call).summary;
+    const Summary& summary = own_summary();
     const u32 start = queue ? summary.ends[0] : 0;
     const u32 assigned = start + (queue ? summary.short_teams : summary.tall_blocks);
     if (assigned >= summary.ends[queue]) return assigned;
     const u32 claims = summary.ends[queue] - start + guests;
     return assigned + __shfl_sync(
-        WARP, lane() == 0 ? atomicInc(&summary.claimed[queue], claims - 1) : 0, 0
+        WARP, lane() == 0 ? atomicInc(&call.counters[queue], claims - 1) : 0, 0
     );
 }
 
 // The first reads of a launch depend on one another, so fetch what they may want all at once.
-DEVICE void prefetch_metadata(const Call& call) {
-    if (threadIdx.x * 128 < SUMMARY_BYTES + min(call.requests, 128) * REQUEST_BYTES)
-        prefetch_near(static_cast<char*>(call.workspace) + threadIdx.x * 128);
+DEVICE void read_metadata(const Call& call) {
+    if (threadIdx.x < 128 && threadIdx.x * 32 < spec::layout(call.requests).first_merges_at)
+        prefetch_near(static_cast<int*>(call.workspace) + threadIdx.x * 32);
+    if (threadIdx.x * 32 < call.requests) prefetch_near(call.kv_lens + threadIdx.x * 32);
     const i64 offset = (threadIdx.x * gridDim.x + blockIdx.x) * 128;
     const i64 table_bytes = ((call.requests - 1LL) * call.table_stride + call.table_width) * 4;
     if (offset < table_bytes && table_bytes <= 1 << 19) prefetch(call.block_table + offset / 4);
+    read_summary(call, own_summary());
 }
 
 // A tile in shared memory is a row of panels, each of 64 channels. Within a panel, the eight chunks
@@ -1269,7 +1605,12 @@ struct Softmax {
     // `top` is kept in powers of two.
     static DEVICE float weight(float top, float base) { return fast_exp2(top - base); }
 
-    static DEVICE float logit(float top) { return top * (1.0f / LOG2_E); }
+    // What rounding takes from a large logit, as it becomes a natural one, goes into the weights.
+    static DEVICE Result result(const Item& item, float top, float total) {
+        const float logit = top * (1.0f / LOG2_E);
+        const float lost = fabsf(top) < 1e8f ? fast_exp2(fmaf(-logit, LOG2_E, top)) : 1.0f;
+        return Result(item, lost, logit, total * lost);
+    }
 
     // From logits to weights. The four lanes of a row add up their totals only at the end.
     // With VOTES, a warp whose maxima all stay skips the shuffles that find them. No bit changes.
@@ -1316,12 +1657,11 @@ struct Softmax {
         const Call& call, const Item& item, int first_row, int first_channel,
         const float (&sums)[WIDTH / 2]
     ) const {
-        const Workspace space(call);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int at = first_row + lane() / 4 + 8 * half;
             const Row row(item, at);
-            const Result result(item, logit(top[half]), sum_over<4>(total[half]));
+            const Result result = Softmax::result(item, top[half], sum_over<4>(total[half]));
             const bool real = at < item.rows;
             const bool writes_lse = real && lane() % 4 == 0 && first_channel == 0;
             if (item.splits > 1) {
@@ -1329,7 +1669,7 @@ struct Softmax {
                 // Two lanes trade pairs, so that each has four channels in a run.
                 const bool odd = lane() % 2;
                 const int own_channel = first_channel + lane() % 2 * 8 + lane() % 4 / 2 * 4;
-                float* to = space.parts + part * VALUE_DIM + own_channel;
+                float* to = part_sums(call, part) + own_channel;
 #pragma unroll
                 for (int channel = 0; channel < WIDTH; channel += 16) {
                     Run<float, 4> run;
@@ -1345,7 +1685,7 @@ struct Softmax {
                     if (real && is_used(own_channel + channel))
                         *reinterpret_cast<Run<float, 4>*>(to + channel) = run;
                 }
-                if (writes_lse) space.part_lses[part] = result.lse();
+                if (writes_lse) part_weight(call, part) = result.weight;
                 continue;
             }
             const int own_channel = first_channel + lane() % 4 * 8;
@@ -1435,8 +1775,8 @@ DEVICE void copy_keys(u32 to, const Stored* own, i64 slot_stride, u32 alive, i64
     }
 }
 
-DEVICE i64 key_policy(const Call& call, const Item& item) {
-    return eviction(reads_keys_once(item) && Workspace(call).summary->spares_cache);
+DEVICE i64 key_policy(const Item& item) {
+    return eviction(reads_keys_once(item) && own_summary().spares_cache);
 }
 
 // An item's tiles, looked up one ahead of their copies. Even an empty walk gives one, all dead.
@@ -1453,7 +1793,7 @@ struct Stream {
 
     DEVICE Stream(
         const Call& call, const Task& task
-    ) : item(task.item), walk(task.walk), step(walk.begin), policy(key_policy(call, item)) {
+    ) : item(task.item), walk(task.walk), step(walk.begin), policy(key_policy(item)) {
         read_pick(call);
         look_ahead(call);
     }
@@ -1474,6 +1814,7 @@ struct Stream {
     DEVICE void advance(const Call& call) {
         tile = coming;
         key = coming_key;
+        walk.check_page(call, item, tile, key);
         look_ahead(call);
         tile.last = has_ended();
     }
@@ -1578,7 +1919,7 @@ struct Shared {
         return tasks[at.stage()].item.rows ? &tasks[at.stage()] : nullptr;
     }
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) + sizeof(Summary) <= SHARED_BYTES);
 
 // All four warps copy, row by row. They run ahead as far as the rings allow, across items too.
 DEVICE void produce(const Call& call, Shared& shared, int warp) {
@@ -1752,11 +2093,11 @@ DEVICE void sum_only(const Call& call, Shared& shared, int warp) {
 // One block a core. On tall items its first warpgroup copies, and the others multiply.
 KERNEL(THREADS, 1) attnc_deepseek_v32_sparse_attend_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-    await_previous_kernel();
-    prefetch_metadata(call);
     const int warp = warp_index();
+    await_previous_kernel();
+    read_metadata(call);
     if (threadIdx.x == 32) shared.init();
-    const auto is_tall = [&] { return blockIdx.x < Workspace(call).summary->tall_blocks; };
+    const auto is_tall = [&] { return blockIdx.x < own_summary().tall_blocks; };
     __syncthreads();
     if (warp < 4) {
         shrink_registers<72>();
@@ -1781,7 +2122,7 @@ struct Shared {
     Task task;
     bool has_turned;  // to the other queue
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) + sizeof(Summary) <= SHARED_BYTES);
 
 // s = queries keys', for FRAGMENTS times 16 rows.
 template <int FRAGMENTS>
@@ -1888,9 +2229,9 @@ KERNEL(THREADS, 2) attnc_deepseek_v32_sparse_attend_kernel(const __grid_constant
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     await_previous_kernel();
     const int warp = warp_index();
-    prefetch_metadata(call);
+    read_metadata(call);
     // A block starts on one queue, and turns to the other once that is empty.
-    const Summary& summary = *Workspace(call).summary;
+    const Summary& summary = own_summary();
     const auto claim_from = [&](int queue) {
         return claim(call, queue, queue ? summary.tall_blocks : summary.short_teams);
     };
@@ -1920,31 +2261,31 @@ KERNEL(PLAIN_THREADS, 4) attnc_deepseek_v32_sparse_finish_kernel(
 ) {
     __shared__ Merge::Channels sums[MERGED_ROWS][32][Merge::RUNS];
     __shared__ float tops[MERGED_ROWS], totals[MERGED_ROWS];
-    const Workspace space(call);
+    __shared__ Summary summary;
+    const Plan plan(call);
     // The attention kernel lets this one start only once the plan is whole.
-    const Summary summary = *space.summary;
+    read_summary(call, summary);
     const int warp = warp_index();
     // Teams merge for themselves.
     const u32 merges = TEAMS > 1 && !call.plain ? summary.merges[0] : summary.merges[1];
 
     for (i64 job = blockIdx.x; job < merges; job += gridDim.x) {
-        const int place = owner_of(job, space.first_merges, summary.listed);
-        const Request request = space.requests[place];
-        const u32 within = job - space.first_merges[place], jobs = merges_of_token(request.splits);
-        const int token = request.skipped_tokens + within / jobs;
-        if (
-            within / jobs >= request.listed_tokens || request.splits == 1
-        ) continue;  // only after wrong lengths
-        const bool divided = request.splits > MERGED_ROWS;
+        const int place = owner_of(job, plan.first_merges, summary.listed);
+        const Listing listing = plan.listings[place];
+        const u32 within =
+            job - plan.first_merges[place], jobs = merges_of_token(listing.all_splits);
+        const int token = listing.skipped_tokens + within / jobs;
+        const bool divided = listing.all_splits > MERGED_ROWS;
         const int h = divided ? within % jobs : within % jobs * MERGED_ROWS + warp;
         if (h >= HEADS) continue;
         const int skipped = divided ? warp : 0, step = divided ? MERGED_ROWS : 1;
-        const i64 first = (request.first_part + i64(token) * request.splits + skipped) * HEADS + h;
-        const int count = (request.splits - skipped + step - 1) / step;
+        const i64 first =
+            (listing.first_part + i64(token) * listing.all_splits + skipped) * HEADS + h;
+        const int count = (listing.all_splits - skipped + step - 1) / step;
         await_previous_kernel();
 
         Merge merge;
-        merge.add_parts<34>(space, first, step * HEADS, count);
+        merge.add_parts<36>(call, first, step * HEADS, count);
         if (divided) {
 #pragma unroll
             for (int run = 0; run < Merge::RUNS; ++run) sums[warp][lane()][run] = merge.sums[run];
@@ -1952,10 +2293,10 @@ KERNEL(PLAIN_THREADS, 4) attnc_deepseek_v32_sparse_finish_kernel(
             __syncthreads();
 #pragma unroll 1
             for (int other = 1; other < MERGED_ROWS && warp == 0; ++other)
-                merge.add(tops[other], totals[other], sums[other][lane()]);
+                merge.add(tops[other], totals[other], 1.0f, sums[other][lane()]);
             __syncthreads();
         }
-        if (skipped == 0) merge.store(call, request.first_token + token, h);
+        if (skipped == 0) merge.store(call, listing.first_token + token, h);
     }
 
     await_previous_kernel();
@@ -1963,6 +2304,11 @@ KERNEL(PLAIN_THREADS, 4) attnc_deepseek_v32_sparse_finish_kernel(
 }
 
 // ---- Filling the cache.
+
+// Whatever is stored under a scale of 0 reads as 0, unless it is not finite.
+DEVICE float unscaled(Data x, float scale) {
+    return scale == 0.0f ? 0.0f : __fdiv_rn(widen(x), scale);
+}
 
 // A group of eight lanes stores one row.
 template <int DIM>
@@ -1974,12 +2320,12 @@ DEVICE void append_row(const Data* from, Stored* to, float scale) {
             const Run<Data, 8> given = *reinterpret_cast<const Run<Data, 8>*>(from + c);
             Run<Stored, 8> stored;
 #pragma unroll
-            for (int n = 0; n < 8; ++n) narrow(widen(given.at[n]) / scale, stored.at[n]);
+            for (int n = 0; n < 8; ++n) narrow(unscaled(given.at[n], scale), stored.at[n]);
             *reinterpret_cast<Run<Stored, 8>*>(to + c) = stored;
         }
     } else {
 #pragma unroll 1
-        for (int c = lane; c < DIM; c += 8) narrow(widen(from[c]) / scale, to[c]);
+        for (int c = lane; c < DIM; c += 8) narrow(unscaled(from[c], scale), to[c]);
     }
 }
 
@@ -1999,7 +2345,7 @@ KERNEL(PLAIN_THREADS) attnc_deepseek_v32_sparse_append_kernel(
         static_cast<const Data*>(call.k) + t * call.new_k_token_stride + g * call.new_k_head_stride,
         static_cast<Stored*>(call.k_cache) + where / PAGE * call.k_page_stride
             + where % PAGE * call.k_slot_stride + g * call.k_head_stride,
-        scale_of(call.k_scales, call.k_scale_stride, call.k_scale, g));
+        call.k_scales ? call.k_scales[g * call.k_scale_stride] : call.k_scale);
 }
 
 }  // namespace attnc_deepseek_v32_sparse
@@ -2030,52 +2376,64 @@ cudaError_t launch(
     return cudaLaunchKernelEx(&config, kernel, arguments);
 }
 
-// How the kernels were built for the current device, and how many blocks it holds.
-struct Launches {
-    int device = -1, cores, blocks, teams, part_rows, threads, shared_bytes;
+// A family of attention kernels, as the work rules see it. A device has the first that was built.
+struct Family { int threads, shared_bytes, rows, short_tokens, teams, short_waves; };
+
+constexpr Family FAMILIES[] = {
+    {384, 232064, 64, 0, 1, 1},
+    {128, 74896, 32, 0, 1, 3},
 };
 
-cudaError_t prepare(const attnc_deepseek_v32_sparse_args& args, Launches& launches, Call& call) {
+struct Launches { int device = -1, cores, blocks; Family family; };
+
+// The workspace holds the plan, the parts and the counters.
+cudaError_t prepare(
+    const attnc_deepseek_v32_sparse_args& args, Launches& launches, Call& call,
+    size_t* bytes = nullptr
+) {
     static thread_local Launches known;
     int device;
     RETURN_IF_FAILED(cudaGetDevice(&device));
     if (known.device != device) {
-        Launches found{device};
-        RETURN_IF_FAILED(
-            cudaDeviceGetAttribute(&found.cores, cudaDevAttrMultiProcessorCount, device)
-        );
         const auto kernel = attnc_deepseek_v32_sparse_attend_kernel;
         cudaFuncAttributes built;
         RETURN_IF_FAILED(cudaFuncGetAttributes(&built, kernel));
-        const bool hopper = built.maxThreadsPerBlock == 384;
-        found.teams = hopper ? 1 : 1;
-        found.part_rows = hopper ? 192 : 192;
-        found.threads = hopper ? 384 : 128;
-        found.shared_bytes = hopper ? 232064 : 74896;
+        Launches found{device, 0, 0, FAMILIES[built.maxThreadsPerBlock != FAMILIES[0].threads]};
+        RETURN_IF_FAILED(
+            cudaDeviceGetAttribute(&found.cores, cudaDevAttrMultiProcessorCount, device)
+        );
         RETURN_IF_FAILED(
             cudaFuncSetAttribute(
-                kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, found.shared_bytes
+                kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, found.family.shared_bytes
             )
         );
-        int resident;
         RETURN_IF_FAILED(
             cudaOccupancyMaxActiveBlocksPerMultiprocessor(
-                &resident, kernel, found.threads, found.shared_bytes
+                &found.blocks, kernel, found.family.threads, found.family.shared_bytes
             )
         );
-        found.blocks = found.cores * resident;
+        found.blocks *= found.cores;
         known = found;
     }
     launches = known;
 
-    // Split items have at most `part_rows` rows a block, unless the count is forced.
-    const i64 most_splits = known.blocks * known.teams / KV_HEADS + WAVES;
-    const i64 room = i64(known.blocks) * known.part_rows / HEADS + 1;
-    i64 parts = room < args.tokens * most_splits ? room : args.tokens * most_splits;
-    if (args.splits > 0) parts = args.splits > 1 ? i64(args.tokens) * args.splits : 0;
-    const i64 rows = (parts > args.tokens ? parts : args.tokens) * HEADS;
-    if (args.tokens < 0 || args.requests < 0 || rows > 2147483647) return cudaErrorInvalidValue;
-    call = {args, known.blocks, int(parts)};
+    const Family& family = known.family;
+    call = {args};
+    call.blocks = known.blocks;
+    if (args.tokens < 0 || args.requests < 0 || args.splits < 0) return cudaErrorInvalidValue;
+    const spec::Room room = spec::room(
+        family.rows, family.short_waves, family.rows, TALL_WAVES, call.splits, call.requests,
+        family.short_tokens, call.blocks * family.teams, call.blocks, call.tokens
+    );
+    if (!room.fits) return cudaErrorInvalidValue;
+    const size_t scratch =
+        spec::layout(call.requests).words, counters = scratch + size_t(room.parts) * 65792;
+    if (bytes) *bytes = 4 * (counters + QUEUE_COUNTERS + size_t(room.parts) * KV_HEADS);
+    else if (!args.workspace || !args.cu_q_lens) return cudaErrorInvalidValue;
+    else call.scratch = static_cast<float*>(
+        args.workspace
+    ) + scratch, call.counters = static_cast<u32*>(args.workspace) + counters;
+    call.parts = room.parts;
     return cudaSuccess;
 }
 
@@ -2083,7 +2441,8 @@ cudaError_t prepare(const attnc_deepseek_v32_sparse_args& args, Launches& launch
 
 attnc_deepseek_v32_sparse_args attnc_deepseek_v32_sparse_defaults(void) {
     attnc_deepseek_v32_sparse_args args{};
-    args.k_scale = args.v_scale = 1.0f;
+    args.k_scale = 1.0;
+    args.v_scale = 1.0;
     return args;
 }
 
@@ -2093,10 +2452,7 @@ cudaError_t attnc_deepseek_v32_sparse_workspace_bytes(
     using namespace attnc_deepseek_v32_sparse;
     Launches launches;
     Call call;
-    RETURN_IF_FAILED(prepare(*args, launches, call));
-    const size_t lists = SUMMARY_BYTES + (args->requests + 7LL) / 8 * 8 * REQUEST_BYTES;
-    *bytes = lists + sizeof(float) * call.parts * (HEADS * (VALUE_DIM + 1) + KV_HEADS);
-    return cudaSuccess;
+    return prepare(*args, launches, call, bytes);
 }
 
 cudaError_t attnc_deepseek_v32_sparse_plan(
@@ -2106,7 +2462,6 @@ cudaError_t attnc_deepseek_v32_sparse_plan(
     Launches launches;
     Call call;
     RETURN_IF_FAILED(prepare(*args, launches, call));
-    if (!call.workspace || !call.cu_q_lens) return cudaErrorInvalidValue;
     return launch(attnc_deepseek_v32_sparse_plan_kernel, 1, PLAIN_THREADS, 0, call, stream);
 }
 
@@ -2117,7 +2472,7 @@ cudaError_t attnc_deepseek_v32_sparse_attention(
     Launches launches;
     Call call;
     RETURN_IF_FAILED(prepare(*args, launches, call));
-    if (!call.workspace || (call.block_table && call.kv_starts)) return cudaErrorInvalidValue;
+    if (call.block_table && call.kv_starts) return cudaErrorInvalidValue;
     bool aligned =
         is_aligned(static_cast<const Data*>(call.q), call.q_token_stride, call.q_head_stride);
     aligned &=
@@ -2129,8 +2484,8 @@ cudaError_t attnc_deepseek_v32_sparse_attention(
     if (aligned) {
         RETURN_IF_FAILED(
             launch(
-                attnc_deepseek_v32_sparse_attend_kernel, call.blocks, launches.threads,
-                launches.shared_bytes, call, stream
+                attnc_deepseek_v32_sparse_attend_kernel, call.blocks, launches.family.threads,
+                launches.family.shared_bytes, call, stream
             )
         );
     } else {

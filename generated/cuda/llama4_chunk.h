@@ -18,36 +18,34 @@
 //     attnc_llama4_chunk_attention(&args, stream);  // once a layer
 //
 // Strides count elements, and a head's channels are contiguous. Full speed needs every row of q,
-// the caches and out to start on 16 bytes. Shapes are trusted, but wrong lengths or pages never
-// reach outside a tensor. No call waits for the device, so all can be captured in a CUDA graph.
+// the caches and out to start on 16 bytes. Shapes are trusted, but wrong lengths or pages give
+// NaN, and reach outside no tensor. No call waits for the device, so a CUDA graph can capture all.
 
 #pragma once
 
 typedef struct {
     // On 32 bytes. It need not be cleared
     void* workspace;
-    // [requests + 1]; rows past its last entry give 0
-    const int* cu_q_lens;
-    // [requests], counting the new tokens, which are cached
-    const int* kv_lens;
-    // Null, or [requests, 2]: see only keys in [start, stop)
-    const int* key_range;
-    int tokens;
     int requests;
-    // How many ways to split every tile's keys; 0 lets the plan choose
+    // The rows of q, padding included
+    int tokens;
+    // i32[requests + 1]: from 0, never falling; later rows are padding
+    const int* cu_q_lens;
+    // i32[requests]: counting the new tokens, which are cached
+    const int* kv_lens;
+    // Null, or i32[requests, 2]: see only keys in [start, stop)
+    const int* key_range;
+    // 0, or a guess at the most rows of a request
+    int max_q_len;
+    // How many ways to split every tile's keys; 0 lets the plan
     int splits;
-    // bf16[tokens, 40, 128], requests packed end to end
+    // bf16[tokens, 40, 128]: requests packed end to end
     const void* q;
     long long q_token_stride;
     long long q_head_stride;
-    // bf16[tokens, 40, 128]
-    void* out;
-    long long out_token_stride;
-    long long out_head_stride;
-    // Null, or [40, tokens]: natural log, sink included
-    float* lse;
-    // bf16[pages, 16, 8, 128]
+    // bf16[pages, 16, 8, 128]: unpaged, `pages` counts rows
     const void* k_cache;
+    int pages;
     long long k_page_stride;
     long long k_slot_stride;
     long long k_head_stride;
@@ -56,32 +54,35 @@ typedef struct {
     long long v_page_stride;
     long long v_slot_stride;
     long long v_head_stride;
-    // [requests, table_width]
-    const int* block_table;
-    long long table_stride;
-    int table_width;
-    // Of the cache; if it is unpaged, its rows
-    int pages;
-    // In place of a table, [requests]: first rows of an unpaged cache, a slot stride apart
-    const int* kv_starts;
-    // A real value is the stored one times k_scales[g * stride], or if null k_scale
+    // A real value is the stored one times this: k_scales[g * stride], or if that is null k_scale
     const float* k_scales;
-    int k_scale_stride;
+    long long k_scale_stride;
     float k_scale;
-    // A real value is the stored one times v_scales[g * stride], or if null v_scale
+    // A real value is the stored one times this: v_scales[g * stride], or if that is null v_scale
     const float* v_scales;
-    int v_scale_stride;
+    long long v_scale_stride;
     float v_scale;
+    // Null, or i32[requests, _]
+    const int* block_table;
+    int table_width;
+    long long table_stride;
+    // Null, or i32[requests]: in place of a table, rows of a cache
+    const int* kv_starts;
+    // bf16[tokens, 40, 128]
+    void* out;
+    long long out_token_stride;
+    long long out_head_stride;
+    // Null, or f32[40, tokens]: natural log, sink included
+    float* lse;
 } attnc_llama4_chunk_args;
 
 typedef struct {
-    // [tokens], each page * 16 + offset
+    int tokens;
+    // i32[tokens]: each page * page size + offset
     const void* slots;
     long long slots_stride;
-    // Whether they are i64, and not i32
+    // Whether they are i64
     int wide_slots;
-    int tokens;
-    long long pages;
     // bf16[tokens, 8, 128]
     const void* k;
     long long new_k_token_stride;
@@ -90,8 +91,9 @@ typedef struct {
     const void* v;
     long long new_v_token_stride;
     long long new_v_head_stride;
-    // bf16[pages, 16, 8, 128]
+    // bf16[pages, 16, 8, 128]: unpaged, `pages` counts rows
     void* k_cache;
+    int pages;
     long long k_page_stride;
     long long k_slot_stride;
     long long k_head_stride;
@@ -100,13 +102,13 @@ typedef struct {
     long long v_page_stride;
     long long v_slot_stride;
     long long v_head_stride;
-    // A real value is the stored one times k_scales[g * stride], or if null k_scale
+    // A real value is the stored one times this: k_scales[g * stride], or if that is null k_scale
     const float* k_scales;
-    int k_scale_stride;
+    long long k_scale_stride;
     float k_scale;
-    // A real value is the stored one times v_scales[g * stride], or if null v_scale
+    // A real value is the stored one times this: v_scales[g * stride], or if that is null v_scale
     const float* v_scales;
-    int v_scale_stride;
+    long long v_scale_stride;
     float v_scale;
 } attnc_llama4_chunk_append_args;
 
@@ -125,8 +127,8 @@ attnc_llama4_chunk_args attnc_llama4_chunk_defaults(void);
 // The size of the workspace. It reads only tokens, requests and splits.
 cudaError_t attnc_llama4_chunk_workspace_bytes(const attnc_llama4_chunk_args* args, size_t* bytes);
 
-// Writes a plan into the workspace. It serves one stream, for as long as tokens, requests, splits,
-// the lengths, key_range and the inputs that bound the mask stay the same.
+// Writes a plan into the workspace. It serves one stream, while tokens, requests and splits stay the
+// same. With other lengths, ranges or inputs it is still right, but may be slower.
 cudaError_t attnc_llama4_chunk_plan(const attnc_llama4_chunk_args* args, cudaStream_t stream);
 
 cudaError_t attnc_llama4_chunk_attention(const attnc_llama4_chunk_args* args, cudaStream_t stream);

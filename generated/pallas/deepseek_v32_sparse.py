@@ -19,22 +19,28 @@ It needs only JAX. With no TPU, the kernel runs in Pallas's interpreter.
 
     out = attention(q, k_cache, None, cu_q_lens, kv_lens, block_table, picks=...)
 
-    q            bf16[tokens, 128, 576], requests packed end to end
-    k_cache      bf16[pages, 64, 1, 640]; channels from 576 are padding
-    cu_q_lens    i32[requests + 1]; rows past its last entry are padding, and give 0
-    kv_lens      i32[requests], counting the new tokens, which are already in the cache
-    block_table  i32[requests, any]
-    picks        i32[tokens, 2048]
+    cu_q_lens    i32[requests + 1]: from 0, never falling; later rows are padding
+    kv_lens      i32[requests]: counting the new tokens, which are cached
+    key_range    None, or i32[requests, 2]: see only keys in [start, stop)
+    q            bf16[tokens, 128, 576]: requests packed end to end
+    k_scale      f32 or f32[kv_heads]. A real value is the stored one times this
+    v_scale      f32 or f32[kv_heads]. A real value is the stored one times this
+    block_table  None, or i32[requests, _]
+    kv_starts    None, or i32[requests]: in place of a table, rows of a cache
     out          bf16[tokens, 128, 512]
+    lse          None, or f32[128, tokens]: natural log, sink included
+    picks        i32[tokens, 2048]: the input `picks`
+    k_cache      bf16[pages, 64, 1, 640]; channels from 576 are padding
 
-Shapes and types are not checked. Wrong lengths or pages never reach outside an array. Every call
-works under `jax.jit`. `plan` shares the planning between layers, and `append` fills the cache.
+Padding gives 0. Wrong offsets, lengths or pages give NaN. `plan` shares planning between layers.
+Shapes and types are not checked. Every call works under `jax.jit`. `append` fills the cache.
 
-A cache of 576 channels works too, but on a TPU XLA then copies all of it at each call.
+A cache of [pages, 64, 1, 576] works too, but on a TPU XLA then copies all of it at each call.
 """
 
 import functools
 import warnings
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -90,9 +96,9 @@ def _settings():
 # What the spec says, and what follows from its mask.
 
 
-def _scale():
-    """Multiplies the dot product."""
-    return 0.13523377
+def _dot_scale(k_scale):
+    """Multiplies a product with a stored key."""
+    return k_scale * 0.13523377
 
 
 def _visible(k, q):
@@ -116,81 +122,195 @@ def _reached(k, may_hi0, may_lo0):
     return (may_lo0 <= k) & (k < may_hi0)
 
 
+def _request_rows(r, start, stop, tokens):
+    """From a request's two offsets. If any is misordered, no row has a request: all give NaN."""
+    first_token = jnp.minimum(jnp.maximum(start, 0), tokens)
+    q_len = jnp.maximum(jnp.minimum(stop, tokens), first_token) - first_token
+    is_cut = tokens < stop
+    is_misordered = (stop < start) | ((r == 0) & (start != 0))
+    return first_token, q_len, is_cut, is_misordered
+
+
+def _is_tall(q_len, short_tokens):
+    """Whether a request has too many tokens for the short tiles."""
+    return short_tokens < q_len
+
+
+def _paged_capacity(pages, table_width):
+    """The keys that a table lists."""
+    return jnp.where(0 < pages, jnp.minimum(table_width, 33554368) * 64, 0)
+
+
+def _unpaged_capacity(kv_start, pages):
+    """The rows of an unpaged cache from `kv_start`."""
+    return jnp.where(kv_start < 0, 0, jnp.minimum(pages - jnp.maximum(kv_start, 0), 2147479552))
+
+
+def _candidates(capacity, is_cut, length, range_start, range_stop):
+    """The keys that a request with rows may see. Wrong metadata spoils it: it gives NaN."""
+    kv_len = jnp.maximum(length, 0)
+    k_start = jnp.maximum(range_start, 0)
+    v0 = jnp.minimum(jnp.maximum(range_stop, 0), kv_len)
+    v1 = (k_start < v0) & (capacity < v0)
+    spoiled = (is_cut | (length < 0)) | v1
+    k_stop = jnp.where(spoiled, 0, v0)
+    return kv_len, k_start, k_stop, spoiled
+
+
+class _Array(NamedTuple):
+    """A table, as XLA reads it."""
+
+    array: jax.Array
+    shape: Any
+
+    def read(self, *indices, inside=True):
+        zero = jnp.zeros((), self.array.dtype)
+        found = self.array.at[indices].get(mode="clip") if self.array.size else zero
+        return jnp.where(inside, found, zero)
+
+
+def _number(value, dtype, shape=(), default=None):
+    value = jnp.asarray(default if value is None else value, dtype)
+    return jnp.broadcast_to(value.squeeze(), shape)
+
+
+def _inputs(call, true_shapes):
+    """The shapes of a call's arrays, and its numbers and tables as the spec's functions take them.
+
+    A caller that pads arrays with zeros, so as to compile fewer shapes, gives their `true_shapes`.
+    """
+    shapes = {name: jnp.shape(x) for name, x in call.items() if x is not None} | true_shapes
+    return shapes, {
+        "k_scale": _Array(_number(call["k_scale"], jnp.float32, (KV_HEADS,), 1.0), (KV_HEADS,)),
+        "v_scale": _Array(_number(call["v_scale"], jnp.float32, (KV_HEADS,), 1.0), (KV_HEADS,)),
+        "picks": _Array(jnp.asarray(call["picks"], jnp.int32), shapes["picks"]),
+    }
+
+
 # Planning.
-
-
-_PLANNED = ("block", "r", "first_token", "q_len", "kv_len", "holds_sink", "may_lo0", "may_hi0")
 
 
 class Work(NamedTuple):
     """One tiling's work. An item is the part of one request that lies in one block of tokens."""
 
     count: jax.Array  # the items in use
-    items: jax.Array  # i32[capacity * len(_PLANNED)]
-    covered: jax.Array  # bool[tokens]: the rows that some item writes
+    r: jax.Array  # of each item
+    block: jax.Array
+    item_of: jax.Array  # i32[tokens]: the item that writes each row, or -1
 
 
-def _intervals(item, tile_tokens, inputs):
-    """The keys that some row of an item may see, and those that every row must."""
-    t = item["block"] * tile_tokens + jnp.arange(tile_tokens)[:, None]
-    t = jnp.clip(t, item["first_token"], item["first_token"] + item["q_len"] - 1)
-    q = item["kv_len"] - item["q_len"] + (t - item["first_token"])
-    ends = _bounds(q, item["k_start"], item["k_stop"])
-    return dict(zip(("may_lo0", "may_hi0", "must_lo0", "must_hi0"), ends))
+def _rows(cu_q_lens, tokens):
+    """Each request's first token, q_len and is_cut, as i32[3, requests]; and is_misordered."""
+    r, start, stop = jnp.arange(len(cu_q_lens) - 1), cu_q_lens[:-1], cu_q_lens[1:]
+    first_token, q_len, is_cut, is_misordered = _request_rows(r, start, stop, tokens)
+    is_misordered = is_misordered.any()
+    return jnp.stack([first_token, jnp.where(is_misordered, 0, q_len), is_cut]), is_misordered
 
 
-def _list_work(requests, chosen, tile_tokens, capacity, tokens, inputs):
-    """The items of the chosen requests, in order, so that those of one block are adjacent."""
-    first, stop = requests["first_token"], requests["first_token"] + requests["q_len"]
-    first_block = lax.div(first, tile_tokens)
-    counts = jnp.where(chosen, lax.div(stop - 1, tile_tokens) - first_block + 1, 0)
-    ends = lax.cumsum(counts)
-
-    def holder(ends, size):
-        """For each number below `size`, the request whose run holds it."""
-        earlier = ends <= jnp.arange(size)[:, None]
-        return jnp.minimum(earlier.sum(1, dtype=jnp.int32), len(ends) - 1)
-
-    r = holder(ends, capacity)
-    columns = jnp.stack([*requests.values(), first_block - (ends - counts)])
-    items = dict(zip([*requests, "block"], columns.at[:, r].get(mode="promise_in_bounds")), r=r)
-    items["block"] = jnp.clip(items["block"] + jnp.arange(capacity), 0, (tokens - 1) // tile_tokens)
-    # A launch has at least one item, even with no work.
-    items["q_len"] = jnp.maximum(items["q_len"], 1)
-    items["k_stop"] = jnp.where(jnp.arange(capacity) < ends[-1], items["k_stop"], 0)
-    items |= jax.vmap(lambda item: _intervals(item, tile_tokens, inputs))(items)
-    t = jnp.arange(tokens)[:, None]
-    covered = (chosen & (first <= t) & (t < stop)).any(1)
-    words = jnp.stack([items[field] for field in _PLANNED], 1).reshape(-1)
-    return Work(jnp.maximum(ends[-1], 1), words, covered)
+def _tilings(longest):
+    """Those that requests of up to `longest` tokens take. The last takes any longer ones too."""
+    tilings = _settings().tilings
+    return tilings[: 1 + sum(tiling.tokens < longest for tiling in tilings[:-1])]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _plan(tilings, ranges, tokens, cu_q_lens, kv_lens, key_range, inputs):
-    """A tiling's range `(a, b)` gives it the requests with `a < q_len <= b`."""
-    count = len(kv_lens)
-    if not tokens or not count:
-        return ()
-    # Offsets are made to rise, so that no two requests share a row.
-    offsets = lax.cummax(jnp.clip(cu_q_lens, 0, tokens))
-    q_len, kv_len = offsets[1:] - offsets[:-1], jnp.maximum(kv_lens, 0)
-    start, stop = (jnp.zeros_like(kv_len), INT_MAX) if key_range is None else key_range.T
-    requests = {
-        "first_token": offsets[:-1],
-        "q_len": q_len,
-        "kv_len": kv_len,
-        "k_start": jnp.maximum(start, 0),
-        "k_stop": jnp.clip(stop, 0, kv_len),
-        "holds_sink": ((start <= 0) & (stop > 0)).astype(jnp.int32),
-    }
-    works = []
-    for tiling, (fewer, most) in zip(tilings, ranges):
+def _list_work(tilings, tokens, rows):
+    """Each tiling's items, in order of tokens, so that those of one block are adjacent."""
+    first, q_len, _ = rows
+    limits = [0, *(tiling.tokens for tiling in tilings[:-1]), INT_MAX]
+    t, works = jnp.arange(tokens)[:, None], []
+    for (size, *_), fewer, most in zip(tilings, limits, limits[1:]):
+        chosen = _is_tall(q_len, fewer) & ~_is_tall(q_len, most)
         # Each request has an item, and one more for each edge between blocks that it crosses.
-        edges = 0 if most == 1 else pl.cdiv(tokens, tiling.tokens) - 1
-        capacity = min(min(count, tokens // (fewer + 1)) + edges, tokens)
-        chosen = (fewer < q_len) & (q_len <= most)
-        works.append(_list_work(requests, chosen, tiling.tokens, capacity, tokens, inputs))
+        blocks = pl.cdiv(tokens, size)
+        requests = min(len(first), tokens // (fewer + 1))
+        n = jnp.arange(min(requests + (most > 1) * (blocks - 1), tokens))
+        first_block = lax.div(first, size)
+        counts = jnp.where(chosen, lax.div(first + q_len - 1, size) - first_block + 1, 0)
+        ends = lax.cumsum(counts)
+        r = jnp.minimum((ends <= n[:, None]).sum(1, dtype=jnp.int32), len(ends) - 1)
+        shift = first_block - (ends - counts)  # from an item's number to its block
+        owns = chosen & (first <= t) & (t < first + q_len)
+        item_of = jnp.where(owns, lax.div(t, size) - shift, -1).max(1)
+        works.append(Work(ends[-1], r, jnp.clip(shift[r] + n, 0, blocks - 1), item_of))
     return tuple(works)
+
+
+_PLANNED = ("block", "r", "first_token", "q_len", "kv_len", "may_lo0", "may_hi0")
+
+
+def _requests(rows, call, shapes, inputs):
+    """Each request's rows and candidate keys, by name."""
+    r, length, pages = jnp.arange(rows.shape[1]), call["kv_lens"], shapes["k_cache"][0]
+    # A launch has at least one item, even with no work.
+    first_token, q_len, is_cut = rows[0], jnp.maximum(rows[1], 1), rows[2] != 0
+    if call["kv_starts"] is None:
+        capacity = _paged_capacity(pages, shapes["block_table"][1])
+    else:
+        capacity = _unpaged_capacity(call["kv_starts"], pages)
+    range_start, range_stop = (0, INT_MAX) if call["key_range"] is None else call["key_range"].T
+    found = _candidates(capacity, is_cut, length, range_start, range_stop)
+    names = ("r", "first_token", "q_len", "kv_len", "k_start", "k_stop", "spoiled")
+    return names, jnp.stack(jnp.broadcast_arrays(r, first_token, q_len, *found), dtype=jnp.int32)
+
+
+def _tile_rows(item, tiling):
+    """The q and t of an item's tokens, each [tokens, 1]. Other tokens repeat one of its own."""
+    token = item.block * tiling.tokens + jnp.arange(tiling.tokens)[:, None] - item.first_token
+    token = jnp.clip(token, 0, item.q_len - 1)
+    return item.kv_len - item.q_len + token, item.first_token + token
+
+
+def _intervals(fields, tiling, inputs):
+    """The keys that some row of an item may see, and those that every row must."""
+    item = SimpleNamespace(**fields)
+    q, t = _tile_rows(item, tiling)
+    ends = jax.vmap(lambda g: _bounds(q, item.k_start, item.k_stop))(jnp.arange(KV_HEADS))
+    # One fetch serves every KV head. An empty may interval is (0, 0).
+    return {
+        "may_lo0": jnp.where(ends[1] > 0, ends[0], ends[1].max()).min(),
+        "may_hi0": ends[1].max(),
+        "must_lo0": ends[2].max(),
+        "must_hi0": ends[3].min(),
+    }
+
+
+def _items(work, tiling, requests, inputs):
+    """The fields of one tiling's items, by name."""
+    names, columns = requests
+    items = dict(zip(names, columns.at[:, work.r].get(mode="promise_in_bounds")), block=work.block)
+    items["k_stop"] = jnp.where(jnp.arange(len(work.r)) < work.count, items["k_stop"], 0)
+    return items | jax.vmap(lambda fields: _intervals(fields, tiling, inputs))(items)
+
+
+def _reach_bad_pages(items, bad):
+    """Whether each item's may intervals touch a page that is outside the cache."""
+    before = jnp.pad(lax.cumsum(bad.astype(jnp.int32), 1), ((0, 0), (1, 0)))
+
+    def count(lo, hi):
+        return before[items["r"], (hi - 1) // PAGE + 1] - before[items["r"], lo // PAGE]
+
+    return count(items["may_lo0"], items["may_hi0"]) > 0
+
+
+def _see_bad_pages(items, bad, tiling, inputs):
+    """Whether a row of each item sees a key of such a page. Only items that reach one are asked."""
+
+    def ask(state):
+        left, found = state
+        n = jnp.argmax(left)
+        item = SimpleNamespace(**{name: x[n] for name, x in items.items()})
+        q, t = _tile_rows(item, tiling)
+
+        def sees(k):
+            seen = _reached(k, item.may_hi0, item.may_lo0) & bad[item.r, k // PAGE]
+            return (seen & _visible(k, q)).any()
+
+        k = inputs["picks"].array[item.block]
+        seen = sees(k.reshape(1, 1, 1, -1))
+        return left.at[n].set(False), found.at[n].set(seen)
+
+    suspects = _reach_bad_pages(items, bad)
+    return lax.while_loop(lambda state: state[0].any(), ask, (suspects, suspects))[1]
 
 
 # The kernel.
@@ -204,24 +324,16 @@ class _Item(NamedTuple):
     first_token: Any
     q_len: Any
     kv_len: Any
-    holds_sink: Any
     may_lo0: Any
     may_hi0: Any
     origin: Any  # its request's first entry in the block table or, with no table, its first slot
     skew: Any  # the place of its first key in a word
 
 
-def _item(
-    block, r, first_token, q_len, kv_len, holds_sink, may_lo0, may_hi0, *, starts, width, capacity
-):
-    """`capacity` is the keys that a row of `width` pages holds or, given `starts`, the cache."""
+def _item(block, r, first_token, q_len, kv_len, may_lo0, may_hi0, *, starts, width):
     origin = r * width if starts is None else starts[r]
-    if starts is not None:
-        capacity -= origin
-    may_hi0 = jnp.minimum(may_hi0, capacity)
-    may_lo0, may_hi0 = (jnp.where(may_lo0 < may_hi0, end, 0) for end in (may_lo0, may_hi0))
     skew = 0 if starts is None else lax.rem(origin, PACKING)
-    return _Item(block, r, first_token, q_len, kv_len, holds_sink, may_lo0, may_hi0, origin, skew)
+    return _Item(block, r, first_token, q_len, kv_len, may_lo0, may_hi0, origin, skew)
 
 
 def _viewed(cache):
@@ -326,14 +438,6 @@ def _fetch(copies, slots, step, buffer, tiling):
     copies.pending[buffer] = lax.fori_loop(0, tiling.keys, start, 0)
 
 
-class _Sums(NamedTuple):
-    """The online softmax of each KV head's rows, in f32."""
-
-    top: Any  # [KV_HEADS, rows, LANES]: the greatest logit, in every lane, in base 2
-    total: Any  # [KV_HEADS, rows, LANES]: the weights, summed across lanes only at the end
-    values: Any  # [KV_HEADS, rows, channels]
-
-
 def _product(a, b, axis):
     """Contracts the columns of `a` with one axis of `b`, into f32."""
     a, axes = a.astype(DTYPE), (((1,), (axis,)), ((), ()))
@@ -356,20 +460,30 @@ def _dot(queries, lines):
     return _product(queries, jnp.concatenate(lines, 1), 1)
 
 
-def _accumulate(sums, g, logits, values):
+class _Sums(NamedTuple):
+    """The online softmax of each KV head's rows, in f32."""
+
+    top: Any  # [KV_HEADS, rows, LANES]: the greatest product, in every lane
+    total: Any  # [KV_HEADS, rows, LANES]: the weights, summed across lanes only at the end
+    weighted: Any  # [KV_HEADS, rows, channels]
+
+
+def _accumulate(sums, g, logits, values, scale):
+    """`scale` gives a logit in base 2. It would round large products, so it comes last."""
     top = sums.top[g]
     new_top = jnp.maximum(top, logits.max(1, keepdims=True))
     base = jnp.where(new_top == -jnp.inf, 0.0, new_top)
-    weights = jnp.exp2(logits - _across(base, logits.shape[1]))
-    decay = jnp.exp2(top - base)
+    weights = jnp.exp2((logits - _across(base, logits.shape[1])) * scale)
+    decay = jnp.exp2((top - base) * scale)
     sums.top[g] = new_top
     sums.total[g] = sum(_folds(weights), sums.total[g] * decay)
-    sums.values[g] = sums.values[g] * _across(decay, values.shape[1]) + _product(weights, values, 0)
+    kept = sums.weighted[g] * _across(decay, values.shape[1])
+    sums.weighted[g] = kept + _product(weights, values, 0)
 
 
-def _normalise(sums, g):
+def _normalise(sums, g, scale):
     """What to multiply the summed values by, and the natural lse: each [rows, LANES]."""
-    top = sums.top[g] * (1 / LOG2_E)
+    top = sums.top[g] * scale
     total = jnp.broadcast_to(sums.total[g].sum(1, keepdims=True), top.shape)
     total = jnp.where(total == 0, 1.0, total)
     return 1 / total, top + jnp.log(total)
@@ -385,7 +499,7 @@ def _repeat(count, body, unroll=False):
 
 def _kernel(
     items, table, starts, scales, queries, caches, listed, out, lse, sums, buffers, semaphores,
-    pending, turn, *, width, capacity, tiling, interpret
+    pending, turn, *, width, tiling, interpret
 ):
     """One item, for every head. Its last step starts the copies for the next item's first."""
     index, last = pl.program_id(0), pl.num_programs(0) - 1
@@ -393,7 +507,7 @@ def _kernel(
 
     def item_at(index):
         planned = (items[index * len(_PLANNED) + field] for field in range(len(_PLANNED)))
-        return _item(*planned, starts=starts, width=width, capacity=capacity)
+        return _item(*planned, starts=starts, width=width)
 
     item, (positions, slots, next_slots) = item_at(index), listed
     steps = positions.shape[0]
@@ -418,7 +532,7 @@ def _kernel(
 
         def head(g):
             _, q, t, h = place_rows(g)
-            s = _dot(queries[g], block.key_lines(g)) * scales[g]
+            s = _dot(queries[g], block.key_lines(g))
             values = jnp.concatenate(block.value_lines(g), 1)
             seen = live
             seen &= _visible(k, q)
@@ -427,7 +541,7 @@ def _kernel(
             used = jnp.where(seen, 1.0, 0.0).max(0, keepdims=True)
             used = _across(jnp.broadcast_to(used, (LANES, block.keys)).T, values.shape[1]) > 0
             values = jnp.where(used, values, 0)
-            _accumulate(sums, g, s, values)
+            _accumulate(sums, g, s, values, scales[2 * KV_HEADS + g])
 
         for_each_head(tiling.edge_heads, head)
 
@@ -458,8 +572,8 @@ def _kernel(
 
     def finish(g):
         own, *_ = place_rows(g)
-        factor, row_lse = _normalise(sums, g)
-        result = sums.values[g] * _across(factor * scales[KV_HEADS + g], out.shape[2])
+        factor, row_lse = _normalise(sums, g, scales[g])
+        result = sums.weighted[g] * _across(factor * scales[KV_HEADS + g], out.shape[2])
         # The block's other rows belong to the items before and after this one.
         out[g] = jnp.where(own, result, out[g].astype(jnp.float32)).astype(DTYPE)
         if lse is not None:
@@ -485,9 +599,9 @@ def _check_memory(scalars, tables):
 
 
 def _launch(
-    tiling, interpret, work, q, caches, table, starts, width, capacity, scales, inputs, return_lse
+    tiling, interpret, count, items, q, caches, table, starts, width, scales, inputs, return_lse
 ):
-    """One tiling's out and lse, which mean nothing outside the rows that `work` covers.
+    """One tiling's out and lse, which mean nothing outside the rows of its `count` items.
 
     `table` holds the first slot of each page, in rows of `width`. Unpaged, `starts` holds that of
     each request instead.
@@ -500,9 +614,8 @@ def _launch(
     q = q.reshape(blocks, tiling.tokens, HEADS, -1).swapaxes(1, 2)
     q = q.reshape(blocks, KV_HEADS, rows, -1)
 
-    planned = work.items.reshape(-1, len(_PLANNED)).T[..., None]
-    item = _item(*planned, starts=starts, width=width, capacity=capacity)
-    k = inputs["picks"][item.block[:, 0]]
+    item = _item(*(items[field][:, None] for field in _PLANNED), starts=starts, width=width)
+    k = inputs["picks"].array[item.block[:, 0]]
     k = jnp.pad(
         k, ((0, 0), (0, -k.shape[1] % tiling.keys if k.size else tiling.keys)), constant_values=-1
     )
@@ -511,7 +624,8 @@ def _launch(
     slots = item.origin + k if table is None else table[item.origin + k // PAGE] + k % PAGE
     slots, table = jnp.where(live, slots, -1)[:, None], None
     positions = jnp.where(live, k, -1).reshape(len(k), -1, tiling.keys)
-    scalars = work.items, table, starts, scales
+    planned = jnp.stack([items[field] for field in _PLANNED], 1).reshape(-1)
+    scalars = planned, table, starts, scales
     if not interpret:
         _check_memory(scalars, ())
         # Or XLA may move the whole of a small cache to VMEM at each call.
@@ -534,13 +648,11 @@ def _launch(
 
     sums = [pltpu.VMEM((KV_HEADS, rows, n), jnp.float32) for n in (LANES, LANES, channels)]
     out, lse = pl.pallas_call(
-        functools.partial(
-            _kernel, width=width, capacity=capacity, tiling=tiling, interpret=interpret
-        ),
+        functools.partial(_kernel, width=width, tiling=tiling, interpret=interpret),
         out_shape=[result(channels, DTYPE), result(LANES, jnp.float32) if return_lse else None],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
-            grid=(work.count,),
+            grid=(jnp.maximum(count, 1),),
             in_specs=[
                 by_block(q.shape[3]),
                 [pl.BlockSpec(memory_space=pltpu.HBM) for _ in caches],
@@ -577,86 +689,117 @@ _COPIED = (
 )
 
 
-def _by_head(scale):
-    scale = jnp.asarray(1.0 if scale is None else scale, jnp.float32)
-    return jnp.broadcast_to(scale.reshape(-1), (KV_HEADS,))
+class Plan(NamedTuple):
+    rows: jax.Array  # those that `works` were listed for
+    works: tuple[Work, ...]
+    key_range: jax.Array | None  # kept only so that a call cannot forget it
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _attention(
-    settings, return_lse, plan, q, k_cache, v_cache, block_table, kv_starts, k_scale, v_scale,
-    inputs
-):
-    v_scale = k_scale if v_scale is None else v_scale
-    scale = _by_head(k_scale) * _scale() * LOG2_E
-    scales = jnp.concatenate([scale, _by_head(v_scale)])
-    caches = [_viewed(k_cache)]
-    if not settings.interpret and 0 < k_cache.size < caches[0].size:
-        warnings.warn(_COPIED)
-    if kv_starts is None:
-        starts, width = None, block_table.shape[1]
-        table = jnp.clip(block_table, 0, max(len(k_cache) - 1, 0)).reshape(-1) * PAGE
-        table = table if width else jnp.zeros(1, jnp.int32)
-        capacity = min(width * PAGE, INT_MAX - 1024) if len(k_cache) else 0
-    else:
-        table, starts, width, capacity = None, jnp.clip(kv_starts, 0, len(k_cache)), 0, len(k_cache)
+def _plan(tilings, tokens, cu_q_lens, key_range):
+    rows, _ = _rows(cu_q_lens, tokens)
+    return Plan(rows, _list_work(tilings, tokens, rows), key_range)
 
+
+def _works(tilings, tokens, rows, plan):
+    """A plan's, if it was made for these rows."""
+    afresh = functools.partial(_list_work, tilings, tokens, rows)
+    if plan is None or (plan.rows.shape, len(plan.works[0].item_of)) != (rows.shape, tokens):
+        return afresh()
+    return lax.cond((plan.rows == rows).all(), lambda: plan.works, afresh)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _attention(tilings, interpret, return_lse, plan, call, true_shapes):
+    q, k_cache, table, starts = (
+        call[name] for name in ("q", "k_cache", "block_table", "kv_starts")
+    )
     out = jnp.zeros((len(q), HEADS, VALUE_DIM), DTYPE)
     lse = jnp.full((HEADS, len(q)), -jnp.inf, jnp.float32)
-    for tiling, work in zip(settings.tilings, plan):
+    if not len(q) or not len(call["kv_lens"]):
+        return (out, lse) if return_lse else out
+    if call["v_scale"] is None:
+        call = call | {"v_scale": call["k_scale"]}
+    shapes, inputs = _inputs(call, true_shapes)
+    scale = _dot_scale(inputs["k_scale"].read(jnp.arange(KV_HEADS)))
+    # The greatest product must be the greatest logit, so the queries take the scale's sign.
+    q *= jnp.repeat(jnp.sign(scale), GROUP)[:, None].astype(DTYPE)
+    scale = jnp.where(scale == 0, 1.0, jnp.abs(scale))
+    scales = jnp.concatenate([scale, inputs["v_scale"].array, scale * LOG2_E])
+    caches = [_viewed(call["k_cache"])]
+    if not interpret and 0 < k_cache.size < caches[0].size:
+        warnings.warn(_COPIED)
+    if starts is None:
+        # Page 0 stands in for a bad one. It is masked, or else what it gave is replaced by NaN.
+        table = table if table.size else jnp.full((len(table), 1), -1)
+        width, bad = table.shape[1], (table < 0) | (table >= shapes["k_cache"][0])
+        table = jnp.where(bad, 0, table * PAGE).reshape(-1)
+    else:
+        table, starts, width = None, jnp.clip(starts, 0, len(k_cache)), 0
+
+    rows, spoiled = _rows(call["cu_q_lens"], shapes["q"][0])
+    requests = _requests(rows, call, shapes, inputs)
+    for tiling, work in zip(tilings[::-1], _works(tilings, len(q), rows, plan)[::-1]):
+        items = _items(work, tiling, requests, inputs)
         part, part_lse = _launch(
-            tiling, settings.interpret, work, q, caches, table, starts, width, capacity, scales,
-            inputs, return_lse
+            tiling, interpret, work.count, items, q, caches, table, starts, width, scales, inputs,
+            return_lse
         )
-        out = jnp.where(work.covered[:, None, None], part, out)
+        covered, wrong = work.item_of >= 0, items["spoiled"] != 0
+        if table is not None:
+            wrong |= _see_bad_pages(items, bad, tiling, inputs)
+        spoiled |= covered & wrong[work.item_of]
+        out = jnp.where(covered[:, None, None], part, out)
         if return_lse:
-            lse = jnp.where(work.covered, part_lse, lse)
-    return (out, lse) if return_lse else out
+            lse = jnp.where(covered, part_lse, lse)
+    out = jnp.where(spoiled[:, None, None], jnp.nan, out)
+    return (out, jnp.where(spoiled, jnp.nan, lse)) if return_lse else out
+
+
+def _longest(tokens, max_q_len):
+    return tokens if max_q_len is None else min(max_q_len, tokens)
 
 
 def plan(cu_q_lens, kv_lens, *, tokens, max_q_len=None, key_range=None, splits=None, **inputs):
-    """The work lists for these lengths: a pytree, which serves every layer of a step.
+    """The work lists for these offsets: a pytree, which serves every layer of a step.
 
-    max_q_len: a bound on a request's new tokens. Tilings that only longer ones take are left out.
-    key_range: i32[requests, 2]; a request sees only the keys in [start, stop).
+    It is a hint, and stands in for no argument. A call with other offsets plans afresh.
+
+    max_q_len: a guess at a request's most tokens. Tilings that only longer ones take are left out.
     splits: has no effect, as one core walks all of a row's keys.
     """
-    inputs = {}
-    longest = tokens if max_q_len is None else min(max_q_len, tokens)
-    tilings = _settings().tilings
-    ranges = ((0, 1 if longest <= 1 else INT_MAX),)
-    return _plan(tilings, ranges, tokens, cu_q_lens, kv_lens, key_range, inputs)
-
-
-_make_plan = plan
+    if not tokens or not len(kv_lens):
+        return None
+    return _plan(_tilings(_longest(tokens, max_q_len)), tokens, cu_q_lens, key_range)
 
 
 def attention(
-    q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, *, kv_starts=None, k_scale=None,
-    v_scale=None, key_range=None, plan=None, max_q_len=None, splits=None, return_lse=False, **inputs
+    q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, *, key_range=None, k_scale=None,
+    v_scale=None, kv_starts=None, plan=None, max_q_len=None, splits=None, return_lse=False, **inputs
 ):
-    """Attention of `q` over the cache. With `return_lse`, also the natural lse, f32[heads, tokens].
+    """Attention of `q` over the cache. With `return_lse`, also the lse.
 
-    kv_starts: i32[requests], for unpaged caches, which lack the page axis, and no `block_table`.
-    k_scale, v_scale: a real value is the stored one times this number, or f32[kv_heads].
-    key_range, max_q_len, splits: as for `plan`. Given a `plan`, its own hold.
+    With `kv_starts` the caches lack the page axis. `max_q_len` and `splits` are as for `plan`.
     """
-    if plan is None:
-        plan = _make_plan(
-            cu_q_lens, kv_lens, tokens=len(q), max_q_len=max_q_len, key_range=key_range, **inputs
-        )
-    return _attention(
-        _settings(), return_lse, plan, q, k_cache, v_cache, block_table, kv_starts, k_scale,
-        v_scale, inputs
+    if plan and plan.key_range is not None and key_range is None:
+        raise ValueError("the plan was made with a `key_range`, so pass one to the call too")
+    tilings = _settings().tilings[: len(plan.works)] if plan else _tilings(
+        _longest(len(q), max_q_len)
     )
+    call = dict(
+        inputs, cu_q_lens=cu_q_lens, kv_lens=kv_lens, key_range=key_range, q=q, k_cache=k_cache,
+        k_scale=k_scale, v_scale=v_scale, block_table=block_table, kv_starts=kv_starts
+    )
+    return _attention(tilings, _settings().interpret, return_lse, plan, call, {})
 
 
 def _stored(x, scale):
     if scale is not None:
         # Behind the barrier, XLA cannot turn the division into a product with a reciprocal.
-        x = x.astype(jnp.float32) / lax.optimization_barrier(
-            jnp.broadcast_to(_by_head(scale)[:, None], x.shape)
+        scale = lax.optimization_barrier(
+            jnp.broadcast_to(_number(scale, jnp.float32, (KV_HEADS,))[:, None], x.shape)
         )
+        x = jnp.where(scale == 0, 0.0, x.astype(jnp.float32) / scale)
     return x.astype(KV_DTYPE)
 
 

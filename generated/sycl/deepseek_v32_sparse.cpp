@@ -29,14 +29,24 @@ That build suits any Intel GPU. One more flag chooses another:
 Plan a step once, into `plan_bytes` of device memory, then call `attention` for each layer with the
 same batch. `append` fills the cache. deepseek_v32_sparse.h declares them.
 
-    q        bf16[tokens, 128, 576], requests packed end to end
-    k_cache  bf16[pages, 64, 1, 576]; a value is a key's first 512 channels
-    out      bf16[tokens, 128, 512]
+    cu_q_lens    i32[requests + 1]: from 0, never falling; later rows are padding
+    kv_lens      i32[requests]: counting the new tokens, which are cached
+    key_range    Null, or i32[requests, 2]: see only keys in [start, stop)
+    q            bf16[tokens, 128, 576]: requests packed end to end
+    k_cache      bf16[pages, 64, 1, 576]: unpaged, `pages` counts rows
+    block_table  Null, or i32[requests, _]
+    kv_starts    Null, or i32[requests]: in place of a table, rows of a cache
+    out          bf16[tokens, 128, 512]
+    lse          Null, or f32[128, tokens]: natural log, sink included
+    picks        i32[tokens, 2048]: the input `picks`
+
+A value is a key's first 512 channels, and `v_cache` is unused.
 
 `queue` points to the caller's in-order sycl::queue. Structs lie on the host, and what they point to
 on the queue's device. A call submits its kernels and never waits. It returns NULL, or a message
 that lasts until the thread's next failure. Shapes are not checked.
-Wrong lengths or pages never reach outside a tensor. Rows that start on 16 bytes load faster.
+Wrong lengths or pages give NaN, and never reach outside a tensor.
+Rows that start on 16 bytes load faster.
 */
 
 #include "deepseek_v32_sparse.h"
@@ -46,6 +56,7 @@ Wrong lengths or pages never reach outside a tensor. Rows that start on 16 bytes
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 // A JIT may bring a launcher of its own, to compile the kernels apart from SYCL's host headers.
 #ifndef ATTNC_LAUNCHER
@@ -69,9 +80,14 @@ inline constexpr int GROUP = HEADS / KV_HEADS;
 inline constexpr int HEAD_DIM = 576;
 inline constexpr int VALUE_DIM = 512;
 inline constexpr int PAGE = 64;
+inline constexpr int KEY_BLOCK = 1;
+inline constexpr int MOST_KEYS = 2147479552;  // keeps a tile's positions within 32 bits
 
 constexpr int LANES = 16;  // of a sub-group
 
+// SYCL's own are calls, after which the CPU device no longer knows a value to be uniform.
+constexpr int min(int a, int b) { return a < b ? a : b; }
+constexpr int max(int a, int b) { return a < b ? b : a; }
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t greater(int64_t a, int64_t b) { return a < b ? b : a; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -109,72 +125,168 @@ inline constexpr size_t LOCAL_BYTES = 64 * 1024;
 #endif
 
 #ifdef ATTNC_CPU
-inline constexpr int UNITS_PER_CORE = 1;
+[[maybe_unused]] inline constexpr int UNITS_PER_CORE = 1;
 // Lanes on neighbouring channels already make one vector load.
 inline constexpr bool PACK_ROWS = false;
 // A loop whose bounds come from a reduction would be masked lane by lane.
 inline constexpr bool SHARE_SCALAR_WORK = false;
 #else
-inline constexpr int UNITS_PER_CORE = 8;  // SYCL counts an Xe core's vector engines
+[
+    [maybe_unused]
+] inline constexpr int UNITS_PER_CORE = 8;  // SYCL counts an Xe core's vector engines
 inline constexpr bool PACK_ROWS = true;
 inline constexpr bool SHARE_SCALAR_WORK = true;
 #endif
 
-// Each token lists its own keys, so a tile holds the heads of one token only.
-constexpr int tiles_of(int q_len, int rows) { return q_len * int(ceil_div(GROUP, rows)); }
+// Of the spec. Kernels take them by value.
+using Inputs = attnc_deepseek_v32_sparse_inputs;
 
-// A plan numbers three kinds of work: splits of short tiles, of tall tiles, and tokens to merge.
-enum Work { SHORT, TALL, MERGED, KINDS };
+inline int quotient(unsigned a, unsigned b) { return int(a / b); }
+inline int modulo(unsigned a, unsigned b) { return int(a % b); }
+inline int wrap_add(int a, int b) { return int(unsigned(a) + unsigned(b)); }
+inline int wrap_sub(int a, int b) { return int(unsigned(a) - unsigned(b)); }
+inline int wrap_mul(int a, int b) { return int(unsigned(a) * unsigned(b)); }
 
-// A request as planned, with its lengths made safe.
-struct Request {
-    int first_token, q_len, kv_len, range_start, range_stop;
-    int splits;
-    int first_part;   // a part is one split's result for one token
-    int ends[KINDS];  // the work of this request and of all before it
+struct Layout {
+    int offsets_at;
+    int first_items_at;
+    int listings_at;
+    int first_merges_at;
+    int words;
 };
 
-// Where a plan's pieces lie.
-struct Scratch {
-    Request* requests;
-    int count;
-    int tokens;
-    int* first_padding;
-    float* part_lses;  // [parts, HEADS]
-    float* parts;      // [parts, HEADS, VALUE_DIM]
+// The words at which a plan's arrays start, and its size, which is whole lines of a cache.
+inline Layout layout(int requests) {
+    const int v0 = ((requests + 8) >> 3) * 8;
+    const int first_items_at = v0 + 32;
+    const int v1 = v0 * 2;
+    const int listings_at = first_items_at + v1;
+    const int first_merges_at = listings_at + v0 * 24;
+    const int words = ((first_merges_at + v1 + 31) >> 5) * 32;
+    return {32, first_items_at, listings_at, first_merges_at, words};
+}
+
+struct Room {
+    bool fits;
+    int parts;
+    int short_items;
+    int tall_items;
 };
 
-// How one tiling's work is spread over the device, for one KV head.
-struct Spread {
-    int programs, most_splits;
+// The most parts and items of a plan, and whether they and the rows count in 32 bits.
+inline Room room(
+    int SHORT_ROWS, int SHORT_WAVES, int TALL_ROWS, int TALL_WAVES, int forced, int requests,
+    int short_tokens, int short_workers, int tall_workers, int tokens
+) {
+    const bool v0 = 0 < forced;
+    const int v1 = max(forced, 1);
+    const int v2 = quotient(2147483647, v1);
+    const int v3 = min(tokens, 16777184);
+    const int v4 = 1 < forced ? (v2 < v3 ? 2147483647 : wrap_mul(v3, v1)) : 0;
+    const int v5 = min(short_workers + 3, short_workers);
+    const int v6 = short_workers * max(SHORT_WAVES, 2);
+    const int v7 = v6 + (v6 >> 4) + 1;
+    const int v8 = min(short_tokens, v3);
+    const int v9 = v7 * min(v8 * 128, SHORT_ROWS);
+    const bool v10 = 0 < min(requests, quotient(v3, v8 + 1));
+    const int v11 = tall_workers * TALL_WAVES;
+    const int v12 = v11 + (v11 >> 4) + 1;
+    const int v13 = ((v9 + (v10 ? v12 * TALL_ROWS : 0)) >> 7) + 1;
+    const int v14 = min(v13, quotient(2147483647, v5) < v3 ? 2147483647 : wrap_mul(v3, v5));
+    const int parts = v0 ? v4 : (1 < v5 ? v14 : 0);
+    const bool fits = max(tokens, parts) <= 16777184 && requests <= 67108864;
+    const int v15 = quotient(SHORT_ROWS + 127, SHORT_ROWS);
+    const int v16 = max(v8 * v15, 1);
+    const int v17 = quotient(2147483647, v16) < requests ? 2147483647 : wrap_mul(requests, v16);
+    const int v18 = min(v3 * v15, v17);
+    const int v19 = (-2147483647 - 1) % v1;
+    const bool v20 = v19 < 0;
+    const int v21 = (-2147483647 - 1) / v1 - (v20 ? 1 : 0);
+    const bool v22 = v18 < v21 + min(v19 + (v20 ? v1 : 0), 1);
+    const int v23 = v22 ? (-2147483647 - 1) : (v2 < v18 ? 2147483647 : wrap_mul(v18, v1));
+    const int v24 = v5 + 1;
+    const int v25 = (-2147483647 - 1) % v24;
+    const bool v26 = v25 < 0;
+    const int v27 = (-2147483647 - 1) / v24 - (v26 ? 1 : 0);
+    const bool v28 = v18 < v27 + min(v25 + (v26 ? v24 : 0), 1);
+    const int v29 = quotient(2147483647, v24);
+    const int v30 = v28 ? (-2147483647 - 1) : (v29 < v18 ? 2147483647 : wrap_mul(v18, v24));
+    const int short_items = v0 ? v23 : min(min(v18, 2147483647 - v7) + v7, v30);
+    const int v31 = v10 ? v3 * quotient(TALL_ROWS + 127, TALL_ROWS) : 0;
+    const int v32 = min(v31, 2147483647 - v12) + v12;
+    const int v33 = min(v32, v29 < v31 ? 2147483647 : wrap_mul(v31, v24));
+    const int tall_items = v0 ? (v2 < v31 ? 2147483647 : wrap_mul(v31, v1)) : v33;
+    return {fits, parts, short_items, tall_items};
+}
+
+// What the work rules know of the device and of the tilings.
+struct Machine {
+    int short_tokens, tall_workers, short_workers;
+    int TALL_ROWS, SHORT_ROWS, TALL_KEYS, TALL_WAVES, SHORT_WAVES, LEAST_KEYS;
+};
+
+// A plan's first words: the numbers that it was made for, and its totals.
+struct Summary {
+    int requests, tokens, short_tokens, splits;
+    int is_misordered, listings, tall_items, items, merged_tokens;
+};
+
+// A run of items of one request. An item is one split of one tile's keys.
+struct Listed {
+    int r;
+    int first_token;
+    int q_len;
+    int is_cut;
+    int heavy_first;
+    int piece;
+    int listed_tokens;
+    int skipped_tokens;
+    int listed_splits;
+    int first_split;
+    int all_splits;
+    int first_part;
+};
+
+// A batch, and where its plan's pieces lie. Only the planner writes to them.
+struct Step {
+    attnc_batch batch;
+    Machine machine;
+    Summary* summary;
+    int* offsets;
+    Listed* listings;
+    int *first_items, *first_merges;  // of each listing
+    int is_own;                       // whether the call itself made the plan
+};
+
+// A part is one split's result for one token.
+struct Parts {
+    float* sums;    // [parts, HEADS, VALUE_DIM], normalised
+    float* states;  // [parts, HEADS, 2]: the greatest logit, and the total weight beside it
 };
 
 // Each kernel is a struct of its arguments, with a `run` for the device.
 
 struct Plan {
     static constexpr int SUB_GROUPS = SHARE_SCALAR_WORK ? 16 : 1;
-    Scratch scratch;
-    attnc_batch batch;
-    attnc_deepseek_v32_sparse_inputs inputs;
-    int short_q_len;  // longer requests take tall tiles
-    Spread spreads[2];
-    int capacities[KINDS];
-    int part_capacity;
+    Step step;
+    Inputs inputs;
 };
 
 template <class T>
 struct Attend {
     static constexpr int SUB_GROUPS = T::SUB_GROUPS;
-    Scratch scratch;
+    Step step;
+    Parts parts;
     attnc_call call;
-    attnc_deepseek_v32_sparse_inputs inputs;
-    Work work;
+    Inputs inputs;
+    int tall;
     int aligned;  // whether q and the caches take 16-byte loads
 };
 
 struct Finish {
     static constexpr int SUB_GROUPS = 1;
-    Scratch scratch;
+    Step step;
+    Parts parts;
     attnc_rows out;
     float* lse;
 };
@@ -269,17 +381,15 @@ void store(Element* to, Element x) {
 using Data = Bf16;    // of queries, new rows and the output
 using Stored = Bf16;  // of the cache
 
-inline float scale_of(const attnc_scale& scale, int g) {
-    return scale.values ? global(scale.values)[g * scale.stride] : scale.number;
-}
-
 inline sycl::sub_group lanes() { return sycl::ext::oneapi::this_work_item::get_sub_group(); }
 inline int lane() { return lanes().get_local_linear_id(); }
 
-// SYCL's own are calls, after which the CPU device no longer knows a value to be uniform.
-inline int min(int a, int b) { return a < b ? a : b; }
-inline int max(int a, int b) { return a < b ? b : a; }
-inline int clamp(int x, int low, int high) { return min(max(x, low), high); }
+// Of a count in local memory. It returns the old one.
+inline int count_up(int& count) {
+    using namespace sycl;
+    constexpr auto LOCAL = access::address_space::local_space;
+    return atomic_ref<int, memory_order::relaxed, memory_scope::work_group, LOCAL>{count}++;
+}
 
 // A work-group. One that is a single sub-group needs no work-group barrier, which is dear on a CPU.
 template <int SUB_GROUPS>
@@ -294,6 +404,18 @@ struct Team {
     static int sub_group() { return SUB_GROUPS == 1 ? 0 : lanes().get_group_linear_id(); }
     static int member() { return sub_group() * LANES + lane(); }
 
+    template <class Number>
+    static Number sum(Number x) {
+        return sycl::reduce_over_group(group(), x, sycl::plus<>());
+    }
+
+    // `total` and the counts of earlier members. Then `total` grows by all their counts.
+    static int running_sum(int& total, int count) {
+        const int before = total + sycl::exclusive_scan_over_group(group(), count, sycl::plus<>());
+        total += sum(count);
+        return before;
+    }
+
     // Orders local memory, which is all that a team shares.
     static void barrier() {
         if constexpr (SUB_GROUPS == 1) {
@@ -305,29 +427,25 @@ struct Team {
     }
 };
 
-// COUNT work-items that divide some bookkeeping: a sub-group or more, or else each does all of it.
-template <int COUNT>
-struct Sharers {
-    static constexpr int SIZE = COUNT;
-    using Group = Team<ceil_div(COUNT, LANES)>;
-
-    static int member() { return COUNT == 1 ? 0 : Group::member(); }
+// A sub-group's lanes divide some bookkeeping, such as a tile's rows, or else each does it all.
+struct Folders {
+    static constexpr int SIZE = SHARE_SCALAR_WORK ? LANES : 1;
+    static int member() { return SIZE == 1 ? 0 : lane(); }
 
     template <class Number, class Operation>
     static Number reduce(Number x, Operation operation) {
-        if constexpr (COUNT == 1) {
-            return x;
-        } else {
-            return sycl::reduce_over_group(Group::group(), x, operation);
-        }
+        if constexpr (SIZE > 1) x = sycl::reduce_over_group(lanes(), x, operation);
+        return x;
     }
 
-    static int64_t running_sum(int64_t x) {
-        if constexpr (COUNT == 1) {
-            return x;
-        } else {
-            return sycl::inclusive_scan_over_group(Group::group(), x, sycl::plus<>());
+    // Whether `test` holds for some index under `count`.
+    template <class Test>
+    static bool any(int count, Test test) {
+        bool found = false;
+        for (int first = 0; first < count; first += SIZE) {
+            found |= test(min(first + member(), count - 1));
         }
+        return reduce(found, sycl::logical_or<>());
     }
 };
 
@@ -340,32 +458,34 @@ struct Row {
 
 // The rows that one work-group takes.
 struct Tile {
-    int r, g, q_len, kv_len, first_token;
+    int r, g, q_len, kv_len, k_start, k_stop, first_token;
     int first_row;  // a request's rows are numbered token * GROUP + head within the group
-    int rows;
+    int rows, row_step;
 
     // Past the last row, the last one again.
     Row row(int index) const {
-        const unsigned number = first_row + min(index, rows - 1);
+        const unsigned number = first_row + min(index, rows - 1) * row_step;
         const int token = number / GROUP, h = g * GROUP + number % GROUP;
         return {token, kv_len - q_len + token, h, first_token + token};
     }
 };
 
-// A sub-group's lanes fold the rows of a tile together.
-using RowFolders = Sharers<SHARE_SCALAR_WORK ? LANES : 1>;
+template <class Number>
+Number number_of(const Number* values, int64_t index, std::common_type_t<Number> number) {
+    return values ? global(values)[index] : number;
+}
 
-inline int wrap_add(int a, int b) { return int(unsigned(a) + unsigned(b)); }
-inline int wrap_mul(int a, int b) { return int(unsigned(a) * unsigned(b)); }
+struct Spec : Inputs {
+    float k_scale = 1.0;
+    float v_scale = 1.0;
 
-struct Spec : attnc_deepseek_v32_sparse_inputs {
-    // Multiplies the dot product.
-    float scale() const {
-        return 0.13523377f;
+    // Multiplies a product with a stored key.
+    float dot_scale() const {
+        return k_scale * 0.13523377f;
     }
 
     // The mask.
-    bool visible(int k, int q) const {
+    static bool visible(int k, int q) {
         return k <= q;
     }
 
@@ -377,18 +497,18 @@ struct Spec : attnc_deepseek_v32_sparse_inputs {
     };
 
     // The keys that some row of a tile may see, and those that every row must.
-    Bounds bounds(const Tile& tile, int k_start, int k_stop) const {
+    static Bounds bounds(const Tile& tile, int k_start, int k_stop) {
         int across0 = INT_MIN;
         int across1 = INT_MAX;
-        for (int first = 0; first < tile.rows; first += RowFolders::SIZE) {
-            const Row row = tile.row(first + RowFolders::member());
+        for (int first = 0; first < tile.rows; first += Folders::SIZE) {
+            const Row row = tile.row(first + Folders::member());
             const int q = row.q;
             const int term0 = q + 1;
             across0 = max(across0, term0);
             across1 = min(across1, term0);
         }
-        across0 = RowFolders::reduce(across0, sycl::maximum<>());
-        across1 = RowFolders::reduce(across1, sycl::minimum<>());
+        across0 = Folders::reduce(across0, sycl::maximum<>());
+        across1 = Folders::reduce(across1, sycl::minimum<>());
         const int v0 = min(across0, k_stop);
         const bool v1 = k_start < v0;
         const int may_lo0 = v1 ? k_start : 0;
@@ -398,24 +518,44 @@ struct Spec : attnc_deepseek_v32_sparse_inputs {
     }
 
     // Whether a key is one that the tile may read.
-    bool reached(int k, int may_hi0, int may_lo0) const {
+    static bool reached(int k, int may_hi0, int may_lo0) {
         return may_lo0 <= k && k < may_hi0;
     }
 
-    // At most how many keys a row sees.
-    int row_keys(int q, int k_start, int k_stop) const {
-        return min(max(min(q + 1, k_stop), k_start) - k_start, 2048);
+    struct RequestRows {
+        int first_token;
+        int q_len;
+        bool is_cut;
+        bool is_misordered;
+    };
+
+    // From a request's two offsets. If any is misordered, no row has a request: all give NaN.
+    static RequestRows request_rows(int r, int start, int stop, int tokens) {
+        const int first_token = min(max(start, 0), tokens);
+        const int q_len = max(min(stop, tokens), first_token) - first_token;
+        const bool is_cut = tokens < stop;
+        const bool is_misordered = stop < start || (r == 0 && start != 0);
+        return {first_token, q_len, is_cut, is_misordered};
     }
 
-    // How many splits give a tile of `keys` keys its share of a batch's `load`.
-    int split_count(int keys, int least_keys, float load, int most_splits, int programs) const {
-        const float v0 = sycl::fmax(load / float(programs), float(least_keys));
-        const float v1 = float(keys) / v0;
-        const int v2 = int(
-            sycl::fmin(sycl::fmax(sycl::floor(v1), -2.1474836e+09f), 2.1474835e+09f)
-        );
-        const int v3 = max(v1 <= 2.1474835e+09f ? v2 : (v1 == v1 ? 2147483647 : 0), 1);
-        return min(v3, most_splits);
+    struct Candidates {
+        int kv_len;
+        int k_start;
+        int k_stop;
+        bool spoiled;
+    };
+
+    // The keys that a request with rows may see. Wrong metadata spoils it: it gives NaN.
+    static Candidates candidates(
+        int capacity, bool is_cut, int length, int range_start, int range_stop
+    ) {
+        const int kv_len = max(length, 0);
+        const int k_start = max(range_start, 0);
+        const int v0 = min(max(range_stop, 0), kv_len);
+        const bool v1 = k_start < v0 && capacity < v0;
+        const bool spoiled = (is_cut || length < 0) || v1;
+        const int k_stop = spoiled ? 0 : v0;
+        return {kv_len, k_start, k_stop, spoiled};
     }
 
     struct Share {
@@ -424,131 +564,475 @@ struct Spec : attnc_deepseek_v32_sparse_inputs {
     };
 
     // The steps of a walk that fall to one split.
-    Share share(int split, int splits, int steps) const {
-        const int v0 = steps / splits;
-        const int v1 = steps % splits;
-        const int begin = wrap_add(wrap_mul(split, v0), min(split, v1));
-        const int v2 = wrap_add(split, 1);
-        const int end = wrap_add(wrap_mul(v2, v0), min(v2, v1));
+    static Share share(int TILE_KEYS, int piece, int split, int splits, int steps) {
+        const bool v0 = 0 < piece;
+        const int v1 = quotient(piece + (TILE_KEYS - 1), TILE_KEYS);
+        const int v2 = min(split * v1, steps);
+        const int v3 = quotient(steps, splits);
+        const int v4 = modulo(steps, splits);
+        const int begin = v0 ? v2 : wrap_mul(split, v3) + min(split, v4);
+        const int v5 = split + 1;
+        const int v6 = v5 < splits ? wrap_add(v2, min(v1, steps - v2)) : steps;
+        const int end = v0 ? v6 : wrap_mul(v5, v3) + min(v5, v4);
         return {begin, end};
     }
+
+    // The keys that a table lists.
+    static int paged_capacity(int pages, int table_width) {
+        return 0 < pages ? min(table_width, 33554368) * 64 : 0;
+    }
+
+    // The rows of an unpaged cache from `kv_start`.
+    static int unpaged_capacity(int kv_start, int pages) {
+        return kv_start < 0 ? 0 : min(pages - max(kv_start, 0), 2147479552);
+    }
+
+    struct Survey {
+        int keys;
+        float mean_keys;
+        bool heavy_first;
+        bool tall;
+        float own_tall_tiles;
+        float own_tall_most;
+        float own_tall_mean;
+        float own_short_most;
+    };
+
+    // The keys of a request's heaviest row and of its mean one, and its part of each load.
+    static Survey survey(
+        int SHORT_ROWS, int TALL_ROWS, int length, int q_len, int range_start, int range_stop,
+        int short_tokens
+    ) {
+        const int v0 = max(length, 0);
+        const int v1 = v0 - max(q_len, 1);
+        const int v2 = min(max(range_stop, 0), v0);
+        const int v3 = max(range_start, 0);
+        const int v4 = min(max(min(v1 + 1, v2), v3) - v3, 2048);
+        const int v5 = max(q_len - 1, 0);
+        const int v6 = quotient(v5, 3);
+        const int v7 = max(min(v1 + v6 + 1, v2), v3) - v3;
+        const int v8 = min(v7, 2048);
+        const int v9 = v6 * 2 + quotient(modulo(v5, 3) * 2, 3);
+        const int v10 = max(min(v1 + v9 + 1, v2), v3) - v3;
+        const int v11 = min(v10, 2048);
+        const int v12 = max(min(v1 + v5 + 1, v2), v3) - v3;
+        const int v13 = min(v12, 2048);
+        const int keys = max(max(max(v4, v8), v11), v13);
+        const float v14 = float(v4) + float(v8) + float(v11);
+        const float mean_keys = (v14 + float(v13)) * 0.25f;
+        const bool heavy_first = v13 < v4;
+        const bool tall = short_tokens < q_len;
+        const int v15 = tall ? TALL_ROWS : SHORT_ROWS;
+        const float v16 = float(q_len * quotient(v15 + 127, v15));
+        const float own_tall_tiles = tall ? v16 : 0.0f;
+        const float v17 = float(keys);
+        const float own_tall_most = own_tall_tiles * v17;
+        const float own_tall_mean = own_tall_tiles * mean_keys;
+        const float own_short_most = (tall ? 0.0f : v16) * v17;
+        return {
+            keys, mean_keys, heavy_first, tall, own_tall_tiles, own_tall_most, own_tall_mean,
+            own_short_most
+        };
+    }
+
+    struct SplitShort {
+        int splits;
+        int piece;
+        int whole_tokens;
+        int parts;
+        int listings;
+    };
+
+    // Gives a short request its share of the workers.
+    static SplitShort split_short(
+        int LEAST_KEYS, int SHORT_ROWS, int SHORT_WAVES, int forced, int keys, int q_len,
+        float short_most, int short_workers
+    ) {
+        const float v0 = sycl::fmax(
+            short_most / float(short_workers * SHORT_WAVES), float(LEAST_KEYS)
+        );
+        const float v1 = sycl::floor(
+            sycl::fmin(sycl::fmax(float(keys) / v0, 1.0f), 1.0737418e+09f)
+        );
+        const int v2 = quotient(
+            short_workers, max(q_len * quotient(SHORT_ROWS + 127, SHORT_ROWS), 1)
+        );
+        const int v3 = min(int(v1), min(max(v2, 2), short_workers));
+        const int splits = 0 < forced ? forced : v3;
+        const int parts = 1 < splits ? q_len * splits : 0;
+        const int listings = 0 < q_len ? 1 : 0;
+        return {splits, 0, 0, parts, listings};
+    }
+
+    // Splits a tall request only where it would end well after the others.
+    static SplitShort split_tall(
+        int TALL_KEYS, int TALL_ROWS, int TALL_WAVES, int forced, int keys, float mean_keys,
+        int q_len, float short_most, int short_workers, float tall_mean, float tall_most,
+        float tall_tiles, int tall_workers
+    ) {
+#pragma clang fp contract(off)
+        const bool v0 = 0 < forced;
+        const float v1 = float(keys);
+        const float v2 = v1 * tall_tiles;
+        const bool v3 = sycl::fabs(tall_mean - v2) <= tall_mean * 0.1f;
+        const bool v4 = v3 && short_most <= tall_mean * 0.05f;
+        const float v5 = float(tall_workers);
+        const float v6 = sycl::fmax(tall_tiles, 1.0f) / v5;
+        const float v7 = sycl::fmax(float(q_len) * sycl::floor(v6) / v6, 0.0f);
+        const int v8 = min(int(sycl::floor(sycl::fmin(v7, 1.0737418e+09f))), q_len);
+        const int v9 = quotient(TALL_ROWS + 127, TALL_ROWS);
+        const int v10 = max(q_len * v9, 1);
+        const float v11 = float(v10);
+        const float v12 = v6 * float((q_len - v8) * v9) / v11;
+        const bool v13 = 0.0f < v12;
+        const float v14 = v1 / float(TALL_KEYS * 2);
+        const float v15 = sycl::fmin(
+            sycl::fmax(sycl::fmin(1.0f / sycl::fmax(v12, 1e-06f), v14), 2.0f), 1.0737418e+09f
+        );
+        const int v16 = int(sycl::floor(v15));
+        const int v17 = v16 + 3;
+        const float v18 = float(v17);
+        const float v19 = v12 * v18;
+        const float v20 = sycl::fmax(tall_most, 1.0f);
+        const float v21 = float(TALL_WAVES) * (v2 / v20);
+        const int v22 = min(short_workers + 3, short_workers);
+        const bool v23 = v13 && v19 <= v21 && v17 <= v22;
+        const float v24 = v6 * float(v8 * v9) / v11 - 0.001f;
+        const float v25 = -sycl::floor(-v24);
+        const float v26 = -sycl::floor(-(v19 - 0.001f));
+        const float v27 = (v25 + v26 / v18) * v1;
+        const float v28 = v27 + (v26 - 0.5f + v19) * 200.0f;
+        const int v29 = v16 + 2;
+        const float v30 = float(v29);
+        const float v31 = v12 * v30;
+        const bool v32 = v13 && v31 <= v21 && v29 <= v22;
+        const float v33 = -sycl::floor(-(v31 - 0.001f));
+        const float v34 = (v25 + v33 / v30) * v1;
+        const float v35 = v34 + (v33 - 0.5f + v31) * 200.0f;
+        const int v36 = v16 + 1;
+        const float v37 = float(v36);
+        const float v38 = v12 * v37;
+        const bool v39 = v13 && v38 <= v21 && v36 <= v22;
+        const float v40 = -sycl::floor(-(v38 - 0.001f));
+        const float v41 = (v25 + v40 / v37) * v1;
+        const float v42 = v41 + (v40 - 0.5f + v38) * 200.0f;
+        const float v43 = float(v16);
+        const float v44 = v12 * v43;
+        const bool v45 = v13 && v44 <= v21 && v16 <= v22;
+        const float v46 = -sycl::floor(-(v44 - 0.001f));
+        const float v47 = (v25 + v46 / v43) * v1;
+        const float v48 = v47 + (v46 - 0.5f + v44) * 200.0f;
+        const float v49 = -sycl::floor(-v6) * 0.97f * v1;
+        const bool v50 = v45 && v48 < v49;
+        const float v51 = v50 ? v48 : v49;
+        const bool v52 = v39 && v42 < v51;
+        const float v53 = v52 ? v42 : v51;
+        const bool v54 = v32 && v35 < v53;
+        const bool v55 = v23 && v28 < (v54 ? v35 : v53);
+        const float v56 = sycl::fmax((tall_mean + short_most * 1.5f) / v5, 256.0f);
+        const float v57 = sycl::floor(-(v1 / (v56 * 1.08f + 200.0f)));
+        const float v58 = v1 * float(tall_workers * TALL_WAVES) / v20;
+        const float v59 = sycl::floor(
+            sycl::fmin(sycl::fmax(sycl::fmin(-v57, v58), 1.0f), 1.0737418e+09f)
+        );
+        const int v60 = min(max(quotient(short_workers, v10), 2) + 1, short_workers);
+        const int v61 = min(int(v59), v60);
+        const float v62 = float(v61);
+        const float v63 = (v11 * 2.0f * v62 / v5 + 0.5f) * 200.0f;
+        const int v64 = v1 - sycl::fmax(v56, v1 / v62) < v63 ? 1 : v61;
+        const int v65 = v4 ? (v55 ? v17 : (v54 ? v29 : (v52 ? v36 : (v50 ? v16 : 1)))) : v64;
+        const int splits = v0 ? forced : v65;
+        const bool v66 = v0 || splits == 1;
+        const float v67 = float(TALL_KEYS);
+        const float v68 = -sycl::floor(-(v56 / v67)) * v67;
+        const float v69 = v1 - float(v64 - 1) * v68;
+        const bool v70 = 0.0f < v69 && v69 < v56 * 0.8f;
+        const int v71 = v70 ? int(
+            sycl::floor(sycl::fmin(sycl::fmax(v68, 0.0f), 1.0737418e+09f))
+        ) : 0;
+        const int piece = v66 ? 0 : (v4 ? 0 : (v1 * 0.75f <= mean_keys ? v71 : 0));
+        const int whole_tokens = v66 ? 0 : (v4 ? v8 : 0);
+        const int parts = 1 < splits ? (q_len - whole_tokens) * splits : 0;
+        const int v72 = 0 < piece || 0 < whole_tokens ? 2 : 1;
+        const int listings = 0 < q_len ? v72 : 0;
+        return {splits, piece, whole_tokens, parts, listings};
+    }
+
+    struct Listing {
+        int listed_tokens;
+        int skipped_tokens;
+        int listed_splits;
+        int first_split;
+        int all_splits;
+        int first_part;
+        int items;
+        int merged_tokens;
+        float item_keys;
+        int bucket;
+    };
+
+    // The first or the second listing of a request, after `earlier_parts` of other requests.
+    static Listing listing(
+        int SHORT_ROWS, int TALL_ROWS, int earlier_parts, int keys, int piece, int q_len,
+        bool second, float short_most, int short_workers, int splits, bool tall, float tall_most,
+        int tall_workers, int whole_tokens
+    ) {
+#pragma clang fp contract(off)
+        const bool v0 = 0 < whole_tokens && !second;
+        const int listed_tokens = v0 ? whole_tokens : q_len - whole_tokens;
+        const int skipped_tokens = second ? whole_tokens : 0;
+        const bool v1 = 0 < piece;
+        const bool v2 = v1 && second;
+        const int v3 = splits - 1;
+        const int all_splits = v0 ? 1 : splits;
+        const int listed_splits = v2 ? 1 : (v1 ? v3 : all_splits);
+        const int first_split = v2 ? v3 : 0;
+        const int first_part = wrap_sub(earlier_parts, wrap_mul(whole_tokens, splits));
+        const int v4 = tall ? TALL_ROWS : SHORT_ROWS;
+        const int items = listed_tokens * quotient(v4 + 127, v4) * listed_splits;
+        const int merged_tokens = 1 < all_splits && !v2 ? listed_tokens : 0;
+        const float v5 = float(v2 ? wrap_sub(keys, wrap_mul(piece, first_split)) : piece);
+        const float item_keys = v1 ? v5 : float(keys) / float(all_splits);
+        const float v6 = tall ? tall_most / float(tall_workers) : short_most / float(short_workers);
+        const float v7 = sycl::log2(sycl::fmax(item_keys, 0.5f) / (v6 + 1.0f)) * 16.0f;
+        const int v8 = int(sycl::floor(sycl::fmin(sycl::fmax(17.0f - v7, 0.0f), 127.0f)));
+        const int bucket = (tall ? 0 : 128) + (1 < short_workers ? v8 : 0);
+        return {
+            listed_tokens, skipped_tokens, listed_splits, first_split, all_splits, first_part,
+            items, merged_tokens, item_keys, bucket
+        };
+    }
+
+    // The tiles of some tokens, for one KV head.
+    static int tile_count(int TILE_ROWS, int listed_tokens) {
+        return listed_tokens * quotient(TILE_ROWS + 127, TILE_ROWS);
+    }
+
+    struct Item {
+        int g;
+        int first_row;
+        int rows;
+        int split;
+    };
+
+    // An item of a listing. Its rows count a request's tokens, then the KV head's heads.
+    static Item item(
+        int TILE_ROWS, int first_split, bool heavy_first, int index, int skipped_tokens, int tiles
+    ) {
+        const int v0 = quotient(TILE_ROWS + 127, TILE_ROWS);
+        const bool v1 = v0 <= 0;
+        const int v2 = modulo(index, tiles);
+        const int v3 = heavy_first ? v2 : tiles - 1 - v2;
+        const int v4 = v1 ? 1 : v0;
+        const int v5 = modulo(v3, v4);
+        const bool v6 = 0 < v4 && v5 < 0;
+        const bool v7 = v6 || (v4 <= 0 && 0 < v5);
+        const int v8 = v1 ? wrap_mul(v3, v0) : wrap_sub(quotient(v3, v4), v7 ? 1 : 0);
+        const int v9 = (v5 + (v7 ? v4 : 0)) * TILE_ROWS;
+        const int first_row = skipped_tokens * 128 + (v8 * 128 + v9);
+        const int rows = min(128 - v9, TILE_ROWS);
+        const int split = first_split + quotient(index, tiles);
+        return {0, first_row, rows, split};
+    }
 };
+
+// With a call's own numbers, for one KV head.
+inline Spec spec_of(const Inputs& inputs, const attnc_call& call, int g) {
+    Spec spec{inputs};
+    spec.k_scale = number_of(call.k_scale.values, g * call.k_scale.stride, call.k_scale.number);
+    spec.v_scale = number_of(call.v_scale.values, g * call.v_scale.stride, call.v_scale.number);
+    return spec;
+}
+
+template <class Batch>
+Spec::RequestRows rows_of(const Batch& batch, int r) {
+    const int start = global(batch.cu_q_lens)[r], stop = global(batch.cu_q_lens)[r + 1];
+    return Spec::request_rows(r, start, stop, batch.tokens);
+}
+
+template <class Batch>
+bool is_misordered(const Batch& batch) {
+    return Folders::any(batch.requests, [&](int r) { return rows_of(batch, r).is_misordered; });
+}
 
 // ---- Planning
 
-// A request, before it is split.
-struct Survey {
-    Request request;
-    bool tall;
-    int tiles;
-    int keys;  // about how many a row sees
+using Planners = Team<Plan::SUB_GROUPS>;
+constexpr int PLANNERS = Plan::SUB_GROUPS * LANES, BUCKETS = 256;
+
+struct Context {
+    int length, range_start, range_stop;
 };
 
-// Past the last request, one with no rows.
-inline Survey survey(const Plan& plan, const Spec& spec, int index) {
-    const attnc_batch& batch = plan.batch;
-    const int r = min(index, batch.requests - 1);
-    const int first_token = clamp(global(batch.cu_q_lens)[r], 0, batch.tokens);
-    const int next_token = clamp(global(batch.cu_q_lens)[r + 1], first_token, batch.tokens);
-    const int q_len = index == r ? next_token - first_token : 0;
-    const int kv_len = max(global(batch.kv_lens)[r], 0);
-    const int range_start = batch.key_range ? global(batch.key_range)[2 * int64_t(r)] : 0;
-    const int range_stop = batch.key_range ? global(batch.key_range)[2 * int64_t(r) + 1] : INT_MAX;
-    int keys = 0;
-    if (q_len > 0) {
-        const int k_start = max(range_start, 0);
-        const int k_stop = clamp(range_stop, 0, kv_len);
-        for (int last = 0; last < 2; ++last) {
-            const int token = last * (q_len - 1);
-            keys = max(keys, spec.row_keys(kv_len - q_len + token, k_start, k_stop));
-        }
-    }
-    const bool tall = q_len > plan.short_q_len;
-    const int tiles = tall ? tiles_of(q_len, Tall::ROWS) : tiles_of(q_len, Short::ROWS);
-    return {{first_token, q_len, kv_len, range_start, range_stop, 1, 0, {}}, tall, tiles, keys};
+inline Context context_of(const attnc_batch& batch, int r) {
+    const auto range = global(batch.key_range) + 2 * r;
+    const bool has_range = batch.key_range;
+    return {global(batch.kv_lens)[r], has_range ? range[0] : 0, has_range ? range[1] : INT_MAX};
 }
 
-// One work-group splits every request, and numbers the work by running sums.
+// Past the last request, or if not `listed`, one with no rows.
+inline auto survey(const Plan& plan, int index, bool listed) {
+    const int r = min(index, plan.step.batch.requests - 1);
+    const Machine& machine = plan.step.machine;
+    [[maybe_unused]] const Spec spec{plan.inputs};
+    auto rows = rows_of(plan.step.batch, r);
+    if (!listed || r != index) rows.q_len = 0;
+    const auto [length, range_start, range_stop] = context_of(plan.step.batch, r);
+    return std::pair(
+        rows,
+        Spec::survey(
+            machine.SHORT_ROWS, machine.TALL_ROWS, length, rows.q_len, range_start, range_stop,
+            machine.short_tokens
+        )
+    );
+}
+
+// Turns counts into their starts, and returns their total.
+template <class Counts>
+int to_starts(Counts counts, int size) {
+    sycl::group_barrier(Planners::group());
+    int total = 0;
+    for (int first = 0; first < size; first += PLANNERS) {
+        const int at = first + Planners::member();
+        const int start = Planners::running_sum(total, at < size ? counts[at] : 0);
+        if (at < size) counts[at] = start;
+    }
+    sycl::group_barrier(Planners::group());
+    return total;
+}
+
+// One work-group splits every request, sorts the listings by bucket, and numbers their work.
 inline void run(const Plan& plan, sycl::nd_item<1> item) {
-    using Planners = Sharers<SHARE_SCALAR_WORK ? Plan::SUB_GROUPS * LANES : 1>;
-    const bool writes = item.get_local_id(0) < Planners::SIZE;
-    const Spec spec{plan.inputs};
-    const int requests = plan.batch.requests;
+    const Step& step = plan.step;
+    const attnc_batch& batch = step.batch;
+    const Machine& machine = step.machine;
+    const int requests = batch.requests, forced = batch.splits, member = Planners::member();
+    const bool misordered = is_misordered(batch);
+    auto& places = *sycl::ext::oneapi::group_local_memory_for_overwrite<int[BUCKETS]>(
+        item.get_group()
+    );
+    for (int first = 0; first < BUCKETS; first += PLANNERS) places[first + member] = 0;
+    sycl::group_barrier(Planners::group());
 
-    float short_load = 0, tall_load = 0;
-    for (int first = 0; first < requests; first += Planners::SIZE) {
-        const Survey found = survey(plan, spec, first + Planners::member());
-        const float load = float(found.tiles) * float(found.keys);
-        short_load += found.tall ? 0 : load;
-        tall_load += found.tall ? load : 0;
+    [[maybe_unused]] float tall_tiles = 0, tall_most = 0, tall_mean = 0, short_most = 0;
+    for (int first = 0; first <= requests; first += PLANNERS) {
+        const int r = first + member;
+        if (r <= requests) global(step.offsets)[r] = global(batch.cu_q_lens)[r];
+        const auto found = survey(plan, r, true).second;
+        tall_tiles += Planners::sum(found.own_tall_tiles);
+        tall_most += Planners::sum(found.own_tall_most);
+        tall_mean += Planners::sum(found.own_tall_mean);
+        short_most += Planners::sum(found.own_short_most);
     }
-    short_load = Planners::reduce(short_load, sycl::plus<>());
-    tall_load = Planners::reduce(tall_load, sycl::plus<>());
 
-    const auto running_sum = [](int64_t& before, int64_t count) {
-        const int64_t end = before + Planners::running_sum(count);
-        before += Planners::reduce(count, sycl::plus<>());
-        return end;
+    // The first pass counts each bucket's listings, and the second stores them.
+    int listings = 0, tall_items = 0;
+#pragma nounroll
+    for (int pass = 0; pass < 2; ++pass) {
+        for (int first = 0, parts = 0; first < requests; first += PLANNERS) {
+            const int r = first + member;
+            const auto [rows, found] = survey(plan, r, !misordered);
+            auto split = Spec::split_short(
+                machine.LEAST_KEYS, machine.SHORT_ROWS, machine.SHORT_WAVES, forced, found.keys,
+                rows.q_len, short_most, machine.short_workers
+            );
+            if (found.tall) split = Spec::split_tall(
+                machine.TALL_KEYS, machine.TALL_ROWS, machine.TALL_WAVES, forced, found.keys,
+                found.mean_keys, rows.q_len, short_most, machine.short_workers, tall_mean,
+                tall_most, tall_tiles, machine.tall_workers
+            );
+            const int earlier_parts = Planners::running_sum(parts, split.parts);
+            for (int second = 0; second < split.listings; ++second) {
+                const auto listed = Spec::listing(
+                    machine.SHORT_ROWS, machine.TALL_ROWS, earlier_parts, found.keys, split.piece,
+                    rows.q_len, second, short_most, machine.short_workers, split.splits, found.tall,
+                    tall_most, machine.tall_workers, split.whole_tokens
+                );
+                const int place = count_up(places[listed.bucket]);
+                if (pass == 0) continue;
+                step.listings[place] = {
+                    r, rows.first_token, rows.q_len, rows.is_cut, found.heavy_first, split.piece,
+                    listed.listed_tokens, listed.skipped_tokens, listed.listed_splits,
+                    listed.first_split, listed.all_splits, listed.first_part
+                };
+                global(step.first_items)[place] = listed.items;
+                global(step.first_merges)[place] = listed.merged_tokens;
+                tall_items += found.tall ? listed.items : 0;
+            }
+        }
+        if (pass == 0) listings = to_starts(places, BUCKETS);
+    }
+    tall_items = Planners::sum(tall_items);
+    const int items = to_starts(global(step.first_items), listings);
+    const int merged = to_starts(global(step.first_merges), listings);
+    if (member != 0) return;
+    *step.summary = {
+        requests, batch.tokens, machine.short_tokens, forced, misordered, listings, tall_items,
+        items, merged
     };
-    int64_t parts_used = 0, used[KINDS] = {};
-    for (int first = 0; first < requests; first += Planners::SIZE) {
-        const int r = first + Planners::member();
-        auto [request, tall, tiles, keys] = survey(plan, spec, r);
-        const int programs = tall ? plan.spreads[TALL].programs : plan.spreads[SHORT].programs;
-        const int most = tall ? plan.spreads[TALL].most_splits : plan.spreads[SHORT].most_splits;
-        const int least_keys = tall ? int(Tall::LEAST_KEYS) : int(Short::LEAST_KEYS);
-        const float load = tall ? tall_load : short_load;
-        const int forced = plan.batch.splits;
-        const int wanted = forced ? forced : spec.split_count(
-            keys, least_keys, load, most, programs
-        );
-
-        // Only wrong lengths can run out of parts, or of room for work.
-        const int64_t parts = wanted > 1 ? int64_t(request.q_len) * wanted : 0;
-        const int64_t part_end = running_sum(parts_used, parts);
-        if (part_end <= plan.part_capacity) {
-            request.splits = wanted;
-            request.first_part = part_end - parts;
-        }
-        const int64_t items = int64_t(tiles) * request.splits;
-        const int64_t merged = request.splits > 1 ? request.q_len : 0;
-        const int64_t counts[KINDS] = {tall ? 0 : items, tall ? items : 0, merged};
-#pragma unroll
-        for (int work = 0; work < KINDS; ++work) {
-            const int64_t end = running_sum(used[work], counts[work]);
-            request.ends[work] = lesser(end, plan.capacities[work]);
-        }
-        if (writes && r < requests) plan.scratch.requests[r] = request;
-    }
-    if (item.get_local_id(0) == 0) {
-        const int last = global(plan.batch.cu_q_lens)[requests];
-        *global(plan.scratch.first_padding) = clamp(last, 0, plan.batch.tokens);
-    }
 }
 
+// Whether the plan was made for this batch's rows. Nothing else that it holds can be wrong.
+inline bool plan_holds(const Step& step) {
+    if (step.is_own) return true;
+    const attnc_batch& batch = step.batch;
+    const auto made = global(step.summary);
+    const bool same_sizes = made->requests == batch.requests && made->tokens == batch.tokens;
+    if (!same_sizes || made->splits != batch.splits) return false;
+    if (made->short_tokens != step.machine.short_tokens) return false;
+    const auto now = global(batch.cu_q_lens);
+    const auto differs = [&](int r) { return global(step.offsets)[r] != now[r]; };
+    return !Folders::any(batch.requests + 1, differs);
+}
+
+// A listing, and a place in it. With no tokens, there is no such work.
 struct Owner {
-    int r;
-    int index;  // of the item within that request
+    Listed listed;
+    int index;
 };
 
-inline int total(const Scratch& scratch, Work work) {
-    return global(scratch.requests)[scratch.count - 1].ends[work];
-}
-
-// Which request an item of work belongs to. `item` is less than the total.
-inline Owner owner(const Scratch& scratch, Work work, int item) {
-    int low = 0, high = scratch.count - 1, before = 0;
+// The last listing that starts by `number`, which is less than the total of `starts`.
+inline Owner owner_of(const Step& step, const int* starts, int number) {
+    int low = 0, high = global(step.summary)->listings - 1;
     while (low < high) {
-        const int middle = low + (high - low) / 2;
-        const int end = global(scratch.requests)[middle].ends[work];
-        if (end <= item) {
-            low = middle + 1;
-            before = end;
+        const int middle = high - (high - low) / 2;
+        if (global(starts)[middle] <= number) {
+            low = middle;
         } else {
-            high = middle;
+            high = middle - 1;
         }
     }
-    return {low, item - before};
+    const auto at = global(step.listings) + low;
+    const Listed listed{
+        at->r, at->first_token, at->q_len, at->is_cut, at->heavy_first, at->piece,
+        at->listed_tokens, at->skipped_tokens, at->listed_splits, at->first_split, at->all_splits,
+        at->first_part
+    };
+    return {listed, number - global(starts)[low]};
+}
+
+// Of the tall or the short items. Unless the plan holds, they are the batch's tiles, unsplit.
+template <int TILE_ROWS>
+Owner owner_of_item(const Step& step, bool tall, int number) {
+    if (plan_holds(step)) {
+        const auto made = global(step.summary);
+        const int first = tall ? 0 : made->tall_items, stop = tall ? made->tall_items : made->items;
+        return number < stop - first ? owner_of(step, step.first_items, first + number) : Owner{};
+    }
+    const int requests = is_misordered(step.batch) ? 0 : step.batch.requests;
+    for (int r = 0; r < requests; ++r) {
+        const auto [first_token, q_len, is_cut, _] = rows_of(step.batch, r);
+        if ((q_len > step.machine.short_tokens) != tall) continue;
+        const int items = KV_HEADS * Spec::tile_count(TILE_ROWS, q_len);
+        if (number < items) {
+            Listed whole{};
+            whole.r = r, whole.first_token = first_token, whole.is_cut = is_cut;
+            whole.q_len = whole.listed_tokens = q_len, whole.listed_splits = whole.all_splits = 1;
+            return {whole, number};
+        }
+        number -= items;
+    }
+    return {};
 }
 
 // ---- The two matrix products
@@ -843,8 +1327,10 @@ void stage_rows(int count, bool aligned, Find find, Put put) {
 
 constexpr float LOG2_E = 1.442695041f;
 
-// Keeps the last tile's positions within 32 bits.
-constexpr int MOST_KEYS = INT_MAX - 4095;
+// What rescales weights that were taken beside `top` to stand beside `greatest`.
+inline float rescaling(float top, float greatest) {
+    return top == greatest ? 1.0f : sycl::exp(top - greatest);
+}
 
 // One split of one tile of queries, for one KV head.
 template <class T>
@@ -861,6 +1347,7 @@ struct Attention {
         int positions[T::KEYS];
         // For each row: the greatest logit, the sum of weights, and the last step's rescaling.
         float tops[T::ROWS], totals[T::ROWS], decays[T::ROWS];
+        int spoiled;  // by wrong metadata, so that all rows give NaN
     };
     static_assert(sizeof(Local) <= LOCAL_BYTES);
 
@@ -876,37 +1363,6 @@ struct Attention {
     template <class Element>
     static Operand operand(Element x, bool live) {
         return live ? convert<Operand>(x) : narrow<Operand>(0.0f);
-    }
-
-    int64_t unpaged_start() const {
-        return lesser(greater(global(call.kv_starts)[tile.r], 0), call.k_cache.pages);
-    }
-
-    // How many of the request's keys can be addressed inside the tensors.
-    int capacity() const {
-        const int64_t pages = call.k_cache.pages;
-        const int64_t keys = call.kv_starts ? pages - unpaged_start() : call.table_columns * PAGE;
-        return pages > 0 ? lesser(keys, MOST_KEYS) : 0;
-    }
-
-    // Notes where key `k` lies. One that is not live takes the address of key 0.
-    void locate(int index, int k, bool live) const {
-        const unsigned position = live ? k : 0;
-        int64_t page, slot = 0;
-        if (call.kv_starts) {
-            page = unpaged_start() + position;
-        } else {
-            // Unsigned, so that -1 too stays inside the cache.
-            const auto pages = global(call.block_table) + tile.r * call.table_stride;
-            const unsigned entry = pages[position / PAGE];
-            page = lesser(entry, call.k_cache.pages - 1);
-            slot = position % PAGE;
-        }
-        const auto offset = [&](const attnc_cache& cache) {
-            return page * cache.page_stride + slot * cache.slot_stride + tile.g * cache.head_stride;
-        };
-        local.k_offsets[index] = offset(call.k_cache);
-        local.positions[index] = live ? k : -1;
     }
 
     // Keys are the columns of their product, so lanes take different keys. The score of one that is
@@ -939,7 +1395,7 @@ struct Attention {
         );
     }
 
-    void start() const {
+    void start(bool spoiled) const {
         const auto* queries = static_cast<const Data*>(call.q.data);
         stage_rows<T::SUB_GROUPS, HEAD_DIM, HEAD_WIDTH, Data>(
             banded_rows(),
@@ -959,24 +1415,27 @@ struct Attention {
             local.totals[index] = 0;
             local.decays[index] = 0;
         }
+        if (Team::member() == 0) local.spoiled = spoiled;
         products.clear(local.memory, banded_rows());
     }
 
     // One step of the online softmax: scores become weights. A sub-group takes a row at a time.
     void weigh(float scale) const {
+        // Fused into a subtraction, a large logit would differ from the top that it set.
+#pragma clang fp contract(off)
         constexpr int RUNS = T::KEYS / LANES;
 #pragma nounroll
         for (int index = Team::sub_group(); index < tile.rows; index += T::SUB_GROUPS) {
-            const Row row = tile.row(index);
+            [[maybe_unused]] const Row row = tile.row(index);
             const float old_top = local.tops[index];
             float logits[RUNS], top = old_top;
 #pragma unroll
             for (int run = 0; run < RUNS; ++run) {
                 const int key = run * LANES + lane(), position = local.positions[key];
-                const int k = max(position, 0);
-                const float s = local.memory.scores[index][key] * scale;
+                [[maybe_unused]] const int k = max(position, 0);
+                [[maybe_unused]] const float s = local.memory.scores[index][key] * scale;
                 logits[run] = s;
-                const bool seen = position >= 0 && spec.visible(k, row.q);
+                const bool seen = position >= 0 && Spec::visible(k, row.q);
                 if (!seen) logits[run] = -INFINITY;
                 top = logits[run] > top ? logits[run] : top;
             }
@@ -1000,28 +1459,52 @@ struct Attention {
         }
     }
 
+    // Notes where key `k` lies, and returns whether it is live but in no page of the cache. Such
+    // a key, like one that is not live, gets an address inside the cache and counts for nothing.
+    bool locate(int index, int k, bool live) const {
+        const unsigned position = live ? k : 0;
+        int64_t page, slot = 0;
+        if (call.kv_starts) {
+            page = int64_t(global(call.kv_starts)[tile.r]) + position;
+        } else {
+            page = global(call.block_table)[tile.r * call.table_stride + position / PAGE];
+            slot = position % PAGE;
+        }
+        const bool exists = uint64_t(page) < uint64_t(call.k_cache.pages);
+        page = exists ? page : 0;
+        const auto offset = [&](const attnc_cache& cache) {
+            return page * cache.page_stride + slot * cache.slot_stride + tile.g * cache.head_stride;
+        };
+        local.k_offsets[index] = offset(call.k_cache);
+        local.positions[index] = live && exists ? k : -1;
+        return live && !exists;
+    }
+
     // Visits this split's share of the tiles of keys.
-    void walk(const Request& request, int split) const {
-        const float scale = scale_of(call.k_scale, tile.g) * spec.scale();
-        [[maybe_unused]] const int k_start = max(request.range_start, 0);
-        [[maybe_unused]] const int k_stop =
-            clamp(request.range_stop, 0, min(tile.kv_len, capacity()));
+    void walk(const Listed& listed, int split) const {
+        const auto scale = spec.dot_scale();
         [[maybe_unused]] const auto [
             may_lo0, may_hi0, must_lo0, must_hi0
-        ] = spec.bounds(tile, k_start, k_stop);
-        const auto listed = global(spec.in_picks) + tile.row(0).t * spec.stride0_picks;
-        const int entries = k_stop > 0 ? spec.len1_picks : 0;
+        ] = Spec::bounds(tile, tile.k_start, tile.k_stop);
+        const auto list = global(spec.in_picks) + tile.row(0).t * spec.stride0_picks;
+        // The walk has an entry for each key of each listed block.
+        const int blocks = min(spec.len1_picks, MOST_KEYS / KEY_BLOCK);
+        const int entries = tile.k_start < tile.k_stop ? blocks * KEY_BLOCK : 0;
         const int steps = ceil_div(entries, T::KEYS);
-        const auto [begin, end] = spec.share(split, request.splits, steps);
-
+        bool misses_a_key = false;
+        const auto [begin, end] = Spec::share(
+            T::KEYS, listed.piece, split, listed.all_splits, steps
+        );
         for (int step = begin; step < end; ++step) {
             for (int first = Team::sub_group() * LANES; first < T::KEYS; first += SIZE) {
                 const int index = first + lane();
                 const int entry = step * T::KEYS + index;
-                const int found = entry < entries ? listed[entry * spec.stride1_picks] : -1;
-                const int k = clamp(found, 0, MOST_KEYS);
-                const bool live = found >= 0 && spec.reached(k, may_hi0, may_lo0);
-                locate(index, k, live);
+                const int64_t at = entry / KEY_BLOCK * spec.stride1_picks;
+                const int pick = entry < entries ? list[at] : -1;
+                const int found = pick;
+                const int k = min(max(found, 0), MOST_KEYS);
+                const bool live = found >= 0 && Spec::reached(k, may_hi0, may_lo0);
+                misses_a_key |= locate(index, k, live);
             }
             // Keys and values take turns in one block of local memory.
             Team::barrier();
@@ -1035,6 +1518,7 @@ struct Attention {
             products.accumulate(local.memory, local.decays, banded_rows());
         }
         Team::barrier();
+        if (misses_a_key) local.spoiled = true;
         products.publish(local.memory, banded_rows());
         Team::barrier();
     }
@@ -1050,23 +1534,25 @@ struct Attention {
     }
 
     // Writes each row's result or, if its keys were split, its part.
-    void write(const Scratch& scratch, const Request& request, int split) const {
-        const float v_scale = scale_of(call.v_scale, tile.g);
+    void write(const Attend<T>& attend, const Listed& listed, int split) const {
 #pragma nounroll
         for (int index = Team::sub_group(); index < tile.rows; index += T::SUB_GROUPS) {
             const Row row = tile.row(index);
-            const float total = local.totals[index] == 0 ? 1.0f : local.totals[index];
-            const float lse = local.tops[index] + sycl::log(total), factor = v_scale / total;
-            if (request.splits == 1) {
+            float top = local.tops[index], total = local.spoiled ? NAN : local.totals[index];
+            float factor = spec.v_scale;
+            factor /= total == 0 ? 1.0f : total;
+            if (listed.all_splits == 1) {
                 const int64_t offset = row.t * call.out.token_stride + row.h * call.out.head_stride;
                 write_row(static_cast<Data*>(call.out.data) + offset, index, factor);
-                const int64_t place = int64_t(row.h) * scratch.tokens + row.t;
-                if (call.lse && lane() == 0) global(call.lse)[place] = lse;
+                const int64_t place = int64_t(row.h) * attend.step.batch.tokens + row.t;
+                if (call.lse && lane() == 0) global(call.lse)[place] = top + sycl::log(total);
             } else {
-                const int64_t number = request.first_part + row.token * request.splits + split;
-                const int64_t part = number * HEADS + row.h;
-                write_row(scratch.parts + part * VALUE_DIM, index, factor);
-                if (lane() == 0) global(scratch.part_lses)[part] = lse;
+                const int64_t first = listed.first_part + int64_t(row.token) * listed.all_splits;
+                const int64_t part = (first + split) * HEADS + row.h;
+                write_row(attend.parts.sums + part * VALUE_DIM, index, factor);
+                if (lane() < 2) global(
+                    attend.parts.states
+                )[2 * part + lane()] = lane() ? total : top;
             }
         }
     }
@@ -1074,73 +1560,86 @@ struct Attention {
 
 template <class T>
 void run(const Attend<T>& attend, sycl::nd_item<1> item) {
-    const Scratch& scratch = attend.scratch;
-    const int number = item.get_group(0) / KV_HEADS, g = item.get_group(0) % KV_HEADS;
-    if (number >= total(scratch, attend.work)) return;
-    const auto [r, index] = owner(scratch, attend.work, number);
-    const Request& request = global(scratch.requests)[r];
+    const attnc_call& call = attend.call;
+    const Owner owner = owner_of_item<T::ROWS>(attend.step, attend.tall, item.get_group(0));
+    const Listed& listed = owner.listed;
+    if (listed.listed_tokens == 0) return;
+    const auto tiles = Spec::tile_count(T::ROWS, listed.listed_tokens);
+    const auto own = Spec::item(
+        T::ROWS, listed.first_split, listed.heavy_first, owner.index, listed.skipped_tokens, tiles
+    );
 
-    // Later tiles tend to see more keys, so they go first.
-    const int tiles = tiles_of(request.q_len, T::ROWS);
-    const int place = tiles - 1 - index % tiles, split = index / tiles;
-    constexpr int PER_TOKEN = tiles_of(1, T::ROWS);
-    const int first_head = place % PER_TOKEN * T::ROWS;
-    const int first_row = place / PER_TOKEN * GROUP + first_head;
-    const int rows = min(GROUP - first_head, int(T::ROWS));
-    const Tile tile{r, g, request.q_len, request.kv_len, request.first_token, first_row, rows};
+    const Spec spec = spec_of(attend.inputs, call, own.g);
+    const auto [length, range_start, range_stop] = context_of(attend.step.batch, listed.r);
+    const int pages = lesser(call.k_cache.pages, INT_MAX);
+    const int table_width = lesser(call.table_columns, INT_MAX);
+    const int kv_start = call.kv_starts ? global(call.kv_starts)[listed.r] : 0;
+    const int unpaged = Spec::unpaged_capacity(kv_start, pages);
+    const int capacity = call.kv_starts ? unpaged : Spec::paged_capacity(pages, table_width);
+    const auto found = Spec::candidates(capacity, listed.is_cut, length, range_start, range_stop);
+    const Tile tile{
+        listed.r, own.g, listed.q_len, found.kv_len, found.k_start, found.k_stop,
+        listed.first_token, own.first_row, own.rows, 1
+    };
 
     using Local = typename Attention<T>::Local;
     auto& local = *sycl::ext::oneapi::group_local_memory_for_overwrite<Local>(item.get_group());
-    const Spec spec{attend.inputs};
     Products<T>::make([&](const Products<T>& products) {
-        const Attention<T> attention{attend.call, spec, tile, attend.aligned != 0, local, products};
-        attention.start();
-        attention.walk(request, split);
-        attention.write(scratch, request, split);
+        const Attention<T> attention{call, spec, tile, attend.aligned != 0, local, products};
+        attention.start(found.spoiled);
+        attention.walk(listed, own.split);
+        attention.write(attend, listed, own.split);
     });
 }
 
-// Merges each split row's parts, in order, and clears the rows of padding. A sub-group takes 16
-// channels of a row at a time.
+// Merges each split row's parts, in order, and clears the rows of padding; if the offsets are
+// misordered, every row gets NaN. A sub-group takes 16 channels of a row at a time.
 inline void run(const Finish& finish, sycl::nd_item<1> item) {
     constexpr int RUNS = ceil_div(VALUE_DIM, LANES);
-    const Scratch& scratch = finish.scratch;
-    const int merged = total(scratch, MERGED), first_padding = *global(scratch.first_padding);
-    const int64_t jobs = (int64_t(merged) + scratch.tokens - first_padding) * HEADS * RUNS;
+    const Step& step = finish.step;
+    const attnc_batch& batch = step.batch;
+    const bool holds = plan_holds(step);
+    const bool misordered = holds ? global(step.summary)->is_misordered : is_misordered(batch);
+    const int merged = holds ? global(step.summary)->merged_tokens : 0;
+    const auto last = rows_of(batch, batch.requests - 1);
+    const int first_padding = misordered ? 0 : last.first_token + last.q_len;
+    const int64_t jobs = (int64_t(merged) + batch.tokens - first_padding) * HEADS * RUNS;
     for (int64_t job = item.get_group(0); job < jobs; job += item.get_group_range(0)) {
         const int number = job / (HEADS * RUNS), h = job / RUNS % HEADS;
         const int channel = job % RUNS * LANES + lane();
         int t = first_padding + (number - merged), splits = 0;
         int64_t first_part = 0;
         if (number < merged) {
-            const auto [r, token] = owner(scratch, MERGED, number);
-            const Request& request = global(scratch.requests)[r];
-            t = request.first_token + token;
-            splits = request.splits;
-            first_part = int64_t(request.first_part + token * splits) * HEADS + h;
+            const auto [listed, index] = owner_of(step, step.first_merges, number);
+            const int token = listed.skipped_tokens + index;
+            t = listed.first_token + token;
+            splits = listed.all_splits;
+            first_part = (listed.first_part + int64_t(token) * splits) * HEADS + h;
         }
-        const auto lses = global(scratch.part_lses) + first_part;
-        const auto parts = global(scratch.parts) + first_part * VALUE_DIM;
+        const auto states = global(finish.parts.states) + first_part * 2;
+        const auto sums = global(finish.parts.sums) + first_part * VALUE_DIM;
 
-        float top = -INFINITY, total = 0, sum = 0;
+        float top = -INFINITY, total = misordered ? NAN : 0, sum = 0;
 #pragma nounroll
-        for (int64_t split = 0; split < splits; ++split) top = sycl::fmax(top, lses[split * HEADS]);
-        const float base = top == -INFINITY ? 0.0f : top;
-#pragma nounroll
-        for (int64_t split = 0; split < splits; ++split) {
-            const float weight = sycl::exp(lses[split * HEADS] - base);
-            total += weight;
-            sum += weight * parts[split * HEADS * VALUE_DIM + channel];
+        for (int64_t at = 0; at < splits * HEADS; at += HEADS) {
+            top = sycl::fmax(top, states[2 * at]);
         }
-        total = total == 0 ? 1.0f : total;
+#pragma nounroll
+        for (int64_t at = 0; at < splits * HEADS; at += HEADS) {
+            const float weight = states[2 * at + 1] * rescaling(states[2 * at], top);
+            total += weight;
+            sum += weight * sums[at * VALUE_DIM + channel];
+        }
         const int64_t offset = t * finish.out.token_stride + h * finish.out.head_stride;
-        store(static_cast<Data*>(finish.out.data) + offset + channel, narrow<Data>(sum / total));
-        const float lse = top + sycl::log(total);
+        const Data x = narrow<Data>(total == 0 ? sum : sum / total);
+        store(static_cast<Data*>(finish.out.data) + offset + channel, x);
         if (finish.lse && job % RUNS == 0 && lane() == 0) {
-            global(finish.lse)[int64_t(h) * scratch.tokens + t] = lse;
+            global(finish.lse)[int64_t(h) * batch.tokens + t] = top + sycl::log(total);
         }
     }
 }
+
+inline float divided(Data x, float scale) { return scale == 0 ? 0.0f : widen(x) / scale; }
 
 template <int DIM>
 void store_row(
@@ -1154,7 +1653,7 @@ void store_row(
     for (int first = 0; first < DIM; first += LANES) {
         const int c = first + lane();
         if (DIM % LANES != 0 && c >= DIM) continue;
-        store(to + c, narrow<Stored>(widen(load(from + c)) / scale));
+        store(to + c, narrow<Stored>(divided(load(from + c), scale)));
     }
 }
 
@@ -1169,7 +1668,10 @@ inline void run(const Append& append, sycl::nd_item<1> item) {
         const auto narrow = global(static_cast<const int32_t*>(rows.slots));
         const int64_t slot = rows.slot_bytes == 8 ? wide[at] : narrow[at];
         if (slot < 0 || slot >= rows.k_cache.pages * PAGE) continue;
-        store_row<HEAD_DIM>(rows.k, t, g, rows.k_cache, slot, scale_of(rows.k_scale, g));
+        const float k_scale = number_of(
+            rows.k_scale.values, g * rows.k_scale.stride, rows.k_scale.number
+        );
+        store_row<HEAD_DIM>(rows.k, t, g, rows.k_cache, slot, k_scale);
     }
 }
 
@@ -1232,63 +1734,58 @@ inline int64_t groups_for(int64_t jobs, const Queue& queue) {
     return lesser(jobs, 8 * int64_t(queue.compute_units()));
 }
 
-// The most work and scratch that a batch of this shape can need.
-class Layout {
-public:
-    Layout(const attnc_batch& batch, const Queue& queue) : batch_(batch) {
-        const int64_t tokens = batch.tokens, requests = batch.requests;
-        if (tokens < 1 || requests < 1 || batch.splits < 0) {
-            throw std::invalid_argument("a batch needs a token, a request, and splits from 0");
-        }
-        if (tokens * HEADS > INT_MAX / greater(batch.splits, 1)) {
-            throw std::invalid_argument("tokens * heads * splits must be less than 2^31");
-        }
-        const int64_t cores = greater(queue.compute_units() / UNITS_PER_CORE, 1);
-        short_q_len = INT_MAX;
-        make_room<Short>(SHORT, tiles_of(batch.tokens, Short::ROWS), 1, cores);
-        if (batch.splits) parts = batch.splits > 1 ? tokens * batch.splits : 0;
-        capacities[MERGED] = lesser(tokens, parts / 2);
-    }
-
-    size_t bytes() const {
-        const size_t floats = size_t(parts) * HEADS * (1 + VALUE_DIM);
-        return batch_.requests * sizeof(Request) + sizeof(int) + floats * sizeof(float);
-    }
-
-    Scratch scratch(void* plan) const {
-        auto* requests = static_cast<Request*>(plan);
-        auto* first_padding = reinterpret_cast<int*>(requests + batch_.requests);
-        auto* lses = reinterpret_cast<float*>(first_padding + 1);
-        float* values = lses + size_t(parts) * HEADS;
-        return {requests, batch_.requests, batch_.tokens, first_padding, lses, values};
-    }
-
-    int short_q_len;
-    Spread spreads[2] = {};
-    int capacities[KINDS] = {};
-    int parts = 0;
-
-private:
-    // Tiles that are split make at most `programs` items in all.
-    template <class T>
-    void make_room(Work work, int64_t tiles, int64_t tokens_of_tile, int64_t cores) {
-        const int at_once = greater(cores * T::RESIDENT / KV_HEADS, 1), programs = 2 * at_once;
-        const int64_t items = lesser(tiles + programs, tiles * at_once);
-        spreads[work] = {programs, at_once};
-        capacities[work] = batch_.splits ? tiles * batch_.splits : items;
-        if (at_once > 1) {
-            const int64_t split_items = lesser(programs, tiles * at_once);
-            parts += lesser(split_items * tokens_of_tile, int64_t(batch_.tokens) * at_once);
-        }
-    }
-
-    const attnc_batch& batch_;
-};
-
 inline bool is_aligned(const attnc_cache& cache) {
     const attnc_rows rows{cache.data, cache.page_stride | cache.slot_stride, cache.head_stride};
     return is_aligned(rows, 2);
 }
+
+// What follows from a batch's four numbers, on one device.
+struct Sizes {
+    attnc_batch batch;
+    Machine machine;
+    Layout plan;
+    Room most;
+
+    Sizes(const attnc_batch& batch, const Queue& on) : batch(batch) {
+        if (batch.tokens < 1 || batch.requests < 1 || batch.splits < 0) {
+            throw std::invalid_argument("a batch needs a token, a request, and splits from 0");
+        }
+        const int few = max(Short::ROWS / GROUP, 1), guess = batch.max_q_len;
+        const bool all_short = std::is_same_v<Tall, Short> || (0 < guess && guess <= few);
+        const int cores = max(on.compute_units() / UNITS_PER_CORE, 1), waves = 2;
+        machine = {
+            all_short ? INT_MAX : few, min(cores * Tall::RESIDENT, 1 << 15),
+            min(cores * Short::RESIDENT, 1 << 15), Tall::ROWS, Short::ROWS, Tall::KEYS, waves,
+            waves, Short::LEAST_KEYS
+        };
+        most = room(
+            machine.SHORT_ROWS, machine.SHORT_WAVES, machine.TALL_ROWS, machine.TALL_WAVES,
+            batch.splits, batch.requests, machine.short_tokens, machine.short_workers,
+            machine.tall_workers, batch.tokens
+        );
+        if (!most.fits) throw std::invalid_argument("tokens * heads * splits must be under 2^31");
+        plan = layout(batch.requests);
+    }
+
+    // Of a plan, and the parts that follow it.
+    size_t bytes() const { return 4 * (plan.words + size_t(most.parts) * 65792); }
+
+    Step step(const void* memory, bool is_own) const {
+        if (!batch.cu_q_lens || !batch.kv_lens) throw std::invalid_argument("a length is NULL");
+        int* words = static_cast<int*>(const_cast<void*>(memory));
+        auto* summary = reinterpret_cast<Summary*>(words);
+        auto* listings = reinterpret_cast<Listed*>(words + plan.listings_at);
+        return {
+            batch, machine, summary, words + plan.offsets_at, listings, words + plan.first_items_at,
+            words + plan.first_merges_at, is_own
+        };
+    }
+
+    Parts parts(void* memory) const {
+        float* sums = static_cast<float*>(memory) + plan.words;
+        return {sums, sums + size_t(most.parts) * HEADS * VALUE_DIM};
+    }
+};
 
 }  // namespace attnc::ATTNC_BUILD
 
@@ -1297,7 +1794,7 @@ using namespace attnc::ATTNC_BUILD;
 const char* attnc_deepseek_v32_sparse_plan_bytes(
     void* queue, const attnc_batch* batch, size_t* bytes
 ) {
-    return guarded(queue, [&](const Queue& on) { *bytes = Layout(*batch, on).bytes(); });
+    return guarded(queue, [&](const Queue& on) { *bytes = Sizes(*batch, on).bytes(); });
 }
 
 const char* attnc_deepseek_v32_sparse_plan(
@@ -1305,17 +1802,7 @@ const char* attnc_deepseek_v32_sparse_plan(
     void* plan
 ) {
     return guarded(queue, [&](const Queue& on) {
-        const Layout layout(*batch, on);
-        const Plan kernel{
-            layout.scratch(plan),
-            *batch,
-            *inputs,
-            layout.short_q_len,
-            {layout.spreads[SHORT], layout.spreads[TALL]},
-            {layout.capacities[SHORT], layout.capacities[TALL], layout.capacities[MERGED]},
-            layout.parts,
-        };
-        on.launch(1, kernel);
+        on.launch(1, Plan{Sizes(*batch, on).step(plan, true), *inputs});
     });
 }
 
@@ -1323,16 +1810,25 @@ const char* attnc_deepseek_v32_sparse_attention(
     void* queue, const attnc_batch* batch, const attnc_call* call,
     const attnc_deepseek_v32_sparse_inputs* inputs, void* plan
 ) {
+    return attnc_deepseek_v32_sparse_attend(queue, batch, call, inputs, plan, plan);
+}
+
+const char* attnc_deepseek_v32_sparse_attend(
+    void* queue, const attnc_batch* batch, const attnc_call* call,
+    const attnc_deepseek_v32_sparse_inputs* inputs, const void* plan, void* scratch
+) {
     return guarded(queue, [&](const Queue& on) {
-        const Layout layout(*batch, on);
-        const Scratch scratch = layout.scratch(plan);
+        const Sizes sizes(*batch, on);
+        const Step step = sizes.step(plan ? plan : scratch, !plan);
+        const Parts parts = sizes.parts(scratch);
+        if (!plan) on.launch(1, Plan{step, *inputs});
         const bool aligned =
             is_aligned(call->q, 2) && is_aligned(call->k_cache);
-        if (const int64_t items = layout.capacities[SHORT]) {
-            on.launch(items * KV_HEADS, Attend<Short>{scratch, *call, *inputs, SHORT, aligned});
+        if (const int items = sizes.most.short_items) {
+            on.launch(items, Attend<Short>{step, parts, *call, *inputs, false, aligned});
         }
         const int64_t jobs = int64_t(batch->tokens) * HEADS * ceil_div(VALUE_DIM, LANES);
-        on.launch(groups_for(jobs, on), Finish{scratch, call->out, call->lse});
+        on.launch(groups_for(jobs, on), Finish{step, parts, call->out, call->lse});
     });
 }
 

@@ -26,15 +26,23 @@ That build suits any Intel GPU. One more flag chooses another:
 Plan a step once, into `plan_bytes` of device memory, then call `attention` for each layer with the
 same batch. `append` fills the cache. gpt_oss_local.h declares them.
 
-    q        bf16[tokens, 64, 64], requests packed end to end
-    k_cache  bf16[pages, 16, 8, 64]
-    v_cache  bf16[pages, 16, 8, 64]
-    out      bf16[tokens, 64, 64]
+    cu_q_lens    i32[requests + 1]: from 0, never falling; later rows are padding
+    kv_lens      i32[requests]: counting the new tokens, which are cached
+    key_range    Null, or i32[requests, 2]: see only keys in [start, stop)
+    q            bf16[tokens, 64, 64]: requests packed end to end
+    k_cache      bf16[pages, 16, 8, 64]: unpaged, `pages` counts rows
+    v_cache      bf16[pages, 16, 8, 64]
+    block_table  Null, or i32[requests, _]
+    kv_starts    Null, or i32[requests]: in place of a table, rows of a cache
+    out          bf16[tokens, 64, 64]
+    lse          Null, or f32[64, tokens]: natural log, sink included
+    sinks        f32[64]: the input `sinks`
 
 `queue` points to the caller's in-order sycl::queue. Structs lie on the host, and what they point to
 on the queue's device. A call submits its kernels and never waits. It returns NULL, or a message
 that lasts until the thread's next failure. Shapes are not checked.
-Wrong lengths or pages never reach outside a tensor. Rows that start on 16 bytes load faster.
+Wrong lengths or pages give NaN, and never reach outside a tensor.
+Rows that start on 16 bytes load faster.
 */
 
 #pragma once
@@ -73,33 +81,33 @@ typedef struct {
     int64_t stride;
 } attnc_scale;
 
-/* What a plan is made from. */
+/* The requests of a step. */
 typedef struct {
     int32_t requests;
-    int32_t tokens; /* rows of q, padding included */
-    const int32_t* cu_q_lens; /* [requests + 1]; later rows are padding, and give 0 */
-    const int32_t* kv_lens; /* [requests], counting the new tokens */
-    const int32_t* key_range; /* NULL, or [requests, 2]: see only [start, stop) */
-    int32_t max_q_len; /* 0, or a bound on new tokens, which may spare a launch */
-    int32_t splits; /* 0, or how many ways to split every tile's keys */
+    int32_t tokens; /* The rows of q, padding included */
+    const int32_t* cu_q_lens; /* from 0, never falling; later rows are padding */
+    const int32_t* kv_lens; /* counting the new tokens, which are cached */
+    const int32_t* key_range; /* see only keys in [start, stop) */
+    int32_t max_q_len; /* 0, or a guess at the most rows of a request */
+    int32_t splits; /* How many ways to split every tile's keys; 0 lets the plan */
 } attnc_batch;
 
 /* One layer's tensors. */
 typedef struct {
     attnc_rows q;
     attnc_cache k_cache;
-    attnc_cache v_cache; /* unused with a latent cache */
+    attnc_cache v_cache;
     attnc_scale k_scale;
     attnc_scale v_scale;
-    const int32_t* block_table; /* [requests, table_columns], or NULL if unpaged */
+    const int32_t* block_table;
     int64_t table_columns;
     int64_t table_stride;
-    const int32_t* kv_starts; /* [requests]: each one's first row, if unpaged */
+    const int32_t* kv_starts; /* in place of a table, rows of a cache */
     attnc_rows out;
-    float* lse; /* NULL, or [heads, tokens]: natural log, sink included */
+    float* lse; /* natural log, sink included */
 } attnc_call;
 
-/* Rows to store in the caches, divided by their scales. */
+/* Rows to store in the caches, divided by their scales. A scale of 0 stores zeros. */
 typedef struct {
     int64_t tokens;
     const void* slots; /* page_id * page + offset; one outside the cache is skipped */
@@ -108,7 +116,7 @@ typedef struct {
     attnc_rows k;
     attnc_cache k_cache;
     attnc_scale k_scale;
-    attnc_rows v; /* this and the rest are unused with a latent cache */
+    attnc_rows v;
     attnc_cache v_cache;
     attnc_scale v_scale;
 } attnc_new_tokens;
@@ -117,7 +125,7 @@ typedef struct {
 
 /* The spec's inputs. */
 typedef struct {
-    const float* in_sinks; /* [64] */
+    const float* in_sinks; /* the input `sinks` */
     int32_t len0_sinks;
     int64_t stride0_sinks;
 } attnc_gpt_oss_local_inputs;
@@ -129,16 +137,23 @@ extern "C" {
 /* The size of a plan. It depends on the batch's four numbers and the device, never on lengths. */
 const char* attnc_gpt_oss_local_plan_bytes(void* queue, const attnc_batch* batch, size_t* bytes);
 
-/* Fills `plan`, which is aligned to 4 bytes and is also the scratch of the calls that use it.
-   Of the inputs it reads none.
-   Only the batch's four numbers are read again by those calls. */
+/* Fills `plan`, which is aligned to 4 bytes. A plan is a hint: one that was made from other lengths
+   is at worst slower. Of the inputs it reads none. */
 const char* attnc_gpt_oss_local_plan(
     void* queue, const attnc_batch* batch, const attnc_gpt_oss_local_inputs* inputs, void* plan
 );
 
+/* The end of `plan` is this call's scratch. */
 const char* attnc_gpt_oss_local_attention(
     void* queue, const attnc_batch* batch, const attnc_call* call,
     const attnc_gpt_oss_local_inputs* inputs, void* plan
+);
+
+/* The same with `plan_bytes` of scratch of its own, so that several queues may share a plan. If
+   `plan` is NULL, it plans for itself. */
+const char* attnc_gpt_oss_local_attend(
+    void* queue, const attnc_batch* batch, const attnc_call* call,
+    const attnc_gpt_oss_local_inputs* inputs, const void* plan, void* scratch
 );
 
 const char* attnc_gpt_oss_local_append(void* queue, const attnc_new_tokens* rows);

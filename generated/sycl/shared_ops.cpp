@@ -19,6 +19,7 @@ that lasts until the thread's next failure. Shapes are not checked.
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 // A JIT may bring a launcher of its own, to compile the kernels apart from SYCL's host headers.
 #ifndef ATTNC_LAUNCHER
@@ -36,6 +37,9 @@ namespace attnc::ATTNC_BUILD {
 
 constexpr int LANES = 16;  // of a sub-group
 
+// SYCL's own are calls, after which the CPU device no longer knows a value to be uniform.
+constexpr int min(int a, int b) { return a < b ? a : b; }
+constexpr int max(int a, int b) { return a < b ? b : a; }
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t greater(int64_t a, int64_t b) { return a < b ? b : a; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -14,17 +14,26 @@ It needs only torch and Triton.
 
     out = attention(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table)
 
-    q            bf16[tokens, 40, 128], requests packed end to end
+    cu_q_lens    i32[requests + 1]: from 0, never falling; later rows are padding
+    kv_lens      i32[requests]: counting the new tokens, which are cached
+    key_range    None, or i32[requests, 2]: see only keys in [start, stop)
+    max_q_len    i32: 0, or a guess at the most rows of a request
+    splits       i32: How many ways to split every tile's keys; 0 lets the plan
+    q            bf16[tokens, 40, 128]: requests packed end to end
     k_cache      bf16[pages, 16, 8, 128]
     v_cache      bf16[pages, 16, 8, 128]
-    cu_q_lens    i32[requests + 1]; rows past its last entry are padding, and give 0
-    kv_lens      i32[requests], counting the new tokens, which are already in the cache
-    block_table  i32[requests, any]
+    k_scale      f32: A real value is the stored one times this
+    v_scale      f32: A real value is the stored one times this
+    block_table  None, or i32[requests, _]
+    kv_starts    None, or i32[requests]: in place of a table, rows of a cache
     out          bf16[tokens, 40, 128]
+    lse          None, or f32[40, tokens]: natural log, sink included
 
-Shapes and types are not checked. Queries, caches and outputs may have any strides but the last.
-Wrong lengths or pages never reach outside a tensor. No call waits for the device, so all can be
-captured in a CUDA graph. `plan` shares the planning between layers, and `append` fills the cache.
+Padding gives 0, and wrong lengths or pages give NaN. `plan` shares the planning between layers.
+
+Shapes and types are not checked. A scalar may be a number or a tensor. Queries, caches and outputs
+may have any strides but the last. No call reaches outside a tensor, or waits for the device, so all
+can be captured in a CUDA graph. `append` fills the cache.
 """
 
 import functools
@@ -42,12 +51,10 @@ HEADS = tl.constexpr(40)
 KV_HEADS = tl.constexpr(8)
 GROUP = tl.constexpr(5)
 VALUE_DIM = tl.constexpr(128)
+LOG2_E = tl.constexpr(1.4426950408889634)
 PAGE = tl.constexpr(16)
 DTYPE = tl.constexpr(tl.bfloat16)
-LOG2_E = tl.constexpr(1.4426950408889634)
-
-# A work item is a request's record (see `_plan`), then the item's index within that request.
-ITEM = tl.constexpr(10)
+WIDE = tl.constexpr(256)  # how many words of metadata a program looks through at once
 
 DATA = tl.pointer_type(tl.bfloat16)
 CACHE = tl.pointer_type(tl.bfloat16)
@@ -56,45 +63,13 @@ FLOATS = tl.pointer_type(tl.float32)
 BYTES = tl.pointer_type(tl.uint8)
 
 
-class Tiling(NamedTuple):
-    rows: int  # a row is one query head of one token; a tile's rows share a KV head
-    keys: int
-    warps: int
-    stages: int
-    resident: int  # programs that one core holds at once
-    waves: int  # splitting aims at this many times the programs that the device holds
-    least_keys: int  # a split has at least this many
-    registers: int | None = None  # a cap for each thread, which lets more programs be resident
-
-
-# By the shared memory that a program may use: short tiles for requests with few rows, then tall.
-SCHEDULES = {
-    232448: (
-        Tiling(16, 64, warps=2, stages=2, resident=2, waves=4, least_keys=128),
-        Tiling(128, 64, warps=8, stages=2, resident=2, waves=1, least_keys=512, registers=128),
-    ),
-    166912: (
-        Tiling(16, 64, warps=2, stages=2, resident=2, waves=4, least_keys=128),
-        Tiling(128, 64, warps=8, stages=2, resident=2, waves=1, least_keys=512, registers=128),
-    ),
-    101376: (
-        Tiling(16, 64, warps=2, stages=2, resident=2, waves=4, least_keys=128),
-        Tiling(128, 64, warps=8, stages=2, resident=1, waves=1, least_keys=512),
-    ),
-    65536: (
-        Tiling(16, 64, warps=2, stages=2, resident=1, waves=4, least_keys=128),
-        Tiling(128, 32, warps=8, stages=2, resident=1, waves=1, least_keys=512),
-    ),
-}
-
-
 # What the spec says, and what follows from its mask.
 
 
 @triton.jit
-def _scale():
-    """Multiplies the dot product."""
-    return 0.088388346
+def _dot_scale(k_scale):
+    """Multiplies a product with a stored key."""
+    return k_scale * 0.088388346
 
 
 @triton.jit
@@ -150,58 +125,312 @@ def _interior(k_first, must_hi0, must_lo0, TILE_KEYS: tl.constexpr):
     return (must_lo0 <= k_first) & (k_first + (TILE_KEYS - 1) < must_hi0)
 
 
-@triton.jit
-def _row_keys(q, k_start, k_stop):
-    """At most how many keys a row sees."""
-    v0 = q >> 13
-    v1 = v0 + 1
-    v2 = tl.minimum(q + 1, tl.where(262143 < v1, 2147483647, v1 * 8192))
-    v3 = tl.maximum(v0 * 8192, k_start)
-    return tl.maximum(tl.minimum(v2, k_stop), v3) - v3
+# How the work is divided.
 
 
 @triton.jit
-def _split_count(keys, least_keys, load, most_splits, programs):
-    """How many splits give a tile of `keys` keys its share of a batch's `load`."""
-    v0 = tl.maximum(load / tl.cast(programs, tl.float32), tl.cast(least_keys, tl.float32))
-    v1 = tl.cast(keys, tl.float32) / v0
-    v2 = tl.cast(tl.minimum(tl.maximum(tl.floor(v1), -2147483600.0), 2147483500.0), tl.int32)
-    v3 = tl.maximum(tl.where(v1 <= 2147483500.0, v2, tl.where(v1 == v1, 2147483647, 0)), 1)
-    return tl.minimum(v3, most_splits)
+def _request_rows(r, start, stop, tokens):
+    """From a request's two offsets. If any is misordered, no row has a request: all give NaN."""
+    first_token = tl.minimum(tl.maximum(start, 0), tokens)
+    q_len = tl.maximum(tl.minimum(stop, tokens), first_token) - first_token
+    is_cut = tokens < stop
+    is_misordered = (stop < start) | ((r == 0) & (start != 0))
+    return first_token, q_len, is_cut, is_misordered
 
 
 @triton.jit
-def _share(split, splits, steps):
+def _candidates(capacity, is_cut, length, range_start, range_stop):
+    """The keys that a request with rows may see. Wrong metadata spoils it: it gives NaN."""
+    kv_len = tl.maximum(length, 0)
+    k_start = tl.maximum(range_start, 0)
+    v0 = tl.minimum(tl.maximum(range_stop, 0), kv_len)
+    v1 = (k_start < v0) & (capacity < v0)
+    spoiled = (is_cut | (length < 0)) | v1
+    k_stop = tl.where(spoiled, 0, v0)
+    return kv_len, k_start, k_stop, spoiled
+
+
+@triton.jit
+def _share(piece, split, splits, steps, TILE_KEYS: tl.constexpr):
     """The steps of a walk that fall to one split."""
-    v0 = steps // splits
-    v1 = steps % splits
-    begin = split * v0 + tl.minimum(split, v1)
-    v2 = split + 1
-    end = v2 * v0 + tl.minimum(v2, v1)
+    v0 = 0 < piece
+    v1 = (piece + (TILE_KEYS - 1)) // TILE_KEYS
+    v2 = tl.minimum(split * v1, steps)
+    v3 = steps // splits
+    v4 = steps % splits
+    begin = tl.where(v0, v2, split * v3 + tl.minimum(split, v4))
+    v5 = split + 1
+    v6 = tl.where(v5 < splits, v2 + tl.minimum(v1, steps - v2), steps)
+    end = tl.where(v0, v6, v5 * v3 + tl.minimum(v5, v4))
     return begin, end
 
 
 @triton.jit
-def _profile(keys0, keys1, keys2, keys3):
-    """The keys of a request's heaviest rows, of its mean row, and the heavy rows' part of that."""
-    keys = tl.maximum(tl.maximum(tl.maximum(keys0, keys1), keys2), keys3)
-    v0 = tl.cast(keys0, tl.float32) + tl.cast(keys1, tl.float32) + tl.cast(keys2, tl.float32)
-    mean_keys = (v0 + tl.cast(keys3, tl.float32)) * 0.25
-    v1 = keys - (keys >> 2)
-    v2 = tl.cast(tl.where(v1 <= keys0, keys0, 0), tl.float32)
-    v3 = v2 + tl.cast(tl.where(v1 <= keys1, keys1, 0), tl.float32)
-    v4 = v3 + tl.cast(tl.where(v1 <= keys2, keys2, 0), tl.float32)
-    heavy_keys = (v4 + tl.cast(tl.where(v1 <= keys3, keys3, 0), tl.float32)) * 0.25
-    heavy_first = keys3 < keys0
-    return keys, mean_keys, heavy_keys, heavy_first
+def _paged_capacity(pages, table_width):
+    """The keys that a table lists."""
+    return tl.where(0 < pages, tl.minimum(table_width, 134217472) * 16, 0)
 
 
 @triton.jit
-def _halved(heavy_keys, heavy_load, keys, least_keys, mean_load, programs):
-    """Whether two splits fill a thin second wave."""
-    v0 = tl.cast(keys, tl.float32) * tl.cast(programs, tl.float32)
-    v1 = (v0 < heavy_load) & (mean_load < v0 * 1.5)
-    return v1 & (tl.cast(least_keys, tl.float32) * 4.0 <= heavy_keys)
+def _unpaged_capacity(kv_start, pages):
+    """The rows of an unpaged cache from `kv_start`."""
+    return (tl.where(kv_start < 0, 0, tl.minimum(pages - tl.maximum(kv_start, 0), 2147479552)))
+
+
+@triton.jit
+def _layout(requests):
+    """The words at which a plan's arrays start, and its size, which is whole lines of a cache."""
+    v0 = ((requests + 8) >> 3) * 8
+    first_items_at = v0 + 32
+    v1 = v0 * 2
+    listings_at = first_items_at + v1
+    first_merges_at = listings_at + v0 * 24
+    words = ((first_merges_at + v1 + 31) >> 5) * 32
+    return 32, first_items_at, listings_at, first_merges_at, words
+
+
+@triton.jit
+def _tile_count(listed_tokens, TILE_ROWS: tl.constexpr):
+    """The tiles of some tokens, for one KV head."""
+    return (listed_tokens * 5 + (TILE_ROWS - 1)) // TILE_ROWS
+
+
+@triton.jit
+def _item(
+    first_split, heavy_first, index, listed_splits, listed_tokens, skipped_tokens, tall_workers,
+    tiles, TILE_ROWS: tl.constexpr
+):
+    """An item of a listing. Its rows count a request's tokens, then the KV head's heads."""
+    v0 = 1 < tiles
+    v1 = tall_workers * 4
+    v2 = tl.where(v0 & (v1 <= tiles * 8), 4, 8)
+    v3 = tl.where(v0 & (v1 <= tiles * 4), 2, v2)
+    v4 = tl.where(v0 & (v1 <= tiles * 2), 1, v3)
+    v5 = v4 == 8
+    v6 = index // v4
+    v7 = v6 // tiles
+    g = tl.where(v5, 0, v7 // listed_splits * v4) + index % v4
+    v8 = v6 % tiles
+    v9 = tl.where(heavy_first, v8, tiles - 1 - v8) * TILE_ROWS
+    first_row = skipped_tokens * 5 + v9
+    rows = tl.minimum(listed_tokens * 5 - v9, TILE_ROWS)
+    split = first_split + tl.where(v5, v7, v7 % listed_splits)
+    return g, first_row, rows, split
+
+
+@triton.jit
+def _survey(
+    length, q_len, range_start, range_stop, short_tokens, SHORT_ROWS: tl.constexpr,
+    TALL_ROWS: tl.constexpr
+):
+    """The keys of a request's heaviest row and of its mean one, and its part of each load."""
+    v0 = tl.maximum(length, 0)
+    v1 = v0 - tl.maximum(q_len, 1)
+    v2 = v1 >> 13
+    v3 = v2 + 1
+    v4 = tl.minimum(v1 + 1, tl.where(262143 < v3, 2147483647, v3 * 8192))
+    v5 = tl.minimum(tl.maximum(range_stop, 0), v0)
+    v6 = tl.maximum(range_start, 0)
+    v7 = tl.maximum(v2 * 8192, v6)
+    v8 = tl.maximum(tl.minimum(v4, v5), v7) - v7
+    v9 = tl.maximum(q_len - 1, 0)
+    v10 = v9 // 3
+    v11 = v1 + v10
+    v12 = v11 >> 13
+    v13 = v12 + 1
+    v14 = tl.minimum(v11 + 1, tl.where(262143 < v13, 2147483647, v13 * 8192))
+    v15 = tl.maximum(v12 * 8192, v6)
+    v16 = tl.maximum(tl.minimum(v14, v5), v15) - v15
+    v17 = v10 * 2 + v9 % 3 * 2 // 3
+    v18 = v1 + v17
+    v19 = v18 >> 13
+    v20 = v19 + 1
+    v21 = tl.minimum(v18 + 1, tl.where(262143 < v20, 2147483647, v20 * 8192))
+    v22 = tl.maximum(v19 * 8192, v6)
+    v23 = tl.maximum(tl.minimum(v21, v5), v22) - v22
+    v24 = v1 + v9
+    v25 = v24 >> 13
+    v26 = v25 + 1
+    v27 = tl.minimum(v24 + 1, tl.where(262143 < v26, 2147483647, v26 * 8192))
+    v28 = tl.maximum(v25 * 8192, v6)
+    v29 = tl.maximum(tl.minimum(v27, v5), v28) - v28
+    keys = tl.maximum(tl.maximum(tl.maximum(v8, v16), v23), v29)
+    v30 = tl.cast(v8, tl.float32) + tl.cast(v16, tl.float32) + tl.cast(v23, tl.float32)
+    mean_keys = (v30 + tl.cast(v29, tl.float32)) * 0.25
+    heavy_first = v29 < v8
+    tall = short_tokens < q_len
+    v31 = tl.where(tall, TALL_ROWS, SHORT_ROWS)
+    v32 = (q_len * 5 + (v31 - 1)) // v31 * 8
+    v33 = tl.cast(v32, tl.float32)
+    own_tall_tiles = tl.where(tall, v33, 0.0)
+    v34 = tl.cast(keys, tl.float32)
+    own_tall_most = own_tall_tiles * v34
+    own_tall_mean = own_tall_tiles * mean_keys
+    own_short_most = tl.where(tall, 0.0, v33) * v34
+    return (
+        keys, mean_keys, heavy_first, tall, own_tall_tiles, own_tall_most, own_tall_mean,
+        own_short_most
+    )
+
+
+@triton.jit
+def _split_short(
+    forced, keys, q_len, short_most, short_workers, LEAST_KEYS: tl.constexpr,
+    SHORT_ROWS: tl.constexpr, SHORT_WAVES: tl.constexpr
+):
+    """Gives a short request its share of the workers."""
+    v0 = tl.maximum(
+        tl.div_rn(short_most, tl.cast(short_workers * SHORT_WAVES, tl.float32)),
+        tl.cast(LEAST_KEYS, tl.float32)
+    )
+    v1 = tl.floor(
+        tl.minimum(tl.maximum(tl.div_rn(tl.cast(keys, tl.float32), v0), 1.0), 1073741800.0)
+    )
+    v2 = (q_len * 5 + (SHORT_ROWS - 1)) // SHORT_ROWS * 8
+    v3 = tl.minimum(tl.maximum(short_workers // tl.maximum(v2, 1), 2), short_workers)
+    splits = tl.where(0 < forced, forced, tl.minimum(tl.cast(v1, tl.int32), v3))
+    parts = tl.where(1 < splits, q_len * splits, 0)
+    listings = tl.where(0 < q_len, 1, 0)
+    return splits, 0, 0, parts, listings
+
+
+@triton.jit
+def _split_tall(
+    forced, keys, mean_keys, q_len, short_most, short_workers, tall_mean, tall_most, tall_tiles,
+    tall_workers, TALL_KEYS: tl.constexpr, TALL_ROWS: tl.constexpr, TALL_WAVES: tl.constexpr
+):
+    """Splits a tall request only where it would end well after the others."""
+    v0 = 0 < forced
+    v1 = tl.cast(keys, tl.float32)
+    v2 = v1 * tall_tiles
+    v3 = tl.abs(tall_mean - v2) <= tall_mean * 0.1
+    v4 = v3 & (short_most <= tall_mean * 0.05)
+    v5 = tl.cast(tall_workers, tl.float32)
+    v6 = tl.div_rn(tl.maximum(tall_tiles, 1.0), v5)
+    v7 = q_len * 5
+    v8 = TALL_ROWS - 1
+    v9 = (v7 + v8) // TALL_ROWS
+    v10 = tl.cast(tl.maximum(v9, 1), tl.float32)
+    v11 = tl.minimum(tl.maximum(tl.div_rn(v10 * tl.floor(v6), v6), 0.0), 1073741800.0)
+    v12 = tl.maximum(tl.cast(tl.floor(v11), tl.int32) * TALL_ROWS, 0) // 5
+    v13 = tl.minimum(v12, q_len)
+    v14 = tl.cast(((q_len - v13) * 5 + v8) // TALL_ROWS, tl.float32)
+    v15 = tl.div_rn(v6 * v14, v10)
+    v16 = 0.0 < v15
+    v17 = tl.div_rn(v1, tl.cast(TALL_KEYS * 2, tl.float32))
+    v18 = tl.minimum(
+        tl.maximum(tl.minimum(tl.div_rn(1.0, tl.maximum(v15, 1e-06)), v17), 2.0), 1073741800.0
+    )
+    v19 = tl.cast(tl.floor(v18), tl.int32)
+    v20 = v19 + 3
+    v21 = tl.cast(v20, tl.float32)
+    v22 = v15 * v21
+    v23 = tl.maximum(tall_most, 1.0)
+    v24 = tl.cast(TALL_WAVES, tl.float32) * tl.div_rn(v2, v23)
+    v25 = tl.minimum((short_workers >> 3) + 3, short_workers)
+    v26 = v16 & (v22 <= v24) & (v20 <= v25)
+    v27 = v6 * tl.cast((v13 * 5 + v8) // TALL_ROWS, tl.float32)
+    v28 = -tl.floor(-(tl.div_rn(v27, v10) - 0.001))
+    v29 = -tl.floor(-(v22 - 0.001))
+    v30 = (v28 + tl.div_rn(v29, v21)) * v1
+    v31 = tl.minimum(
+        tl.div_rn(tl.cast(v7, tl.float32), tl.cast(TALL_ROWS, tl.float32)), 1.0
+    ) * 300.0
+    v32 = v31 + 150.0
+    v33 = v30 + (v29 - 0.5 + v22) * v32
+    v34 = v19 + 2
+    v35 = tl.cast(v34, tl.float32)
+    v36 = v15 * v35
+    v37 = v16 & (v36 <= v24) & (v34 <= v25)
+    v38 = -tl.floor(-(v36 - 0.001))
+    v39 = (v28 + tl.div_rn(v38, v35)) * v1
+    v40 = v39 + (v38 - 0.5 + v36) * v32
+    v41 = v19 + 1
+    v42 = tl.cast(v41, tl.float32)
+    v43 = v15 * v42
+    v44 = v16 & (v43 <= v24) & (v41 <= v25)
+    v45 = -tl.floor(-(v43 - 0.001))
+    v46 = (v28 + tl.div_rn(v45, v42)) * v1
+    v47 = v46 + (v45 - 0.5 + v43) * v32
+    v48 = tl.cast(v19, tl.float32)
+    v49 = v15 * v48
+    v50 = v16 & (v49 <= v24) & (v19 <= v25)
+    v51 = -tl.floor(-(v49 - 0.001))
+    v52 = (v28 + tl.div_rn(v51, v48)) * v1
+    v53 = v52 + (v51 - 0.5 + v49) * v32
+    v54 = -tl.floor(-v6) * 0.97 * v1
+    v55 = v50 & (v53 < v54)
+    v56 = tl.where(v55, v53, v54)
+    v57 = v44 & (v47 < v56)
+    v58 = tl.where(v57, v47, v56)
+    v59 = v37 & (v40 < v58)
+    v60 = v26 & (v33 < tl.where(v59, v40, v58))
+    v61 = tl.maximum(tl.div_rn(tall_mean + short_most * 1.5, v5), 256.0)
+    v62 = tl.floor(-tl.div_rn(v1, v61 * 1.08 + v32))
+    v63 = tl.div_rn(v1 * tl.cast(tall_workers * TALL_WAVES, tl.float32), v23)
+    v64 = tl.floor(tl.minimum(tl.maximum(tl.minimum(-v62, v63), 1.0), 1073741800.0))
+    v65 = tl.maximum(v9 * 8, 1)
+    v66 = tl.minimum(tl.maximum(short_workers // v65, 2) + 1, short_workers)
+    v67 = tl.minimum(tl.cast(v64, tl.int32), v66)
+    v68 = tl.cast(v67, tl.float32)
+    v69 = tl.div_rn(tl.cast(v65, tl.float32) * 2.0 * v68, v5) + 0.5
+    v70 = v1 - tl.maximum(v61, tl.div_rn(v1, v68)) < v69 * v32
+    v71 = tl.where(v70, 1, v67)
+    v72 = tl.where(
+        v4, tl.where(v60, v20, tl.where(v59, v34, tl.where(v57, v41, tl.where(v55, v19, 1)))), v71
+    )
+    splits = tl.where(v0, forced, v72)
+    v73 = v0 | (splits == 1)
+    v74 = tl.cast(TALL_KEYS, tl.float32)
+    v75 = -tl.floor(-tl.div_rn(v61, v74)) * v74
+    v76 = v1 - tl.cast(v71 - 1, tl.float32) * v75
+    v77 = (0.0 < v76) & (v76 < v61 * 0.8)
+    v78 = tl.where(
+        v77, tl.cast(tl.floor(tl.minimum(tl.maximum(v75, 0.0), 1073741800.0)), tl.int32), 0
+    )
+    piece = tl.where(v73, 0, tl.where(v4, 0, tl.where(v1 * 0.75 <= mean_keys, v78, 0)))
+    whole_tokens = tl.where(v73, 0, tl.where(v4, v13, 0))
+    parts = tl.where(1 < splits, (q_len - whole_tokens) * splits, 0)
+    v79 = tl.where((0 < piece) | (0 < whole_tokens), 2, 1)
+    listings = tl.where(0 < q_len, v79, 0)
+    return splits, piece, whole_tokens, parts, listings
+
+
+@triton.jit
+def _listing(
+    earlier_parts, keys, piece, q_len, second, short_most, short_workers, splits, tall, tall_most,
+    tall_workers, whole_tokens, SHORT_ROWS: tl.constexpr, TALL_ROWS: tl.constexpr
+):
+    """The first or the second listing of a request, after `earlier_parts` of other requests."""
+    v0 = (0 < whole_tokens) & ~second
+    listed_tokens = tl.where(v0, whole_tokens, q_len - whole_tokens)
+    skipped_tokens = tl.where(second, whole_tokens, 0)
+    v1 = 0 < piece
+    v2 = v1 & second
+    v3 = splits - 1
+    all_splits = tl.where(v0, 1, splits)
+    listed_splits = tl.where(v2, 1, tl.where(v1, v3, all_splits))
+    first_split = tl.where(v2, v3, 0)
+    first_part = earlier_parts - whole_tokens * splits
+    v4 = tl.where(tall, TALL_ROWS, SHORT_ROWS)
+    v5 = (listed_tokens * 5 + (v4 - 1)) // v4 * 8
+    items = v5 * listed_splits
+    merged_tokens = tl.where((1 < all_splits) & ~v2, listed_tokens, 0)
+    v6 = tl.cast(tl.where(v2, keys - piece * first_split, piece), tl.float32)
+    item_keys = tl.where(
+        v1, v6, tl.div_rn(tl.cast(keys, tl.float32), tl.cast(all_splits, tl.float32))
+    )
+    v7 = tl.where(
+        tall, tl.div_rn(tall_most, tl.cast(tall_workers, tl.float32)),
+        tl.div_rn(short_most, tl.cast(short_workers, tl.float32))
+    )
+    v8 = tl.log2(tl.div_rn(tl.maximum(item_keys, 0.5), v7 + 1.0)) * 16.0
+    v9 = tl.cast(tl.floor(tl.minimum(tl.maximum(17.0 - v8, 0.0), 127.0)), tl.int32)
+    bucket = tl.where(tall, 0, 128) + tl.where(1 < short_workers, v9, 0)
+    return (
+        listed_tokens, skipped_tokens, listed_splits, first_split, all_splits, first_part, items,
+        merged_tokens, item_keys, bucket
+    )
 
 
 # Arithmetic.
@@ -228,139 +457,77 @@ def _dot(a, b, acc):
 
 
 @triton.jit
-def _scalar(pointer, stride, number, index):
-    """An argument that is a tensor's element or, with a negative stride, a plain number."""
-    return tl.where(stride < 0, number, tl.load(pointer + index * stride, mask=stride >= 0))
+def _is_given(pointer):
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def _scalar(pointer, index, number):
+    """An argument that is a tensor's element or, if the pointer is null, a plain number."""
+    return tl.where(_is_given(pointer), tl.load(pointer + index, mask=_is_given(pointer)), number)
+
+
+@triton.jit
+def _base(top):
+    """What to take off logits, the greatest of which is `top`."""
+    return tl.where(top == float("-inf"), 0.0, top)
 
 
 # Kernels.
 
 
 @triton.jit
-def _requests(r, cu_q_lens, kv_lens, key_range, ranges, requests, tokens):
-    """Some requests' lengths, made safe, and about how many keys the rows of each see."""
-    real = r < requests
-    first_token = tl.minimum(tl.maximum(tl.load(cu_q_lens + r, mask=real, other=0), 0), tokens)
-    next_token = tl.minimum(tl.load(cu_q_lens + r + 1, mask=real, other=0), tokens)
-    q_len = tl.maximum(next_token, first_token) - first_token
-    kv_len = tl.maximum(tl.load(kv_lens + r, mask=real, other=0), 0)
-    range_start = tl.load(key_range + r * 2, mask=r < ranges, other=0)
-    range_stop = tl.load(key_range + r * 2 + 1, mask=r < ranges, other=2147483647)
-    k_start = tl.maximum(range_start, 0)
-    k_stop = tl.minimum(tl.maximum(range_stop, 0), kv_len)
-    rows = tl.maximum(q_len, 1)  # the mask is only ever asked about a request that has a row
-    samples = ()
-    for sample in tl.static_range(4):
-        keys = tl.zeros_like(r)
-        row = ((rows - 1).to(tl.int64) * sample // 3).to(tl.int32)
-        keys = tl.maximum(keys, _row_keys(kv_len - rows + row, k_start, k_stop))
-        samples += (keys,)
-    return (r, first_token, q_len, kv_len, range_start, range_stop), _profile(*samples)
+def _any(x):
+    return tl.max(x.to(tl.int32)) != 0
 
 
 @triton.jit
-def _tiles(q_len, TILE_ROWS: tl.constexpr):
-    return tl.cdiv(q_len * GROUP, TILE_ROWS)
+def _read_rows(cu_q_lens, r, real, tokens):
+    start, stop = tl.load(cu_q_lens + r, mask=real, other=0), tl.load(
+        cu_q_lens + r + 1, mask=real, other=0
+    )
+    return _request_rows(r, start, stop, tokens)
 
 
 @triton.jit
-def _list(items, capacity, used, counts, record):
-    """After `used` items, list each request `counts` times. Programs take turns of 64 items."""
-    ends = tl.minimum(tl.cumsum(counts.to(tl.int64), 0) + used, capacity).to(tl.int32)
-    stop = tl.max(ends, 0)
-    for base in range(used + tl.program_id(0) * 64, stop, tl.num_programs(0) * 64):
-        at = base + tl.arange(0, 64)
-        earlier = ends[None, :] <= tl.minimum(at, stop - 1)[:, None]
-        owner = tl.sum(earlier.to(tl.int32), 1)
-        first = tl.max(tl.where(earlier, ends[None, :], used), 1)
-        item = items + at.to(tl.int64) * ITEM
-        for field in tl.static_range(ITEM - 1):
-            tl.store(item + field, tl.gather(record[field], owner, 0), mask=at < stop)
-        tl.store(item + ITEM - 1, at - first, mask=at < stop)
-    return stop
+def _samples(rising, count):
+    at = tl.arange(0, WIDE) * tl.cdiv(count, WIDE)
+    return tl.load(rising + at, mask=at < count, other=2147483647)
 
 
 @triton.jit
-def _blank(items, capacity, used):
-    """The launch covers a list's capacity: an item with no queries tells its programs to leave."""
-    for base in range(used + tl.program_id(0) * 256, capacity, tl.num_programs(0) * 256):
-        at = base + tl.arange(0, 256)
-        tl.store(items + at.to(tl.int64) * ITEM + 2, 0, mask=at < capacity)
+def _search(rising, count, samples, wanted):
+    """The place of the last word that is at most `wanted`. `samples` can be loaded well before."""
+    step = tl.cdiv(count, WIDE)
+    place = tl.maximum(tl.sum((samples <= wanted).to(tl.int32)) - 1, 0) * step
+    while step > 1:
+        left = tl.minimum(step, count - place)
+        step = tl.cdiv(left, WIDE)
+        passed = tl.sum((_samples(rising + place, left) <= wanted).to(tl.int32))
+        place += tl.maximum(passed - 1, 0) * step
+    return place
 
 
 @triton.jit
-def _plan(
-    cu_q_lens: INTS, kv_lens: INTS, key_range: INTS, ranges: tl.int32,
-    requests: tl.int32, tokens: tl.int32, forced_splits: tl.int32,
-    short_q_len: tl.int32, may_halve: tl.int32,
-    totals: INTS, merges: INTS, merge_capacity: tl.int32, part_capacity: tl.int32,
-    short_items: INTS, short_capacity: tl.int32, short_programs: tl.int32,
-    short_least_keys: tl.int32, short_most_splits: tl.int32,
-    tall_items: INTS, tall_capacity: tl.int32, tall_programs: tl.int32,
-    tall_least_keys: tl.int32, tall_most_splits: tl.int32,
-    SHORT_ROWS: tl.constexpr, TALL_ROWS: tl.constexpr,
-):
-    """List the work: an item for each split of each tile, and one for each token to be merged.
+def _is_outside(page, pages):
+    """Unsigned, so that -1 is too."""
+    return page.to(tl.uint32) >= pages.to(tl.uint32)
 
-    Every program works out the same counts, and writes its own share of the items.
-    """
-    short_load = 0.0
-    tall_load = 0.0
-    mean_load = 0.0
-    heavy_load = 0.0
-    for base in range(0, requests, 128):
-        request, profile = _requests(
-            base + tl.arange(0, 128), cu_q_lens, kv_lens, key_range, ranges, requests, tokens
-        )
-        keys, mean_keys, heavy_keys, heavy_first = profile
-        q_len = request[2]
-        short_tiles = tl.where(q_len <= short_q_len, _tiles(q_len, SHORT_ROWS), 0)
-        tall_tiles = tl.where(q_len <= short_q_len, 0, _tiles(q_len, TALL_ROWS))
-        short_load += tl.sum(short_tiles.to(tl.float32) * keys.to(tl.float32), 0)
-        tall_load += tl.sum(tall_tiles.to(tl.float32) * keys.to(tl.float32), 0)
-        mean_load += tl.sum(tall_tiles.to(tl.float32) * mean_keys, 0)
-        heavy_load += tl.sum(tall_tiles.to(tl.float32) * heavy_keys, 0)
 
-    short_used = 0
-    tall_used = 0
-    merges_used = 0
-    parts_used = tl.zeros([], tl.int64)
-    for base in range(0, requests, 128):
-        request, profile = _requests(
-            base + tl.arange(0, 128), cu_q_lens, kv_lens, key_range, ranges, requests, tokens
-        )
-        keys, mean_keys, heavy_keys, heavy_first = profile
-        q_len = request[2]
-        short_tiles = tl.where(q_len <= short_q_len, _tiles(q_len, SHORT_ROWS), 0)
-        tall_tiles = tl.where(q_len <= short_q_len, 0, _tiles(q_len, TALL_ROWS))
-        splits = _split_count(keys, short_least_keys, short_load, short_most_splits, short_programs)
-        tall_splits = _split_count(
-            keys, tall_least_keys, tall_load, tall_most_splits, tall_programs
-        )
-        halved = _halved(heavy_keys, heavy_load, keys, tall_least_keys, mean_load, tall_programs)
-        tall_splits = tl.where(halved & (may_halve != 0), 2, tall_splits)
-        splits = tl.where(q_len <= short_q_len, splits, tall_splits)
-        splits = tl.where(forced_splits > 0, forced_splits, splits)
-        # A part is one split's result for one token. Only wrong lengths can run out of them.
-        parts = tl.where(splits > 1, q_len.to(tl.int64) * splits, 0)
-        part_ends = tl.cumsum(parts, 0) + parts_used
-        parts_used += tl.sum(parts, 0)
-        splits = tl.where(part_ends <= part_capacity, splits, 1)
-        r, first_token, _, kv_len, range_start, range_stop = request
-        first_part = (part_ends - parts).to(tl.int32)
-        record = (
-            r, first_token, q_len, kv_len, range_start, range_stop, splits, first_part,
-            heavy_first.to(tl.int32)
-        )
-        short_used = _list(short_items, short_capacity, short_used, short_tiles * splits, record)
-        tall_used = _list(tall_items, tall_capacity, tall_used, tall_tiles * splits, record)
-        merges_used = _list(merges, merge_capacity, merges_used, q_len * (splits > 1), record)
+@triton.jit
+def _inside(page, pages):
+    return tl.minimum(page.to(tl.uint32), (pages - 1).to(tl.uint32))
 
-    _blank(short_items, short_capacity, short_used)
-    _blank(tall_items, tall_capacity, tall_used)
-    if tl.program_id(0) == 0:
-        tl.store(totals, merges_used)
-        tl.store(totals + 1, tl.minimum(tl.maximum(tl.load(cu_q_lens + requests), 0), tokens))
+
+@triton.jit
+def _lacks_page(table, pages, lo, hi):
+    """Whether a key from `lo` to before `hi` has a page outside the cache."""
+    stop = tl.where(lo < hi, (hi - 1) // PAGE + 1, 0)
+    lacking = tl.zeros([2 * WIDE], tl.int1)
+    for first in range(lo // PAGE, stop, 2 * WIDE):
+        column = first + tl.arange(0, 2 * WIDE)
+        lacking |= _is_outside(tl.load(table + column, mask=column < stop, other=0), pages)
+    return _any(lacking)
 
 
 @triton.jit
@@ -394,18 +561,241 @@ def _rows(cache, page, page_stride, slot, slot_stride):
     return (cache + slot.to(tl.int64) * slot_stride + page.to(tl.int64) * page_stride).to(CACHE)
 
 
+# The words of a plan's summary.
+MISORDERED, LISTINGS, TALL_ITEMS, ITEMS, MERGES = (tl.constexpr(word) for word in range(5))
+FIELDS = tl.constexpr(12)
+# A part has each head's normalised sums, and then each head's greatest logit and total weight.
+PART_WORDS = tl.constexpr(5200)
+
+
+@triton.jit
+def _read_span(kv_lens, key_range, r, real):
+    ranged = real & _is_given(key_range)
+    start = tl.load(key_range + r * 2, mask=ranged, other=0)
+    stop = tl.load(key_range + r * 2 + 1, mask=ranged, other=2147483647)
+    return tl.load(kv_lens + r, mask=real, other=0), start, stop
+
+
+@triton.jit
+def _plan(
+    plan: INTS, forced: tl.int32, short_tokens: tl.int32, tall_workers: tl.int32,
+    short_workers: tl.int32,
+    requests: tl.int32,
+    tokens: tl.int32,
+    cu_q_lens: INTS,
+    kv_lens: INTS,
+    key_range: INTS,
+    TALL_ROWS: tl.constexpr, SHORT_ROWS: tl.constexpr, TALL_KEYS: tl.constexpr,
+    TALL_WAVES: tl.constexpr, SHORT_WAVES: tl.constexpr, LEAST_KEYS: tl.constexpr,
+):
+    """List the work, in one program. Two lanes take a request: one for each of its listings."""
+
+    offsets_at, first_items_at, listings_at, first_merges_at, words = _layout(requests)
+    lane = tl.arange(0, WIDE)
+    second = lane % 2 == 1
+
+    misordered = False
+    tall_tiles = 0.0
+    tall_most = 0.0
+    tall_mean = 0.0
+    short_most = 0.0
+    for base in range(0, requests + 1, WIDE):
+        r = base + lane
+        real = r < requests
+        first_token, q_len, is_cut, is_misordered = _read_rows(cu_q_lens, r, real, tokens)
+        length, range_start, range_stop = _read_span(kv_lens, key_range, r, real)
+        (
+            keys, mean_keys, heavy_first, tall, own_tall_tiles, own_tall_most, own_tall_mean,
+            own_short_most
+        ) = _survey(length, q_len, range_start, range_stop, short_tokens, SHORT_ROWS, TALL_ROWS)
+        tl.store(
+            plan + offsets_at + r, tl.load(cu_q_lens + r, mask=r <= requests), mask=r <= requests
+        )
+        misordered |= _any(is_misordered)
+        tall_tiles += tl.sum(tl.where(real, own_tall_tiles, 0.0))
+        tall_most += tl.sum(tl.where(real, own_tall_most, 0.0))
+        tall_mean += tl.sum(tl.where(real, own_tall_mean, 0.0))
+        short_most += tl.sum(tl.where(real, own_short_most, 0.0))
+
+    # Requests are placed a run at a time. These count, by bucket, the listings of the other runs.
+    earlier = tl.zeros([256], tl.int32)
+    later = tl.zeros([256], tl.int32)
+    all_parts = 0
+    for base in range(WIDE // 2, requests, WIDE // 2):
+        r = base + lane // 2
+        real = r < requests
+        first_token, q_len, is_cut, is_misordered = _read_rows(cu_q_lens, r, real, tokens)
+        length, range_start, range_stop = _read_span(kv_lens, key_range, r, real)
+        (
+            keys, mean_keys, heavy_first, tall, own_tall_tiles, own_tall_most, own_tall_mean,
+            own_short_most
+        ) = _survey(length, q_len, range_start, range_stop, short_tokens, SHORT_ROWS, TALL_ROWS)
+        splits, piece, whole_tokens, parts, listings = _split_short(
+            forced, keys, q_len, short_most, short_workers, LEAST_KEYS, SHORT_ROWS, SHORT_WAVES
+        )
+        of_tall = _split_tall(
+            forced, keys, mean_keys, q_len, short_most, short_workers, tall_mean, tall_most,
+            tall_tiles, tall_workers, TALL_KEYS, TALL_ROWS, TALL_WAVES
+        )
+        splits = tl.where(tall, of_tall[0], splits)
+        piece = tl.where(tall, of_tall[1], piece)
+        whole_tokens = tl.where(tall, of_tall[2], whole_tokens)
+        parts = tl.where(tall, of_tall[3], parts)
+        listings = tl.where(tall, of_tall[4], listings)
+        exists = (lane % 2 < listings) & ~misordered
+        parts = tl.where(second, parts, 0)
+        earlier_parts = all_parts + tl.cumsum(parts, 0) - parts
+        (
+            listed_tokens, skipped_tokens, listed_splits, first_split, all_splits, first_part,
+            items, merged_tokens, item_keys, bucket
+        ) = _listing(
+            earlier_parts, keys, piece, q_len, second, short_most, short_workers, splits, tall,
+            tall_most, tall_workers, whole_tokens, SHORT_ROWS, TALL_ROWS
+        )
+        later += tl.histogram(bucket + tl.zeros_like(r), 256, mask=exists)
+
+    count = 0
+    tall_items = 0
+    for base in range(0, requests, WIDE // 2):
+        r = base + lane // 2
+        real = r < requests
+        first_token, q_len, is_cut, is_misordered = _read_rows(cu_q_lens, r, real, tokens)
+        length, range_start, range_stop = _read_span(kv_lens, key_range, r, real)
+        (
+            keys, mean_keys, heavy_first, tall, own_tall_tiles, own_tall_most, own_tall_mean,
+            own_short_most
+        ) = _survey(length, q_len, range_start, range_stop, short_tokens, SHORT_ROWS, TALL_ROWS)
+        splits, piece, whole_tokens, parts, listings = _split_short(
+            forced, keys, q_len, short_most, short_workers, LEAST_KEYS, SHORT_ROWS, SHORT_WAVES
+        )
+        of_tall = _split_tall(
+            forced, keys, mean_keys, q_len, short_most, short_workers, tall_mean, tall_most,
+            tall_tiles, tall_workers, TALL_KEYS, TALL_ROWS, TALL_WAVES
+        )
+        splits = tl.where(tall, of_tall[0], splits)
+        piece = tl.where(tall, of_tall[1], piece)
+        whole_tokens = tl.where(tall, of_tall[2], whole_tokens)
+        parts = tl.where(tall, of_tall[3], parts)
+        listings = tl.where(tall, of_tall[4], listings)
+        exists = (lane % 2 < listings) & ~misordered
+        parts = tl.where(second, parts, 0)
+        earlier_parts = all_parts + tl.cumsum(parts, 0) - parts
+        (
+            listed_tokens, skipped_tokens, listed_splits, first_split, all_splits, first_part,
+            items, merged_tokens, item_keys, bucket
+        ) = _listing(
+            earlier_parts, keys, piece, q_len, second, short_most, short_workers, splits, tall,
+            tall_most, tall_workers, whole_tokens, SHORT_ROWS, TALL_ROWS
+        )
+        order = tl.where(exists, bucket * WIDE + lane, 2147483647)
+        place = tl.zeros_like(lane)
+        for first in range(0, tl.minimum(2 * (requests - base), WIDE), 64):
+            others = tl.gather(order, first + tl.arange(0, 64), 0)
+            place += tl.sum((others[:, None] < order[None, :]).to(tl.int32), 0)
+        if requests > WIDE // 2:
+            own = tl.histogram(bucket + tl.zeros_like(r), 256, mask=exists)
+            later -= tl.where(base > 0, own, 0)
+            place += tl.gather(
+                tl.cumsum(earlier + later, 0) - later, tl.where(exists, bucket, 0), 0
+            )
+            earlier += own
+        listing = (
+            r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens, skipped_tokens,
+            listed_splits, first_split, all_splits, first_part
+        )
+        for field in tl.static_range(FIELDS):
+            tl.store(
+                plan + listings_at + place * FIELDS + field, tl.cast(listing[field], tl.int32),
+                mask=exists
+            )
+        tl.store(plan + first_items_at + place, items, mask=exists)
+        tl.store(plan + first_merges_at + place, merged_tokens, mask=exists)
+        all_parts += tl.sum(parts)
+        count += tl.sum(exists.to(tl.int32))
+        tall_items += tl.sum(tl.where(exists & tall, items, 0))
+
+    tl.debug_barrier()
+    tl.store(plan + ITEMS, _accumulate(plan + first_items_at, count, 2 * requests))
+    tl.store(plan + MERGES, _accumulate(plan + first_merges_at, count, 2 * requests))
+    tl.store(plan + TALL_ITEMS, tall_items)
+    tl.store(plan + LISTINGS, count)
+    tl.store(plan + MISORDERED, misordered.to(tl.int32))
+
+
+@triton.jit
+def _accumulate(words, count, places):
+    """Replace each by the sum of those before it. Spare places get the total, for `_search`."""
+    total = 0
+    for base in range(0, places, WIDE):
+        at = base + tl.arange(0, WIDE)
+        own = tl.load(words + at, mask=at < count, other=0)
+        tl.store(words + at, total + tl.cumsum(own, 0) - own, mask=at < places)
+        total += tl.sum(own)
+    return total
+
+
+@triton.jit
+def _compare(offsets, cu_q_lens, requests, tokens, is_own):
+    """Whether the call's offsets differ from a plan's, and whether they are misordered.
+
+    Both are false if the call made the plan itself.
+    """
+    verdict = 0
+    for base in range(0, tl.where(is_own != 0, 0, requests), WIDE):
+        r = base + tl.arange(0, WIDE)
+        real = r < requests
+        start, stop = tl.load(cu_q_lens + r, mask=real, other=0), tl.load(
+            cu_q_lens + r + 1, mask=real, other=0
+        )
+        differs = start != tl.load(offsets + r, mask=real, other=0)
+        differs |= stop != tl.load(offsets + r + 1, mask=real, other=0)
+        verdict |= tl.max(
+            tl.where(_request_rows(r, start, stop, tokens)[3], 3, differs.to(tl.int32))
+        )
+    return verdict > 0, verdict > 1
+
+
+@triton.jit
+def _count_through(
+    cu_q_lens, requests, tokens, short_tokens, TALL: tl.constexpr, TILE_ROWS: tl.constexpr
+):
+    """With no plan to go by: this program's request, or `requests`, and its item of that request."""
+    found = 0
+    index = tl.program_id(0)
+    passed = 0
+    for base in range(0, requests, WIDE):
+        r = base + tl.arange(0, WIDE)
+        q_len = _read_rows(cu_q_lens, r, r < requests, tokens)[1]
+        listed_tokens = tl.where((q_len > short_tokens) == TALL, q_len, 0)
+        items = _tile_count(listed_tokens, TILE_ROWS) * KV_HEADS
+        is_before = (r < requests) & (passed + tl.cumsum(items, 0) <= tl.program_id(0))
+        found += tl.sum(is_before.to(tl.int32))
+        index -= tl.sum(tl.where(is_before, items, 0))
+        passed += tl.sum(items)
+    return found, index
+
+
 @triton.jit
 def _attend(
-    items: INTS, overlapped: tl.int32, parts: FLOATS, part_lses: FLOATS,
-    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lses: FLOATS, lse_stride: tl.int64,
+    overlapped: tl.int32, short_tokens: tl.int32, tall_workers: tl.int32,
+    plan: INTS, is_own: tl.int32, parts: FLOATS,
+    requests: tl.int32,
+    tokens: tl.int32,
+    cu_q_lens: INTS,
+    kv_lens: INTS,
+    key_range: INTS,
     queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: BYTES, k_page_stride: tl.int64, k_slot_stride: tl.int64, k_head_stride: tl.int64,
+    k_cache: BYTES, pages: tl.int32, k_page_stride: tl.int64, k_slot_stride: tl.int64,
+    k_head_stride: tl.int64,
     v_cache: BYTES, v_page_stride: tl.int64, v_slot_stride: tl.int64, v_head_stride: tl.int64,
-    table: INTS, table_stride: tl.int64, last_page: tl.int32, capacity: tl.int32,
-    k_scales: FLOATS, k_scale_stride: tl.int32, k_scale: tl.float32,
-    v_scales: FLOATS, v_scale_stride: tl.int32, v_scale: tl.float32,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, PAGED: tl.constexpr, SM: tl.constexpr,
+    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
+    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
+    block_table: INTS, table_width: tl.int32, table_stride: tl.int64,
+    kv_starts: INTS,
+    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
+    lse: FLOATS,
+    TALL: tl.constexpr, PLAN_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
+    PAGED: tl.constexpr, SM: tl.constexpr,
 ):
     """One split of one tile of queries, for one KV head. A cache's strides are in bytes."""
     if SM >= 90:
@@ -414,54 +804,94 @@ def _attend(
         if (overlapped == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
             tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    g = tl.program_id(0) % KV_HEADS
-    item = items + (tl.program_id(0) // KV_HEADS).to(tl.int64) * ITEM
-    q_len = tl.load(item + 2)
+
+    offsets_at, first_items_at, listings_at, first_merges_at, words = _layout(requests)
+    samples = _samples(plan + first_items_at, 2 * requests)
+    index = tl.program_id(0) + (0 if TALL else tl.load(plan + TALL_ITEMS))
+    listed = tl.load(plan + (TALL_ITEMS if TALL else ITEMS))
+    is_stale, misordered = _compare(plan + offsets_at, cu_q_lens, requests, tokens, is_own)
+    if tl.where(is_stale, misordered, index >= listed):
+        return
+    place = _search(plan + first_items_at, 2 * requests, samples, index)
+    index -= tl.load(plan + first_items_at + place)
+    listing = plan + listings_at + place * FIELDS
+    r = tl.load(listing + 0, mask=~is_stale, other=0)
+    first_token = tl.load(listing + 1, mask=~is_stale, other=0)
+    q_len = tl.load(listing + 2, mask=~is_stale, other=0)
+    is_cut = tl.load(listing + 3, mask=~is_stale, other=0) != 0
+    heavy_first = tl.load(listing + 4, mask=~is_stale, other=0) != 0
+    piece = tl.load(listing + 5, mask=~is_stale, other=0)
+    listed_tokens = tl.load(listing + 6, mask=~is_stale, other=0)
+    skipped_tokens = tl.load(listing + 7, mask=~is_stale, other=0)
+    listed_splits = tl.load(listing + 8, mask=~is_stale, other=1)
+    first_split = tl.load(listing + 9, mask=~is_stale, other=0)
+    all_splits = tl.load(listing + 10, mask=~is_stale, other=1)
+    first_part = tl.load(listing + 11, mask=~is_stale, other=0)
+    if is_stale:
+        r, index = _count_through(cu_q_lens, requests, tokens, short_tokens, TALL, PLAN_ROWS)
+        first_token, q_len, is_cut, misordered = _read_rows(cu_q_lens, r, r < requests, tokens)
+        listed_tokens = q_len
     if q_len == 0:
         return
-    r, first_token, kv_len = tl.load(item), tl.load(item + 1), tl.load(item + 3)
-    range_start, range_stop = tl.load(item + 4), tl.load(item + 5)
-    splits, first_part = tl.load(item + 6), tl.load(item + 7)
-    heavy_first, index = tl.load(item + 8), tl.load(item + 9)
+    length, range_start, range_stop = _read_span(kv_lens, key_range, r, True)
+    tiles = _tile_count(listed_tokens, PLAN_ROWS)
+    g, first_row, rows, split = _item(
+        first_split, heavy_first, index, listed_splits, listed_tokens, skipped_tokens, tall_workers,
+        tiles, PLAN_ROWS
+    )
+    g = tl.cast(g, tl.int32)
+    k_scale = _scalar(k_scales, g * k_scale_stride, k_scale)
+    v_scale = _scalar(v_scales, g * v_scale_stride, v_scale)
 
-    # The end of the request that sees more keys goes first. Spare rows repeat the last real one.
-    tiles = _tiles(q_len, TILE_ROWS)
-    tile = tl.where(heavy_first != 0, index % tiles, tiles - 1 - index % tiles)
-    split = index // tiles
-    row = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    real = row < q_len * GROUP
-    row = tl.minimum(row, q_len * GROUP - 1)
+    # Where the plan's tile is too large for the device, programs share its rows.
+    row = (tl.program_id(1) * TILE_ROWS if TILE_ROWS < PLAN_ROWS else 0) + tl.arange(0, TILE_ROWS)
+    real = row < rows
+    # Spare rows repeat the last real one.
+    row = first_row + tl.minimum(row, rows - 1)
     token = row // GROUP
     h = g * GROUP + row % GROUP
     t = first_token + token
-    q = kv_len - q_len + token
-
-    scale = _scalar(k_scales, k_scale_stride, k_scale, g) * _scale()
     q_rows = queries + t.to(tl.int64) * q_token_stride + h.to(tl.int64) * q_head_stride
     queries0 = tl.load(q_rows[:, None] + tl.arange(0, 128)[None, :])
+
+    table = block_table + r.to(tl.int64) * table_stride
+    k_cache += g.to(tl.int64) * k_head_stride
+    v_cache += g.to(tl.int64) * v_head_stride
+    if PAGED:
+        capacity = _paged_capacity(pages, table_width)
+    else:
+        kv_start = tl.load(kv_starts + r)
+        capacity = _unpaged_capacity(kv_start, pages)
+        k_cache += kv_start.to(tl.int64) * k_page_stride
+        v_cache += kv_start.to(tl.int64) * v_page_stride
+    kv_len, k_start, k_stop, spoiled = _candidates(
+        capacity, is_cut, length, range_start, range_stop
+    )
+    q = kv_len - q_len + token
+    scale = _dot_scale(k_scale)
     # The scale is applied after the maximum, so it must be positive. Edge tiles apply its sign.
     sign = tl.where(scale < 0, -1.0, 1.0)
     scale = tl.maximum(scale * sign * LOG2_E, 1e-37)
-
-    table += r.to(tl.int64) * table_stride
-    k_cache += g.to(tl.int64) * k_head_stride
-    v_cache += g.to(tl.int64) * v_head_stride
-    if not PAGED:
-        first_row = tl.minimum(tl.maximum(tl.load(table), 0), last_page + 1)
-        capacity = tl.minimum(capacity, last_page + 1 - first_row)
-        k_cache += first_row.to(tl.int64) * k_page_stride
-        v_cache += first_row.to(tl.int64) * v_page_stride
-    k_start = tl.maximum(range_start, 0)
-    k_stop = tl.minimum(tl.maximum(range_stop, 0), tl.minimum(kv_len, capacity))
+    # A fused multiply-add keeps the rounding error of the greatest product. From 2**26 on, that
+    # could overflow the weights, so such rows take the next power of two, whose products are exact.
+    coarse = (
+        (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    ).to(tl.float32, bitcast=True)
     may_lo0, may_hi0, must_lo0, must_hi0 = _bounds(q, k_start, k_stop)
+    steps, skipped0 = _steps(may_hi0, may_lo0, TILE_KEYS)
+    begin, end = _share(piece, split, all_splits, steps, TILE_KEYS)
+    if PAGED:
+        # A pass of its own keeps this out of the pipeline, and brings the table into the cache.
+        lo, hi = _tile_start(begin, skipped0, TILE_KEYS), _tile_start(end, skipped0, TILE_KEYS)
+        lacks_page = _lacks_page(table, pages, tl.maximum(lo, may_lo0), tl.minimum(hi, may_hi0))
+        spoiled |= lacks_page
 
     top = tl.full([TILE_ROWS], float("-inf"), tl.float32)
-    total = tl.zeros([TILE_ROWS], tl.float32)
+    total = tl.zeros([TILE_ROWS], tl.float32) + tl.where(spoiled, float("nan"), 0.0)
     acc0 = tl.zeros([TILE_ROWS, 128], tl.float32)
-    steps, skipped0 = _steps(may_hi0, may_lo0, TILE_KEYS)
-    begin, end = _share(split, splits, steps)
     next_page = _pages(table, _tile_start(begin, skipped0, TILE_KEYS), k_stop, PAGED, TILE_KEYS)
-    for step in range(begin, end):
+    for turn in range(end - begin):
+        step = begin + turn
         k_first = _tile_start(step, skipped0, TILE_KEYS)
         interior = _interior(k_first, must_hi0, must_lo0, TILE_KEYS) & (sign > 0)
         k = k_first + tl.arange(0, TILE_KEYS)
@@ -470,8 +900,7 @@ def _attend(
         next_page = _pages(
             table, _tile_start(step + 1, skipped0, TILE_KEYS), k_stop, PAGED, TILE_KEYS
         )
-        # Unsigned, so that -1 too stays inside the cache.
-        page = tl.minimum(page.to(tl.uint32), last_page.to(tl.uint32))
+        page = _inside(page, pages)
         k_rows = _rows(k_cache, page, k_page_stride, slot, k_slot_stride)
         keys0 = tl.load(k_rows[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0)
         s = _dot(queries0, tl.trans(keys0), None)
@@ -479,9 +908,11 @@ def _attend(
             s = s * sign + tl.where(live, 0.0, float("-inf"))[None, :]
             s = tl.where(_visible(k[None, :], q[:, None]), s, float("-inf"))
 
-        new_top = tl.maximum(top, tl.max(s, 1) * scale)
-        base = tl.where(new_top == float("-inf"), 0.0, new_top)
-        p = tl.exp2(s * scale - base[:, None])
+        peak = tl.max(s, 1)
+        row_scale = tl.where(tl.abs(peak * scale) < 2.0**26, scale, coarse)
+        new_top = tl.maximum(top, peak * row_scale)
+        base = _base(new_top)
+        p = tl.exp2(s * row_scale[:, None] - base[:, None])
         decay = tl.exp2(top - base)
         top = new_top
         total = total * decay + tl.sum(p, 1)
@@ -490,119 +921,150 @@ def _attend(
         values0 = tl.load(v_rows[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0)
         acc0 = _dot(weights, values0, acc0 * decay[:, None])
 
-    total = tl.where(total == 0, 1.0, total)
-    lse = (top + tl.log2(total)) * (1 / LOG2_E)
-    factor = _scalar(v_scales, v_scale_stride, v_scale, g) / total
-    if splits == 1:
+    factor = v_scale / tl.where(total == 0, 1.0, total)
+    # To a natural logit, whose rounding goes into the total.
+    is_fine = tl.abs(top) < 2.0**26
+    natural = top * tl.where(is_fine, 1 / LOG2_E, scale / coarse / LOG2_E)
+    total *= tl.exp2(tl.where(is_fine, tl.fma(-natural, LOG2_E, top), 0.0))
+    top = natural
+    if all_splits == 1:
         out_rows = out + t.to(tl.int64) * out_token_stride + h.to(tl.int64) * out_head_stride
         tl.store(
             out_rows[:, None] + tl.arange(0, 128)[None, :], _round(acc0 * factor[:, None], DTYPE),
             mask=real[:, None]
         )
-        if lse_stride > 0:
-            tl.store(lses + h.to(tl.int64) * lse_stride + t, lse, mask=real)
+        if _is_given(lse):
+            tl.store(lse + h * tokens + t, top + tl.log(total), mask=real)
     else:
-        part = (first_part + token * splits + split).to(tl.int64) * HEADS + h
-        part_rows = parts + part * VALUE_DIM
+        part = parts + (first_part + token * all_splits + split).to(tl.int64) * PART_WORDS
+        part_rows = part + h * VALUE_DIM
         tl.store(
             part_rows[:, None] + tl.arange(0, 128)[None, :], acc0 * factor[:, None],
             mask=real[:, None]
         )
-        tl.store(part_lses + part, lse, mask=real)
+        tl.store(part + HEADS * VALUE_DIM + 2 * h, top, mask=real)
+        tl.store(part + HEADS * VALUE_DIM + 2 * h + 1, total, mask=real)
 
 
 @triton.jit
 def _finish(
-    totals: INTS, merges: INTS, tokens: tl.int32, parts: FLOATS, part_lses: FLOATS,
+    plan: INTS, is_own: tl.int32, parts: FLOATS,
+    requests: tl.int32,
+    tokens: tl.int32,
+    cu_q_lens: INTS,
     out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lses: FLOATS, lse_stride: tl.int64, SM: tl.constexpr,
+    lse: FLOATS,
+    SM: tl.constexpr,
 ):
-    """Merge each split row's parts, in order, and clear the rows of padding."""
-    if SM >= 90:
-        tl.extra.cuda.gdc_wait()
-    channel = tl.arange(0, 128)[None, :]
-    merged_rows = tl.load(totals) * HEADS
-    first_padding = tl.load(totals + 1) * HEADS
+    """Merge each split row's parts, in order, and fill the rows that have no request.
 
-    for job in range(tl.program_id(0), merged_rows, tl.num_programs(0)):
-        h = tl.cast(job, tl.int64) % HEADS
-        item = merges + tl.cast(job, tl.int64) // HEADS * ITEM
-        splits, token = tl.load(item + 6), tl.load(item + 9)
-        first_part = tl.load(item + 7) + token * splits
-        t = (tl.load(item + 1) + token).to(tl.int64)
+    `_attend` lets it start only once the plan is written, so it waits just before it reads parts.
+    """
+    channel = tl.arange(0, 128)[None, :]
+    offsets_at, first_items_at, listings_at, first_merges_at, words = _layout(requests)
+    samples = _samples(plan + first_merges_at, 2 * requests)
+    merged_rows, last_offset = tl.load(plan + MERGES) * HEADS, tl.load(cu_q_lens + requests)
+    is_stale, misordered = _compare(plan + offsets_at, cu_q_lens, requests, tokens, is_own)
+    misordered |= ~is_stale & (tl.load(plan + MISORDERED) != 0)
+
+    for job in range(tl.program_id(0), tl.where(is_stale, 0, merged_rows), tl.num_programs(0)):
+        merge, h = tl.cast(job, tl.int32) // HEADS, tl.cast(job, tl.int64) % HEADS
+        place = _search(plan + first_merges_at, 2 * requests, samples, merge)
+        listing = plan + listings_at + place * FIELDS
+        first_token = tl.load(listing + 1)
+        skipped_tokens = tl.load(listing + 7)
+        all_splits = tl.load(listing + 10)
+        first_part = tl.load(listing + 11)
+        token = skipped_tokens + merge - tl.load(plan + first_merges_at + place)
+        t = (first_token + token).to(tl.int64)
+        if SM >= 90:
+            tl.extra.cuda.gdc_wait()
         top = float("-inf")
         total = 0.0
         acc = tl.zeros([1, 128], tl.float32)
-        for first_split in range(0, splits, 16):
+        for first_split in range(0, all_splits, 16):
             split = first_split + tl.arange(0, 16)[:, None]
-            part = (first_part + split).to(tl.int64) * HEADS + h
-            lse = tl.load(part_lses + part, mask=split < splits, other=float("-inf"))
-            values = tl.load(parts + part * VALUE_DIM + channel, mask=split < splits, other=0)
-            new_top = tl.maximum(top, tl.max(lse))
-            base = tl.where(new_top == float("-inf"), 0.0, new_top)
-            weight = tl.exp(lse - base)
-            decay = tl.exp(top - base)
+            real = split < all_splits
+            part = parts + (first_part + token * all_splits + split).to(tl.int64) * PART_WORDS
+            tops = tl.load(part + HEADS * VALUE_DIM + 2 * h, mask=real, other=float("-inf"))
+            totals = tl.load(part + HEADS * VALUE_DIM + 2 * h + 1, mask=real, other=0)
+            values = tl.load(part + h * VALUE_DIM + channel, mask=real, other=0)
+            new_top = tl.maximum(top, tl.max(tops))
+            weight = totals * tl.exp(tops - _base(new_top))
+            decay = tl.exp(top - _base(new_top))
             top = new_top
             total = total * decay + tl.sum(weight)
             acc = acc * decay + tl.sum(values * weight, 0, keep_dims=True)
-        total = tl.where(total == 0, 1.0, total)
-        merged = _round(acc / total, DTYPE)
+        merged = _round(acc / tl.where(total == 0, 1.0, total), DTYPE)
         tl.store(out + t * out_token_stride + h * out_head_stride + channel, merged)
-        tl.store(lses + h * lse_stride + t, top + tl.log(total), mask=lse_stride > 0)
+        tl.store(lse + h * tokens + t, top + tl.log(total), mask=_is_given(lse))
 
+    if SM >= 90:
+        tl.extra.cuda.gdc_wait()
     rows = tokens * HEADS
-    for first_row in range(first_padding + tl.program_id(0) * 16, rows, tl.num_programs(0) * 16):
+    first_spare = tl.where(misordered, 0, tl.minimum(tl.maximum(last_offset, 0), tokens) * HEADS)
+    filler = tl.where(misordered, float("nan"), 0.0)
+    for first_row in range(first_spare + tl.program_id(0) * 16, rows, tl.num_programs(0) * 16):
         row = first_row + tl.arange(0, 16)[:, None]
         pad_t, pad_h = (row // HEADS).to(tl.int64), (row % HEADS).to(tl.int64)
         pad_out = out + pad_t * out_token_stride + pad_h * out_head_stride + channel
-        tl.store(pad_out, tl.zeros([16, 128], DTYPE), mask=row < rows)
-        if lse_stride > 0:
-            tl.store(lses + pad_h * lse_stride + pad_t, float("-inf"), mask=row < rows)
+        tl.store(pad_out, _round(filler, DTYPE), mask=row < rows)
+        tl.store(
+            lse + pad_h * tokens + pad_t, filler - float("inf"), mask=(row < rows) & _is_given(lse)
+        )
 
 
 @triton.jit
 def _append(
-    slots: INTS, slot_stride: tl.int64, rows: tl.int32, capacity: tl.int64,
-    k: DATA, k_token_stride: tl.int64, k_new_head_stride: tl.int64,
-    k_cache: BYTES, k_page_stride: tl.int64, k_slot_stride: tl.int64, k_head_stride: tl.int64,
-    k_scales: FLOATS, k_scale_stride: tl.int32, k_scale: tl.float32,
-    v: DATA, v_token_stride: tl.int64, v_new_head_stride: tl.int64,
+    tokens: tl.int32,
+    slots: INTS, slots_stride: tl.int64,
+    k: DATA, new_k_token_stride: tl.int64, new_k_head_stride: tl.int64,
+    v: DATA, new_v_token_stride: tl.int64, new_v_head_stride: tl.int64,
+    k_cache: BYTES, pages: tl.int32, k_page_stride: tl.int64, k_slot_stride: tl.int64,
+    k_head_stride: tl.int64,
     v_cache: BYTES, v_page_stride: tl.int64, v_slot_stride: tl.int64, v_head_stride: tl.int64,
-    v_scales: FLOATS, v_scale_stride: tl.int32, v_scale: tl.float32,
+    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
+    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
 ):
     """Store 16 rows, each one KV head of one token. A slot outside the cache is skipped."""
     row = tl.program_id(0) * 16 + tl.arange(0, 16)
     t, g = (row // KV_HEADS).to(tl.int64), (row % KV_HEADS).to(tl.int64)
-    where = tl.load(slots + t * slot_stride, mask=row < rows, other=-1).to(tl.int64)
-    live = (where >= 0) & (where < capacity)
+    where = tl.load(slots + t * slots_stride, mask=t < tokens, other=-1).to(tl.int64)
+    live = (where >= 0) & (where // PAGE < pages)
     page, slot = where // PAGE, where % PAGE
+    k_scale = _scalar(k_scales, g * k_scale_stride, k_scale)
+    v_scale = _scalar(v_scales, g * v_scale_stride, v_scale)
 
-    scale = _scalar(k_scales, k_scale_stride + tl.zeros_like(g), k_scale, g)[:, None]
-    source = k + t * k_token_stride + g * k_new_head_stride
+    scale = k_scale[:, None]
+    source = k + t * new_k_token_stride + g * new_k_head_stride
     target = _rows(k_cache + g * k_head_stride, page, k_page_stride, slot, k_slot_stride)
-    stored = tl.div_rn(
-        tl.load(
-            source[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0
-        ).to(tl.float32),
-        scale
+    real0 = tl.where(
+        scale == 0, 0.0,
+        tl.div_rn(
+            tl.load(
+                source[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0
+            ).to(tl.float32),
+            scale
+        )
     )
     tl.store(
-        target[:, None] + tl.arange(0, 128)[None, :], _round(stored, tl.bfloat16),
-        mask=live[:, None]
+        target[:, None] + tl.arange(0, 128)[None, :], _round(real0, tl.bfloat16), mask=live[:, None]
     )
 
-    scale = _scalar(v_scales, v_scale_stride + tl.zeros_like(g), v_scale, g)[:, None]
-    source = v + t * v_token_stride + g * v_new_head_stride
+    scale = v_scale[:, None]
+    source = v + t * new_v_token_stride + g * new_v_head_stride
     target = _rows(v_cache + g * v_head_stride, page, v_page_stride, slot, v_slot_stride)
-    stored = tl.div_rn(
-        tl.load(
-            source[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0
-        ).to(tl.float32),
-        scale
+    real0 = tl.where(
+        scale == 0, 0.0,
+        tl.div_rn(
+            tl.load(
+                source[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0
+            ).to(tl.float32),
+            scale
+        )
     )
     tl.store(
-        target[:, None] + tl.arange(0, 128)[None, :], _round(stored, tl.bfloat16),
-        mask=live[:, None]
+        target[:, None] + tl.arange(0, 128)[None, :], _round(real0, tl.bfloat16), mask=live[:, None]
     )
 
 
@@ -631,16 +1093,22 @@ def _gpu(device):
     return Gpu(target, limits["multiprocessor_count"], limits["max_shared_mem"])
 
 
+class TooLarge(RuntimeError):
+    """A kernel needs more of a core's memory than there is, or a call more than 32 bits."""
+
+
 class Kernel:
     """A kernel compiled for stated types, so that no argument's value can cause another compile.
 
     Types are the parameters' annotations, unless `types` has others. `multiples` says which
-    addresses and strides are multiples of what.
+    addresses and strides are multiples of what. `copies` is the length of the grid's second axis.
     """
 
-    def __init__(self, function, gpu, constants=None, types=None, multiples=None, **options):
+    def __init__(
+        self, function, gpu, constants=None, types=None, multiples=None, copies=1, **options
+    ):
         self.constants = tuple((constants or {}).values())
-        self.binary = function
+        self.binary, self.copies = function, copies
         if not INTERPRETED:
             signature = {param.name: param.annotation for param in function.params} | (types or {})
             facts = {
@@ -650,71 +1118,202 @@ class Kernel:
             source = triton.compiler.ASTSource(function, signature, constants, facts)
             options = {"enable_fp_fusion": True} | options
             self.binary = triton.compile(source, target=gpu.target, options=options)
+            name, needs = self.binary.name, self.binary.metadata
+            if needs.shared > gpu.shared_bytes:
+                raise TooLarge(
+                    f"`{name}` needs {needs.shared} bytes of shared memory, of {gpu.shared_bytes}"
+                )
+            if (getattr(needs, "tmem_size", None) or 0) > 512:
+                raise TooLarge(f"`{name}` needs {needs.tmem_size} columns of tensor memory, of 512")
 
     def __call__(self, programs, *arguments):
         if programs:
-            self.binary[programs, 1, 1](*arguments, *self.constants)
+            self.binary[programs, self.copies, 1](*arguments, *self.constants)
+
+
+@functools.lru_cache(maxsize=256)
+def _in_bytes(strides, element_bytes):
+    """All but the last."""
+    return tuple(stride * element_bytes for stride in strides[:-1])
 
 
 def _is_aligned(*tensors):
     """Whether every row starts on 16 bytes, and every stride is under 2 GiB."""
     bits = 0
     for tensor in tensors:
-        for stride in tensor.stride()[:-1]:
-            bits |= stride * tensor.element_size() & ~0x7FFFFFF0
+        for stride in _in_bytes(tensor.stride(), tensor.element_size()):
+            bits |= stride & ~0x7FFFFFF0
         bits |= tensor.data_ptr() & 15
     return not bits
-
-
-def _aligned(element_bytes, *names):
-    """What `_is_aligned` proves of a tensor, given the names of its pointer and its strides."""
-    return {names[0]: 16} | dict.fromkeys(names[1:], 16 // element_bytes)
 
 
 def _cdiv(a, b):
     return -(-a // b)
 
 
-_OUT = _aligned(2, "out", "out_token_stride", "out_head_stride")
-_QUERIES = _aligned(2, "queries", "q_token_stride", "q_head_stride")
-_K_CACHE = _aligned(1, "k_cache", "k_page_stride", "k_slot_stride", "k_head_stride")
-_NEW_K = _aligned(2, "k", "k_token_stride", "k_new_head_stride")
-_V_CACHE = _aligned(1, "v_cache", "v_page_stride", "v_slot_stride", "v_head_stride")
-_NEW_V = _aligned(2, "v", "v_token_stride", "v_new_head_stride")
+class Tiling(NamedTuple):
+    rows: int  # a row is one query head of one token; a tile's rows share a KV head
+    keys: int
+    warps: int
+    stages: int
+    resident: int  # programs that one core holds at once
+    waves: int  # splitting aims at this many times the programs that the device holds
+    least_keys: int  # a split has at least this many
+    registers: int | None = None  # a cap for each thread, which lets more programs be resident
+
+
+# By the shared memory that a program may use: short tiles for requests with few rows, then tall.
+SCHEDULES = {
+    232448: (
+        Tiling(16, 64, warps=2, stages=2, resident=2, waves=4, least_keys=128),
+        Tiling(128, 64, warps=8, stages=2, resident=2, waves=1, least_keys=512, registers=128),
+    ),
+    166912: (
+        Tiling(16, 64, warps=2, stages=2, resident=2, waves=4, least_keys=128),
+        Tiling(128, 64, warps=8, stages=2, resident=2, waves=1, least_keys=512, registers=128),
+    ),
+    101376: (
+        Tiling(16, 64, warps=2, stages=2, resident=2, waves=4, least_keys=128),
+        Tiling(128, 64, warps=8, stages=2, resident=1, waves=1, least_keys=512),
+    ),
+    65536: (
+        Tiling(16, 64, warps=2, stages=2, resident=1, waves=4, least_keys=128),
+        Tiling(128, 32, warps=8, stages=2, resident=1, waves=1, least_keys=512),
+    ),
+}
+# Ever lower caps on a tile's rows, keys and stages. What costs least speed goes first.
+CAPS = ((128, 64, 2), (128, 32, 2), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
 
 
 def _tilings(gpu):
+    """What a device tries first. Nothing is compiled for this, so plans and all builds agree."""
     for shared_bytes, tilings in SCHEDULES.items():
         if shared_bytes <= gpu.shared_bytes:
             return tilings
-    raise RuntimeError(f"these kernels need {min(SCHEDULES)} bytes of shared memory")
+    raise TooLarge(f"these kernels need {min(SCHEDULES)} bytes of shared memory")
+
+
+def _fitted(build, tiling, caps):
+    """`build(rows, keys, stages)`, for the largest tiles whose compiled kernel fits the device."""
+    wanted = tiling.rows, tiling.keys, tiling.stages
+    for rows, keys, stages in dict.fromkeys(
+        tuple(map(min, wanted, cap)) for cap in (wanted, *caps)
+    ):
+        try:
+            return build(rows, keys, stages)
+        except TooLarge as error:
+            refusal = f"with tiles of {rows} rows and {keys} keys in {stages} stages, {error}"
+    remedy = "use narrower heads or dtypes, or read fewer tables" if caps else "use smaller tiles"
+    raise TooLarge(f"{refusal}; {remedy}")
+
+
+# An empty tensor's address is null.
+_NULL = {
+    dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in (
+        torch.uint8, torch.int32, torch.float32
+    )
+}
+# What `_is_aligned` proves: which addresses and strides are multiples of what.
+_ATTEND_MULTIPLES = dict(
+    queries=16, q_token_stride=8, q_head_stride=8, k_cache=16, k_page_stride=16, k_slot_stride=16,
+    k_head_stride=16, v_cache=16, v_page_stride=16, v_slot_stride=16, v_head_stride=16, out=16,
+    out_token_stride=8, out_head_stride=8
+)
+_FINISH_MULTIPLES = dict(out=16, out_token_stride=8, out_head_stride=8)
+_APPEND_MULTIPLES = dict(
+    k=16, new_k_token_stride=8, new_k_head_stride=8, v=16, new_v_token_stride=8,
+    new_v_head_stride=8, k_cache=16, k_page_stride=16, k_slot_stride=16, k_head_stride=16,
+    v_cache=16, v_page_stride=16, v_slot_stride=16, v_head_stride=16
+)
+
+
+def _as_bytes(cache):
+    """A compiled kernel takes only the address."""
+    return cache.view(torch.uint8) if INTERPRETED.value else cache
+
+
+def _number(value, dtype, by_head=False):
+    """An address, with `by_head` a stride, and the number to use if the address is null."""
+    if isinstance(value, torch.Tensor):
+        address, stride, value = value.to(dtype), value.stride(0) if value.numel() > 1 else 0, 0
+    else:
+        address, stride = _NULL[dtype], 0
+    number = float(value) if dtype.is_floating_point else int(value)
+    return (address, stride, number) if by_head else (address, number)
+
+
+@functools.cache
+def build_append(gpu, wide_slots, aligned, device=None):
+    types = {"slots": "*i64" if wide_slots else "*i32"}
+    return Kernel(_append, gpu, types=types, multiples=_APPEND_MULTIPLES if aligned else None)
+
+
+def append(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
+    """Store `x / scale`, or 0 if that is 0, at `slots`: `page_id * page + offset`, i32 or i64."""
+    caches, tokens = (k_cache, v_cache), min(slots.shape[0], k.shape[0])
+    with torch.cuda.device_of(k):
+        aligned = _is_aligned(k, k_cache, v, v_cache)
+        build_append(_gpu(k.device), slots.dtype == torch.int64, aligned, k.device)(
+            _cdiv(tokens * 8, 16),
+            tokens,
+            slots, *slots.stride()[:1],
+            k, *k.stride()[:2],
+            v, *v.stride()[:2],
+            _as_bytes(k_cache), min(k_cache.shape[0], 2**31 - 1),
+            *_in_bytes(k_cache.stride(), k_cache.element_size())[:3],
+            _as_bytes(v_cache), *_in_bytes(v_cache.stride(), v_cache.element_size())[:3],
+            *_number(1.0 if k_scale is None else k_scale, torch.float32, by_head=True),
+            *_number(1.0 if v_scale is None else v_scale, torch.float32, by_head=True),
+        )
+    return caches
+
+
+def _machine(gpu, tokens, max_q_len):
+    """What the work rules know of a device. If no request is said to be tall, none counts as it."""
+    short, tall = _tilings(gpu)[0], _tilings(gpu)[-1]
+    most = max(short.rows // 5, 1)
+    return dict(
+        short_tokens=most if max_q_len is None or max_q_len > most else tokens,
+        tall_workers=gpu.cores * tall.resident, short_workers=gpu.cores * short.resident,
+        TALL_ROWS=tall.rows, SHORT_ROWS=short.rows, TALL_KEYS=tall.keys,
+        TALL_WAVES=tall.waves, SHORT_WAVES=short.waves, LEAST_KEYS=short.least_keys,
+    )
 
 
 @functools.cache
 def build_plan(gpu, device=None):
     """Each `device` has its own copy of a kernel, loaded at the first launch."""
-    short, tall = _tilings(gpu)
-    return Kernel(_plan, gpu, {"SHORT_ROWS": short.rows, "TALL_ROWS": tall.rows})
+    constants = {name: size for name, size in _machine(gpu, 0, None).items() if name.isupper()}
+    return Kernel(_plan, gpu, constants, num_warps=8, enable_fp_fusion=False)
 
 
 @functools.cache
-def build_attention(gpu, paged, aligned, device=None):
-    """All that a call can launch, whatever its lengths: `_finish`, then each `_attend`."""
-    written = {"parts": 16} | (_OUT if aligned else {})
-    read = _QUERIES | _K_CACHE | _V_CACHE if aligned else {}
-    narrow = {name: "u32" for name in read if name.endswith(("page_stride", "slot_stride"))}
+def build_attention(gpu, paged, aligned, device=None, exact=()):
+    """All that a call can launch, whatever its lengths: `_finish`, then each `_attend`.
+
+    The tilings whose places are in `exact` are refused, and not made smaller, if they do not fit.
+    """
+    multiples = {"parts": 16} | (_ATTEND_MULTIPLES if aligned else {})
+    written = {"parts": 16} | (_FINISH_MULTIPLES if aligned else {})
+    narrow = {name: "u32" for name in multiples if name.endswith(("page_stride", "slot_stride"))}
     early = {"launch_pdl": True} if gpu.sm >= 90 else {}
 
-    def attend(tiling):
+    def attend(place, tiling, rows, keys, stages):
         constants = {
-            "TILE_ROWS": tiling.rows, "TILE_KEYS": tiling.keys, "PAGED": paged, "SM": gpu.sm
+            "TALL": place == 1, "PLAN_ROWS": tiling.rows, "TILE_ROWS": rows, "TILE_KEYS": keys,
+            "PAGED": paged, "SM": gpu.sm
         }
         # Narrow loads cannot be pipelined, and need more threads to hold them.
-        warps, stages = (tiling.warps, tiling.stages) if aligned else (max(tiling.warps, 4), 1)
+        warps, stages = (tiling.warps, stages) if aligned else (max(tiling.warps, 4), 1)
         options = {"num_warps": warps, "num_stages": stages, **early}
         if tiling.registers and aligned and gpu.sm == 90:
             options["maxnreg"] = tiling.registers
-        return Kernel(_attend, gpu, constants, narrow, written | read, **options)
+        return Kernel(_attend, gpu, constants, narrow, multiples, tiling.rows // rows, **options)
+
+    def fitted(place, tiling):
+        return _fitted(
+            functools.partial(attend, place, tiling), tiling, () if place in exact else CAPS
+        )
 
     # Earlier Pythons cannot parse in two threads at once.
     threads = 4 if sys.version_info >= (3, 12, 2) else 1
@@ -723,7 +1322,7 @@ def build_attention(gpu, paged, aligned, device=None):
         # Triton 3.6 ships that release, and 12.9 beside it.
         if gpu.sm == 90 and triton.knobs.nvidia.ptxas.version == "12.8":
             triton.knobs.nvidia.ptxas = triton.knobs.nvidia.ptxas_blackwell.path
-        attends = pool.map(attend, _tilings(gpu))
+        attends = pool.map(fitted, (0, 1), _tilings(gpu))
         finish = pool.submit(
             Kernel, _finish, gpu, {"SM": gpu.sm}, multiples=written, num_warps=1, **early
         )
@@ -731,91 +1330,102 @@ def build_attention(gpu, paged, aligned, device=None):
         return finish.result(), *attends
 
 
-@functools.cache
-def build_append(gpu, wide_slots, aligned, device=None):
-    multiples = _NEW_K | _K_CACHE | _NEW_V | _V_CACHE if aligned else {}
-    return Kernel(
-        _append, gpu, types={"slots": "*i64" if wide_slots else "*i32"}, multiples=multiples
-    )
-
-
 def build_all(gpu):
     """Compile, with no device, what calls with aligned and paged tensors launch."""
     return build_plan(gpu), *build_attention(gpu, True, True), build_append(gpu, True, True)
 
 
-def _bytes(cache):
-    cache = cache.view(torch.uint8)
-    return cache, *cache.stride()[:3]
+def _plan_layout(*, requests, **_):
+    """The words at which a plan's arrays start, and its size, which is whole lines of a cache."""
+    v0 = ((requests + 8) >> 3) * 8
+    first_items_at = v0 + 32
+    v1 = v0 * 2
+    listings_at = first_items_at + v1
+    first_merges_at = listings_at + v0 * 24
+    words = ((first_merges_at + v1 + 31) >> 5) * 32
+    return 32, first_items_at, listings_at, first_merges_at, words
 
 
-def _number(value, dtype, spare):
-    """The arguments for `_scalar`. With a plain number, `spare` stands in for the tensor."""
-    if not isinstance(value, torch.Tensor):
-        return spare.view(dtype), -1, float(value) if dtype.is_floating_point else int(value)
-    stride = value.stride(0) if value.numel() > 1 else 0
-    return value.to(dtype), stride, 0.0 if dtype.is_floating_point else 0
+def _room(
+    *, SHORT_ROWS, SHORT_WAVES, TALL_ROWS, TALL_WAVES, forced, requests, short_tokens,
+    short_workers, tall_workers, tokens, **_
+):
+    """The most parts and items of a plan, and whether they and the rows count in 32 bits."""
+    v0 = 0 < forced
+    v1 = max(forced, 1)
+    v2 = 2147483647 // v1
+    v3 = min(tokens, 53686988)
+    v4 = (2147483647 if v2 < v3 else v3 * v1) if 1 < forced else 0
+    v5 = min((short_workers >> 3) + 3, short_workers)
+    v6 = short_workers * max(SHORT_WAVES, 2)
+    v7 = v6 + (v6 >> 4) + 1
+    v8 = min(short_tokens, v3)
+    v9 = v8 * 5
+    v10 = min(requests, v3 // (v8 + 1))
+    v11 = 0 < v10
+    v12 = tall_workers * TALL_WAVES
+    v13 = v12 + (v12 >> 4) + 1
+    v14 = v7 * min(v9, SHORT_ROWS) + (v13 * TALL_ROWS if v11 else 0)
+    v15 = 2147483647 if 2147483647 // v5 < v3 else v3 * v5
+    v16 = min(v14 // 40 + 1, v15) if 1 < v5 else 0
+    parts = v4 if v0 else v16
+    fits = (max(tokens, parts) <= 53686988) & (requests <= 67108864)
+    v17 = v3 * 5
+    v18 = min(v17 // SHORT_ROWS + min(requests, v3), v17)
+    v19 = max((v9 + (SHORT_ROWS - 1)) // SHORT_ROWS, 1)
+    v20 = 2147483647 if 2147483647 // v19 < requests else requests * v19
+    v21 = min(v18 if 0 < requests else 0, v20) * 8
+    v22 = -2147483648 % v1
+    v23 = v22 < 0
+    v24 = -2147483648 // v1 - (1 if v23 else 0)
+    v25 = v21 < v24 + min(v22 + (v1 if v23 else 0), 1)
+    v26 = -2147483648 if v25 else (2147483647 if v2 < v21 else v21 * v1)
+    v27 = v5 + 1
+    v28 = -2147483648 % v27
+    v29 = v28 < 0
+    v30 = -2147483648 // v27 - (1 if v29 else 0)
+    v31 = v21 < v30 + min(v28 + (v27 if v29 else 0), 1)
+    v32 = 2147483647 // v27
+    v33 = -2147483648 if v31 else (2147483647 if v32 < v21 else v21 * v27)
+    short_items = v26 if v0 else min(min(v21, 2147483647 - v7) + v7, v33)
+    v34 = min(v17 // TALL_ROWS + min(v10, v3), v17) if v11 else 0
+    v35 = (v34 if v11 else 0) * 8
+    v36 = min(v35, 2147483647 - v13) + v13
+    v37 = min(v36, 2147483647 if v32 < v35 else v35 * v27)
+    tall_items = (2147483647 if v2 < v35 else v35 * v1) if v0 else v37
+    return fits, parts, short_items, tall_items
 
 
-# Keeps the last tile's positions within 32 bits.
-_MOST_KEYS = 2**31 - 4096
+class Sizes(NamedTuple):
+    """They follow from a call's shapes and the device, never from the lengths of contexts."""
+
+    words: int  # of a plan
+    parts: int
+    items: tuple[int, ...]  # the most of each tiling
+    forced: int
+    short_tokens: int
+    tall_workers: int
+    short_workers: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes(gpu, tokens, requests, max_q_len, splits):
+    known = _machine(gpu, tokens, max_q_len) | {"forced": splits or 0}
+    fits, parts, short_items, tall_items = _room(tokens=tokens, requests=requests, **known)
+    if not fits:
+        raise TooLarge(f"{tokens} tokens have too many rows or splits for 32 bits; pass fewer")
+    # `_finish` relies on following a launch of `_attend`.
+    items = max(short_items, 1), tall_items
+    words = _plan_layout(requests=requests)[-1]
+    return Sizes(words, parts, items, *(known[name] for name in Sizes._fields[3:]))
 
 
 class Plan(NamedTuple):
-    """Work lists and scratch. Their sizes depend on shapes and cores, never on context lengths."""
+    """A hint, which calls only read. With other lengths they are right, and at worst slower."""
 
-    items: tuple[torch.Tensor, ...]  # a list for each tiling
-    merges: torch.Tensor
-    totals: torch.Tensor  # the length of `merges`, and the first row of padding
-    parts: torch.Tensor
-    part_lses: torch.Tensor
-    may_halve: bool = False  # whether there is room to split every tall tile in two
-
-
-def _spread(gpu, tiling):
-    """For one KV head: the programs to aim at, the least keys of a split, and the most splits."""
-    at_once = max(gpu.cores * tiling.resident // 8, 1)
-    return at_once * tiling.waves, tiling.least_keys, at_once
-
-
-def _empty_plan(gpu, device, tokens, requests, short_q_len, splits):
-    def most_tiles(tiling, requests):
-        return (tokens * 5 + min(requests, tokens) * (tiling.rows - 1)) // tiling.rows
-
-    short, tall = _tilings(gpu)
-    short_tiles = requests * _cdiv(short_q_len * 5, short.rows)
-    tall_requests = min(requests, tokens // (short_q_len + 1))
-    # Each tiling, with the most tiles that it can get and the most tokens to one of them.
-    shapes = [
-        (short, min(most_tiles(short, requests), short_tiles), _cdiv(short.rows, 5)),
-        (tall, most_tiles(tall, tall_requests) if tall_requests else 0, _cdiv(tall.rows, 5)),
-    ]
-    capacities, parts = [], 0
-    for tiling, tiles, tile_tokens in shapes:
-        programs, _, most_splits = _spread(gpu, tiling)
-        # Tiles that are split make at most `programs` items in all.
-        split_items = min(programs, tiles * most_splits)
-        capacities.append(tiles * splits if splits else min(tiles + programs, tiles * most_splits))
-        parts += min(split_items * tile_tokens, tokens * most_splits)
-    # Only a call of a few waves of tall tiles loses much to a thin last one.
-    wave, tall_tiles = _spread(gpu, tall)[0], shapes[1][1]
-    may_halve = not splits and wave < tall_tiles <= 3 * wave
-    if may_halve:
-        capacities[1] += tall_tiles
-        parts += 2 * tokens
-    if splits:
-        parts = tokens * splits if splits > 1 else 0
-
-    ints = functools.partial(torch.empty, dtype=torch.int32, device=device)
-    floats = functools.partial(torch.empty, dtype=torch.float32, device=device)
-    return Plan(
-        items=tuple(ints(capacity, ITEM.value) for capacity in capacities),
-        merges=ints(min(tokens, parts // 2), ITEM.value),
-        totals=ints(2),
-        parts=floats(parts, 40, 128),
-        part_lses=floats(max(parts, 1), 40),
-        may_halve=may_halve,
-    )
+    memory: torch.Tensor
+    shape: tuple[int, int]  # tokens and requests
+    sizes: Sizes
 
 
 def plan(
@@ -823,33 +1433,27 @@ def plan(
 ):
     """Plan a step once, for every layer's `attention(..., plan=)`.
 
-    key_range: i32[requests, 2], to see only the keys from its start to before its stop.
-    max_q_len: no request has more new tokens, which may spare a launch.
-    splits: how many ways to split every tile's keys; by default, as many as fill the device.
     out: a plan of the same shapes, to refresh in place.
     """
     requests, device = kv_lens.shape[0], kv_lens.device
     with torch.cuda.device_of(kv_lens):
         gpu = _gpu(device)
-        tilings = _tilings(gpu)
-        short_q_len = max(tilings[0].rows // 5, 1)
-        if max_q_len is not None and max_q_len <= short_q_len:
-            short_q_len = tokens
-        made = out or _empty_plan(gpu, device, tokens, requests, short_q_len, splits)
-        spare = made.totals
-        lists = [
-            argument
-            for items, tiling in zip(made.items, tilings, strict=True)
-            for argument in (items, items.shape[0], *_spread(gpu, tiling))
-        ]
+        if out is None:
+            sizes = _sizes(gpu, tokens, requests, max_q_len, splits)
+            out = Plan(kv_lens.new_empty(sizes.words), (tokens, requests), sizes)
+        elif out.shape != (tokens, requests):
+            raise ValueError(
+                f"`out` is for {out.shape} tokens and requests, not {tokens, requests}"
+            )
         build_plan(gpu, device)(
-            min(max(items.shape[0] for items in made.items) // 64 + 1, gpu.cores),
-            cu_q_lens.contiguous(), kv_lens.contiguous(),
-            *((spare, 0) if key_range is None else (key_range.contiguous(), requests)),
-            requests, tokens, splits or 0, short_q_len, int(made.may_halve),
-            made.totals, made.merges, made.merges.shape[0], made.parts.shape[0], *lists,
+            1, out.memory, *out.sizes[3:],
+            requests,
+            tokens,
+            cu_q_lens.contiguous(),
+            kv_lens.contiguous(),
+            _NULL[torch.int32] if key_range is None else key_range.contiguous(),
         )
-    return made
+    return out
 
 
 # Within `attention`, the name `plan` is an argument's.
@@ -861,71 +1465,66 @@ def attention(
     v_scale=None, key_range=None, out=None, plan=None, max_q_len=None, splits=None,
     return_lse=False, **inputs
 ):
-    """Attention of `q` over the cache. With `return_lse`, also the natural lse, f32[heads, tokens].
+    """Attention of `q` over the cache. With `return_lse`, also the lse.
 
-    kv_starts: i32[requests], for unpaged caches of [rows, kv_heads, dim] and no `block_table`.
-    k_scale, v_scale: a real value is the stored one times this number, or f32[kv_heads].
-    key_range, max_q_len, splits: as for `plan`. Given a `plan`, its own hold.
+    kv_starts: for unpaged caches of [rows, kv_heads, dim] and no `block_table`.
+    k_scale, v_scale: one number, or f32[kv_heads].
+    plan: if it has the call's tokens and requests, its `max_q_len` and `splits` hold.
     """
-    tokens, paged = q.shape[0], kv_starts is None
+    tokens, requests, paged = q.shape[0], kv_lens.shape[0], kv_starts is None
     if out is None:
         out = q.new_empty(tokens, 40, 128)
     lse = q.new_empty(40, tokens, dtype=torch.float32) if return_lse else None
-    if paged:
-        table = block_table if block_table.stride(1) == 1 else block_table.contiguous()
-        capacity = table.shape[1] * 16
-    else:
-        table, capacity = kv_starts, k_cache.shape[0]
+    if not paged:
         # Each row is a page, and a slot's stride is 0.
-        k_cache, v_cache = k_cache[:, None].expand(
-            -1, 2, -1, -1
-        ), v_cache[:, None].expand(-1, 2, -1, -1)
-    pages = min(k_cache.shape[0], _MOST_KEYS)
-    capacity = min(capacity, _MOST_KEYS) if pages else 0
+        k_cache = k_cache[:, None].expand(-1, 2, -1, -1)
+        v_cache = v_cache[:, None].expand(-1, 2, -1, -1)
+    elif block_table.stride(1) != 1:
+        block_table = block_table.contiguous()
 
     with torch.cuda.device_of(q):
         gpu = _gpu(q.device)
-        aligned = _is_aligned(q, out, k_cache, v_cache)
-        finish, *attends = build_attention(gpu, paged, aligned, q.device)
-        if plan is None:
+        finish, *attends = build_attention(
+            gpu, paged, _is_aligned(q, out, k_cache, v_cache), q.device
+        )
+        is_own = plan is None or plan.shape != (tokens, requests)
+        if is_own:
             plan = _make_plan(
                 cu_q_lens, kv_lens, tokens=tokens, max_q_len=max_q_len, key_range=key_range,
                 splits=splits, **inputs
             )
-        spare = plan.part_lses
-        results = (
-            plan.parts, plan.part_lses, out, *out.stride()[:2],
-            *((lse, tokens) if return_lse else (spare, 0))
-        )
+        sizes = plan.sizes
+        work = plan.memory, int(is_own), q.new_empty(sizes.parts * 5200, dtype=torch.float32)
         operands = (
+            requests,
+            tokens,
+            cu_q_lens.contiguous(),
+            kv_lens.contiguous(),
+            _NULL[torch.int32] if key_range is None else key_range.contiguous(),
             q, *q.stride()[:2],
-            *_bytes(k_cache),
-            *_bytes(v_cache),
-            table, table.stride(0), pages - 1, capacity,
-            *_number(1 if k_scale is None else k_scale, torch.float32, spare),
-            *_number(1 if v_scale is None else v_scale, torch.float32, spare),
+            _as_bytes(k_cache), min(k_cache.shape[0], 2**31 - 1),
+            *_in_bytes(k_cache.stride(), k_cache.element_size())[:3],
+            _as_bytes(v_cache), *_in_bytes(v_cache.stride(), v_cache.element_size())[:3],
+            *_number(1.0 if k_scale is None else k_scale, torch.float32, by_head=True),
+            *_number(1.0 if v_scale is None else v_scale, torch.float32, by_head=True),
+            *(
+                (_NULL[torch.int32], 0, 0) if block_table is None else (
+                    block_table, min(block_table.shape[1], 2**31 - 1), *block_table.stride()[:1]
+                )
+            ),
+            _NULL[torch.int32] if kv_starts is None else kv_starts.contiguous(),
+            out, *out.stride()[:2],
+            _NULL[torch.float32] if lse is None else lse,
         )
-        launches = [launch for launch in zip(attends, plan.items, strict=True) if len(launch[1])]
+        results = (
+            requests,
+            tokens,
+            cu_q_lens.contiguous(),
+            out, *out.stride()[:2],
+            _NULL[torch.float32] if lse is None else lse,
+        )
+        launches = [launch for launch in zip(attends, sizes.items, strict=True) if launch[1]]
         for overlapped, (attend, items) in enumerate(reversed(launches)):
-            attend(len(items) * 8, items, overlapped, *results, *operands)
-        programs = min(tokens * 40, gpu.cores * 16)
-        finish(programs, plan.totals, plan.merges, tokens, *results)
+            attend(items, overlapped, sizes.short_tokens, sizes.tall_workers, *work, *operands)
+        finish(min(tokens * 40, gpu.cores * 16), *work, *results)
     return (out, lse) if return_lse else out
-
-
-def append(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
-    """Store `x / scale` at `slots`, which are `page_id * page + offset`, i32 or i64."""
-    rows = min(slots.shape[0], k.shape[0]) * 8
-    capacity = k_cache.shape[0] * 16
-    with torch.cuda.device_of(k):
-        aligned = _is_aligned(k, v, k_cache, v_cache)
-        kernel = build_append(_gpu(k.device), slots.dtype == torch.int64, aligned, k.device)
-        spare = k.new_empty(1, dtype=torch.float32)
-        kernel(
-            _cdiv(rows, 16), slots, slots.stride(0), rows, capacity,
-            k, *k.stride()[:2], *_bytes(k_cache),
-            *_number(1 if k_scale is None else k_scale, torch.float32, spare),
-            v, *v.stride()[:2], *_bytes(v_cache),
-            *_number(1 if v_scale is None else v_scale, torch.float32, spare),
-        )
-    return k_cache, v_cache

@@ -126,16 +126,22 @@ def _gpu(device):
     return Gpu(target, limits["multiprocessor_count"], limits["max_shared_mem"])
 
 
+class TooLarge(RuntimeError):
+    """A kernel needs more of a core's memory than there is, or a call more than 32 bits."""
+
+
 class Kernel:
     """A kernel compiled for stated types, so that no argument's value can cause another compile.
 
     Types are the parameters' annotations, unless `types` has others. `multiples` says which
-    addresses and strides are multiples of what.
+    addresses and strides are multiples of what. `copies` is the length of the grid's second axis.
     """
 
-    def __init__(self, function, gpu, constants=None, types=None, multiples=None, **options):
+    def __init__(
+        self, function, gpu, constants=None, types=None, multiples=None, copies=1, **options
+    ):
         self.constants = tuple((constants or {}).values())
-        self.binary = function
+        self.binary, self.copies = function, copies
         if not INTERPRETED:
             signature = {param.name: param.annotation for param in function.params} | (types or {})
             facts = {
@@ -145,25 +151,33 @@ class Kernel:
             source = triton.compiler.ASTSource(function, signature, constants, facts)
             options = {"enable_fp_fusion": True} | options
             self.binary = triton.compile(source, target=gpu.target, options=options)
+            name, needs = self.binary.name, self.binary.metadata
+            if needs.shared > gpu.shared_bytes:
+                raise TooLarge(
+                    f"`{name}` needs {needs.shared} bytes of shared memory, of {gpu.shared_bytes}"
+                )
+            if (getattr(needs, "tmem_size", None) or 0) > 512:
+                raise TooLarge(f"`{name}` needs {needs.tmem_size} columns of tensor memory, of 512")
 
     def __call__(self, programs, *arguments):
         if programs:
-            self.binary[programs, 1, 1](*arguments, *self.constants)
+            self.binary[programs, self.copies, 1](*arguments, *self.constants)
+
+
+@functools.lru_cache(maxsize=256)
+def _in_bytes(strides, element_bytes):
+    """All but the last."""
+    return tuple(stride * element_bytes for stride in strides[:-1])
 
 
 def _is_aligned(*tensors):
     """Whether every row starts on 16 bytes, and every stride is under 2 GiB."""
     bits = 0
     for tensor in tensors:
-        for stride in tensor.stride()[:-1]:
-            bits |= stride * tensor.element_size() & ~0x7FFFFFF0
+        for stride in _in_bytes(tensor.stride(), tensor.element_size()):
+            bits |= stride & ~0x7FFFFFF0
         bits |= tensor.data_ptr() & 15
     return not bits
-
-
-def _aligned(element_bytes, *names):
-    """What `_is_aligned` proves of a tensor, given the names of its pointer and its strides."""
-    return {names[0]: 16} | dict.fromkeys(names[1:], 16 // element_bytes)
 
 
 def _cdiv(a, b):
@@ -178,7 +192,8 @@ def build_merge_states(gpu, dtype, aligned, device=None):
     """Each `device` has its own copy of a kernel, loaded at the first launch."""
     multiples = {"width": 16 // dtype.itemsize}
     for name in "a", "b", "out":
-        multiples |= _aligned(dtype.itemsize, name, f"{name}_token_stride", f"{name}_head_stride")
+        strides = f"{name}_token_stride", f"{name}_head_stride"
+        multiples |= {name: 16} | dict.fromkeys(strides, 16 // dtype.itemsize)
     types = dict.fromkeys(["a", "b", "out"], _POINTERS[dtype])
     return Kernel(_merge_states, gpu, types=types, multiples=multiples if aligned else None)
 
