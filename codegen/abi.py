@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar
 
-from attnc.codegen import build as b
-from attnc.codegen.expressions import input_name
-from attnc.codegen.values import Value
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.values import Value
 from attnc.dsl.ir import DType, Input, Type, Variant
 
 # A fixed size, a size that a call's tensors must agree on ("_" is any), or a fixed one with a name.

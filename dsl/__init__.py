@@ -1,5 +1,5 @@
 """The spec language. Only `attnc.dsl.reference` needs torch."""
 
-from attnc.dsl.program import Program, parse, parse_file
+from attnc.dsl.spec_file import SpecFile, parse, parse_file
 
-__all__ = ["Program", "parse", "parse_file"]
+__all__ = ["SpecFile", "parse", "parse_file"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from attnc.dsl import limits
 from attnc.dsl.errors import SpecError
-from attnc.dsl.program import Program
 from attnc.dsl.source import Source
+from attnc.dsl.spec_file import SpecFile
 
 MOST_ERRORS = 30
 
@@ -55,7 +55,7 @@ class _Search:
         """Whether another reading may find more."""
         source = Source(self.source.name, self.text)
         try:
-            program = Program(source)
+            program = SpecFile(source)
         except SpecError as error:
             is_ours = self._note(error, source)
             return is_ours and not isinstance(error, limits.PastLimit) and self._blank(error)

@@ -130,7 +130,7 @@ class TileShape:
     align: int = 0
     # In a request of at least this many tokens, a tile's rows are one head's; if 0, never.
     one_head_from: int = 0
-    by_blocks: bool = False  # whether `Lowered.block_test` takes the place of the tile test
+    by_blocks: bool = False  # whether `Program.block_test` takes the place of the tile test
 
 
 @dataclass(frozen=True)

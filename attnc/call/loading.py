@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from attnc.call.dispatch import AUTO, named, takes_jax
-from attnc.dsl import Program, parse, parse_file
+from attnc.dsl import SpecFile, parse, parse_file
 from attnc.dsl.errors import InputError, SpecError, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
 from attnc.specs import bundled_blocks
@@ -53,7 +53,7 @@ def from_listing(text: str, target: str | Target, **overrides: Any) -> Op:
 
 
 def _checked_op(
-    program: Program, name: str | None, overrides: dict[str, Any], target: str | Target
+    program: SpecFile, name: str | None, overrides: dict[str, Any], target: str | Target
 ) -> Op:
     variant, doubts = program.checked(name, overrides)
     for doubt in doubts:
@@ -61,7 +61,7 @@ def _checked_op(
     return make_op(variant, target)
 
 
-def open_spec(spec: Spec) -> tuple[Program, str | None]:
+def open_spec(spec: Spec) -> tuple[SpecFile, str | None]:
     """The parsed file, and the block that `spec` named if it is a bundled variant's name."""
     if not isinstance(spec, str | os.PathLike):
         raise InputError(

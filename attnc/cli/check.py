@@ -8,7 +8,7 @@ import typer
 
 from attnc.cli.output import count, finish
 from attnc.cli.selection import Json, Name, Selected, Settings, Specs, select_variants, show_doubts
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.proof import Proof, Verdict
 from attnc.proof import prove as prove_lowered

@@ -12,7 +12,7 @@ from attnc import targets
 from attnc.cli.output import finish
 from attnc.cli.selection import Json, Name, Settings, Specs, select_targets, select_variants
 from attnc.cli.writing import write_all
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.explain import account, pictures
 from attnc.explain.survey import MOST_KEYS, survey, telling_length, tile_for

@@ -11,7 +11,7 @@ import typer
 
 from attnc import targets
 from attnc.call.loading import open_spec
-from attnc.dsl import Program
+from attnc.dsl import SpecFile
 from attnc.dsl.errors import SpecError, SpecWarning, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
 from attnc.dsl.limits import PastLimit
@@ -66,8 +66,8 @@ def select_variants(
     """Every block that is right, and the errors of the others."""
     overrides = dict(map(_setting, settings or ()))
     errors: list[SpecError] = []
-    programs: list[Program] = []
-    blocks: list[tuple[str, Program, str]] = []
+    programs: list[SpecFile] = []
+    blocks: list[tuple[str, SpecFile, str]] = []
     for spec in dict.fromkeys(_files(specs, errors)):
         try:
             program, implied = open_spec(spec)
@@ -181,14 +181,14 @@ def _files(specs: Sequence[str], errors: list[SpecError]) -> Iterator[str]:
             errors.append(SpecError(f"the folder {spec} holds no .attn file"))
 
 
-def _overridable(program: Program, block: str) -> set[str]:
+def _overridable(program: SpecFile, block: str) -> set[str]:
     try:
         return program.overridable(block)
     except SpecError:
         return set()  # making the variant raises the same error, and reports it
 
 
-def _nothing_selected(programs: Sequence[Program], name: str | None) -> SpecError:
+def _nothing_selected(programs: Sequence[SpecFile], name: str | None) -> SpecError:
     names = [each for program in programs for each in program.names]
     if name is not None and names:
         remedy = did_you_mean(name, names, f"name one of {quoted(names)}")

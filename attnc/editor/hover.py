@@ -5,8 +5,8 @@ import re
 from attnc.dsl import names
 from attnc.dsl.errors import SpecError
 from attnc.dsl.library import prelude
-from attnc.dsl.program import Program
 from attnc.dsl.source import Source
+from attnc.dsl.spec_file import SpecFile
 from attnc.explain.formulas import formulas
 
 MEANINGS = {
@@ -70,7 +70,7 @@ def _declaration(word: str, text: str) -> str | None:
 def _intervals(source: Source, before: str) -> str:
     blocks = re.findall(r"^\s*(?:attention|indexer)\s+(\w+)", before, re.M)
     try:
-        may = formulas(Program(source).variant(blocks[-1]))["may"] if blocks else []
+        may = formulas(SpecFile(source).variant(blocks[-1]))["may"] if blocks else []
     except SpecError:
         return ""
     return "\n\nA row's kernels read only:\n```attn\n" + "\n".join(may) + "\n```" if may else ""

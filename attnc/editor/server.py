@@ -8,9 +8,9 @@ from pygls.lsp.server import LanguageServer
 from pygls.workspace import TextDocument
 
 from attnc.dsl.errors import Finding, SpecWarning
-from attnc.dsl.program import Program
 from attnc.dsl.recovery import all_errors
 from attnc.dsl.source import Source, normalise
+from attnc.dsl.spec_file import SpecFile
 from attnc.editor.hover import hover
 
 SERVER = LanguageServer("attnc", metadata.version("attnc"))
@@ -24,7 +24,7 @@ def _findings(source: Source) -> Iterator[Finding]:
     if errors := all_errors(source):
         yield from errors
         return
-    program = Program(source)
+    program = SpecFile(source)
     doubts = (doubt for name in program.names for doubt in program.checked(name)[1])
     yield from {str(doubt): doubt for doubt in doubts}.values()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.explain import pictures

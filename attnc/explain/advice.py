@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from attnc.codegen import intervals, scans
-from attnc.codegen.expressions import Scope, builtins
-from attnc.codegen.keysets import MOST_INTERVALS
+from attnc.codegen.ir.expressions import Scope, builtins
+from attnc.codegen.mask import intervals, scans
+from attnc.codegen.mask.keysets import MOST_INTERVALS
 from attnc.dsl.errors import SpecWarning
 from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, Read, Type, Variant, operands, walk
 from attnc.dsl.source import Span

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cache
 from itertools import product
 
-from attnc.codegen import build as b
-from attnc.codegen import intervals
-from attnc.codegen.expressions import Scope, builtins
-from attnc.codegen.keysets import END, Interval
-from attnc.codegen.printer import Dialect, Form, infix, print_function
-from attnc.codegen.python_forms import OPERATORS, PRODUCT, UNARY, literal
-from attnc.codegen.statements import function
-from attnc.codegen.values import Prim, Value, make, ordered
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import Scope, builtins
+from attnc.codegen.ir.printer import Dialect, Form, infix, print_function
+from attnc.codegen.ir.python_forms import OPERATORS, PRODUCT, UNARY, literal
+from attnc.codegen.ir.statements import function
+from attnc.codegen.ir.values import Prim, Value, make, ordered
+from attnc.codegen.mask import intervals
+from attnc.codegen.mask.keysets import END, Interval
 from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, Read, Type, Variant, walk
 
 # For positions from 0 to this, and other ints within it, most guards against overflow fall away.

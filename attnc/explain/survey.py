@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.codegen import evaluate
-from attnc.codegen.lower import Lowered
+from attnc.codegen.ir import evaluate
+from attnc.codegen.program import Program
 from attnc.dsl.errors import SpecError
 from attnc.dsl.ir import Variant, walk
 from attnc.targets.base import TileShape
@@ -67,7 +67,7 @@ def has_one_head(tile: TileShape, request: Request) -> bool:
     return 0 < tile.one_head_from <= request.q_len
 
 
-def survey(lowered: Lowered, request: Request, tile: TileShape, seed: int = 0) -> Survey:
+def survey(lowered: Program, request: Request, tile: TileShape, seed: int = 0) -> Survey:
     """Of the first KV head. The inputs are random, and fit the way the spec uses them."""
     q_len, kv_len = request
     variant = lowered.variant
@@ -108,7 +108,7 @@ def survey(lowered: Lowered, request: Request, tile: TileShape, seed: int = 0) -
     return Survey(request, tile, cells, skipped, unmasked, masked, visible_pairs, computed_pairs)
 
 
-def _inputs(lowered: Lowered, request: Request, seed: int) -> dict[str, NDArray[Any]]:
+def _inputs(lowered: Program, request: Request, seed: int) -> dict[str, NDArray[Any]]:
     read = lowered.inputs_of(lowered.visible, lowered.walk.bounds, lowered.tile_test)
     for input in read:
         sizes = (
@@ -142,7 +142,7 @@ def _row_tiles(
 
 
 def _key_tiles(
-    lowered: Lowered, names: dict[str, Any], tile: TileShape, kv_len: int
+    lowered: Program, names: dict[str, Any], tile: TileShape, kv_len: int
 ) -> tuple[NDArray[Any], int]:
     """What becomes of each tile of keys, and how far before key 0 the first of them starts."""
     width = tile.keys
@@ -160,7 +160,7 @@ def _key_tiles(
     return states, lead
 
 
-def _verdicts(lowered: Lowered, names: dict[str, Any], tile: TileShape) -> tuple[Any, Any]:
+def _verdicts(lowered: Program, names: dict[str, Any], tile: TileShape) -> tuple[Any, Any]:
     """Whether each tile of the walk is wanted, and whether it is whole."""
     if tile.by_blocks and (test := lowered.block_test):
         some, every = map(np.atleast_2d, evaluate.run(test.blocks, names).values())

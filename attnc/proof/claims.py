@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import z3
 
-from attnc.codegen.lower import Lowered
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import Axis, Value, ordered
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Axis, Value, ordered
+from attnc.codegen.program import Program
 from attnc.dsl.ir import INT_MAX
 from attnc.proof.terms import Term, is_an_i32
 from attnc.proof.tile import Names, Tile
@@ -30,7 +30,7 @@ class Claim:
     holds: Term
 
 
-def claims(lowered: Lowered) -> Iterator[Claim]:
+def claims(lowered: Program) -> Iterator[Claim]:
     yield from _of_intervals(lowered)
     yield _of_interior(lowered)
     yield from _of_row_intervals(lowered)
@@ -54,7 +54,7 @@ def _is_candidate(tile: Tile) -> Term:
     return _within(tile.names["k"], [(tile.names["k_start"], tile.names["k_stop"])])
 
 
-def _is_seen(lowered: Lowered, tile: Tile) -> Term:
+def _is_seen(lowered: Program, tile: Tile) -> Term:
     visible = tile.call(lowered.visible)["seen"] if lowered.visible else True
     return z3.And(_is_candidate(tile), visible)
 
@@ -71,7 +71,7 @@ def _are_sound(tile: Tile, bounds: Names) -> Term:
     )
 
 
-def _of_intervals(lowered: Lowered) -> Iterator[Claim]:
+def _of_intervals(lowered: Program) -> Iterator[Claim]:
     tile = Tile(lowered.variant)
     bounds = tile.call(lowered.walk.bounds)
     seen, live = _is_seen(lowered, tile), tile.call(lowered.walk.reached, **bounds)["live"]
@@ -82,13 +82,13 @@ def _of_intervals(lowered: Lowered) -> Iterator[Claim]:
     yield Claim("intervals are in order or empty", tile, _are_sound(tile, bounds))
 
 
-def _any_bounds(lowered: Lowered, tile: Tile) -> Names:
+def _any_bounds(lowered: Program, tile: Tile) -> Names:
     bounds = {name: z3.Int(name) for name in lowered.walk.bounds.results}
     tile.assume(_are_sound(tile, bounds))
     return bounds
 
 
-def _of_interior(lowered: Lowered) -> Claim:
+def _of_interior(lowered: Program) -> Claim:
     """A tile of any width, that starts anywhere. A listed key is a tile of one."""
     tile = Tile(lowered.variant)
     bounds, k = _any_bounds(lowered, tile), tile.names["k"]
@@ -100,7 +100,7 @@ def _of_interior(lowered: Lowered) -> Claim:
     return Claim("an interior tile is in a must interval", tile, z3.Implies(interior, must))
 
 
-def _of_row_intervals(lowered: Lowered) -> Iterator[Claim]:
+def _of_row_intervals(lowered: Program) -> Iterator[Claim]:
     if lowered.row_intervals is None:
         return
     tile = Tile(lowered.variant)
@@ -110,7 +110,7 @@ def _of_row_intervals(lowered: Lowered) -> Iterator[Claim]:
     yield Claim("a row's own intervals hold no other key", tile, z3.Implies(inside, seen))
 
 
-def _tile_of_keys(lowered: Lowered, width: int, origin: Term = 0) -> tuple[Tile, Term]:
+def _tile_of_keys(lowered: Program, width: int, origin: Term = 0) -> tuple[Tile, Term]:
     """With the first key of the tile that holds `k`."""
     tile = Tile(lowered.variant)
     tile.names["TILE_KEYS"] = z3.IntVal(width)
@@ -121,7 +121,7 @@ def _tile_of_keys(lowered: Lowered, width: int, origin: Term = 0) -> tuple[Tile,
     return tile, first
 
 
-def _of_steps(lowered: Lowered, width: int) -> Iterator[Claim]:
+def _of_steps(lowered: Program, width: int) -> Iterator[Claim]:
     """A walk that may move its origin may put it at any key up to its first."""
     walk = lowered.walk
     moves = lowered.walks_one_interval
@@ -156,7 +156,7 @@ def _of_verdict(
     yield Claim(f"{test} unmasks no hidden key in tiles of {width}", tile, z3.Implies(whole, seen))
 
 
-def _of_tile_test(lowered: Lowered, width: int) -> Iterator[Claim]:
+def _of_tile_test(lowered: Program, width: int) -> Iterator[Claim]:
     if lowered.tile_test is None:
         return
     tile, first = _tile_of_keys(lowered, width)
@@ -171,7 +171,7 @@ def _of_row_alone(fn: Function) -> list[Value]:
     return [part for part in dict.fromkeys(parts) if part.axes == Axis.ROW]
 
 
-def _of_speakers(lowered: Lowered) -> Iterator[Claim]:
+def _of_speakers(lowered: Program) -> Iterator[Claim]:
     """So any row of a block may speak for the others: for those of its head, if that is read."""
     if (test := lowered.block_test) is None:
         return
@@ -187,7 +187,7 @@ def _of_speakers(lowered: Lowered) -> Iterator[Claim]:
     yield Claim("the block test cannot tell a block's rows apart", tile, agree)
 
 
-def _of_block_test(lowered: Lowered, width: int) -> Iterator[Claim]:
+def _of_block_test(lowered: Program, width: int) -> Iterator[Claim]:
     if (test := lowered.block_test) is None:
         return
     tile, first = _tile_of_keys(lowered, width)

@@ -4,7 +4,7 @@ import time
 
 import z3
 
-from attnc.codegen.lower import Lowered
+from attnc.codegen.program import Program
 from attnc.proof.claims import Claim, claims
 from attnc.proof.verdict import Proof, Verdict
 
@@ -14,7 +14,7 @@ _SMALL = (64, 4096, 1 << 20)
 _MOST_MILLISECONDS = 2**32 - 1
 
 
-def settle(lowered: Lowered, seconds: float) -> Proof:
+def settle(lowered: Program, seconds: float) -> Proof:
     """A claim that z3 cannot settle does not hide a later one that it can refute."""
     deadline = time.monotonic() + seconds
     proved, left_open = 0, None

@@ -6,7 +6,7 @@ from typing import Any
 
 import z3
 
-from attnc.codegen.values import Prim, Value
+from attnc.codegen.ir.values import Prim, Value
 from attnc.dsl.ir import INT_MAX, INT_MIN, Type
 
 Term = Any

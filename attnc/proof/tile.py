@@ -9,9 +9,9 @@ from itertools import count
 
 import z3
 
-from attnc.codegen.expressions import input_name
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Axis, Prim, Value, ordered
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Axis, Prim, Value, ordered
 from attnc.dsl.ir import INT_MAX, Input, Type, Variant
 from attnc.proof import terms
 from attnc.proof.terms import SORTS, Term

@@ -14,7 +14,7 @@ from attnc import targets
 from attnc.call import dispatch
 from attnc.call.loading import Spec, make_op, open_spec
 from attnc.call.op import Op
-from attnc.dsl import Program
+from attnc.dsl import SpecFile
 from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Reach, Target, Tunable
@@ -33,7 +33,7 @@ from attnc.verify.shrink import shrink
 
 
 def verify(
-    spec: Spec | Program,
+    spec: Spec | SpecFile,
     name: str | None = None,
     *,
     target: str | Target = "triton",
@@ -117,7 +117,7 @@ def _kind_of_kernel(target: Any, on: torch.device) -> str:
 
 
 def build(
-    spec: Spec | Program,
+    spec: Spec | SpecFile,
     name: str | None = None,
     *,
     architecture: str,
@@ -180,15 +180,15 @@ class _Block:
     """A block of a spec, as the command line would name it."""
 
     spec: str
-    program: Program
+    program: SpecFile
     name: str | None
     overrides: dict[str, object]
 
     @classmethod
     def find(
-        cls, spec: Spec | Program, name: str | None, overrides: Mapping[str, object] | None
+        cls, spec: Spec | SpecFile, name: str | None, overrides: Mapping[str, object] | None
     ) -> Self:
-        if isinstance(spec, Program):
+        if isinstance(spec, SpecFile):
             return cls(spec.source.name, spec, name, dict(overrides or {}))
         program, implied = open_spec(spec)
         return cls(os.fspath(spec), program, name or implied, dict(overrides or {}))

@@ -12,9 +12,9 @@ If the call's offsets are not the plan's, it counts through them instead, and sp
 
 from dataclasses import dataclass
 
-from attnc.codegen.keysets import KeySet
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import Prim, Value, ordered
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Prim, Value, ordered
+from attnc.codegen.mask.keysets import KeySet
 from attnc.codegen.work import listing, machine, requests, room, splitting, survey
 from attnc.codegen.work.listing import BUCKETS, FIELDS
 from attnc.codegen.work.survey import LOADS

@@ -5,9 +5,9 @@ tokens are split. Listings are sorted by bucket: the tall and then the short, ea
 items first. The order within a bucket is free, and no result depends on it.
 """
 
-from attnc.codegen.expressions import LENGTH
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim
+from attnc.codegen.ir.expressions import LENGTH
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Prim
 from attnc.codegen.work import machine as m
 from attnc.codegen.work.requests import token_count
 from attnc.codegen.work.splitting import keys, short_most, tall_most

@@ -4,9 +4,9 @@ Rows come from the offsets, which a plan is made for. All else is read when atte
 plan is right for any lengths of context, ranges and inputs.
 """
 
-from attnc.codegen import build as b
-from attnc.codegen.expressions import LENGTH, POSITION, Scope, builtins, input_name
-from attnc.codegen.statements import Function
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import LENGTH, POSITION, Scope, builtins, input_name
+from attnc.codegen.ir.statements import Function
 from attnc.codegen.work.machine import MOST
 from attnc.codegen.work.terms import Term, flag, integer, least, most, rule, where
 from attnc.dsl.ir import Variant

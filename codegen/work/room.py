@@ -1,8 +1,8 @@
 """The most that a call of some shape can need. Sizes never depend on the lengths of contexts."""
 
-from attnc.codegen.expressions import LENGTH
-from attnc.codegen.statements import Function
-from attnc.codegen.walk import TILE_KEYS
+from attnc.codegen.ir.expressions import LENGTH
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.mask.walk import TILE_KEYS
 from attnc.codegen.work import machine as m
 from attnc.codegen.work.listing import FIELDS
 from attnc.codegen.work.splitting import OWN_SPLITS, OWN_TOKENS, forced, most_splits

@@ -6,10 +6,10 @@ most its part of the load, times the waves, times the workers.
 
 from dataclasses import dataclass
 
-from attnc.codegen.expressions import LENGTH
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim
-from attnc.codegen.walk import TILE_KEYS
+from attnc.codegen.ir.expressions import LENGTH
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Prim
+from attnc.codegen.mask.walk import TILE_KEYS
 from attnc.codegen.work import machine as m
 from attnc.codegen.work.requests import token_count
 from attnc.codegen.work.survey import LOADS

@@ -2,13 +2,13 @@
 
 from functools import reduce
 
-from attnc.codegen import build as b
-from attnc.codegen.expressions import LENGTH, POSITION
-from attnc.codegen.hoisting import substitute
-from attnc.codegen.keysets import KeySet
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Axis, Prim, Value, make
-from attnc.codegen.walk import CANDIDATES
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import LENGTH, POSITION
+from attnc.codegen.ir.hoisting import substitute
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Axis, Prim, Value, make
+from attnc.codegen.mask.keysets import KeySet
+from attnc.codegen.mask.walk import CANDIDATES
 from attnc.codegen.work import machine
 from attnc.codegen.work.requests import span, token_count
 from attnc.codegen.work.terms import Term, most, rule, to_float, where

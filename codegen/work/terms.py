@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from attnc.codegen import build as b
-from attnc.codegen import integers
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import ANY_INT, Prim, Range, Value, make
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir import integers
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import ANY_INT, Prim, Range, Value, make
 from attnc.dsl.ir import Type
 
 

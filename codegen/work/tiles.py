@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from attnc.codegen.expressions import LENGTH
-from attnc.codegen.statements import Function
+from attnc.codegen.ir.expressions import LENGTH
+from attnc.codegen.ir.statements import Function
 from attnc.codegen.work.machine import MOST, TILE_ROWS, tall_workers
 from attnc.codegen.work.requests import token_count
 from attnc.codegen.work.terms import Term, divide_up, flag, integer, least, rule, term, where

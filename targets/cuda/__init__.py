@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from copy import copy
 from typing import TYPE_CHECKING, cast
 
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape
@@ -126,17 +126,17 @@ class CudaTarget:
         if variant.is_indexer:
             return (TileShape(IndexLimits.rows * variant.heads, index_tiles(variant).keys),)
         tiles = self.schedule(variant).on(architecture)
-        lowered = lower(variant)
+        program = lower(variant)
 
         def shape(rows: int, keys: int, align: int, one_head_from: int = 0) -> TileShape:
-            moves = lowered.walks_one_interval and not variant.keys and align < keys
-            by_blocks = lowered.block_test is not None
+            moves = program.walks_one_interval and not variant.keys and align < keys
+            by_blocks = program.block_test is not None
             return TileShape(rows, keys, align if moves else 0, one_head_from, by_blocks)
 
         team = [shape(tiles.short_rows, tiles.team_keys, 1)] if tiles.team_keys else []
         # A request of few rows fills only 64 of a tile's.
         few = [shape(64, tiles.keys, tiles.align)] if tiles.rows > 64 else []
-        one_head_from = 2 * tiles.rows if getattr(lowered.work, "heads_apart", False) else 0
+        one_head_from = 2 * tiles.rows if getattr(program.work, "heads_apart", False) else 0
         return *team, *few, shape(tiles.rows, tiles.keys, tiles.align, one_head_from)
 
     def _shared_bytes(self, variant: Variant, architecture: str) -> dict[str, int]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.packing import Packer

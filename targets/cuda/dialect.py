@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from attnc.codegen import abi, cpp_forms
-from attnc.codegen.expressions import input_name
-from attnc.codegen.printer import Dialect, Form, print_function
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim
+from attnc.codegen import abi
+from attnc.codegen.ir import cpp_forms
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.printer import Dialect, Form, print_function
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Prim
 from attnc.dsl.ir import DType, Input, Type, Variant
 
 # A warp's lanes each hold one row.

@@ -5,9 +5,9 @@ The compiler leaves a guarded load inside the loop over keys, where it costs as 
 
 from dataclasses import dataclass
 
-from attnc.codegen.hoisting import steady_reads, with_parameters
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import ordered
+from attnc.codegen.ir.hoisting import steady_reads, with_parameters
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import ordered
 
 # Each takes a register for every head that a thread scores. Further reads stay in the score.
 _MOST_READS = 4

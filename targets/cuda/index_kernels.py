@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from attnc.codegen.lower import lower
-from attnc.codegen.python_forms import on_host
+from attnc.codegen.ir.python_forms import on_host
+from attnc.codegen.program import lower
 from attnc.codegen.work import IndexWork
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records

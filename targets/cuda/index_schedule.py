@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.targets.cuda.hoisting import hoist
 from attnc.targets.cuda.tiles import LEAST_SHARED

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from attnc.codegen import abi
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.dsl.ir import DType, Type, Variant
 
 # In the order of the header's enum.

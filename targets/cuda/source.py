@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from attnc.codegen import cpp_forms
-from attnc.codegen.capping import Cap, cap_of
-from attnc.codegen.lower import Lowered, lower
+from attnc.codegen.ir import cpp_forms
+from attnc.codegen.ir.capping import Cap, cap_of
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.program import Program, lower
 from attnc.codegen.render import render, tidy
-from attnc.codegen.statements import Function
 from attnc.codegen.work import IndexWork, Work
 from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Type, Variant
 from attnc.targets.cuda import records
@@ -45,7 +45,7 @@ class _SharedContext(_Common):
 @dataclass(frozen=True)
 class _BlockContext(_Common):
     variant: Variant
-    lowered: Lowered
+    program: Program
     work: Work | IndexWork
     prefix: str
     caches: str
@@ -100,21 +100,21 @@ def _element(dtype: DType) -> str:
     return "float" if dtype is DType.F32 else str(dtype)
 
 
-def _functions(lowered: Lowered, more: Iterable[Function]) -> list[Function]:
+def _functions(program: Program, more: Iterable[Function]) -> list[Function]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
-    variant, walk, work = lowered.variant, lowered.walk, lowered.work
-    by_blocks = lowered.block_test
+    variant, walk, work = program.variant, program.walk, program.work
+    by_blocks = program.block_test
     tests = (
-        [by_blocks.blocks, by_blocks.rest] if by_blocks else [lowered.tile_test or walk.interior]
+        [by_blocks.blocks, by_blocks.rest] if by_blocks else [program.tile_test or walk.interior]
     )
     dense = walk.steps, walk.tile_start, *tests
     candidates = (
-        *(lowered.dot_scale, lowered.visible, lowered.score, lowered.sink),
+        *(program.dot_scale, program.visible, program.score, program.sink),
         *(walk.bounds, walk.reached),
-        *((lowered.listed_key,) if variant.keys else dense),
+        *((program.listed_key,) if variant.keys else dense),
         *(work.rows, work.paged_capacity, work.candidates),
         *more,
-        None if lowered.deals_tiles else work.share,
+        None if program.deals_tiles else work.share,
     )
     return [function for function in candidates if function is not None]
 
@@ -127,17 +127,17 @@ def _files(name: str, template: str, context: _Common) -> dict[str, str]:
 
 
 def _block(
-    lowered: Lowered,
+    program: Program,
     limits: Limits | IndexLimits,
     unpacks_codes: bool,
     more: Iterable[Function],
     on_host: Sequence[Function],
 ) -> _BlockContext:
-    variant = lowered.variant
-    printer = Functions(variant, lowered.operations["index" if variant.is_indexer else "attention"])
-    functions = _functions(lowered, (*more, *on_host))
+    variant = program.variant
+    printer = Functions(variant, program.operations["index" if variant.is_indexer else "attention"])
+    functions = _functions(program, (*more, *on_host))
     definitions = list(printer.define(functions, on_host))
-    ends = *lowered.walk.bounds.results, *getattr(lowered.row_intervals, "results", ())
+    ends = *program.walk.bounds.results, *getattr(program.row_intervals, "results", ())
     printed = "".join(definitions)
     return _BlockContext(
         types=_types(variant),
@@ -149,8 +149,8 @@ def _block(
         limits=limits,
         element=_element,
         variant=variant,
-        lowered=lowered,
-        work=lowered.work,
+        program=program,
+        work=program.work,
         prefix=records.prefix(variant),
         caches=records.caches(variant),
         converts=variant.kv_dtype is not variant.dtype,
@@ -172,19 +172,19 @@ def _block(
 
 
 def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
-    lowered = lower(variant)
+    program = lower(variant)
     tiled = bool(schedule.families)
-    masks_quickly = lowered.walk.interior if variant.keys else lowered.row_intervals
+    masks_quickly = program.walk.interior if variant.keys else program.row_intervals
     more = [masks_quickly] if tiled and masks_quickly else []
-    work, teamed = lowered.work, any(each.team_keys for each in schedule.families)
+    work, teamed = program.work, any(each.team_keys for each in schedule.families)
     assert isinstance(work, Work)
     more += work.unpaged_capacity, work.survey, work.split_short, work.split_tall
     more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item
     unpacks_codes = variant.kv_dtype.holds_scales and tiled
-    block = _block(lowered, Limits(), unpacks_codes, more, (work.layout, work.room))
-    by_blocks = lowered.block_test
+    block = _block(program, Limits(), unpacks_codes, more, (work.layout, work.room))
+    by_blocks = program.block_test
     block = replace(block, pairs_codes=tiled and variant.kv_dtype is DType.FP8_E4M3)
-    masking = lowered.visible, lowered.walk.bounds, lowered.tile_test
+    masking = program.visible, program.walk.bounds, program.tile_test
     context = _AttentionContext(
         **vars(block),
         hopper=schedule.of(HopperTiles),
@@ -192,7 +192,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         ampere=schedule.of(AmpereTiles),
         plain=schedule.plain,
         attention=records.of(variant, "attention"),
-        cap=cap_of(lowered.score),
+        cap=cap_of(program.score),
         mask_reads_head=any("h" in function.names for function in masking if function),
         blocks_read_head=bool(by_blocks and "h" in by_blocks.blocks.names and variant.group > 1),
         teamed=teamed,
@@ -203,14 +203,14 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
 
 def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
     hoisted = hoist(lower(variant).score)
-    lowered = replace(lower(variant), score=hoisted.score, block_test=None)
+    program = replace(lower(variant), score=hoisted.score, block_test=None)
     unpacks_codes = variant.kv_dtype.bytes == 1 and tiles.stages > 0
-    work = lowered.work
+    work = program.work
     assert isinstance(work, IndexWork)
     more = *hoisted.reads.values(), work.peak_keys, work.split_evenly
     on_host = work.paged_capacity, work.slices
     context = _IndexerContext(
-        **vars(_block(lowered, IndexLimits(), unpacks_codes, more, on_host)),
+        **vars(_block(program, IndexLimits(), unpacks_codes, more, on_host)),
         reads=hoisted.reads,
         type_of=lambda read: cpp_forms.TYPES[read.results["given"].type],
         tiles=tiles,

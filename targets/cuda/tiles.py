@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from attnc.codegen.expressions import Scope, builtins
-from attnc.codegen.lower import lower
+from attnc.codegen.ir.expressions import Scope, builtins
+from attnc.codegen.program import lower
 from attnc.dsl.ir import DType, Read, Variant, walk
 
 PANEL = 64

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attnc.codegen.lower import lower
-from attnc.codegen.python_forms import on_host
+from attnc.codegen.ir.python_forms import on_host
+from attnc.codegen.program import lower
 from attnc.codegen.work import Work
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant

@@ -27,10 +27,10 @@ def _compile(function: Any, arguments: dict[str, Any], device: Any) -> str:
     chip = jax.sharding.AbstractDevice(device.device_kind, device.num_cores, device.platform)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
         if hasattr(function, "lower"):
-            lowered = function.lower(**arguments | arrays)
+            program = function.lower(**arguments | arrays)
         else:
-            lowered = jax.jit(lambda given: function(**arguments | given)).lower(arrays)
-    return str(lowered.compile().as_text())
+            program = jax.jit(lambda given: function(**arguments | given)).lower(arrays)
+    return str(program.compile().as_text())
 
 
 def _run(folder: Path) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from attnc.codegen import abi
-from attnc.codegen.expressions import input_name
-from attnc.codegen.printer import Dialect, Form, print_function
-from attnc.codegen.python_forms import COMPARE, OPERATORS, literal
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.printer import Dialect, Form, print_function
+from attnc.codegen.ir.python_forms import COMPARE, OPERATORS, literal
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Prim
 from attnc.dsl.ir import Input, Type
 
 _TRANSCENDENTALS = (Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)

@@ -1,7 +1,7 @@
 """A TPU gathers slowly, so a function's reads that no key changes are made once, together."""
 
-from attnc.codegen.hoisting import steady_reads, with_parameters
-from attnc.codegen.statements import Function, function
+from attnc.codegen.ir.hoisting import steady_reads, with_parameters
+from attnc.codegen.ir.statements import Function, function
 
 
 def hoisted(whole: Function) -> tuple[Function | None, Function]:

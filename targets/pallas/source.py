@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from attnc.codegen import abi
-from attnc.codegen.lower import Lowered, lower
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.program import Program, lower
 from attnc.codegen.render import render, tidy
-from attnc.codegen.statements import Function
 from attnc.codegen.work.survey import is_tall
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Variant
@@ -35,7 +35,7 @@ class _SharedContext:
 @dataclass(frozen=True)
 class _Context:
     variant: Variant
-    lowered: Lowered
+    program: Program
     operation: abi.Operation
     passed: tuple[str, ...]  # its arguments that the entry point names
     keywords: tuple[str, ...]  # those of them that may be left out
@@ -61,7 +61,7 @@ class _Context:
     vmem_bytes: int
     functions: tuple[Function, ...]
     is_tall: Function
-    score_reads: Function | None  # an indexer's, whose results `lowered.score` takes
+    score_reads: Function | None  # an indexer's, whose results `program.score` takes
     helpers: frozenset[str]  # those of parts/exact.j2 that the module calls
     planned_fields: tuple[str, ...]  # of a work item
     may_count: int
@@ -83,23 +83,23 @@ def _has_interior(variant: Variant) -> bool:
     return variant.keys is None and not variant.batch_invariant and not variant.is_indexer
 
 
-def _functions(lowered: Lowered, score_reads: Function | None) -> tuple[Function, ...]:
+def _functions(program: Program, score_reads: Function | None) -> tuple[Function, ...]:
     """Those that the module calls: a sparse row walks its list."""
-    walk, work, variant = lowered.walk, lowered.work, lowered.variant
-    spec = lowered.dot_scale, lowered.visible, score_reads, lowered.score, lowered.sink
-    keys = (walk.steps, walk.tile_start) if variant.keys is None else (lowered.listed_key,)
+    walk, work, variant = program.walk, program.work, program.variant
+    spec = program.dot_scale, program.visible, score_reads, program.score, program.sink
+    keys = (walk.steps, walk.tile_start) if variant.keys is None else (program.listed_key,)
     interior = walk.interior if _has_interior(variant) else None
     unpaged = None if variant.is_indexer else work.unpaged_capacity
     rules = work.rows, is_tall(variant), work.paged_capacity, unpaged, work.candidates
     return tuple(filter(None, (*spec, walk.bounds, walk.reached, *keys, interior, *rules)))
 
 
-def _planned_fields(lowered: Lowered) -> tuple[str, ...]:
-    variant = lowered.variant
+def _planned_fields(program: Program) -> tuple[str, ...]:
+    variant = program.variant
     own = "block", "r", "first_token", "q_len", "kv_len"
-    flag = ("has_bad_page",) if variant.is_indexer else ("holds_sink",) if lowered.sink else ()
+    flag = ("has_bad_page",) if variant.is_indexer else ("holds_sink",) if program.sink else ()
     kinds = ("may", "must") if _has_interior(variant) else ("may",)
-    return (*own, *flag, *(end for end in lowered.walk.bounds.results if end.startswith(kinds)))
+    return (*own, *flag, *(end for end in program.walk.bounds.results if end.startswith(kinds)))
 
 
 def readable(operation: abi.Operation) -> tuple[abi.Number | abi.Tensor, ...]:
@@ -126,24 +126,24 @@ def variant_source(variant: Variant) -> str:
             f"`{variant.name}` uses f16, which a TPU cannot load; for the pallas target set "
             "`dtype` and `kv_dtype` to bf16 or f32"
         )
-    lowered, packed = lower(variant), packing(variant)
+    program, packed = lower(variant), packing(variant)
     score_reads = None
-    if variant.is_indexer and lowered.score is not None:
-        score_reads, score = hoisted(lowered.score)
-        lowered = replace(lowered, score=score)
-    functions, fields = _functions(lowered, score_reads), _planned_fields(lowered)
-    operation = lowered.operations["index" if variant.is_indexer else "attention"]
+    if variant.is_indexer and program.score is not None:
+        score_reads, score = hoisted(program.score)
+        program = replace(program, score=score)
+    functions, fields = _functions(program, score_reads), _planned_fields(program)
+    operation = program.operations["index" if variant.is_indexer else "attention"]
     passed, printer = _passed(operation), dialect.Functions(readable(operation))
-    bounds = lowered.walk.bounds
-    in_kernel = [fn for fn in (lowered.visible, score_reads, lowered.score, lowered.sink) if fn]
-    read = {input.name for input in lowered.inputs_of(*in_kernel)}
+    bounds = program.walk.bounds
+    in_kernel = [fn for fn in (program.visible, score_reads, program.score, program.sink) if fn]
+    read = {input.name for input in program.inputs_of(*in_kernel)}
     read |= {x.name for x in operation.numbers if any(x.value in fn.names for fn in in_kernel)}
     # One fetch serves every KV head, so their intervals are joined, and that can leave gaps.
-    has_gaps = not lowered.reach_is_seen or "g" in bounds.names
+    has_gaps = not program.reach_is_seen or "g" in bounds.names
     walks_a_matrix = packed.matrix and variant.keys is None and not variant.is_indexer
     context = _Context(
         variant=variant,
-        lowered=lowered,
+        program=program,
         operation=operation,
         passed=tuple(each.name for each in passed),
         keywords=tuple(each.name for each in passed if each.name not in _POSITIONAL),

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.codegen.work import Work
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant

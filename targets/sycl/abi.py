@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from attnc.codegen import abi as table
-from attnc.codegen import build as b
-from attnc.codegen.cpp_forms import literal
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.cpp_forms import literal
 from attnc.dsl.ir import DType, Type, Variant
 
 _NUMBERS: dict[str, Any] = {

@@ -6,9 +6,9 @@ follows the reductions then runs once.
 
 from dataclasses import dataclass
 
-from attnc.codegen import build as b
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import Prim, Value, make
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Prim, Value, make
 
 REDUCTIONS = (Prim.ROW_MIN, Prim.ROW_MAX, Prim.ROW_ANY, Prim.ROW_ALL)
 

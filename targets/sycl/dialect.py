@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from attnc.codegen import abi, cpp_forms
-from attnc.codegen.expressions import input_name
-from attnc.codegen.printer import Form, print_function
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim
+from attnc.codegen import abi
+from attnc.codegen.ir import cpp_forms
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.printer import Form, print_function
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Prim
 from attnc.dsl.ir import Variant
 from attnc.targets.sycl.across_rows import REDUCTIONS, cut
 

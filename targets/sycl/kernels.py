@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnc.codegen import abi as table
-from attnc.codegen.python_forms import on_host
+from attnc.codegen.ir.python_forms import on_host
 from attnc.codegen.work.room import layout
 from attnc.dsl.ir import INT_MAX, DType, Layout, Type, Variant
 from attnc.targets.sycl import abi

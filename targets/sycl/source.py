@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from attnc.codegen import abi as table
-from attnc.codegen import cpp_forms
-from attnc.codegen.lower import Lowered, lower
+from attnc.codegen.ir import cpp_forms
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.program import Program, lower
 from attnc.codegen.render import render, tidy
-from attnc.codegen.statements import Function
 from attnc.codegen.work import IndexWork, Work
 from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Type, Variant
 from attnc.targets.sycl import abi, schedule
@@ -38,7 +38,7 @@ class _Context:
     name: str
     digest: str
     variant: Variant
-    lowered: Lowered
+    program: Program
     work: Work | IndexWork
     operation: table.Operation  # attention, or index
     numbers: tuple[table.Number, ...]  # of every call, and then the inputs
@@ -63,14 +63,14 @@ class _Context:
     e4m3_max: float = E4M3_MAX
 
 
-def _functions(lowered: Lowered) -> tuple[list[Function], list[Function]]:
+def _functions(program: Program) -> tuple[list[Function], list[Function]]:
     """The host's and the kernels'. A sparse row walks its list, and a tile test knows interiors."""
-    walk, work = lowered.walk, lowered.work
-    called = [lowered.dot_scale, lowered.visible, lowered.score, lowered.sink]
-    called += [walk.bounds, walk.reached, lowered.listed_key]
-    if lowered.variant.keys is None:
-        called += [walk.steps, walk.tile_start, lowered.tile_test or walk.interior]
-    called += [work.rows, work.candidates, None if lowered.deals_tiles else work.share]
+    walk, work = program.walk, program.work
+    called = [program.dot_scale, program.visible, program.score, program.sink]
+    called += [walk.bounds, walk.reached, program.listed_key]
+    if program.variant.keys is None:
+        called += [walk.steps, walk.tile_start, program.tile_test or walk.interior]
+    called += [work.rows, work.candidates, None if program.deals_tiles else work.share]
     if isinstance(work, IndexWork):
         on_host = [work.paged_capacity, work.slices]
         called += [work.peak_keys, work.split_evenly]
@@ -90,19 +90,19 @@ def _files(name: str, template: str, context: object) -> dict[str, str]:
 
 
 def variant_sources(variant: Variant) -> dict[str, str]:
-    lowered, interface = lower(variant), abi.interface(variant)
-    on_host, on_device = _functions(lowered)
+    program, interface = lower(variant), abi.interface(variant)
+    on_host, on_device = _functions(program)
     printer = Functions(variant, on_host)
     host_rules, definitions = (tuple(map(printer.define, each)) for each in (on_host, on_device))
     printed = "".join((*host_rules, *definitions))
-    operation = lowered.operations["index" if variant.is_indexer else "attention"]
+    operation = program.operations["index" if variant.is_indexer else "attention"]
     stored = _PARTS.get(variant.kv_dtype, (variant.kv_dtype,))
     context = _Context(
         name=variant.name,
         digest=hashlib.sha256(variant.listing.encode()).hexdigest()[:12],
         variant=variant,
-        lowered=lowered,
-        work=lowered.work,
+        program=program,
+        work=program.work,
         operation=operation,
         numbers=(*table.NUMBERS, *(number for number in operation.numbers if number.input)),
         structs=tuple(interface.by_guard(variant.is_indexer).items()),

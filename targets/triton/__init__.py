@@ -8,7 +8,7 @@ from copy import copy
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.codegen.work import Work
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant

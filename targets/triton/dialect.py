@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnc.codegen import abi
-from attnc.codegen.expressions import input_name
-from attnc.codegen.printer import Dialect, Form, infix, print_function
-from attnc.codegen.python_forms import COMPARE, OPERATORS, PRODUCT, UNARY, literal
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim, Value
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.printer import Dialect, Form, infix, print_function
+from attnc.codegen.ir.python_forms import COMPARE, OPERATORS, PRODUCT, UNARY, literal
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Prim, Value
 from attnc.dsl.ir import Input, Type
 
 _FORMS = {

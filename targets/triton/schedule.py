@@ -6,8 +6,8 @@ on down CAPS until they fit.
 
 from dataclasses import replace
 
-from attnc.codegen.expressions import Scope, builtins
-from attnc.codegen.lower import lower
+from attnc.codegen.ir.expressions import Scope, builtins
+from attnc.codegen.program import lower
 from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two, pieces
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import MLA_RECORD, DType, Read, Variant, walk
@@ -131,10 +131,10 @@ def schedule(variant: Variant, shared_bytes: int) -> Schedule:
     """
     if variant.is_indexer:
         return _indexer_schedule(variant, shared_bytes)
-    lowered = lower(variant)
+    program = lower(variant)
     # Such a loop needs few registers beyond its tiles.
     lean = variant.kv_dtype is variant.dtype and not (
-        _look_ups(variant) or lowered.has_gaps or lowered.tile_test
+        _look_ups(variant) or program.has_gaps or program.tile_test
     )
     width = _width(value_pieces(variant))
     rows = min(max(next_power_of_two(variant.group), 16), 64)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 
 from attnc.codegen import abi
-from attnc.codegen.lower import Lowered, lower
-from attnc.codegen.python_forms import host_definition
+from attnc.codegen.ir.python_forms import host_definition
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Axis, Prim
+from attnc.codegen.program import Program, lower
 from attnc.codegen.render import render, tidy
 from attnc.codegen.schedule import Piece, Tiling, next_power_of_two
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Axis, Prim
 from attnc.codegen.work import IndexWork, Work
 from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Variant
 from attnc.targets.triton import arguments, dialect, knobs, schedule
@@ -46,7 +46,7 @@ class _SharedContext:
 @dataclass(frozen=True)
 class _Context:
     variant: Variant
-    lowered: Lowered
+    program: Program
     work: Work | IndexWork
     interpreter: Interpreter
     dtype: str
@@ -82,43 +82,43 @@ class _IndexerContext(_Context):
     spare_heads: bool
 
 
-def _meaning(lowered: Lowered) -> list[Function]:
+def _meaning(program: Program) -> list[Function]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
-    walk, dense = lowered.walk, lowered.variant.keys is None
-    functions = [lowered.dot_scale, lowered.visible, lowered.score, lowered.sink, walk.bounds]
-    functions += [walk.steps, walk.tile_start] if dense else [lowered.listed_key]
+    walk, dense = program.walk, program.variant.keys is None
+    functions = [program.dot_scale, program.visible, program.score, program.sink, walk.bounds]
+    functions += [walk.steps, walk.tile_start] if dense else [program.listed_key]
     functions += [walk.reached]
     # An indexer masks sums, which are few beside their terms, so it needs no interiors.
-    if dense and not lowered.variant.is_indexer:
-        functions += [lowered.tile_test or walk.interior]
+    if dense and not program.variant.is_indexer:
+        functions += [program.tile_test or walk.interior]
     return [function for function in functions if function is not None]
 
 
-def _rules(lowered: Lowered) -> tuple[list[Function], list[Function]]:
+def _rules(program: Program) -> tuple[list[Function], list[Function]]:
     """Those that workers call, and those that only the planner does."""
-    work = lowered.work
+    work = program.work
     common = [work.rows, work.candidates, work.share]
     if isinstance(work, IndexWork):
         return common, []
     common += [work.paged_capacity, work.unpaged_capacity, work.layout, work.tile_count, work.item]
-    one_rule = lowered.variant.keys or lowered.variant.batch_invariant
+    one_rule = program.variant.keys or program.variant.batch_invariant
     splits = [work.split_short] if one_rule else [work.split_short, work.split_tall]
     return common, [work.survey, *splits, work.listing]
 
 
-def _kernels(lowered: Lowered) -> dict[str, tuple[abi.Argument, ...]]:
+def _kernels(program: Program) -> dict[str, tuple[abi.Argument, ...]]:
     def taken(operation: str, *names: str) -> tuple[abi.Argument, ...]:
         """Those that are named or, with no names, all but what only the host reads."""
-        listed = lowered.operations[operation]
+        listed = program.operations[operation]
         if names:
             return tuple(listed[name] for name in names)
         counts = "tokens", "requests"
         return tuple(x for x in listed if not isinstance(x, abi.Count) or x.name in counts)
 
     batch = "requests", "tokens", "cu_q_lens"
-    if lowered.variant.is_indexer:
+    if program.variant.is_indexer:
         return {"index": taken("index"), "append": taken("append")}
-    inputs = map(abi.of_input, lowered.plan_inputs)
+    inputs = map(abi.of_input, program.plan_inputs)
     return {
         "plan": (*taken("plan", *batch, "kv_lens", "key_range"), *inputs),
         "attend": taken("attention"),
@@ -127,32 +127,32 @@ def _kernels(lowered: Lowered) -> dict[str, tuple[abi.Argument, ...]]:
     }
 
 
-def _walk(lowered: Lowered) -> str:
+def _walk(program: Program) -> str:
     """Which of parts/walk_*.j2 loops over the keys.
 
     One loop with a branch keeps its pipeline full. But Triton lays out a branch badly when it
     holds a tile-sized load or feeds one, so such masks get a loop for each kind of tile.
     """
-    if lowered.variant.keys is not None:
+    if program.variant.keys is not None:
         return "listed"
-    masking = lowered.visible.values if lowered.visible else []
+    masking = program.visible.values if program.visible else []
     looks_up = any(value.prim is Prim.LOAD and Axis.KEY in value.axes for value in masking)
-    return "sorted" if looks_up or lowered.has_gaps or lowered.tile_test else "straight"
+    return "sorted" if looks_up or program.has_gaps or program.tile_test else "straight"
 
 
 def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) -> str:
     schedules = knobs.schedules(variant, settings or {})
-    lowered = lower(variant)
+    program = lower(variant)
     # An indexer's scores decide its picks, and no rounded probability hides their error.
     fast_tanh = variant.dtype is not DType.F32 and not variant.is_indexer
     printer = dialect.Functions(dialect.dialect(fast_tanh))
-    functions, (of_workers, of_planner) = _meaning(lowered), _rules(lowered)
+    functions, (of_workers, of_planner) = _meaning(program), _rules(program)
     meaning, plain = tuple(map(printer.define, functions)), dialect.Functions(dialect.planning())
     rules = *map(printer.define, of_workers), *map(plain.define, of_planner)
     context = _Context(
         variant=variant,
-        lowered=lowered,
-        work=lowered.work,
+        program=program,
+        work=program.work,
         interpreter=Interpreter(),
         dtype=_ELEMENTS[variant.dtype],
         kv_dtype=_ELEMENTS[variant.kv_dtype],
@@ -161,11 +161,11 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         value_width=next_power_of_two(variant.value_dim),
         schedules={size: each.tilings for size, each in schedules.items()},
         two_heights=variant.keys is None and not variant.is_indexer,
-        walk=_walk(lowered),
-        intervals=sum(name.startswith("may_lo") for name in lowered.walk.bounds.results),
-        score_ignores_dot=lowered.score is not None and "s" not in lowered.score.names,
-        in_base_2=lowered.score is None and variant.dtype is not DType.F32,
-        kernels=_kernels(lowered),
+        walk=_walk(program),
+        intervals=sum(name.startswith("may_lo") for name in program.walk.bounds.results),
+        score_ignores_dot=program.score is not None and "s" not in program.score.names,
+        in_base_2=program.score is None and variant.dtype is not DType.F32,
+        kernels=_kernels(program),
         meaning=meaning,
         rules=rules,
         helpers=frozenset(n for n in _HELPERS if f"{n}(" in "".join(meaning + rules)),

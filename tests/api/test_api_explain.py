@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from attnc import dsl, targets
 from attnc.cli import app
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.explain.advice import advice
 from attnc.explain.formulas import formulas
 from attnc.explain.survey import Cell, survey, telling_length

@@ -10,12 +10,12 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from attnc import dsl
-from attnc.codegen.evaluate import bind_inputs, run
-from attnc.codegen.expressions import Scope, builtins
-from attnc.codegen.intervals import solve
-from attnc.codegen.lower import lower
-from attnc.codegen.walk import tile_test
-from attnc.codegen.walk import walk as walk_of
+from attnc.codegen.ir.evaluate import bind_inputs, run
+from attnc.codegen.ir.expressions import Scope, builtins
+from attnc.codegen.mask.intervals import solve
+from attnc.codegen.mask.walk import tile_test
+from attnc.codegen.mask.walk import walk as walk_of
+from attnc.codegen.program import lower
 from attnc.dsl import reference
 from support.plans import numbers
 from support.random_masks import HEADER, HEADS, KV_HEADS, Grammar, input_values

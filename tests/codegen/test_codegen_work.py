@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from attnc.codegen.evaluate import run
-from attnc.codegen.lower import lower
-from attnc.codegen.python_forms import on_host
+from attnc.codegen.ir.evaluate import run
+from attnc.codegen.ir.python_forms import on_host
+from attnc.codegen.program import lower
 from attnc.dsl import parse
 from support.plans import Machine, by_rules, numbers
 

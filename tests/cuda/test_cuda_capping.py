@@ -3,8 +3,8 @@
 import pytest
 
 import attnc
-from attnc.codegen.capping import Cap, cap_of
-from attnc.codegen.lower import lower
+from attnc.codegen.ir.capping import Cap, cap_of
+from attnc.codegen.program import lower
 from support.calls import SINK, Kit
 
 

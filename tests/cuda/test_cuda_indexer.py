@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from attnc import dsl
-from attnc.codegen.lower import lower
-from attnc.codegen.python_forms import on_host
+from attnc.codegen.ir.python_forms import on_host
+from attnc.codegen.program import lower
 from attnc.targets.cuda.index_schedule import index_tiles, items_wanted
 from support.calls import Kit
 

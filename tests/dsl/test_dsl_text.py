@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnc.dsl import Program, parse, parse_file
+from attnc.dsl import SpecFile, parse, parse_file
 from attnc.dsl.errors import SpecError
 from attnc.dsl.library import read_source
 from attnc.dsl.names import BUILTINS, FIELDS, FUNCTIONS
@@ -85,7 +85,7 @@ def assert_a_result_or_located_errors(source):
         assert str(error).startswith(f"{error.file}:{error.line}:{error.column}: ")
         assert error.remedy
     try:
-        program = Program(source)
+        program = SpecFile(source)
         variants = [program.variant(name) for name in program.names]
     except SpecError as error:
         assert errors, f"the search for every error missed {error}"

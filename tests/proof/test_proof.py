@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 
 from attnc import dsl, targets
 from attnc.cli import app
-from attnc.codegen import build as b
-from attnc.codegen.integers import floor_div
-from attnc.codegen.lower import lower
-from attnc.codegen.values import Axis, Prim
-from attnc.codegen.walk import TILE_KEYS
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.integers import floor_div
+from attnc.codegen.ir.values import Axis, Prim
+from attnc.codegen.mask.walk import TILE_KEYS
+from attnc.codegen.program import lower
 from attnc.dsl.ir import Type
 from attnc.proof import Verdict, prove, terms
 from attnc.proof.claims import WIDTHS

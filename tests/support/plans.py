@@ -4,8 +4,8 @@ from collections import namedtuple
 
 import numpy as np
 
-from attnc.codegen.evaluate import run
-from attnc.codegen.lower import lower
+from attnc.codegen.ir.evaluate import run
+from attnc.codegen.program import lower
 from attnc.codegen.work.listing import FIELDS
 
 Listing = namedtuple("Listing", FIELDS)

@@ -4,8 +4,8 @@ from collections import namedtuple
 
 import torch
 
-from attnc.codegen.lower import lower
-from attnc.codegen.python_forms import on_host
+from attnc.codegen.ir.python_forms import on_host
+from attnc.codegen.program import lower
 from support.emulator import EmulatedCuda, EmulatedModule
 from support.plans import Listing, Machine
 

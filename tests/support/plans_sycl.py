@@ -4,8 +4,8 @@ import ctypes
 
 import torch
 
-from attnc.codegen.lower import lower
-from attnc.codegen.python_forms import on_host
+from attnc.codegen.ir.python_forms import on_host
+from attnc.codegen.program import lower
 from attnc.targets.sycl import abi, runtime, source, toolchain
 from attnc.targets.sycl.schedule import Body
 from support.plans import Machine

@@ -2,8 +2,8 @@
 
 import torch
 
-from attnc.codegen.lower import lower
-from attnc.codegen.python_forms import on_host
+from attnc.codegen.ir.python_forms import on_host
+from attnc.codegen.program import lower
 from attnc.targets.triton import runtime, source
 from support.plans import Machine
 

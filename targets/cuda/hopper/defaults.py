@@ -4,9 +4,9 @@ from itertools import product
 
 import numpy as np
 
-from attnc.codegen import evaluate
-from attnc.codegen.blocks import grain
-from attnc.codegen.lower import lower
+from attnc.codegen.ir import evaluate
+from attnc.codegen.mask.blocks import grain
+from attnc.codegen.program import lower
 from attnc.dsl.ir import Read, Variant, walk
 from attnc.targets.cuda.hopper.schedule import fit
 from attnc.targets.cuda.tiles import PANEL, reads_tables_by_key, round_up
@@ -23,27 +23,27 @@ _TILE_COST, _ONE_STAGE_COST, _BOX_COST = 48, 150, 1
 
 def far_keys(variant: Variant) -> int | None:
     """How many keys the last row of a very long request sees; None if inputs decide that."""
-    lowered = lower(variant)
-    if lowered.plan_inputs:
+    program = lower(variant)
+    if program.plan_inputs:
         return None
     # It ends any chunk that is a power of two.
     kv_len = 1 << 24
     numbers = {"q": kv_len - 1, "q_len": 1, "kv_len": kv_len, "k_stop": kv_len}
-    row_keys = lowered.work.row_keys
+    row_keys = program.work.row_keys
     names = {name: np.int32(numbers.get(name, 0)) for name in row_keys.names}
     return int(evaluate.run(row_keys, names)["keys"])
 
 
 def _most_keys(variant: Variant, width: int, lean: bool) -> int:
     """What the registers hold beside the sums, and beside the values of any table."""
-    lowered = lower(variant)
+    program = lower(variant)
     if reads_tables_by_key(variant):
         tables = (node for node in walk(variant.mask, variant.score) if isinstance(node, Read))
-        one_entry_a_tile = lowered.tile_test and grain("k", *tables) >= 128
+        one_entry_a_tile = program.tile_test and grain("k", *tables) >= 128
         return 128 if one_entry_a_tile and width <= 128 else 64
     if width <= 128:
         return 128
-    if width > 256 or lowered.has_gaps:
+    if width > 256 or program.has_gaps:
         return 64
     return 112 if width <= 192 and lean else 80
 
@@ -79,14 +79,14 @@ def _fitted_to_window(variant: Variant, knobs: Knobs, seen: int) -> Knobs:
 
 def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | None:
     """None if the variant has no Hopper kernel. The others are chosen to suit `consumers`."""
-    lowered, width, seen = lower(variant), round_up(variant.value_dim, PANEL), far_keys(variant)
+    program, width, seen = lower(variant), round_up(variant.value_dim, PANEL), far_keys(variant)
     is_bounded, is_brief = (seen is not None and seen <= most for most in (_BOUNDED, _BRIEF))
     lean = not (variant.keys or reads_tables_by_key(variant)) and variant.kv_dtype is variant.dtype
     # A third consumer hides more of the exponentials, and shares each tile of keys among more rows.
     # Its taller tiles waste more at a short window's edges, and leave no registers for tiles fitted
     # to one. Only the narrowest heads repay that.
     is_short = is_brief or (seen is not None and seen * variant.group < _MANY_ROWS)
-    widest = 64 if is_bounded and (is_short or lowered.walks_one_interval) else 128
+    widest = 64 if is_bounded and (is_short or program.walks_one_interval) else 128
     consumers = consumers or (3 if lean and max(width, variant.head_dim) <= widest else 2)
     knobs = {
         "consumers": consumers,
@@ -100,6 +100,6 @@ def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | Non
     most = _most_keys(variant, width, lean)
     widths = (keys for keys in (most, 80, 64, 32, 16) if keys <= most)
     found = next(filter(None, (_fitting(variant, knobs | {"keys": n}) for n in widths)), None)
-    if found and seen and is_bounded and lowered.walks_one_interval and lean and width <= 128:
+    if found and seen and is_bounded and program.walks_one_interval and lean and width <= 128:
         return _fitted_to_window(variant, found, seen)
     return found

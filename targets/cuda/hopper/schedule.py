@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import gcd
 
-from attnc.codegen.lower import lower
+from attnc.codegen.program import lower
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.cuda.tiles import (
     PANEL,

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Literal
 
-from attnc.codegen import build as b
-from attnc.codegen import integers
-from attnc.codegen.values import Axis, Prim, Range, Value, make
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir import integers
+from attnc.codegen.ir.values import Axis, Prim, Range, Value, make
 from attnc.dsl.ir import (
     DECISIONS,
     INT_MAX,

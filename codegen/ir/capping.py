@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim, Value
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Prim, Value
 
 # Within this, a factor's product with a scale neither overflows nor vanishes where the score's own
 # arithmetic would not, and a capped logit is too small for its rounding to show in a weight.

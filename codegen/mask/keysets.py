@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from enum import Flag, auto
 
-from attnc.codegen import build as b
-from attnc.codegen.values import Axis, Value
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.values import Axis, Value
 from attnc.dsl.ir import INT_MAX
 
 # The cap keeps analysis linear in the mask's length, where a normal form would be exponential.

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
 
-from attnc.codegen.values import Axis, Prim, Value, ordered
+from attnc.codegen.ir.values import Axis, Prim, Value, ordered
 from attnc.dsl.ir import Input, Type
 
 # An expression with more operators than this is cut, to keep lines readable and printing shallow.

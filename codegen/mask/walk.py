@@ -8,13 +8,13 @@ it off the intervals and adding it to each tile's start.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from attnc.codegen import build as b
-from attnc.codegen.expressions import LENGTH, POSITION, Scope
-from attnc.codegen.integers import floor_div, floor_mod
-from attnc.codegen.keysets import Interval, KeySet, without_empty_ends
-from attnc.codegen.spans import Span, Spans
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import Axis, Prim, Value
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import LENGTH, POSITION, Scope
+from attnc.codegen.ir.integers import floor_div, floor_mod
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Axis, Prim, Value
+from attnc.codegen.mask.keysets import Interval, KeySet, without_empty_ends
+from attnc.codegen.mask.spans import Span, Spans
 from attnc.dsl.ir import INT_MAX, Expr
 
 TILE_KEYS = b.param("TILE_KEYS", (16, 1024))

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from attnc.codegen.expressions import input_name
-from attnc.codegen.printer import Dialect, Form, infix, print_function
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.printer import Dialect, Form, infix, print_function
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Prim
 from attnc.dsl.ir import Type
 
 _ELEMENTS = {Type.BOOL: "np.bool_", Type.I32: "np.int32", Type.F32: "np.float32"}

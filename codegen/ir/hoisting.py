@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from attnc.codegen import build as b
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import Axis, Prim, Value, make, ordered
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Axis, Prim, Value, make, ordered
 
 
 def steady_reads(whole: Function) -> list[Value]:

@@ -21,7 +21,7 @@ Overrides = Mapping[str, object]
 _NONE: Overrides = MappingProxyType({})
 
 
-class Program:
+class SpecFile:
     """Grammar and declarations are checked here; types and values, when a variant is made."""
 
     def __init__(self, source: Source) -> None:
@@ -106,10 +106,10 @@ class Program:
         raise SpecError(f"there is no block named `{name}`", first.name.span, remedy)
 
 
-def parse(text: str, name: str = "<spec>") -> Program:
+def parse(text: str, name: str = "<spec>") -> SpecFile:
     """`name` labels errors, and `use` is relative to its folder: by default, the current one."""
-    return Program(Source(name, normalise(text)))
+    return SpecFile(Source(name, normalise(text)))
 
 
-def parse_file(path: str | os.PathLike[str]) -> Program:
-    return Program(read_source(Path(path)))
+def parse_file(path: str | os.PathLike[str]) -> SpecFile:
+    return SpecFile(read_source(Path(path)))

@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Callable
 
-from attnc.codegen import build as b
-from attnc.codegen.build import Operand
-from attnc.codegen.values import ANY_INT, Prim, Range, Value, make
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.build import Operand
+from attnc.codegen.ir.values import ANY_INT, Prim, Range, Value, make
 from attnc.dsl.ir import INT_MAX, INT_MIN, Type
 
 # The greatest f32 below 2**31.

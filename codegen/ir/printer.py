@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from attnc.codegen import build as b
-from attnc.codegen.statements import Function, Let, Loop
-from attnc.codegen.values import Prim, Value, make
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.statements import Function, Let, Loop
+from attnc.codegen.ir.values import Prim, Value, make
 from attnc.dsl.ir import INT_MIN, Input, Type
 
 ATOM = 100

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from attnc.codegen import build as b
-from attnc.codegen.expressions import input_name
-from attnc.codegen.printer import Dialect, Form, infix
-from attnc.codegen.values import ANY_INT, Prim, Value
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.printer import Dialect, Form, infix
+from attnc.codegen.ir.values import ANY_INT, Prim, Value
 from attnc.dsl.ir import INT_MIN, Input, Type
 
 # C++'s order of binding.

@@ -7,10 +7,11 @@ condition's span runs from "true of every key" to "true of some key".
 import math
 from typing import NamedTuple
 
-from attnc.codegen import build as b
-from attnc.codegen import integers, scans
-from attnc.codegen.expressions import Scope, apply, is_distance
-from attnc.codegen.values import Prim, Value
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir import integers
+from attnc.codegen.ir.expressions import Scope, apply, is_distance
+from attnc.codegen.ir.values import Prim, Value
+from attnc.codegen.mask import scans
 from attnc.dsl.ir import COMPARISONS, INT_MAX, INT_MIN, Apply, Builtin, Const, Expr, Op, Read, Type
 
 # A tile is at least this wide, so a shorter period always runs through all of its values.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from attnc.codegen.printer import Dialect, Form, infix, print_function
-from attnc.codegen.statements import Function
-from attnc.codegen.values import Prim
+from attnc.codegen.ir.printer import Dialect, Form, infix, print_function
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.ir.values import Prim
 from attnc.dsl.ir import Type
 
 # Python's order of binding. Bools are joined by `&` and `|`, which bind tighter than comparisons.

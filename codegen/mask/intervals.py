@@ -10,13 +10,14 @@ tested when the kernel runs.
 from collections.abc import Iterable
 from functools import reduce
 
-from attnc.codegen import build as b
-from attnc.codegen import integers, keysets
-from attnc.codegen.expressions import Scope
-from attnc.codegen.integers import saturating_add, saturating_mul, saturating_sub
-from attnc.codegen.keysets import END, UNKNOWN, KeySet, Motion
-from attnc.codegen.spans import Span, Spans
-from attnc.codegen.values import Prim, Value
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir import integers
+from attnc.codegen.ir.expressions import Scope
+from attnc.codegen.ir.integers import saturating_add, saturating_mul, saturating_sub
+from attnc.codegen.ir.values import Prim, Value
+from attnc.codegen.mask import keysets
+from attnc.codegen.mask.keysets import END, UNKNOWN, KeySet, Motion
+from attnc.codegen.mask.spans import Span, Spans
 from attnc.dsl.ir import COMPARISONS, INT_MAX, INT_MIN, Apply, Builtin, Expr, Op, Type, operands
 
 _MIRRORED = {Op.LT: Op.GT, Op.LE: Op.GE, Op.GT: Op.LT, Op.GE: Op.LE, Op.EQ: Op.EQ, Op.NE: Op.NE}

@@ -1,21 +1,22 @@
-"""Lowering: everything that a variant means, as functions of the statement IR."""
+"""A `Program`: all that a target knows of a variant, as tables and functions of the IR."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from attnc.codegen import abi, intervals
-from attnc.codegen import build as b
-from attnc.codegen.blocks import BlockTest, block_test
-from attnc.codegen.expressions import Scope, builtins, input_name
-from attnc.codegen.statements import Function, function
-from attnc.codegen.walk import Walk, listed_key, row_intervals, tile_test, walk
+from attnc.codegen import abi
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import Scope, builtins, input_name
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.mask import intervals
+from attnc.codegen.mask.blocks import BlockTest, block_test
+from attnc.codegen.mask.walk import Walk, listed_key, row_intervals, tile_test, walk
 from attnc.codegen.work import IndexWork, Work, index_work, work
 from attnc.dsl.ir import Input, Variant
 
 
 @dataclass(frozen=True)
-class Lowered:
+class Program:
     variant: Variant
     operations: Mapping[str, abi.Operation]
     work: Work | IndexWork
@@ -62,7 +63,7 @@ class Lowered:
 
 
 @lru_cache(maxsize=64)
-def lower(variant: Variant) -> Lowered:
+def lower(variant: Variant) -> Program:
     scope = Scope(builtins(variant))
     keys, open_terms = intervals.solve(variant.mask, scope)
     mask, score = scope.lower(variant.mask), scope.lower(variant.score)
@@ -74,7 +75,7 @@ def lower(variant: Variant) -> Lowered:
     scale = b.mul(abi.parameter("k_scale"), scope.lower(variant.scale))
     has_gaps = keys.coarse or not all(part.gapless for part in keys.may)
     exact = row_intervals(keys)
-    return Lowered(
+    return Program(
         variant=variant,
         operations=abi.operations(variant),
         work=index_work(variant, keys) if variant.is_indexer else work(variant, keys, test),

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd
 
-from attnc.codegen import build as b
-from attnc.codegen.expressions import Scope
-from attnc.codegen.statements import Function, function
-from attnc.codegen.walk import tile_spans, verdict
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import Scope
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.mask.walk import tile_spans, verdict
 from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, operands, walk
 
 # Smaller blocks would spare little. A term that reads no query gets the largest.

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from attnc.codegen.values import ANY_INT, Axis, Prim, Range, Value, make
+from attnc.codegen.ir.values import ANY_INT, Axis, Prim, Range, Value, make
 from attnc.dsl.ir import INT_MAX, INT_MIN, Type
 
 Operand = Value | bool | int | float

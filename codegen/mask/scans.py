@@ -1,9 +1,9 @@
 """Scanning a table that is indexed by `k`, to learn what it holds over one tile of keys."""
 
-from attnc.codegen import build as b
-from attnc.codegen import integers
-from attnc.codegen.expressions import POSITION, Scope, is_distance
-from attnc.codegen.values import Axis, Prim, Value, make
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir import integers
+from attnc.codegen.ir.expressions import POSITION, Scope, is_distance
+from attnc.codegen.ir.values import Axis, Prim, Value, make
 from attnc.dsl.ir import COMPARISONS, INT_MAX, Apply, Builtin, Const, Expr, Op, Read, Type, operands
 
 # Scanning a table that differs by row at a finer step would cost about as much as masking.
