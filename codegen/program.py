@@ -45,6 +45,11 @@ class Program:
         )
 
     @property
+    def operation(self) -> abi.Operation:
+        """The one that reads the spec's fields."""
+        return self.operations["index" if self.variant.is_indexer else "attention"]
+
+    @property
     def deals_tiles(self) -> bool:
         """Whether splits take a list's tiles in turn, and not in runs by `work.share`.
 
@@ -55,7 +60,7 @@ class Program:
     @property
     def walks_one_interval(self) -> bool:
         """With no tile test, too. Such a walk's tiles may start anywhere."""
-        return self.tile_test is None and "may_lo1" not in self.walk.bounds.results
+        return self.tile_test is None and self.walk.may_count == 1
 
     @property
     def plan_inputs(self) -> tuple[Input, ...]:

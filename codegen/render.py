@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import jinja2
 
 from attnc import templates
+from attnc.codegen.program import Program
+from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType
 
 WIDTH = 100
 _INDENT = "    "
@@ -27,10 +28,21 @@ def _environment(target: str) -> jinja2.Environment:
     )
 
 
-def render(target: str, template: str, context: Any) -> str:
-    """`context` is a frozen dataclass, whose fields are the template's only variables."""
-    variables = {field.name: getattr(context, field.name) for field in fields(context)}
+def render(target: str, template: str, /, **variables: Any) -> str:
+    """A name that a template uses and is not given is an error."""
     return _environment(target).get_template(template).render(variables)
+
+
+def facts(program: Program) -> dict[str, Any]:
+    """The variables that every target's templates have."""
+    return {
+        "program": program,
+        "variant": program.variant,
+        "work": program.work,
+        "record": MLA_RECORD if program.variant.kv_dtype is DType.FP8_DS_MLA else None,
+        "e4m3_max": E4M3_MAX,
+        "least_magnitude": LEAST_MAGNITUDE,
+    }
 
 
 def tidy(source: str) -> str:

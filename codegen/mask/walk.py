@@ -30,6 +30,8 @@ class Walk:
     tile_start: Function  # of a step: its tile's first key
     reached: Function  # of a key: whether a may interval holds it
     interior: Function  # of a key tile: whether a must interval holds all of it
+    may_count: int
+    must_count: int
 
 
 def _named(prefix: str, parts: Sequence[Interval]) -> tuple[dict[str, Value], list[Interval]]:
@@ -111,6 +113,8 @@ def walk(keys: KeySet, scope: Scope) -> Walk:
         *_steps(may),
         function("reached", "Whether a key is one that the tile may read.", live=reached),
         function("interior", "Whether every row sees a whole key tile.", interior=inside),
+        len(may),
+        len(must),
     )
 
 

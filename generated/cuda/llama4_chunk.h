@@ -17,9 +17,9 @@
 //     attnc_llama4_chunk_plan(&args, stream);       // once a step
 //     attnc_llama4_chunk_attention(&args, stream);  // once a layer
 //
-// Strides count elements, and a head's channels are contiguous. Full speed needs every row of q,
-// the caches and out to start on 16 bytes. Shapes are trusted, but wrong lengths or pages give
-// NaN, and reach outside no tensor. No call waits for the device, so a CUDA graph can capture all.
+// Strides count elements, and a head's channels are contiguous. Full speed needs every row of each
+// tensor to start on 16 bytes. Shapes are trusted, but wrong lengths or pages reach outside no
+// tensor. No call waits for the device, so a CUDA graph can capture all.
 
 #pragma once
 
@@ -131,6 +131,7 @@ cudaError_t attnc_llama4_chunk_workspace_bytes(const attnc_llama4_chunk_args* ar
 // same. With other lengths, ranges or inputs it is still right, but may be slower.
 cudaError_t attnc_llama4_chunk_plan(const attnc_llama4_chunk_args* args, cudaStream_t stream);
 
+// Rows whose lengths, pages or inputs are wrong give NaN.
 cudaError_t attnc_llama4_chunk_attention(const attnc_llama4_chunk_args* args, cudaStream_t stream);
 
 // Stores x / scale at each slot. A slot outside the cache, -1 too, is skipped.

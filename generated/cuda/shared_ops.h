@@ -62,6 +62,7 @@ typedef struct {
 #ifndef __CUDACC_RTC__
 
 #include <cuda_runtime_api.h>
+#include <stddef.h>
 
 #ifdef __cplusplus
 extern "C" {

@@ -56,10 +56,10 @@ def index_tiles(variant: Variant) -> IndexTiles:
 
 def _group_registers(variant: Variant) -> int:
     """Of 8 heads, a thread has a quarter of one's query, and the scores of two for two keys."""
-    hoisted = hoist(lower(variant).score)
-    by_head = sum("h" in read.names for read in hoisted.reads.values())
+    score, reads = hoist(lower(variant).score)
+    by_head = sum("h" in read.names for read in reads.values())
     # A table that is read by key has a value in flight for every score.
-    by_key = bool(hoisted.score and hoisted.score.tables)
+    by_key = bool(score and score.tables)
     return 2 * _covering(variant.head_dim, 16) + 4 + 2 * by_head + 4 * by_key
 
 

@@ -78,7 +78,8 @@ def suits_tensor_cores(variant: Variant) -> bool:
 
 
 def bookkeeping_bytes(variant: Variant, tiles: Tiles) -> int:
-    intervals = len(lower(variant).walk.bounds.results) // 2
+    found = lower(variant).walk
+    intervals = found.may_count + found.must_count
     listed = tiles.stages * (4 * tiles.keys + 8) if variant.keys else 0
     return _BOOKKEEPING + _FOR_AN_INTERVAL * intervals + listed
 

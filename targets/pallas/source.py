@@ -179,8 +179,8 @@ def variant_source(variant: Variant) -> str:
         invoke=printer.invoke,
         on_item=printer.fields,
     )
-    return tidy(render("pallas", "module.py.j2", context))
+    return tidy(render("pallas", "module.py.j2", **vars(context)))
 
 
 def shared_source() -> str:
-    return tidy(render("pallas", "shared.py.j2", _SharedContext()))
+    return tidy(render("pallas", "shared.py.j2", **vars(_SharedContext())))

@@ -83,7 +83,7 @@ def _functions(program: Program) -> tuple[list[Function], list[Function]]:
 
 def _files(name: str, template: str, context: object) -> dict[str, str]:
     def text(suffix: str) -> str:
-        rendered = render("sycl", f"{template}.{suffix}.j2", context)
+        rendered = render("sycl", f"{template}.{suffix}.j2", **vars(context))
         return tidy(re.sub(r"(?m)^ +#pragma", "#pragma", rendered))
 
     return {f"{name}.{suffix}": text(suffix) for suffix in ("h", "cpp")}
@@ -127,4 +127,4 @@ def shared_sources() -> dict[str, str]:
 
 def jit_source(file: str) -> str:
     """One of templates/sycl/jit, which take no variables."""
-    return render("sycl", f"jit/{file}.j2", _SharedContext())
+    return render("sycl", f"jit/{file}.j2", **vars(_SharedContext()))

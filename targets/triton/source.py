@@ -174,8 +174,8 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         call=printer.call,
     )
     if variant.is_indexer:
-        return tidy(render("triton", "indexer.py.j2", _indexer_context(context)))
-    return tidy(render("triton", "attention.py.j2", context))
+        return tidy(render("triton", "indexer.py.j2", **vars(_indexer_context(context))))
+    return tidy(render("triton", "attention.py.j2", **vars(context)))
 
 
 def _indexer_context(context: _Context) -> _IndexerContext:
@@ -194,4 +194,4 @@ def _indexer_context(context: _Context) -> _IndexerContext:
 
 
 def shared_source() -> str:
-    return tidy(render("triton", "shared.py.j2", _SharedContext(Interpreter())))
+    return tidy(render("triton", "shared.py.j2", **vars(_SharedContext(Interpreter()))))
