@@ -1,4 +1,4 @@
-"""Where this target is the faster choice. docs/targets.md has the times behind the rule."""
+"""Where this target is the faster choice. See docs/performance.md."""
 
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.cuda import hopper
