@@ -24,6 +24,7 @@ INDEXERS = {
 @pytest.mark.slow("triton", but={"name": ["deepseek", "windowed"]})
 @pytest.mark.emulated("sm_80", only={"name": ["deepseek", "windowed"]})
 @pytest.mark.parametrize("name", INDEXERS)
+@pytest.mark.lengthy
 def test_an_indexer_verifies(name, target, device):
     assert_verifies(f"indexer a {{ {INDEXERS[name]} }}", target, device)
 

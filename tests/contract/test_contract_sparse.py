@@ -27,6 +27,7 @@ VARIANTS = {
 @pytest.mark.slow("pallas", "sycl")
 @pytest.mark.slow("triton", but={"name": ["odd_blocks"]})
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.lengthy
 def test_a_sparse_variant_verifies(name, target, device):
     assert_verifies(f"attention a {{ {VARIANTS[name]} }}", target, device)
 
