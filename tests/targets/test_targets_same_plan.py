@@ -17,7 +17,7 @@ VARIANT = parse("attention a { heads = 4; kv_heads = 1; head_dim = 64 }").varian
 BATCHES = {
     "decodes": ([1, 1, 0, 3], [9000, 70, 5, 2500], "all_splits"),
     "thin last wave": ([448], [40000], "skipped_tokens"),
-    "one long tile": ([17] * 32, [2650] + [300] * 31, "piece"),
+    "one long tile": ([17] * 32, [2800] + [300] * 31, "piece"),
     "mixed": ([1, 300, 0, 2, 40, 1], [5000, 300, 0, 90, 2000, 800], "all_splits"),
 }
 
