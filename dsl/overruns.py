@@ -6,11 +6,13 @@ lacks some is wrong metadata. It counts only where the missing element could cha
 read behind `k < n and ...` or an `if` that is not taken does not.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 
 from attnc.dsl.ir import (
+    COMPARISONS,
     INT_MAX,
     Apply,
     Builtin,
@@ -24,6 +26,9 @@ from attnc.dsl.ir import (
     operands,
     walk,
 )
+
+# Each is another copy of the condition in a kernel.
+_MOST_EDGES = 8
 
 
 @dataclass(frozen=True)
@@ -51,8 +56,29 @@ def overruns(variant: Variant, only: Input | None = None) -> Overruns | None:
     condition = finder.any(mask, score, variant.sink and finder.unknown(variant.sink))
     if condition is None:
         return None
-    ends = finder.number(0), *finder.first_missing.values(), finder.number(INT_MAX)
-    return Overruns(condition, ends, finder.sizes)
+    # The missing keys are the last ones, so a run of keys that has one also ends in one.
+    own = set(walk(*variant.expressions))
+    edges = (key for node in walk(condition) if node in own for key in finder.before_edges(node))
+    inner = *finder.first_missing.values(), *islice(edges, _MOST_EDGES)
+    return Overruns(condition, (finder.number(0), *inner, finder.number(INT_MAX)), finder.sizes)
+
+
+def _is(expr: Expr, name: str) -> bool:
+    return isinstance(expr, Builtin) and expr.name == name
+
+
+def _reads(expr: Expr, name: str) -> bool:
+    return any(_is(node, name) for node in walk(expr))
+
+
+def _terms(expr: Expr, sign: int) -> Iterator[tuple[Expr, int]]:
+    """The parts of a sum that read `k`, each with its sign, and the largest parts that do not."""
+    if isinstance(expr, Apply) and expr.op in (Op.ADD, Op.SUB, Op.NEG) and _reads(expr, "k"):
+        for arg in expr.args[:-1]:
+            yield from _terms(arg, sign)
+        yield from _terms(expr.args[-1], sign if expr.op is Op.ADD else -sign)
+    else:
+        yield expr, sign
 
 
 def _position(index: Expr) -> tuple[str, int] | None:
@@ -106,6 +132,37 @@ class _Finder:
                     self.first_missing[name, position[1]] = first
         return bounded
 
+    def before_edges(self, node: Expr) -> list[Expr]:
+        """The keys after which a comparison changes, if `k` is a term of it once."""
+        if not isinstance(node, Apply) or node.op not in COMPARISONS:
+            return []
+        terms = [*_terms(node.args[0], 1), *_terms(node.args[1], -1)]
+        keyed = [term for term in terms if _reads(term[0], "k")]
+        if len(keyed) != 1 or not _is(keyed[0][0], "k"):
+            return []
+        sign, others = keyed[0][1], [term for term in terms if term not in keyed]
+        offsets = [-1] if (node.op in (Op.LT, Op.GE)) == (sign > 0) else [0]
+        if node.op in (Op.EQ, Op.NE):
+            offsets = [-1, 0]
+        elif offsets == [0] and len(others) == 1 and _is(others[0][0], "q"):
+            return []  # the last key, which is tried anyway
+        keys = list(map(self.number, offsets))
+        for term, its_sign in others:
+            op = Op.SUB if its_sign == sign else Op.ADD
+            keys = [self._apply(op, key, term, type=Type.I32) for key in keys]
+        return keys
+
+    def _may_be(self, value: bool, guard: Expr) -> Expr:
+        """Scores are not known yet, so whatever asks about one may go either way."""
+        if not _reads(guard, "s"):
+            return guard if value else self._apply(Op.NOT, guard)
+        if isinstance(guard, Apply) and guard.op is Op.NOT:
+            return self._may_be(not value, guard.args[0])
+        if isinstance(guard, Apply) and guard.op in (Op.AND, Op.OR):
+            op = Op.AND if (guard.op is Op.AND) == value else Op.OR
+            return self._apply(op, *(self._may_be(value, arg) for arg in guard.args))
+        return Const(Type.BOOL, self._span, True, True)
+
     def unknown(self, expr: Expr) -> Expr | None:
         """Whether the value of `expr` hangs on a missing element."""
         if expr not in self._unknown:
@@ -116,9 +173,9 @@ class _Finder:
         args = operands(expr)
         doubts = list(map(self.unknown, args))
         if isinstance(expr, Apply) and expr.op is Op.SELECT:
-            skipped = self._apply(Op.NOT, args[0])
-            return self.any(doubts[0], self.all(args[0], doubts[1]), self.all(skipped, doubts[2]))
+            taken, skipped = self._may_be(True, args[0]), self._may_be(False, args[0])
+            return self.any(doubts[0], self.all(taken, doubts[1]), self.all(skipped, doubts[2]))
         if isinstance(expr, Apply) and expr.op in (Op.AND, Op.OR):
-            leaves = args if expr.op is Op.AND else [self._apply(Op.NOT, arg) for arg in args]
+            leaves = [self._may_be(expr.op is Op.AND, arg) for arg in args]
             return self.all(self.any(*doubts), *map(self.any, leaves, doubts))
         return self.any(*doubts, *(self._apply(Op.GE, *pair) for pair in self.sizes_of(expr)))

@@ -175,6 +175,7 @@ READS = {
     "score": "input x: i32[requests, _]; mask = window(9); score = s + x[r, k]",
     "query": "input x: i32[requests, _]; score = s * (x[r, q] + 1)",
     "either": "input x: i32[requests, _]; mask = causal and (k % 7 == 5 or x[r, k] == 0)",
+    "by the score": "input x: i32[requests, _]; score = s + x[r, k] if s > 0 else s",
 }
 
 
@@ -190,12 +191,24 @@ def test_an_input_that_ends_before_its_request_spoils_it(kit, read):
 
 
 @pytest.mark.parametrize(
+    ("mask", "at"), [("0 < q - k < 4", "k"), ("q - 8 < k <= q - 4", "k"), ("k + 3 == q", "q")]
+)
+def test_a_short_input_is_found_where_a_row_does_not_see_itself(kit, mask, at):
+    op = kit.op("input x: f32[_]", mask=mask, score=f"s + x[{at}]")
+    call = kit.ramp(op, [1], [30], x=kit.floats([0] * 10))
+    assert call.run()[0].isnan().all()
+    with pytest.raises(attnc.InputError, match=r"`x`.*kv_lens\[0\] = 30"):
+        call.run(check=True)
+
+
+@pytest.mark.parametrize(
     "statement",
     [
         "mask = causal and (k >= 4 or x[k] == 0)",
         "mask = causal and (x[k] == 0 if k < 4 else true)",
         "mask = causal and x[q - k] == 0",
         "score = s + (x[k] if k < 4 else 0)",
+        "score = s + (0 if k >= 4 or not s > 0 else x[k])",
     ],
 )
 def test_a_guarded_read_may_have_a_short_input(kit, statement):
