@@ -86,6 +86,7 @@ class IndexKernels(Protocol):
         cu_q_lens: Tensor,
         kv_lens: Tensor,
         block_table: Tensor,
+        /,
         *,
         k_scale: Tensor | float | None = None,
         out: Tensor | None = None,

@@ -70,6 +70,8 @@ class Attention(Entry):
         if out is not None:
             read = ("q", q), ("k_cache", k_cache), ("v_cache", v_cache)
             apart("out", out, *read, *keywords.items())
+        for name in checks.unread:
+            keywords.pop(name, None)
         if max_q_len is not None:
             max_q_len = row_bound("max_q_len", max_q_len)
         if check is not False:

@@ -45,6 +45,8 @@ class Checks:
         further = () if variant.is_indexer else abi.NUMBERS[len(abi.SCALES) :]
         self._further = {each.name: each for each in (*further, *map(abi.of_input, variant.inputs))}
         self.required = tuple(declared.name for declared in variant.read_inputs)
+        # These never reach a target, which might know such a name as an argument of its own.
+        self.unread = tuple(each.name for each in variant.inputs if each.name not in self.required)
         self.has_scalars = any(isinstance(each, abi.Number) for each in self._further.values())
 
     def call(

@@ -38,6 +38,8 @@ class Index(Entry):
         if out is not None:
             lengths = ("cu_q_lens", cu_q_lens), ("kv_lens", kv_lens), ("block_table", block_table)
             apart("out", out, ("q", q), ("k_cache", k_cache), *lengths, *inputs.items())
+        for name in checks.unread:
+            inputs.pop(name, None)
         if check is not False:
             flag("check", check)
             check_metadata(self.variant, arrays, tokens, k_cache.shape[0], *metadata, None, inputs)

@@ -1,7 +1,6 @@
 """What users call. While torch traces, a call is recorded; at any other time it is made."""
 
-import copy
-from typing import Any, Literal, NoReturn, Self, overload
+from typing import Any, Literal, NoReturn, overload
 
 from attnc.call import dispatch, shared
 from attnc.call.arrays import Array
@@ -28,20 +27,19 @@ class Op:
         if variant.is_indexer != (self._kind is Index):
             right = "attnc.Indexer" if variant.is_indexer else "attnc.Op"
             raise wrong("variant", "a block of this class's kind", variant.name, f"use {right}")
-        self.__setstate__({"entry": self._kind(variant, target)})
+        self.__setstate__({"_entry": self._kind(variant, target)})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"entry": self._entry}
+        """The entry has the variant."""
+        return {name: value for name, value in vars(self).items() if name != "variant"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._entry = entry = state["entry"]
+        vars(self).update(state)
+        self._entry = entry = state["_entry"]
         self.variant: Variant = entry.variant
         self.target: str = dispatch.AUTO if entry.named is None else entry.named.name
         # The `spec` and `target` arguments of `torch.ops.attnc`.
         self.identity: tuple[str, str] = entry.identity
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return copy.copy(self)
 
     def __repr__(self) -> str:
         return repr(self._entry)

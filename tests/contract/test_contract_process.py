@@ -15,9 +15,9 @@ def test_a_called_op_and_its_plan_can_be_copied(kit):
     call = kit.call(kit.op(SINK), [1, 3], [40, 9], sinks=kit.floats([1]))
     model = torch.nn.Module()
     model.op, model.plan = call.op, call.plan(splits=2)
-    expected = call.check(plan=model.plan)
+    expected, model.op.layer = call.check(plan=model.plan), 3
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        assert twin.op is not call.op and repr(twin.op) == repr(call.op)
+        assert twin.op is not call.op and repr(twin.op) == repr(call.op) and twin.op.layer == 3
         assert_same_bits(call.but(op=twin.op).run(plan=twin.plan), expected)
 
 
@@ -71,3 +71,15 @@ def test_a_bound_on_the_rows_may_be_a_tensor(kit):
     bound = call.cu_q_lens.diff().max()
     call.check(max_q_len=bound, check=True)
     call.check(plan=call.plan(max_q_len=bound))
+
+
+@pytest.mark.filterwarnings("ignore::attnc.SpecWarning")
+@pytest.mark.emulated("sm_80")
+@pytest.mark.parametrize("score", ["s", "s + self"], ids=["unread", "read"])
+def test_an_input_may_have_a_name_that_a_target_uses(kit, score):
+    op = kit.op("input lse: f32[heads, tokens]; input self: f32", score=score)
+    given, batch = kit.floats([[1, 2]]), kit.call(op, [2], [9]).arguments
+    _, lse = op(*batch, lse=given, self=1.0, return_lse=True)
+    assert given.tolist() == [[1, 2]]
+    _, plain = kit.op()(*batch, return_lse=True)
+    torch.testing.assert_close(lse, plain if score == "s" else plain + 1)
