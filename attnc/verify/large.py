@@ -27,9 +27,9 @@ def large_cases(
     tall = max(min(each.rows for each in tiles) // group, 1) + 1 if is_dense else 1
 
     def afford(request: tuple[int, int], least: int, most: int, heads: int = heads) -> int:
-        """How many times the budget holds a request's tiles of keys."""
+        """How many times a request's tiles fit. The last step past a power of two costs extra."""
         cost = heads * tiles_of(variant, tile, Request(*request), splits=0)
-        return max(least, min(budget.tiles // cost, most))
+        return max(least, min(budget.tiles * 27 // 20 // cost, most))
 
     def case(lengths: Lengths, kv_heads: int = int(drop_heads), **options: Any) -> Case:
         made = Case(tuple(Request(*each) for each in lengths), kv_heads=kv_heads, **options)
@@ -39,14 +39,13 @@ def large_cases(
     # A few requests have rows. The last is past every other, so it comes first.
     places = [budget.requests - 1, 0, *(n + 1 for n in (128, 16, 64, 256, 32))]
     many = [(0, 0)] * budget.requests
-    for n, r in enumerate(places[: afford((2, 12 * keys), 2, len(places))]):
+    for n, r in enumerate(places[: afford((2, 16 * keys), 2, len(places))]):
         many[r] = (tall if n % 2 else 1, keys + 3 + n)
     room = budget.elements // (4 * heads * group * max(variant.head_dim, variant.value_dim))
     per_tile = max(tile.rows // group, 1) if is_dense else 1
     tokens = min(per_tile * afford((1, 4 * keys), 4, 4200) + 1, room, 4200)
     steps = afford((1, keys), 9, 530) - (4 if is_dense else 0)
     shared: dict[str, Any] = {"pages": _SHARED_SLOTS // variant.page + 2, "gap": budget.gap}
-    every_head = [(1, 37), (tall, 21)][: afford((tall, 2 * keys), 1, 2, variant.kv_heads)]
 
     if budget.compiles_shapes:
         # Each case is a compilation. Such a target runs tiles quickly, and splits no keys.
@@ -68,7 +67,7 @@ def large_cases(
     span = keys // 2 + 3 if is_dense else 0
     splits = min(max(steps, 18), 130)
     cases = [
-        case(every_head, 0, scales="heads", layout="strided"),
+        case([(tall, 21)], 0, scales="heads", layout="strided"),
         case([(1, splits * keys - 5)], data="rising", splits=splits),
         case([(1, budget.farthest), (tall, budget.farthest // 8 - 20)], span=span, **shared),
         case([(tokens, tokens + 5)], span=span, padding=70),

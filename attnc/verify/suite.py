@@ -35,7 +35,7 @@ class Budget:
 
 
 # An interpreter takes some 10 ms a tile. On a device the limit is the float64 reference's memory.
-CPU = Budget(tiles=70, elements=1 << 24, longest=1 << 15, small=True)
+CPU = Budget(tiles=52, elements=1 << 24, longest=1 << 15, small=True)
 DEVICE = Budget(
     tiles=40_000, elements=1 << 26, longest=1 << 17, small=False, requests=4200, gap=256
 )

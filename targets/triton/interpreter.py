@@ -25,7 +25,10 @@ _stock_patch = interpreter._patch_lang
 _stock_splat = interpreter.InterpreterBuilder.create_splat
 _stock_numpy_type = interpreter._get_np_dtype
 _stock_block, _stock_tensor = tl.block_type.__init__, tl.tensor.__init__
+_SEMANTIC = interpreter.interpreter_semantic
+_stock_operands = _SEMANTIC.binary_op_type_checking_impl
 _numpy_types: dict[str, Any] = {}
+_constants: dict[Any, Any] = {}
 _fields: dict[Any, dict[str, Any]] = {}
 
 
@@ -78,6 +81,20 @@ def _tensor(self: Any, handle: Any, type: Any) -> None:
     vars(self).update(_fields[type.name], handle=handle)
 
 
+def _operands(lhs: Any, rhs: Any, *options: Any, **named: Any) -> Any:
+    """Most operands of arithmetic need no conversion, or are a small int that has been spread."""
+    if type(lhs) is tl.tensor and lhs.dtype.name in ("int32", "int64", "fp32"):
+        if type(rhs) is tl.tensor and rhs.type.name == lhs.type.name:
+            return lhs, rhs
+        if type(rhs) is int and abs(rhs) <= 1024 and lhs.dtype.name != "fp32" and not named:
+            key = lhs.type.name, rhs, options
+            if key not in _constants:
+                _constants[key] = _stock_operands(lhs, rhs, *options)
+            if _constants[key][0].type.name == lhs.type.name:
+                return lhs, _constants[key][1]
+    return _stock_operands(lhs, rhs, *options, **named)
+
+
 _BUILDER = interpreter.interpreter_builder
 _DIVERSIONS = (
     # Ints wrap here. Triton would repeat each int operation in 64 bits, for a check that is off.
@@ -85,6 +102,7 @@ _DIVERSIONS = (
     (interpreter, "_get_np_dtype", _numpy_type),
     (tl.block_type, "__init__", _block),
     (tl.tensor, "__init__", _tensor),
+    (_SEMANTIC, "binary_op_type_checking_impl", _operands),
     (JITFunction, "__call__", _call),
     (interpreter.InterpretedFunction, "__call__", _call),
     (interpreter, "_patch_lang", _patch_language),
