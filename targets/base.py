@@ -26,6 +26,7 @@ class Kernels(Protocol):
         self,
         cu_q_lens: Tensor,
         kv_lens: Tensor,
+        /,
         *,
         tokens: int,
         max_q_len: int | None = None,
@@ -44,6 +45,7 @@ class Kernels(Protocol):
         cu_q_lens: Tensor,
         kv_lens: Tensor,
         block_table: Tensor | None,
+        /,
         *,
         kv_starts: Tensor | None = None,
         k_scale: Tensor | float | None = None,
@@ -128,7 +130,7 @@ class TileShape:
     align: int = 0
     # In a request of at least this many tokens, a tile's rows are one head's; if 0, never.
     one_head_from: int = 0
-    by_blocks: bool = False  # whether `Lowered.block_test` takes the place of the tile test
+    by_blocks: bool = False  # whether `Program.block_test` takes the place of the tile test
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ it off the intervals and adding it to each tile's start.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from attnc.codegen import build as b
-from attnc.codegen.expressions import LENGTH, POSITION, Scope
-from attnc.codegen.integers import floor_div, floor_mod
-from attnc.codegen.keysets import Interval, KeySet, without_empty_ends
-from attnc.codegen.spans import Span, Spans
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import Axis, Prim, Value
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import LENGTH, POSITION, Scope
+from attnc.codegen.ir.integers import floor_div, floor_mod
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Axis, Prim, Value
+from attnc.codegen.mask.keysets import Interval, KeySet, without_empty_ends
+from attnc.codegen.mask.spans import Span, Spans
 from attnc.dsl.ir import INT_MAX, Expr
 
 TILE_KEYS = b.param("TILE_KEYS", (16, 1024))
@@ -30,6 +30,8 @@ class Walk:
     tile_start: Function  # of a step: its tile's first key
     reached: Function  # of a key: whether a may interval holds it
     interior: Function  # of a key tile: whether a must interval holds all of it
+    may_count: int
+    must_count: int
 
 
 def _named(prefix: str, parts: Sequence[Interval]) -> tuple[dict[str, Value], list[Interval]]:
@@ -111,6 +113,8 @@ def walk(keys: KeySet, scope: Scope) -> Walk:
         *_steps(may),
         function("reached", "Whether a key is one that the tile may read.", live=reached),
         function("interior", "Whether every row sees a whole key tile.", interior=inside),
+        len(may),
+        len(must),
     )
 
 
