@@ -35,8 +35,11 @@ class Term:
     __le__, __ge__ = _binary(b.le), _binary(b.le, True)
     __and__, __or__ = _binary(b.both), _binary(b.either)
     equals, differs = _binary(b.eq), _binary(b.ne)
-    # These stop at the ends of i32. A factor is positive.
-    plus, times = _binary(integers.saturating_add), _binary(integers.saturating_mul)
+    plus = _binary(integers.saturating_add)
+
+    def times(self, factor: Like) -> Term:
+        """Of a count and a positive factor. Like `plus`, it stops at the end of i32."""
+        return Term(integers.saturating_mul(self.value, value_of(factor))).within(0, ANY_INT[1])
 
     def __invert__(self) -> Term:
         return Term(b.negate(self.value))

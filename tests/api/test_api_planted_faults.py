@@ -8,25 +8,11 @@ from typer.testing import CliRunner
 
 from attnc import targets
 from attnc.cli import app
-from attnc.targets.triton import TritonTarget
 from attnc.verify import verify
 from attnc.verify.case import parse_case
+from support.planted import Planted
 
 pytestmark = pytest.mark.triton
-
-
-class Planted(TritonTarget):
-    """Triton, with each pattern replaced in a variant's source."""
-
-    def __init__(self, *edits):
-        self.edits = edits
-
-    def sources(self, variant):
-        ((name, text),) = super().sources(variant).items()
-        for pattern, replacement in self.edits:
-            text, count = re.subn(pattern, replacement, text)
-            assert count, f"the source no longer has {pattern!r}: plant this fault another way"
-        return {name: text}
 
 
 def failure(name, *edits, **options):
