@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 
 from attnc.codegen import build as b
+from attnc.codegen.evaluate import run
 from attnc.codegen.statements import Function, function
 from attnc.codegen.values import Axis, Prim, Value, make, ordered
+from attnc.dsl.ir import Type
 
 
 def steady_reads(whole: Function) -> list[Value]:
@@ -33,5 +35,13 @@ def substitute(root: Value, names: Mapping[str, Value]) -> Value:
         if v.prim is Prim.PARAM:
             new[v] = names.get(str(v.data), v)
         else:
-            new[v] = v if args == v.args else b.rebuild(v, args)
+            new[v] = v if args == v.args else _folded(b.rebuild(v, args))
     return new[root]
+
+
+def _folded(v: Value) -> Value:
+    """A dialect that prints Python would work out an int of literals without wrapping."""
+    of_literals = v.args and all(arg.is_const for arg in v.args)
+    if of_literals and v.type is Type.I32 and v.prim is not Prim.LOAD:
+        return b.const(int(run(function("folded", "", x=v), {})["x"]))
+    return v
