@@ -29,7 +29,7 @@ class Kernel:
     shared_bytes: int
 
 
-class _Launcher(threading.local):
+class _Launcher:
     """What launches fill in. Making these afresh would cost more than the launch itself."""
 
     def __init__(self) -> None:
@@ -40,6 +40,11 @@ class _Launcher(threading.local):
         self.context_at = ctypes.byref(self.context)
         # For each kernel, its last stream and blocks, their configuration and the launch's words.
         self.last: dict[Kernel, tuple[int, int, Any, tuple[Any, ...]]] = {}
+
+
+class _Launchers(threading.local):
+    def __init__(self) -> None:
+        self.own = _Launcher()
 
 
 def _configuration(kernel: Kernel, blocks: int, stream: int, early: bool) -> Any:
@@ -64,7 +69,7 @@ class Module:
         self.cores: int = torch.cuda.get_device_properties(self._index).multi_processor_count
         # From sm_90 a kernel may start while the one before it ends.
         self._early = torch.cuda.get_device_capability(self._index) >= (9, 0)
-        self._launcher = _Launcher()
+        self._launchers = _Launchers()
         cubin = (compiler.build(source, architecture) / compiler.CUBIN).read_bytes()
         self._check("load", cuda.cuInit(0))
         handle = self._check("load", cuda.cuDeviceGet(self._index))
@@ -125,7 +130,7 @@ class Module:
 
     def launch(self, arguments: bytes, launches: Sequence[tuple[Kernel, int]]) -> None:
         """Each kernel in turn, with its number of blocks and the same arguments."""
-        launcher, stream = self._launcher, torch._C._cuda_getCurrentRawStream(self._index)
+        launcher, stream = self._launchers.own, torch._C._cuda_getCurrentRawStream(self._index)
         self._get_context(launcher.context_at)
         if launcher.context.value != self._context_address:
             with self._current():

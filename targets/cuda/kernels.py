@@ -22,13 +22,14 @@ if TYPE_CHECKING:
 
 Result = Tensor | tuple[Tensor, Tensor]
 _CACHES = "k_cache", "v_cache"
+# What `Call` adds to the arguments, by their places from its end.
+_SCRATCH, _COUNTERS, _BLOCKS, _PARTS, _LEAN, _PLAIN, _IS_FRESH = range(-7, 0)
 
 
 class Kernels(Appender):
     def __init__(self, variant: Variant, tiles: Tiles, module: Module, box: int = 0) -> None:
         """`box` is that of the Hopper kernel, whose source has one struct for every device."""
         super().__init__(variant, module, Limits.threads)
-        # What `Call` adds: scratch, counters, blocks, parts, lean, plain and is_fresh.
         self._calling = self._packer("attention", "PPiiiii")
         maps = TensorMaps(variant, box, module, self._calling.struct.size)
         # With no maps, the struct ends in four bytes of padding.
@@ -133,7 +134,14 @@ class Kernels(Appender):
         q_place, out_place, k_place = places["q"], places["out"], places["k_cache"]
         v_place, lse_place = places.get("v_cache", k_place), places["lse"]
         offsets_place, lengths_place, table_place = map(places.__getitem__, lengths)
-        splits_place, latent, blocks = places["splits"], variant.latent, self._blocks
+        splits_place, latent = places["splits"], variant.latent
+        like += 0, 0, self._blocks, 0, 0, 0, 0
+
+        @lru_cache(maxsize=1024)
+        def maps_of(k_at: int, v_at: int) -> bytes:
+            """They hold only addresses and shapes, so they serve whatever cache has the same."""
+            keys, values = (k_at, *k_strides), v_strides and (v_at, *v_strides)
+            return self._maps(keys, values, pages, paged) if self._maps else self._no_maps
 
         def attend(
             q: Tensor,
@@ -179,20 +187,17 @@ class Kernels(Appender):
                 )
                 memory = kv_lens.new_empty(room.plan + room.scratch + room.counters)
                 values[0], values[splits_place] = memory.data_ptr(), splits or 0
-                counters_at = values[0] + 4 * room.plan
-                scratch_at = counters_at + 4 * room.counters
+                values[_COUNTERS] = counters_at = values[0] + 4 * room.plan
+                values[_SCRATCH], values[_IS_FRESH] = counters_at + 4 * room.counters, True
             else:
                 room, planning, values[0] = plan.room, (), plan.address
-                counters_at, scratch_at = plan.written(self._module.place(), held)
-            plain = odd_strides or (q_at | out_at | (k_at | v_at) & cache_bits) & 15 > 0
-            derived = scratch_at, counters_at, blocks, room.parts, room.lean, plain, plan is None
-            maps = self._no_maps
-            if self._maps and not plain:
-                maps = self._maps(
-                    (k_at, *k_strides), v_strides and (v_at, *v_strides), pages, paged
-                )
-            launches = self._unaligned if plain else self._lean if room.lean else self._aligned
-            self._module.launch(pack(*values, *derived) + maps, planning + launches)
+                values[_COUNTERS], values[_SCRATCH] = plan.written(self._module.place(), held)
+            values[_PARTS], values[_LEAN] = room.parts, room.lean
+            if odd_strides or (q_at | out_at | (k_at | v_at) & cache_bits) & 15:
+                values[_PLAIN], maps, launches = True, self._no_maps, self._unaligned
+            else:
+                maps, launches = maps_of(k_at, v_at), self._lean if room.lean else self._aligned
+            self._module.launch(pack(*values) + maps, planning + launches)
             return (out, lse) if return_lse else out
 
         return attend

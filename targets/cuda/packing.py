@@ -34,8 +34,8 @@ class Packer:
     def fill(self, values: list[Any], given: Mapping[str, Any], held: list[Any]) -> None:
         for name, value in given.items():
             # An input that no field reads has no place.
-            if value is not None and name in self._fillers:
-                held.append(self._fillers[name](values, value))
+            if value is not None and (filler := self._fillers.get(name)):
+                held.append(filler(values, value))
 
 
 def _filler(argument: abi.Argument, at: int) -> _Filler:

@@ -24,8 +24,8 @@ FAULTS = {
     "a page id is cut to 16 bits": ("llama3", r"= _inside\(page,", "= _inside(page & 65535,"),
     "a page's offset wraps in 32 bits": (
         "llama3",
-        r"page\.to\(tl\.int64\) \* page_stride",
-        "(page.to(tl.int64) * page_stride & 0xFFFFFFFF)",
+        r"k_rows = _rows\(k_cache, page,",
+        "k_rows = _rows(k_cache, page.to(tl.int64) % (2**32 // k_page_stride.to(tl.int64)),",
     ),
     "values take the keys' stride of pages": (
         "mimo_global",

@@ -29,7 +29,8 @@ class Forms(Generic[Known]):
     def find(self, arguments: Arguments, tables: Mapping[str, Any]) -> Known | None:
         roles = _absent(arguments)
         if tables:
-            roles, arguments = (*roles, *tables), (*arguments, *tables.values())
+            roles += tuple(tables)
+            arguments += tuple(tables.values())
         for fits, known in self._forms.get(roles, ()):
             if fits(arguments):
                 misplaced = self._alignment > 1 and arguments[1].data_ptr() % self._alignment
