@@ -16,8 +16,6 @@ pytestmark = pytest.mark.pallas
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 
-pytestmark = pytest.mark.pallas
-
 SPEC = """
 attention probe {
   heads = 2; kv_heads = 1; head_dim = 16; page = 4; dtype = f32
