@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Mapping
 from copy import copy
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING
 
 from attnc.codegen.lower import lower
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import device
 
 
-def _require_toolchain() -> None:
+def _runtime() -> ModuleType:
     for package in "torch", "triton":
         try:
             importlib.import_module(package)
@@ -28,6 +28,7 @@ def _require_toolchain() -> None:
                 f"the triton target needs {package} ({error}); install attnc with its `triton` "
                 "extra, or run `pip install torch triton`"
             ) from error
+    return importlib.import_module("attnc.targets.triton.runtime")
 
 
 class TritonTarget:
@@ -65,9 +66,7 @@ class TritonTarget:
 
     def architecture(self, on: device) -> str:
         """A device that has no class of its own goes by the one whose tiles it takes."""
-        _require_toolchain()
-        from attnc.targets.triton import runtime
-
+        runtime = _runtime()
         available, own = source.Interpreter.shared_bytes, ""
         if on.type != "cpu":
             available, own = runtime.shared_bytes(on), runtime.architecture(on)
@@ -88,9 +87,7 @@ class TritonTarget:
         return target
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
-        _require_toolchain()
-        from attnc.targets.triton import runtime
-
+        runtime = _runtime()
         tuned = self._tuned_tilings(variant, self.architecture(on)) if self._settings else ()
         (text,) = self.sources(variant).values()
         if tuned and on.type != "cpu":
@@ -99,28 +96,19 @@ class TritonTarget:
         return kernels
 
     def shared_kernels(self, on: device) -> SharedKernels:
-        _require_toolchain()
-        from attnc.targets.triton import runtime
-
-        (text,) = self.shared_sources().values()
-        kernels: SharedKernels = runtime.entry_points(text, on)
+        kernels: SharedKernels = _runtime().entry_points(source.shared_source(), on)
         return kernels
 
     def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
-        _require_toolchain()
-        from attnc.targets.triton import runtime
-
+        runtime = _runtime()
         limit = schedule.shared_bytes_of(architecture)
         (text,) = (self.shared_sources() if variant is None else self.sources(variant)).values()
         if variant is not None and (tuned := self._tuned_tilings(variant, architecture)):
             runtime.require_fit(text, architecture, limit, tuned)
-        return runtime.build(text, architecture, limit)
+        return tuple(runtime.build(text, architecture, limit))
 
     def toolchain(self) -> str:
-        _require_toolchain()
-        from attnc.targets.triton import runtime
-
-        return runtime.VERSIONS
+        return str(_runtime().VERSIONS)
 
     def _tuned_tilings(self, variant: Variant, architecture: str) -> tuple[int, ...]:
         """These must fit as they are: smaller ones would not be what was asked for, and timed."""

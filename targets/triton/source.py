@@ -1,7 +1,7 @@
 """The text of a variant's module, and of the shared one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import ModuleType
 
 from attnc.codegen import abi
@@ -19,15 +19,8 @@ SHARED_MODULE = "shared_ops"
 
 _HELPERS = ("_tanh", "_fast_tanh", "_pow", "_divmod")
 
-_ELEMENTS = {
-    DType.BF16: "tl.bfloat16",
-    DType.F16: "tl.float16",
-    DType.F32: "tl.float32",
-    # As bytes, because not all hardware has the type.
-    DType.FP8_E4M3: "tl.uint8",
-    DType.FP8_DS_MLA: "tl.uint8",
-    DType.FP8_DS_INDEX: "tl.uint8",
-}
+# Any other is held as bytes, because not all hardware has the type.
+_ELEMENTS = {DType.BF16: "tl.bfloat16", DType.F16: "tl.float16", DType.F32: "tl.float32"}
 
 
 @dataclass(frozen=True)
@@ -38,17 +31,11 @@ class Interpreter:
     shared_bytes: int = schedule.SHARED_BYTES["sm_90"]
 
 
-@dataclass(frozen=True)
-class _SharedContext:
-    interpreter: Interpreter
-
-
-@dataclass(frozen=True)
-class _Context:
+@dataclass(frozen=True, kw_only=True)
+class _Context(Interpreter):
     variant: Variant
     lowered: Lowered
     work: Work | IndexWork
-    interpreter: Interpreter
     dtype: str
     kv_dtype: str
     key_pieces: tuple[Piece, ...]
@@ -64,22 +51,19 @@ class _Context:
     meaning: tuple[str, ...]  # the definitions of the spec's functions
     rules: tuple[str, ...]  # and of the work rules
     helpers: frozenset[str]  # those of parts/functions.j2 that they call
+    reads_position: bool
     exact_floats: bool
+    head_width: int  # an indexer's heads, padded to a power of two
+    head_passes: bool  # whether some device's tile holds only part of a token's heads
+    spare_heads: bool
+    tile_caps: tuple[tuple[int, ...], ...]
     invoke: Callable[..., str]
     call: Callable[..., str]
     host_definition: Callable[[Function, str], str] = host_definition
     arguments: ModuleType = arguments
-    tile_caps: tuple[tuple[int, int, int], ...] = schedule.CAPS
     record: MlaRecord = MLA_RECORD
     e4m3_max: float = E4M3_MAX
     least_magnitude: float = LEAST_MAGNITUDE
-
-
-@dataclass(frozen=True, kw_only=True)
-class _IndexerContext(_Context):
-    head_width: int  # the heads, padded to a power of two
-    head_passes: bool  # whether some device's tile holds only part of a token's heads
-    spare_heads: bool
 
 
 def _meaning(lowered: Lowered) -> list[Function]:
@@ -149,13 +133,16 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
     functions, (of_workers, of_planner) = _meaning(lowered), _rules(lowered)
     meaning, plain = tuple(map(printer.define, functions)), dialect.Functions(dialect.planning())
     rules = *map(printer.define, of_workers), *map(plain.define, of_planner)
+    width = next_power_of_two(variant.heads)
+    held = [min(each.short.rows, width) for each in schedules.values()]
+    # With no passes over the heads, an indexer's tile cannot give up any of a token's.
+    least = width if variant.is_indexer and min(held) >= variant.heads else 0
     context = _Context(
         variant=variant,
         lowered=lowered,
         work=lowered.work,
-        interpreter=Interpreter(),
         dtype=_ELEMENTS[variant.dtype],
-        kv_dtype=_ELEMENTS[variant.kv_dtype],
+        kv_dtype=_ELEMENTS.get(variant.kv_dtype, "tl.uint8"),
         key_pieces=schedule.key_pieces(variant),
         value_pieces=schedule.value_pieces(variant),
         value_width=next_power_of_two(variant.value_dim),
@@ -169,29 +156,17 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         meaning=meaning,
         rules=rules,
         helpers=frozenset(n for n in _HELPERS if f"{n}(" in "".join(meaning + rules)),
+        reads_position=any("q" in function.names for function in functions),
         exact_floats=any(function.exact for function in (*functions, *of_workers)),
+        head_width=width,
+        head_passes=not least,
+        spare_heads=any(variant.heads % count for count in held),
+        tile_caps=tuple(dict.fromkeys((max(rows, least), *rest) for rows, *rest in schedule.CAPS)),
         invoke=printer.invoke,
         call=printer.call,
     )
-    if variant.is_indexer:
-        return tidy(render("triton", "indexer.py.j2", _indexer_context(context)))
-    return tidy(render("triton", "attention.py.j2", context))
-
-
-def _indexer_context(context: _Context) -> _IndexerContext:
-    heads = context.variant.heads
-    width = next_power_of_two(heads)
-    held = [min(tiling.rows, width) for (tiling,) in context.schedules.values()]
-    # With no passes over the heads, a tile cannot give up any of a token's.
-    least = 0 if min(held) < heads else width
-    caps = dict.fromkeys((max(rows, least), *rest) for rows, *rest in context.tile_caps)
-    return _IndexerContext(
-        **vars(replace(context, tile_caps=tuple((a, b, c) for a, b, c in caps))),
-        head_width=width,
-        head_passes=min(held) < heads,
-        spare_heads=any(heads % count for count in held),
-    )
+    return tidy(render("triton", "variant.py.j2", context))
 
 
 def shared_source() -> str:
-    return tidy(render("triton", "shared.py.j2", _SharedContext(Interpreter())))
+    return tidy(render("triton", "shared.py.j2", Interpreter()))
