@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from attnc.codegen import build as b
-from attnc.codegen import integers
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import ANY_INT, Prim, Range, Value, make
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir import integers
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import ANY_INT, Prim, Range, Value, make
 from attnc.dsl.ir import Type
 
 
@@ -35,8 +35,11 @@ class Term:
     __le__, __ge__ = _binary(b.le), _binary(b.le, True)
     __and__, __or__ = _binary(b.both), _binary(b.either)
     equals, differs = _binary(b.eq), _binary(b.ne)
-    # These stop at the ends of i32. A factor is positive.
-    plus, times = _binary(integers.saturating_add), _binary(integers.saturating_mul)
+    plus = _binary(integers.saturating_add)
+
+    def times(self, factor: Like) -> Term:
+        """Of a count and a positive factor. Like `plus`, it stops at the end of i32."""
+        return Term(integers.saturating_mul(self.value, value_of(factor))).within(0, ANY_INT[1])
 
     def __invert__(self) -> Term:
         return Term(b.negate(self.value))

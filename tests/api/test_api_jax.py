@@ -11,8 +11,12 @@ import torch
 import attnc
 from attnc import InputError
 
+pytestmark = pytest.mark.pallas
+
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
+
+pytestmark = pytest.mark.pallas
 
 SPEC = """
 attention probe {
@@ -247,8 +251,6 @@ ONE_LIBRARY = """
 import sys
 {prepare}
 import attnc
-
-pytestmark = pytest.mark.pallas
 op = attnc.compile("attention a {{ heads = 1; head_dim = 16; page = 4; dtype = f32 }}")
 ints = lambda *values: xp.asarray(values, dtype=xp.int32)
 one = xp.ones((1, 1, 16))

@@ -10,12 +10,12 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from attnc import dsl
-from attnc.codegen.evaluate import bind_inputs, run
-from attnc.codegen.expressions import Scope, builtins
-from attnc.codegen.intervals import solve
-from attnc.codegen.lower import lower
-from attnc.codegen.walk import tile_test
-from attnc.codegen.walk import walk as walk_of
+from attnc.codegen.ir.evaluate import bind_inputs, run
+from attnc.codegen.ir.expressions import Scope, builtins
+from attnc.codegen.mask.intervals import solve
+from attnc.codegen.mask.walk import tile_test
+from attnc.codegen.mask.walk import walk as walk_of
+from attnc.codegen.program import lower
 from attnc.dsl import reference
 from support.plans import numbers
 from support.random_masks import HEADER, HEADS, KV_HEADS, Grammar, input_values
@@ -172,6 +172,7 @@ def check_tile(lowered, tile):
         assert (inside == tile.seen).all(), "a row's own intervals are not what it sees"
 
 
+@pytest.mark.lengthy
 @SEEDED
 @given(masks(), SEEDS)
 def test_no_key_is_missed_repeated_or_wrongly_unmasked(mask, seed):

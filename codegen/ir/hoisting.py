@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from attnc.codegen import build as b
-from attnc.codegen.evaluate import run
-from attnc.codegen.statements import Function, function
-from attnc.codegen.values import Axis, Prim, Value, make, ordered
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.evaluate import run
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Axis, Prim, Value, make, ordered
 from attnc.dsl.ir import Type
 
 
