@@ -52,7 +52,7 @@ def overruns(variant: Variant, only: Input | None = None) -> Overruns | None:
     if not finder.sizes:
         return None
     mask = finder.unknown(variant.mask)
-    score = finder.all(variant.mask, finder.unknown(variant.score))
+    score = finder.all(finder.may_be(True, variant.mask), finder.unknown(variant.score))
     condition = finder.any(mask, score, variant.sink and finder.unknown(variant.sink))
     if condition is None:
         return None
@@ -98,6 +98,7 @@ class _Finder:
 
     def __init__(self, root: Expr, only: Input | None) -> None:
         self._span, self._only = root.span, only
+        self._possible: dict[tuple[bool, Expr], Expr] = {}
         self._unknown: dict[Expr, Expr | None] = {}
         self.sizes: dict[str, tuple[Input, int]] = {}
         self.first_missing: dict[tuple[str, int], Expr] = {}
@@ -152,16 +153,22 @@ class _Finder:
             keys = [self._apply(op, key, term, type=Type.I32) for key in keys]
         return keys
 
+    def may_be(self, value: bool, guard: Expr) -> Expr:
+        """What asks about a score, or only about the head, may go either way."""
+        if (value, guard) not in self._possible:
+            self._possible[value, guard] = self._may_be(value, guard)
+        return self._possible[value, guard]
+
     def _may_be(self, value: bool, guard: Expr) -> Expr:
-        """Scores are not known yet, so whatever asks about one may go either way."""
-        if not _reads(guard, "s"):
-            return guard if value else self._apply(Op.NOT, guard)
         if isinstance(guard, Apply) and guard.op is Op.NOT:
-            return self._may_be(not value, guard.args[0])
+            return self.may_be(not value, guard.args[0])
         if isinstance(guard, Apply) and guard.op in (Op.AND, Op.OR):
             op = Op.AND if (guard.op is Op.AND) == value else Op.OR
-            return self._apply(op, *(self._may_be(value, arg) for arg in guard.args))
-        return Const(Type.BOOL, self._span, True, True)
+            return self._apply(op, *(self.may_be(value, arg) for arg in guard.args))
+        names = {node.name for node in walk(guard) if isinstance(node, Builtin)}
+        if "s" in names or (names & {"h", "g"} and not names & {"q", "k"}):
+            return Const(Type.BOOL, self._span, True, True)
+        return guard if value else self._apply(Op.NOT, guard)
 
     def unknown(self, expr: Expr) -> Expr | None:
         """Whether the value of `expr` hangs on a missing element."""
@@ -173,9 +180,9 @@ class _Finder:
         args = operands(expr)
         doubts = list(map(self.unknown, args))
         if isinstance(expr, Apply) and expr.op is Op.SELECT:
-            taken, skipped = self._may_be(True, args[0]), self._may_be(False, args[0])
+            taken, skipped = self.may_be(True, args[0]), self.may_be(False, args[0])
             return self.any(doubts[0], self.all(taken, doubts[1]), self.all(skipped, doubts[2]))
         if isinstance(expr, Apply) and expr.op in (Op.AND, Op.OR):
-            leaves = [self._may_be(expr.op is Op.AND, arg) for arg in args]
+            leaves = [self.may_be(expr.op is Op.AND, arg) for arg in args]
             return self.all(self.any(*doubts), *map(self.any, leaves, doubts))
         return self.any(*doubts, *(self._apply(Op.GE, *pair) for pair in self.sizes_of(expr)))

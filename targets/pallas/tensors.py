@@ -124,7 +124,7 @@ class _VariantKernels:
             name, value = each.name, given.get(each.name)
             if isinstance(each, abi.Number):
                 call[name] = self._number(each, value)
-            elif not isinstance(each, abi.Tensor) or value is None:
+            elif not isinstance(each, abi.Tensor) or value is None or each.written:
                 call[name] = None
             elif name == "cu_q_lens":
                 call[name] = _offsets(value)

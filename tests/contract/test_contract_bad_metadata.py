@@ -174,6 +174,7 @@ READS = {
     "by blocks": "input x: i32[requests, _]; mask = causal and x[r, k // 2] == 0",
     "score": "input x: i32[requests, _]; mask = window(9); score = s + x[r, k]",
     "query": "input x: i32[requests, _]; score = s * (x[r, q] + 1)",
+    "one head": "input x: i32[requests, _]; score = s + (x[r, k] if h > 0 else 0)",
     "either": "input x: i32[requests, _]; mask = causal and (k % 7 == 5 or x[r, k] == 0)",
     "by the score": "input x: i32[requests, _]; score = s + x[r, k] if s > 0 else s",
 }
@@ -182,7 +183,7 @@ READS = {
 @pytest.mark.parametrize("read", READS)
 def test_an_input_that_ends_before_its_request_spoils_it(kit, read):
     x = kit.ints([[0] * (10 if read == "by blocks" else 20)] * 2)
-    call = kit.call(kit.op(READS[read]), [2, 2], [20, 21], x=x)
+    call = kit.call(kit.op(READS[read], heads=2), [2, 2], [20, 21], x=x)
     out, lse = call.run()
     assert out[2:].isnan().all() and lse[:, 2:].isnan().all()
     assert_same_bits(out[:2], call.check(x=x.repeat(1, 2))[0][:2])

@@ -75,7 +75,7 @@ def test_a_bound_on_the_rows_may_be_a_tensor(kit):
 
 @pytest.mark.filterwarnings("ignore::attnc.SpecWarning")
 @pytest.mark.emulated("sm_80")
-@pytest.mark.parametrize("score", ["s", "s + self"], ids=["unread", "read"])
+@pytest.mark.parametrize("score", ["s", "s + self + 0 * lse[h, t]"], ids=["unread", "read"])
 def test_an_input_may_have_a_name_that_a_target_uses(kit, score):
     op = kit.op("input lse: f32[heads, tokens]; input self: f32", score=score)
     given, batch = kit.floats([[1, 2]]), kit.call(op, [2], [9]).arguments

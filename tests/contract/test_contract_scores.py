@@ -52,3 +52,8 @@ def test_a_sink_as_large_as_the_logits(kit, splits):
     op = kit.op(SINK, "input bias: f32", score="s + bias", dtype="f32")
     call = kit.call(op, [1], [599], values=lambda r, k, g: 600, sinks=kit.floats([-1e9]), bias=-1e9)
     assert_rows(call.run(splits=splits), [599])
+
+
+@pytest.mark.emulated
+def test_a_scale_that_is_nan_gives_nan(kit):
+    assert kit.call(kit.op(), [1, 70], [9, 70]).run(k_scale=torch.nan)[0].isnan().all()
