@@ -10,10 +10,17 @@ from attnc.bench.results import CaseResult
 # both white and black.
 _INK, _FASTER, _SLOWER = "#747d87", "#2f81f7", "#d9650d"
 _ROW, _LETTER, _PLOT, _TOP = 16, 6.8, 400, 44
+# How the chart of any release starts.
+MARK = rb'<svg [^>]*>\s*<text x="0" y="12">Speed-up over the rival\.'
 
 
-def chart(groups: Mapping[str, Sequence[CaseResult]]) -> str:
-    """Each group has a title, and cases that all have a speed-up."""
+def chart(titled: Mapping[str, Sequence[CaseResult]]) -> str:
+    """Empty if no case has a speed-up."""
+    groups = {
+        title: kept for title, part in titled.items() if (kept := [r for r in part if r.speedup])
+    }
+    if not groups:
+        return ""
     results = [result for group in groups.values() for result in group]
     values = [v for r in results for v in (r.speedup, r.speedup_with_planning) if v]
     # The axis runs between half-steps of a doubling, and always holds 1.

@@ -1,33 +1,17 @@
 """The time that no kernel can beat: a launch, plus the case's least work at the device's peak."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from attnc.bench.problem import Problem
+from attnc.bench.results import Ceilings, Work
 from attnc.bench.timing import Timer, time_graph
 from attnc.dsl import reference
 
 # Triples of a row, a head and a key whose visibility is worked out at once.
 _CHUNK = 1 << 25
-
-
-@dataclass(frozen=True)
-class Work:
-    flops: int  # two products for each visible pair of a query and a key
-    bytes: int  # each query, output and visible cache entry, once
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    launch_us: float
-    flops_per_us: float
-    bytes_per_us: float
-
-    def floor_us(self, work: Work) -> float:
-        return self.launch_us + max(work.flops / self.flops_per_us, work.bytes / self.bytes_per_us)
 
 
 def measure_ceilings(device: torch.device, timer: Timer = time_graph, side: int = 8192) -> Ceilings:

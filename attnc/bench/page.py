@@ -6,12 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnc.bench.chart import chart
 from attnc.bench.report import GROUP_TITLES, relative
 from attnc.bench.results import CaseResult, Measurement, Summary, ratios, summarise
 from attnc.bench.suite import CASES
 from attnc.dsl.errors import InputError
-from attnc.targets.files import write
 
 BEGIN, END = "<!-- attnc bench: begin -->", "<!-- attnc bench: end -->"
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -65,20 +63,14 @@ def read_run(path: Path) -> Run:
         raise InputError(f"cannot read {path} as the JSON lines of one run: {reason}") from None
 
 
-def update(page: Path, run: Run) -> None:
-    """Replace what lies between the page's markers, which a new page is given."""
-    text = page.read_text(encoding="utf-8") if page.exists() else f"{BEGIN}\n{END}\n"
-    before, _, rest = text.partition(BEGIN)
-    _, found, after = rest.partition(END)
+def with_section(page: Path, section: str) -> bytes:
+    """The page with that between its markers, which a new page is given. Its other bytes stay."""
+    held = page.read_bytes() if page.exists() else f"{BEGIN}\n{END}\n".encode()
+    before, _, rest = held.partition(BEGIN.encode())
+    _, found, after = rest.partition(END.encode())
     if not found:
         raise InputError(f"{page} has no place for the table: add the lines `{BEGIN}` and `{END}`")
-    compared = {title: [r for r in part if r.speedup] for title, part in run.parts.items()}
-    groups = {title: part for title, part in compared.items() if part}
-    picture = page.with_suffix(".svg")
-    if groups:
-        write(picture, chart(groups))
-    section = markdown(run, picture.name if groups else None)
-    write(page, f"{before}{BEGIN}\n{section}\n{END}{after}")
+    return before + f"{BEGIN}\n{section}\n{END}".encode() + after
 
 
 def markdown(run: Run, picture: str | None = None) -> str:

@@ -1,19 +1,15 @@
 """The table, printed a line at a time so that an interrupted run keeps what it measured."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Protocol, TextIO
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
-from rich.markup import escape
 
-from attnc.bench.results import CaseResult, Measurement, Ratio, Summary
-
-if TYPE_CHECKING:
-    from attnc.bench.floor import Ceilings
+from attnc.bench.results import CaseResult, Ceilings, Measurement, ratios, summarise
+from attnc.targets.files import write
 
 GROUP_TITLES = {
     "standard": "Standard attention",
@@ -25,90 +21,64 @@ GROUP_TITLES = {
 }
 
 
-class Report(Protocol):
-    def start(
-        self,
-        cases: Sequence[str],
-        rivals: Sequence[str],
-        environment: Mapping[str, str],
-        ceilings: Ceilings,
-        absent: Mapping[str, str],
-    ) -> None: ...
+@dataclass(frozen=True)
+class Heading:
+    """What is known before the first case."""
 
-    def case(self, result: CaseResult) -> None: ...
-
-    def finish(self, summaries: Mapping[str, Summary], ratios: Sequence[Ratio] = ()) -> None: ...
-
-
-class Several:
-    """Gives each of some reports the same run."""
-
-    def __init__(self, *reports: Report) -> None:
-        self._reports = reports
-
-    def start(self, *arguments: Any, **keywords: Any) -> None:
-        for report in self._reports:
-            report.start(*arguments, **keywords)
-
-    def case(self, result: CaseResult) -> None:
-        for report in self._reports:
-            report.case(result)
-
-    def finish(self, summaries: Mapping[str, Summary], ratios: Sequence[Ratio] = ()) -> None:
-        for report in self._reports:
-            report.finish(summaries, ratios)
+    cases: Sequence[str]
+    rivals: Sequence[str]
+    environment: Mapping[str, str]
+    ceilings: Ceilings
+    absent: Mapping[str, str]  # why each of the other rivals cannot be imported
 
 
 class JsonLines:
-    """One object a line: the environment, then each case, then the summary."""
+    """One object a line: the environment, then each case, then the summary.
 
-    def __init__(self, file: TextIO | None = None, command: str = "") -> None:
-        self._file, self._command = file, command
+    A file is replaced at each line, so a run that is killed leaves its lines so far, all whole.
+    """
 
-    def start(
-        self,
-        cases: Sequence[str],
-        rivals: Sequence[str],
-        environment: Mapping[str, str],
-        ceilings: Ceilings,
-        absent: Mapping[str, str],
-    ) -> None:
-        head = {"environment": environment, "ceilings": asdict(ceilings), "absent": absent}
-        self._print({**head, "command": self._command})
+    # How such a file starts. An empty one holds nothing to lose.
+    MARK = rb'\{"environment": |\Z'
+
+    def __init__(self, command: str, file: Path | None = None) -> None:
+        self._command, self._file, self._text = command, file, ""
+
+    def start(self, heading: Heading) -> None:
+        facts = {name: asdict(heading)[name] for name in ("environment", "ceilings", "absent")}
+        self._add(facts | {"command": self._command})
 
     def case(self, result: CaseResult) -> None:
-        self._print(result.as_json())
+        self._add(result.as_json())
 
-    def finish(self, summaries: Mapping[str, Summary], ratios: Sequence[Ratio] = ()) -> None:
-        means = {name: asdict(summary) for name, summary in summaries.items()}
-        self._print({"summary": means, "ratios": list(map(asdict, ratios))})
+    def finish(self, results: Sequence[CaseResult]) -> None:
+        means = {name: asdict(summary) for name, summary in summarise(results).items()}
+        self._add({"summary": means, "ratios": list(map(asdict, ratios(results)))})
 
-    def _print(self, record: Mapping[str, Any]) -> None:
-        print(json.dumps(record), file=self._file, flush=True)
+    def _add(self, record: Mapping[str, Any]) -> None:
+        if self._file is None:
+            print(json.dumps(record), flush=True)
+        else:
+            self._text += json.dumps(record) + "\n"
+            write(self._file, self._text)
 
 
 class Table:
-    def start(
-        self,
-        cases: Sequence[str],
-        rivals: Sequence[str],
-        environment: Mapping[str, str],
-        ceilings: Ceilings,
-        absent: Mapping[str, str],
-    ) -> None:
-        self._console = Console(highlight=False, soft_wrap=True)
-        self._rivals = rivals
-        self._name_width = max(map(len, ["case", *cases]))
-        self._titles = ["floor", "ours", "+planning", *rivals, "speed-up", "error"]
+    def start(self, heading: Heading) -> None:
+        environment, ceilings = heading.environment, heading.ceilings
+        self._console = Console(highlight=False, markup=False, soft_wrap=True)
+        self._rivals = heading.rivals
+        self._name_width = max(map(len, ["case", *heading.cases]))
+        self._titles = ["floor", "ours", "+planning", *heading.rivals, "speed-up", "error"]
         versions = [f"{name} {value}" for name, value in environment.items() if name != "device"]
-        self._console.print(f"{environment['device']}: {', '.join(versions)}", markup=False)
+        self._console.print(f"{environment['device']}: {', '.join(versions)}")
         self._console.print(
             f"Floor: {ceilings.launch_us:.1f} us a launch, plus operations at "
             f"{ceilings.flops_per_us / 1e6:.0f} TFLOP/s or bytes at "
             f"{ceilings.bytes_per_us / 1e6:.2f} TB/s, whichever takes longer."
         )
-        for name, reason in absent.items():
-            self._console.print(f"{name} is absent: {reason}", style="yellow", markup=False)
+        for name, reason in heading.absent.items():
+            self._console.print(f"{name} is absent: {reason}", style="yellow")
         self._console.print("Times are in microseconds; * marks the rival of a case.\n")
         self._console.print(self._row("case", self._titles), style="bold")
 
@@ -122,10 +92,10 @@ class Table:
         self._console.print(self._row(result.case, cells), style=None if result.passed else "red")
         for name, measurement in {**ours, **result.rivals}.items():
             if measurement.status in ("wrong", "failed"):
-                self._console.print(f"  {name} {measurement.status}: {escape(measurement.detail)}")
+                self._console.print(f"  {name} {measurement.status}: {measurement.detail}")
 
-    def finish(self, summaries: Mapping[str, Summary], ratios: Sequence[Ratio] = ()) -> None:
-        if summaries:
+    def finish(self, results: Sequence[CaseResult]) -> None:
+        if summaries := summarise(results):
             self._console.print("\nGeometric means", style="bold")
         for name, group in summaries.items():
             line = f"{GROUP_TITLES[name]}: {_times(group.over_floor)} the floor's time"
@@ -136,19 +106,22 @@ class Table:
                     f"on {group.compared} of {group.cases} cases; "
                     f"lowest {_times(group.slowest_speedup)}, {group.slowest_case}"
                 )
-            self._console.print(line, markup=False)
-        if ratios:
+            self._console.print(line)
+        if pairs := ratios(results):
             self._console.print("\nAgainst our own time", style="bold")
-        for ratio in ratios:
+        for ratio in pairs:
             line = f"{ratio.case}: {relative(ratio.time)} {ratio.baseline}"
             if ratio.time_with_planning:
                 line += f"; with planning, {relative(ratio.time_with_planning)} that"
-            self._console.print(line, markup=False)
+            self._console.print(line)
 
     def _row(self, name: str, cells: Sequence[str]) -> str:
         widths = (max(len(title), 8) + 1 for title in self._titles)
         aligned = (cell.rjust(width) for cell, width in zip(cells, widths, strict=True))
-        return escape(name.ljust(self._name_width)) + "".join(aligned)
+        return name.ljust(self._name_width) + "".join(aligned)
+
+
+Report = JsonLines | Table
 
 
 def relative(time: float | None, sign: str = "x") -> str:

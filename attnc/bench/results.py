@@ -11,6 +11,22 @@ Status = Literal["ok", "wrong", "failed", "absent"]
 
 
 @dataclass(frozen=True)
+class Work:
+    flops: int  # two products for each visible pair of a query and a key
+    bytes: int  # each query, output and visible cache entry, once
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    launch_us: float
+    flops_per_us: float
+    bytes_per_us: float
+
+    def floor_us(self, work: Work) -> float:
+        return self.launch_us + max(work.flops / self.flops_per_us, work.bytes / self.bytes_per_us)
+
+
+@dataclass(frozen=True)
 class Measurement:
     """One kernel on one case."""
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc.bench.floor import Ceilings, count_work
+from attnc.bench.floor import count_work
 from attnc.bench.indexer import IndexJudge, index_launch
 from attnc.bench.problem import Problem, make_problem
-from attnc.bench.results import CaseResult, Measurement
+from attnc.bench.results import CaseResult, Ceilings, Measurement
 from attnc.bench.rivals import Rival, contenders
 from attnc.bench.suite import Case
 from attnc.bench.tables import with_tables

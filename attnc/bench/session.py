@@ -9,9 +9,9 @@ from functools import cache, partial
 import torch
 from rich.console import Console
 
-from attnc.bench.floor import Ceilings, measure_ceilings
-from attnc.bench.report import Report
-from attnc.bench.results import CaseResult, Measurement, ratios, summarise
+from attnc.bench.floor import measure_ceilings
+from attnc.bench.report import Heading, Report
+from attnc.bench.results import CaseResult, Ceilings, Measurement
 from attnc.bench.rivals import Rival, contenders
 from attnc.bench.run import absence, run_case
 from attnc.bench.suite import Case
@@ -32,7 +32,7 @@ def run_cases(
     target: str,
     rivals: Sequence[Rival],
     device: torch.device,
-    report: Report,
+    reports: Sequence[Report],
     jobs: int | None = None,
     timeout: float | None = None,
 ) -> list[CaseResult]:
@@ -63,18 +63,17 @@ def run_cases(
             workers.keep(_KEPT_WORKERS)
             progress.print(f"Compiled in {time.monotonic() - began:.0f} s.")
 
-        survey = workers.call(partial(_survey, rivals, device))
-        if isinstance(survey, Failure):
-            raise TargetError(f"cannot measure the device: {survey.words}")
-        facts, ceilings, absent = survey
-        present = [rival.name for rival in rivals if rival.name not in absent]
-        report.start(list(latent), present, facts | {"target": target}, ceilings, absent)
+        heading = workers.call(partial(_survey, list(latent), target, rivals, device))
+        if isinstance(heading, Failure):
+            raise TargetError(f"cannot measure the device: {heading.words}")
+        for report in reports:
+            report.start(heading)
 
         results: list[CaseResult] = []
         for case in cases:
             stuck = {r.name: _failed(f) for r in rivals if (f := hung.get((case.name, r.name)))}
             others = [rival for rival in rivals if rival.name not in stuck]
-            task = partial(_time_case, case, target, others, ceilings, device)
+            task = partial(_time_case, case, target, others, heading.ceilings, device)
             result = hung[case.name, None] if (case.name, None) in hung else workers.call(task)
             if isinstance(result, Failure):
                 ours = _failed(result)
@@ -82,16 +81,20 @@ def run_cases(
                     case.name, latent[case.name], 0, 0, 0, ours, ours, {}, case.part, case.baseline
                 )
             results.append(replace(result, rivals={**result.rivals, **stuck}))
-            report.case(results[-1])
-        report.finish(summarise(results), ratios(results))
+            for report in reports:
+                report.case(results[-1])
+        for report in reports:
+            report.finish(results)
     return results
 
 
 def _survey(
-    rivals: Sequence[Rival], device: torch.device
-) -> tuple[dict[str, str], Ceilings, dict[str, str]]:
+    cases: list[str], target: str, rivals: Sequence[Rival], device: torch.device
+) -> Heading:
     absent = {rival.name: reason for rival in rivals if (reason := absence(rival))}
-    return environment(device), measure_ceilings(device), absent
+    present = [rival.name for rival in rivals if rival.name not in absent]
+    facts = environment(device) | {"target": target}
+    return Heading(cases, present, facts, measure_ceilings(device), absent)
 
 
 def _time_case(

@@ -2,11 +2,11 @@
 
 from importlib import metadata
 from importlib.util import find_spec
-from typing import Annotated
 
 import typer
 
 from attnc.cli import bench, check, doctor, explain, gen, new, runs, tune, verify
+from attnc.cli.options import option
 from attnc.cli.output import reporting_errors
 from attnc.dsl.errors import TargetError
 
@@ -49,10 +49,9 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
+    version: bool = option(
+        "--version", "Show the version.", False, callback=_show_version, is_eager=True
+    ),
 ) -> None:
     """Compile attention specs to paged-attention kernels.
 

@@ -2,12 +2,12 @@
 
 import textwrap
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from attnc.cli import options
+from attnc.cli.options import option
 from attnc.cli.output import count, finish
-from attnc.cli.selection import Json, Name, Selected, Settings, Specs, select_variants, show_doubts
+from attnc.cli.selection import Selected, select_variants, show_doubts
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.proof import Proof, Verdict
@@ -17,16 +17,12 @@ _FIELDS = ("heads", "kv_heads", "head_dim", "value_dim", "latent", "dtype", "kv_
 
 
 def check(
-    specs: Specs,
-    name: Name = None,
-    settings: Settings = None,
-    as_json: Json = False,
-    prove: Annotated[
-        bool, typer.Option("--prove", help="Also prove that the right keys are skipped. Needs z3.")
-    ] = False,
-    time_limit: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="For each variant's proof.")
-    ] = 60,
+    specs: list[str] = options.SPECS,
+    name: str | None = options.NAME,
+    settings: list[str] | None = options.SET,
+    as_json: bool = options.JSON,
+    prove: bool = option("--prove", "Also prove that the right keys are skipped. Needs z3.", False),
+    time_limit: float = option("--time-limit SECONDS", "For each variant's proof.", 60, min=0),
 ) -> None:
     """Parse and type-check specs, and warn of likely slips."""
     selected, errors = select_variants(specs, name, settings)
@@ -40,11 +36,10 @@ def check(
         if proof:
             variants[-1]["proof"] = asdict(proof)
         if not as_json:
-            print(
-                f"{'ok' if holds else 'NO'}  {each.variant.name:{width}}  {_summary(each.variant)}"
-            )
-        if proof and not as_json:
-            print(textwrap.indent(_account(proof), "    "), flush=True)
+            verdict = "ok" if holds else "NO"
+            print(f"{verdict}  {each.variant.name:{width}}  {_summary(each.variant)}")
+            if proof:
+                print(textwrap.indent(_account(proof), "    "), flush=True)
     doubts = show_doubts(selected, as_json)
     finish(as_json, errors, passed=all_proved, variants=variants, warnings=doubts)
 

@@ -8,8 +8,8 @@ from typing import Any
 from attnc import targets
 from attnc.call.dispatch import built_instead, takes_gpu_tensors
 from attnc.call.loading import require_torch
+from attnc.cli import options
 from attnc.cli.output import finish, progress_bar
-from attnc.cli.selection import Json
 from attnc.dsl import parse
 from attnc.dsl.errors import TargetError
 from attnc.specs import bundled_blocks
@@ -19,7 +19,7 @@ from attnc.targets.base import Target
 _PROBE = "attention probe { heads = 2; kv_heads = 1; head_dim = 16 }"
 
 
-def doctor(as_json: Json = False) -> None:
+def doctor(as_json: bool = options.JSON) -> None:
     """Show what this machine can build and run, by running a small kernel on each device."""
     with progress_bar() as bar:
         bar.add_task("trying each target", total=None)
@@ -71,9 +71,7 @@ def _examine(name: str, devices: dict[str, str]) -> dict[str, Any]:
         return facts
     facts["builds_for"] = list(target.architectures)
     for device in devices:
-        if device != "cpu" and not takes_gpu_tensors(target):
-            continue
-        if device == "cpu" and built_instead(target):
+        if built_instead(target) if device == "cpu" else not takes_gpu_tensors(target):
             continue
         if problem := _try(target, device):
             facts["problems"].append(f"on {device}: {problem}")

@@ -4,56 +4,49 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from attnc import targets
+from attnc.cli import options
+from attnc.cli.options import option
 from attnc.cli.output import finish
-from attnc.cli.selection import Json, Name, Settings, Specs, select_targets, select_variants
-from attnc.cli.writing import write_all
+from attnc.cli.selection import require_variants, select_targets
+from attnc.cli.writing import require_room
 from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.explain import account, pictures
 from attnc.explain.survey import MOST_KEYS, survey, telling_length, tile_for
 from attnc.targets.base import TileShape
+from attnc.targets.files import write
 from attnc.verify.case import Request
 
 _FORMATS = {".svg": pictures.as_svg, ".png": pictures.as_png}
 
 
 def explain(
-    specs: Specs,
-    name: Name = None,
-    settings: Settings = None,
-    context: Annotated[
-        int | None,
-        typer.Option(min=1, max=MOST_KEYS, help="The request's keys. Default: to suit the mask."),
-    ] = None,
-    tokens: Annotated[
-        int | None, typer.Option(min=1, max=MOST_KEYS, help="Its new tokens. Default: all.")
-    ] = None,
-    tile: Annotated[
-        str,
-        typer.Option(
-            metavar="ROWSxKEYS",
-            help="A row is one query head of one token. A cuda architecture, such as sm_90a, "
-            "stands for the tiles that the request gets there.",
-        ),
-    ] = "128x64",
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Also draw it in this .svg or .png file.")
-    ] = None,
-    as_json: Json = False,
+    specs: list[str] = options.SPECS,
+    name: str | None = options.NAME,
+    settings: list[str] | None = options.SET,
+    context: int | None = option(
+        "--context", "The request's keys. Default: to suit the mask.", min=1, max=MOST_KEYS
+    ),
+    tokens: int | None = option("--tokens", "Its new tokens. Default: all.", min=1, max=MOST_KEYS),
+    tile: str = option(
+        "--tile ROWSxKEYS",
+        "A row is one query head of one token. A cuda architecture, such as sm_90a, "
+        "stands for the tiles that the request gets there.",
+        "128x64",
+    ),
+    output: Path | None = option("--output -o", "Also draw it in this .svg or .png file."),
+    as_json: bool = options.JSON,
 ) -> None:
     """Show a mask, the tiles that its kernels skip, and what keeps them from skipping more."""
     cuda = targets.get("cuda")
     given = None if tile in cuda.architectures else _tile(tile, cuda.architectures)
     if output and output.suffix.lower() not in _FORMATS:
         raise typer.BadParameter("its name must end in .svg or .png", param_hint="--output")
-    selected, errors = select_variants(specs, name, settings)
-    if errors:
-        finish(as_json, errors)
+    selected = require_variants(specs, name, settings, as_json)
     if output and len(selected) > 1:
         raise typer.BadParameter("it takes one variant: add --name", param_hint="--output")
 
@@ -63,14 +56,13 @@ def explain(
         request = Request(tokens or kv_len, kv_len)
         shape = given or tile_for(cuda.schedules(variant)[tile], variant, request)
         tiles = None if variant.keys else survey(lower(variant), request, shape)
-        if output and tiles is None:
-            raise TargetError(
-                f"`{variant.name}` reads the keys that it lists, so it has no picture"
-            )
-        if output and tiles:
-            picture = _FORMATS[output.suffix.lower()](tiles)
-            place = output.parent.resolve(strict=True) / output.name
-            write_all(place.resolve().parent, {place.resolve(): picture}, pictures.MARK)
+        if output:
+            if tiles is None:
+                raise TargetError(
+                    f"`{variant.name}` reads the keys that it lists, so it has no picture"
+                )
+            require_room(output, pictures.MARK)
+            write(output, _FORMATS[output.suffix.lower()](tiles))
         explained.append(account.facts_of(variant, tiles, select_targets(None)))
         if not as_json:
             text = account.as_text(variant, tiles, explained[-1])
@@ -81,13 +73,9 @@ def explain(
 
 
 def _tile(text: str, architectures: Sequence[str]) -> TileShape:
-    rows, keys = (
-        map(int, given.groups())
-        if (given := re.fullmatch(r"(\d{1,4})x(\d{1,4})", text))
-        else (0, 0)
-    )
-    if not (1 <= rows <= 1024 and 16 <= keys <= 1024):
-        message = "expected 1 to 1024 rows by 16 to 1024 keys, as in 128x64, or one of "
-        message += ", ".join(architectures)
-        raise typer.BadParameter(message, param_hint="--tile")
-    return TileShape(rows, keys)
+    if given := re.fullmatch(r"(\d{1,4})x(\d{1,4})", text):
+        rows, keys = map(int, given.groups())
+        if 1 <= rows <= 1024 and 16 <= keys <= 1024:
+            return TileShape(rows, keys)
+    expected = "expected 1 to 1024 rows by 16 to 1024 keys, as in 128x64, or one of "
+    raise typer.BadParameter(expected + ", ".join(architectures), param_hint="--tile")

@@ -1,34 +1,26 @@
 """`attnc new`."""
 
+import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
+from attnc.cli import options
+from attnc.cli.options import argument, option
 from attnc.cli.output import finish
-from attnc.cli.selection import Json
+from attnc.cli.writing import require_room
 from attnc.configs.reading import ConfigError
+from attnc.targets.files import write
 
 
 def new(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL_OR_CONFIG_JSON",
-            help="A config.json, a model's folder, or its name on the Hugging Face Hub.",
-            show_default=False,
-        ),
-    ],
-    file: Annotated[
-        Path | None,
-        typer.Option(
-            "--out", "-o", metavar="FILE", help="The default is MODEL_TYPE.attn; - is stdout."
-        ),
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
-    as_json: Json = False,
+    model: str = argument(
+        "MODEL_OR_CONFIG_JSON",
+        "A config.json, a model's folder, or its name on the Hugging Face Hub.",
+    ),
+    file: Path | None = option("--out -o FILE", "The default is MODEL_TYPE.attn; - is stdout."),
+    force: bool = option("--force", "Replace FILE if it exists.", False),
+    as_json: bool = options.JSON,
 ) -> None:
     """Write a spec from a Hugging Face model's code, with a block for each kind of layer."""
     if find_spec("transformers") is None or find_spec("torch") is None:
@@ -42,11 +34,10 @@ def new(
     file = file or Path(f"{spec.name}.attn")
     to_stdout = str(file) == "-"
     if not to_stdout:
-        try:
-            with file.open("w" if force else "x", encoding="utf-8") as opened:
-                opened.write(spec.text)
-        except FileExistsError:
-            raise ConfigError(f"{file} exists; pass --force to replace it, or -o FILE") from None
+        if os.path.lexists(file) and not force:
+            raise ConfigError(f"{file} exists; pass --force to replace it, or -o FILE")
+        require_room(file, mark=b"")  # any text may go, but no folder or device
+        write(file, spec.text)
     if not as_json:
         for note in spec.notes:
             print(f"note: {note}", file=sys.stderr)

@@ -2,14 +2,12 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from attnc import targets
 from attnc.call.loading import open_spec
+from attnc.cli import options
+from attnc.cli.options import argument
 from attnc.cli.output import finish
-from attnc.cli.selection import Json
 from attnc.dsl.errors import AttncError
 from attnc.specs import bundled_blocks
 from attnc.verify import device_runs
@@ -17,8 +15,8 @@ from attnc.verify.device_runs import DeviceRun
 
 
 def runs(
-    file: Annotated[Path, typer.Argument(help="Written by `attnc verify --record`.")],
-    as_json: Json = False,
+    file: Path = argument("FILE", "Written by `attnc verify --record`."),
+    as_json: bool = options.JSON,
 ) -> None:
     """Say of each recorded run on a device whether today's source is the one that ran."""
     recorded = device_runs.read(file)

@@ -1,16 +1,16 @@
-"""The options that subcommands share, and the variants and targets that they select."""
+"""The variants and targets that a command's options select."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from attnc import targets
 from attnc.call.loading import open_spec
+from attnc.cli.output import finish
 from attnc.dsl import SpecFile
 from attnc.dsl.errors import SpecError, SpecWarning, TargetError, did_you_mean, quoted
 from attnc.dsl.ir import Variant
@@ -18,37 +18,6 @@ from attnc.dsl.limits import PastLimit
 from attnc.dsl.recovery import MOST_ERRORS, all_errors
 from attnc.specs import bundled_blocks
 from attnc.targets.base import Target
-
-Specs = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="SPEC...",
-        help="A spec file, a folder of them, or a bundled variant's name.",
-        show_default=False,
-    ),
-]
-Name = Annotated[
-    str | None, typer.Option("--name", help="Only the block of this name.", show_default=False)
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="NAME=VALUE",
-        help="Override a constant field or a `let`, in every block that has it.",
-        show_default=False,
-    ),
-]
-Targets = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--target",
-        metavar="TARGET",
-        help="May be repeated. Default: every target that generates source.",
-        show_default=False,
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, errors included.")]
 
 
 @dataclass(frozen=True)
@@ -98,6 +67,16 @@ def select_variants(
     for spec, found in firsts.items():
         errors += _with_the_rest(found, spec, name, overrides)
     return selected, errors
+
+
+def require_variants(
+    specs: Sequence[str], name: str | None, settings: Sequence[str] | None, as_json: bool
+) -> list[Selected]:
+    """Ends the command if any block is wrong."""
+    selected, errors = select_variants(specs, name, settings)
+    if errors:
+        finish(as_json, errors)
+    return selected
 
 
 def show_doubts(selected: Sequence[Selected], as_json: bool) -> list[dict[str, object]]:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
@@ -12,10 +12,12 @@ from attnc.bench.recognise import cases_of
 from attnc.bench.suite import Batch, load_suite, select
 from attnc.call.dispatch import AUTO
 from attnc.call.loading import require_torch
+from attnc.cli import options
+from attnc.cli.options import argument, blaming, option
 from attnc.cli.output import count, finish
-from attnc.cli.selection import Json, Name, Settings, select_targets, select_variants
+from attnc.cli.selection import require_variants, select_targets
 from attnc.dsl import parse
-from attnc.dsl.errors import InputError, TargetError
+from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.tune.results import Result
 from attnc.tuned import store
@@ -23,55 +25,33 @@ from attnc.tuned.meaning import meaning
 
 
 def tune(
-    specs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="SPEC...",
-            help="Spec files or bundled names, each tuned on every batch of the workloads. "
-            "With none, the workloads' own variants are tuned on their own cases.",
-            show_default=False,
-        ),
-    ] = None,
-    target: Annotated[
-        str, typer.Option(help="The target to tune. `auto` is the one that `load` would take.")
-    ] = AUTO,
-    name: Name = None,
-    settings: Settings = None,
-    workloads: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Batches, as `attnc bench` takes. Default: bundled."),
-    ] = None,
-    patterns: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--case",
-            metavar="GLOB",
-            help="Only these cases: a variant, a batch, or both as in 'llama3/decode*'.",
-        ),
-    ] = None,
-    seconds: Annotated[
-        float, typer.Option(min=0, help="Start no new candidate of a variant after this long.")
-    ] = 60,
-    jobs: Annotated[
-        int | None,
-        typer.Option(
-            "--jobs",
-            "-j",
-            min=1,
-            help="Processes that compile and verify. Default: all cores but one, up to 16.",
-            show_default=False,
-        ),
-    ] = None,
-    file: Annotated[
-        Path | None,
-        typer.Option(
-            "--out",
-            "-o",
-            metavar="FILE",
-            help=f"The tuning file to add to. Default: ${store.VARIABLE}, or else your own.",
-        ),
-    ] = None,
-    as_json: Json = False,
+    specs: list[str] | None = argument(
+        "SPEC...",
+        "Spec files or bundled names, each tuned on every batch of the workloads. "
+        "With none, the workloads' own variants are tuned on their own cases.",
+        None,
+    ),
+    target: str = option(
+        "--target", "The target to tune. `auto` is the one that `load` would take.", AUTO
+    ),
+    name: str | None = options.NAME,
+    settings: list[str] | None = options.SET,
+    workloads: Path | None = option(
+        "--workloads FILE", "Batches, as `attnc bench` takes. Default: bundled."
+    ),
+    patterns: list[str] | None = options.CASES,
+    seconds: float = option(
+        "--seconds", "Start no new candidate of a variant after this long.", 60, min=0
+    ),
+    jobs: int | None = option(
+        "--jobs -j",
+        "Processes that compile and verify. Default: all cores but one, up to 16.",
+        min=1,
+    ),
+    file: Path | None = option(
+        "--out -o FILE", f"The tuning file to add to. Default: ${store.VARIABLE}, or else your own."
+    ),
+    as_json: bool = options.JSON,
 ) -> None:
     """Search schedules on this GPU, verify the fastest, and store it for `load` and `gen`."""
     if not specs and (settings or name):
@@ -81,9 +61,7 @@ def tune(
     path = file or store.location()
     if path is None:
         raise typer.BadParameter(f"{store.VARIABLE} is `{store.OFF}`; unset it, or give -o FILE")
-    selected, spec_errors = select_variants(specs, name, settings) if specs else ([], [])
-    if spec_errors:
-        finish(as_json, spec_errors)
+    selected = require_variants(specs, name, settings, as_json) if specs else []
     work = _work([each.variant for each in selected], workloads, patterns or ())
 
     require_torch()
@@ -118,10 +96,8 @@ def _work(
 ) -> list[tuple[Variant, dict[str, Batch]]]:
     """Variants of one meaning share a schedule, and so one search."""
     suite = load_suite(workloads)
-    try:
+    with blaming("--case"):
         cases = select(cases_of(variants, suite) if variants else suite.cases, patterns)
-    except InputError as error:
-        raise typer.BadParameter(str(error), param_hint="--case") from None
     by_spec = {spec: parse(spec).variant(None) for spec in {case.spec for case in cases}}
     work: dict[object, tuple[Variant, dict[str, Batch]]] = {}
     for case in cases:

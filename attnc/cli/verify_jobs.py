@@ -1,12 +1,11 @@
 """The jobs of `attnc verify`, run here or in worker processes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
+from typing import Any, Self
 
 from attnc.dsl.errors import AttncError, TargetError
 from attnc.specs import bundled_blocks
@@ -24,34 +23,17 @@ class Job:
     overrides: dict[str, str]
     target: str
     architecture: str | None
-    device: str | None
-    seed: int
-    case: str | None
-    tuned: bool = True
+    options: dict[str, Any]  # of `verify`
 
-    def run(self, advance: Callable[[Job, float], None] | None = None) -> Report | AttncError:
+    def run(self, advance: Callable[[Self, float], None] | None = None) -> Report | AttncError:
         from attnc.verify import build, verify
 
+        shared: dict[str, Any] = {"target": self.target, "overrides": self.overrides}
+        progress = (lambda done, total: advance(self, done / total)) if advance else None
         try:
             if self.architecture is not None:
-                return build(
-                    self.spec,
-                    self.name,
-                    target=self.target,
-                    overrides=self.overrides,
-                    architecture=self.architecture,
-                )
-            return verify(
-                self.spec,
-                self.name,
-                target=self.target,
-                overrides=self.overrides,
-                device=self.device,
-                seed=self.seed,
-                case=self.case,
-                tuned=self.tuned,
-                progress=(lambda done, total: advance(self, done / total)) if advance else None,
-            )
+                return build(self.spec, self.name, architecture=self.architecture, **shared)
+            return verify(self.spec, self.name, progress=progress, **shared, **self.options)
         except AttncError as error:
             return error
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 import typer
 
@@ -28,7 +28,8 @@ class Places:
     named: bool
     architectures: Sequence[str]
     device: str | None
-    case: str | None
+    # Whether a target that needs an absent GPU is built instead.
+    may_build: bool
     skipped: list[dict[str, str]] = field(default_factory=list)
 
     def of(self, variant: Variant) -> list[tuple[str, str | None]]:
@@ -41,16 +42,10 @@ class Places:
         run: Sequence[str | None] = [None]
         return [(t.name, each) for t in able for each in self._built_for(t) or run]
 
-    @cached_property
-    def _may_build_instead(self) -> bool:
-        from attnc.verify.run import choose_device
-
-        return self.device is None and self.case is None and choose_device(None).type == "cpu"
-
     def _built_for(self, target: Target) -> Sequence[str]:
         if self.architectures:
             return [each for each in target.architectures if each in self.architectures]
-        return built_instead(target) if self._may_build_instead else ()
+        return built_instead(target) if self.may_build else ()
 
     def _require_able(self, variant: Variant, target: Target) -> None:
         from attnc.verify.run import choose_device

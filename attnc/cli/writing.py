@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -24,6 +25,16 @@ def write_all(folder: Path, files: Mapping[Path, bytes], mark: bytes) -> None:
             undo.callback(_restore, path, earlier[path])
             write(path, data)
         undo.pop_all()
+
+
+def require_room(path: Path, mark: bytes) -> None:
+    """Raises unless `write` may have this file, which the user named: so a link is followed."""
+    place = Path(os.path.realpath(path))
+    _replaceable(place.parent, place, mark)
+    try:
+        tempfile.TemporaryFile(dir=place.parent).close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def _replaceable(folder: Path, path: Path, mark: bytes) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from dataclasses import replace
@@ -251,6 +252,62 @@ def test_a_saved_run_regenerates_its_part_of_a_page(bench, tmp_path):
     assert "plain/decode" in path.with_suffix(".svg").read_text()
     saved.write_text(2 * saved.read_text())
     assert "several runs" in show().stderr
+
+
+def test_save_replaces_only_a_saved_run(bench, tmp_path):
+    saved = tmp_path / "run.jsonl"
+    saved.write_text('{"mine": 1}\n')
+    refused = bench("--case", "plain/decode", "--save", str(saved))
+    assert refused.exit_code == 1 and "attnc did not write this file" in refused.stderr
+    assert saved.read_text() == '{"mine": 1}\n' and not refused.stdout
+    saved.write_text("")
+    for name in "plain/decode", "local/decode":
+        assert bench("--case", name, "--save", str(saved)).exit_code == 0
+        assert [result.case for result in page.read_run(saved).results] == [name]
+    # A run that cannot start costs the earlier one nothing.
+    assert bench("--target", "nothing", "--save", str(saved)).exit_code == 1
+    assert page.read_run(saved).results[0].case == "local/decode"
+    nowhere = bench("--save", str(tmp_path / "absent" / "run.jsonl"))
+    assert "run.jsonl: No such file" in nowhere.stderr and not nowhere.stdout
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_killed_run_keeps_the_lines_that_it_has_saved(bench, monkeypatch, tmp_path):
+    saved, right = tmp_path / "run.jsonl", run.problem_of
+
+    def problem_of(case, *rest):
+        if case.name == "plain/mixed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return right(case, *rest)
+
+    def command():
+        torch.set_num_threads(1)  # its pool does not survive the fork
+        bench("--case", "plain", "--save", str(saved))
+
+    monkeypatch.setattr(run, "problem_of", problem_of)
+    process = workers.get_context("fork").Process(target=command, daemon=True)
+    process.start()
+    process.join(120)
+    assert process.exitcode == -signal.SIGKILL
+    assert [each.case for each in page.read_run(saved).results] == ["plain/decode", "plain/draft"]
+
+
+def test_a_page_s_chart_replaces_only_a_chart_and_the_page_keeps_its_bytes(bench, tmp_path):
+    saved, path, picture = (tmp_path / name for name in ("run.jsonl", "speed.md", "speed.svg"))
+    bench("--case", "plain/decode", "--save", str(saved))
+    command = ["bench", "--from", str(saved), "--page", str(path)]
+    mine = b"Caf\xe9\r\n" + f"{page.BEGIN}\r\n{page.END}\r\nAfter.\r\n".encode()
+    logo = '<svg xmlns="http://www.w3.org/2000/svg"/>'
+    path.write_bytes(mine)
+    picture.write_text(logo)
+    refused = CliRunner().invoke(app, command)
+    assert refused.exit_code == 1 and "speed.svg: attnc did not write" in refused.stderr
+    assert (path.read_bytes(), picture.read_text()) == (mine, logo)
+    picture.unlink()
+    assert [CliRunner().invoke(app, command).exit_code for _ in range(2)] == [0, 0]
+    held = path.read_bytes()
+    assert held.startswith(b"Caf\xe9\r\n") and held.endswith(b"\r\nAfter.\r\n")
+    assert b"plain/decode" in held and "plain/decode" in picture.read_text()
 
 
 def test_specs_are_timed_on_the_batches_of_the_suite(bench):

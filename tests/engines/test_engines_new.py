@@ -1,5 +1,6 @@
 """`attnc new` as a command: what it reads, writes and refuses."""
 
+import errno
 import json
 import re
 import sys
@@ -106,6 +107,18 @@ def test_a_file_is_replaced_only_with_force():
     assert Path("llama.attn").read_text() == "mine"
     assert run("new config.json --force").exit_code == 0
     assert attnc.load("llama.attn").variant.head_dim == 32
+
+
+def test_a_full_disk_leaves_the_file_that_force_would_replace(monkeypatch):
+    def fsync(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("config.json").write_text(json.dumps(LLAMA))
+    Path("llama.attn").write_text("mine")
+    monkeypatch.setattr("os.fsync", fsync)
+    assert "llama.attn: No space left" in run("new config.json --force").stderr
+    assert Path("llama.attn").read_text() == "mine"
+    assert run("new config.json -o other.attn").exit_code == 1 and not Path("other.attn").exists()
 
 
 def test_it_names_the_layers_that_have_no_block():
