@@ -8,6 +8,7 @@ from torch import Tensor
 from attnc.bench.problem import Problem
 from attnc.bench.results import Ceilings, Work
 from attnc.bench.timing import Timer, time_graph
+from attnc.call.visibility import shown
 from attnc.dsl import reference
 
 # Triples of a row, a head and a key whose visibility is worked out at once.
@@ -56,7 +57,7 @@ def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> 
     # If all heads see the same keys, the first stands for them all.
     heads, kv_heads = (variant.heads, variant.kv_heads) if per_head else (1, 1)
     picks: Tensor | None = problem.inputs[variant.keys.name] if variant.keys else None
-    h = torch.arange(heads, device=device)[:, None]
+    every_key = torch.arange(kv_len, device=device)
     # The last column collects the keys that are not seen.
     touched = torch.zeros(heads, kv_len + 1, dtype=torch.bool, device=device)
     pairs = torch.zeros((), dtype=torch.int64, device=device)
@@ -64,25 +65,10 @@ def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> 
     step = max(1, _CHUNK // (heads * candidates))
     for first in rows[::step]:
         t = torch.arange(first, min(first + step, rows.stop), device=device)
-        k = (
-            torch.arange(kv_len, device=device)
-            if picks is None
-            else reference.listed_keys(variant, picks[t])
-        )
+        k = every_key if picks is None else reference.listed_keys(variant, picks[t])
         if variant.keys_by_head:
             k = k.repeat_interleave(variant.group, 1)
-        seen = reference.visible(
-            variant,
-            r=request,
-            t=t[:, None, None],
-            q=(t - rows.stop + kv_len)[:, None, None],
-            h=h,
-            k=k,
-            q_len=len(rows),
-            kv_len=kv_len,
-            inputs=problem.inputs,
-        )
-        seen = seen & (k >= 0) & (k < kv_len)
+        seen = shown(variant, request, rows, kv_len, t, k, problem.inputs) & (k >= 0) & (k < kv_len)
         pairs += seen.sum()
         if picks is None:
             touched[:, :kv_len] |= seen.any(0)

@@ -28,11 +28,9 @@ def figures_of(variant: Variant) -> Figures | None:
     """
     if variant.dtype not in (DType.BF16, DType.F16) or variant.kv_dtype is not variant.dtype:
         return None
-    if not isinstance(variant.scale, Const):
-        return None
     if variant.value_dim != variant.head_dim and not variant.latent:
         return None
-    if variant.keys_by_head or variant.key_block > 1:
+    if variant.keys_by_head or variant.key_block > 1 or not isinstance(variant.scale, Const):
         return None
     topk = variant.keys.dims[-1] if variant.keys else 0
     spans, caps = _constants(variant.mask, Type.I32), _constants(variant.score, Type.F32)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnc.bench.flex import flex_attention
 from attnc.bench.indexer import compiled_index
-from attnc.bench.paged import can_restate, restate
+from attnc.bench.paged import Paged, can_restate, restate
 from attnc.bench.problem import Problem
 from attnc.bench.suite import Batch, Case, Figures
 from attnc.bench.timing import Launch
@@ -39,50 +40,43 @@ class Rival:
         return import_module(self.module)
 
 
+def _varlen(p: Paged, problem: Problem, figures: Figures) -> dict[str, Any]:
+    """The keywords that vLLM's two kernels share."""
+    return {
+        "cu_seqlens_q": p.offsets(p.q_lens),
+        "max_seqlen_q": max(p.q_lens),
+        "max_seqlen_k": max(p.kv_lens),
+        "causal": True,
+        "window_size": [figures.window - 1, 0] if figures.window else [-1, -1],
+        "seqused_k": p.ints(p.kv_lens),
+        "block_table": p.table,
+        "softmax_scale": problem.scale(),
+        "softcap": float(figures.softcap),
+    }
+
+
 def _flash_attention_3(module: ModuleType, problem: Problem, figures: Figures) -> Launch:
     p = restate(problem, figures)
-    cu_q_lens, kv_lens = p.offsets(p.q_lens), p.ints(p.kv_lens)
-    max_q_len, max_kv_len = max(p.q_lens), max(p.kv_lens)
-    window = [figures.window - 1, 0] if figures.window else [-1, -1]
+    shared = _varlen(p, problem, figures)
+    scheduled = "cu_seqlens_q", "max_seqlen_q", "max_seqlen_k", "causal", "window_size"
     # Of a latent key it takes the rotary channels as K, and meets the others through `q_v`.
     split = figures.v_dim
     q, k, q_v = p.q[..., split:], p.k[..., split:], p.q[..., :split] if split else None
     sinks = problem.sinks().to(q.dtype) if figures.sink else None
-    schedule = module.get_scheduler_metadata(
+    shared["scheduler_metadata"] = module.get_scheduler_metadata(
         batch_size=len(p.q_lens),
-        max_seqlen_q=max_q_len,
-        max_seqlen_k=max_kv_len,
         num_heads_q=figures.q_heads,
         num_heads_kv=figures.kv_heads,
         headdim=q.shape[-1],
         headdim_v=p.v.shape[-1],
-        cache_seqlens=kv_lens,
+        cache_seqlens=shared["seqused_k"],
         qkv_dtype=q.dtype,
-        cu_seqlens_q=cu_q_lens,
         page_size=p.page,
-        causal=True,
-        window_size=window,
         has_softcap=bool(figures.softcap),
+        **{name: shared[name] for name in scheduled},
     )
-    return partial(
-        module.flash_attn_varlen_func,
-        q,
-        k,
-        p.v,
-        q_v=q_v,
-        max_seqlen_q=max_q_len,
-        cu_seqlens_q=cu_q_lens,
-        max_seqlen_k=max_kv_len,
-        seqused_k=kv_lens,
-        block_table=p.table,
-        softmax_scale=problem.scale(),
-        causal=True,
-        window_size=window,
-        softcap=float(figures.softcap),
-        s_aux=sinks,
-        scheduler_metadata=schedule,
-        fa_version=3,
-    )
+    attend = module.flash_attn_varlen_func
+    return partial(attend, q, k, p.v, q_v=q_v, s_aux=sinks, fa_version=3, **shared)
 
 
 def _flash_mla(module: ModuleType, problem: Problem, figures: Figures) -> Launch:
@@ -122,15 +116,7 @@ def _vllm_triton(module: ModuleType, problem: Problem, figures: Figures) -> Laun
         p.k,
         p.v,
         out,
-        cu_seqlens_q=p.offsets(p.q_lens),
-        max_seqlen_q=max(p.q_lens),
-        seqused_k=p.ints(p.kv_lens),
-        max_seqlen_k=max(p.kv_lens),
-        softmax_scale=problem.scale(),
-        causal=True,
-        window_size=(figures.window - 1, 0) if figures.window else (-1, -1),
-        block_table=p.table,
-        softcap=float(figures.softcap),
+        **_varlen(p, problem, figures),
         q_descale=None,
         k_descale=None,
         v_descale=None,
@@ -223,24 +209,15 @@ def _uniform(batch: Batch) -> bool:
     return len(set(batch.q_lens)) == 1
 
 
+_FA3 = "vllm.vllm_flash_attn.flash_attn_interface"
+_FLASH_MLA = "vllm.third_party.flashmla.flash_mla_interface"
+_VLLM_TRITON = "vllm.v1.attention.ops.triton_unified_attention"
+_FLEX = "torch.nn.attention.flex_attention"
+
 RIVALS = (
-    Rival(
-        "fa3",
-        "vllm.vllm_flash_attn.flash_attn_interface",
-        _fa3_expresses,
-        _flash_attention_3,
-        prebuilt=True,
-    ),
-    Rival(
-        "flashmla",
-        "vllm.third_party.flashmla.flash_mla_interface",
-        _flash_mla_expresses,
-        _flash_mla,
-        prebuilt=True,
-    ),
-    Rival(
-        "vllm_triton", "vllm.v1.attention.ops.triton_unified_attention", _no_latent, _vllm_triton
-    ),
+    Rival("fa3", _FA3, _fa3_expresses, _flash_attention_3, prebuilt=True),
+    Rival("flashmla", _FLASH_MLA, _flash_mla_expresses, _flash_mla, prebuilt=True),
+    Rival("vllm_triton", _VLLM_TRITON, _no_latent, _vllm_triton),
     # Off by default: it compiles for minutes a configuration.
     *(
         Rival(
@@ -252,9 +229,7 @@ RIVALS = (
         )
         for backend in ("fa2", "fa3")
     ),
-    Rival(
-        "flex", "torch.nn.attention.flex_attention", _flex_expresses, flex_attention, paged=False
-    ),
+    Rival("flex", _FLEX, _flex_expresses, flex_attention, paged=False),
     Rival("torch_index", "torch", _index_expresses, compiled_index, paged=False),
 )
 
@@ -262,8 +237,7 @@ RIVALS = (
 def find_rivals(names: Iterable[str] = ()) -> tuple[Rival, ...]:
     """The rivals of those names (`flashinfer` is both its back ends); with none, the usual ones."""
     families = {"default": [rival for rival in RIVALS if rival.default], "all": list(RIVALS)}
-    for rival in RIVALS:
-        families[rival.name] = [rival]
+    families |= {rival.name: [rival] for rival in RIVALS}
     families["flashinfer"] = [rival for rival in RIVALS if rival.module == "flashinfer"]
     chosen = []
     for name in list(names) or ["default"]:

@@ -1,6 +1,5 @@
 """A whole run: compile, measure the device, then time and report each case in turn."""
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -44,7 +43,7 @@ def run_cases(
     latent = {case.name: _compile(case.spec, target=target).variant.latent for case in cases}
     rivals = [rival for rival in rivals if any(contenders(case, [rival]) for case in cases)]
     builds = builds_of(cases, rivals)
-    jobs = jobs or max(2, affordable_jobs(device, os.cpu_count() or 1))
+    jobs = jobs or affordable_jobs(device)
     with Workers(min(jobs, len(builds)) if jobs > 1 else 0, timeout) as workers:
         # By case, and by rival or None for us. These would hang again.
         hung: dict[tuple[str, str | None], Failure] = {}

@@ -13,8 +13,8 @@ from attnc.verify.inputs import Array
 _FAR_BLOCKS = 1 / 8
 
 
-def with_tables(problem: Problem, figures: Figures, seed: int = 0) -> Problem:
-    rng, batch = np.random.default_rng(seed), problem.batch
+def with_tables(problem: Problem, figures: Figures) -> Problem:
+    rng, batch = np.random.default_rng(0), problem.batch
     tables: dict[str, Array] = {}
     if figures.image:
         tables["start"], tables["stop"] = _images(batch, figures.image, rng)

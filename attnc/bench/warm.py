@@ -1,5 +1,6 @@
 """Compile in parallel before timing, which must be serial: the compilers keep caches on disk."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,9 +26,9 @@ class Build:
         return f"{self.rival.name if self.rival else 'ours'} on {self.cases[0].name}"
 
 
-def affordable_jobs(device: torch.device, cores: int) -> int:
+def affordable_jobs(device: torch.device) -> int:
     free, _ = torch.cuda.mem_get_info(device)
-    return max(1, min(cores, free // _BYTES_PER_JOB))
+    return max(2, min(os.cpu_count() or 1, free // _BYTES_PER_JOB))
 
 
 def builds_of(cases: Sequence[Case], rivals: Sequence[Rival]) -> list[Build]:

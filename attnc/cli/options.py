@@ -9,14 +9,12 @@ import typer
 from attnc.dsl.errors import InputError
 
 
-def option(usage: str, meaning: str, default: object = None, **limits: Any) -> Any:
+def option(usage: str, meaning: str, default: object = None, **keywords: Any) -> Any:
     """`usage` is the flags and then any name for the value, as in `--out -o FILE`."""
     flags = usage.split()
     metavar = None if flags[-1].startswith("-") else flags.pop()
-    shown = default not in (None, ...)
-    return typer.Option(
-        default, *flags, metavar=metavar, help=meaning, show_default=shown, **limits
-    )
+    keywords.setdefault("show_default", default not in (None, ...))
+    return typer.Option(default, *flags, metavar=metavar, help=meaning, **keywords)
 
 
 def argument(metavar: str, meaning: str, default: object = ...) -> Any:

@@ -13,7 +13,7 @@ from attnc.bench.suite import Batch, load_suite, select
 from attnc.call.dispatch import AUTO
 from attnc.call.loading import require_torch
 from attnc.cli import options
-from attnc.cli.options import argument, blaming, option
+from attnc.cli.options import argument, blaming, option, refuse
 from attnc.cli.output import count, finish
 from attnc.cli.selection import require_variants, select_targets
 from attnc.dsl import parse
@@ -54,9 +54,8 @@ def tune(
     as_json: bool = options.JSON,
 ) -> None:
     """Search schedules on this GPU, verify the fastest, and store it for `load` and `gen`."""
-    if not specs and (settings or name):
-        hint = "--set" if settings else "--name"
-        raise typer.BadParameter("it applies to SPEC arguments; none was given", param_hint=hint)
+    flag = "--set" if settings else "--name"
+    refuse(flag, not specs and (settings or name), "it applies to SPEC arguments; none was given")
     named = None if target == AUTO else select_targets([target])[0]
     path = file or store.location()
     if path is None:

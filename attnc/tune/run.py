@@ -12,7 +12,6 @@ from statistics import geometric_mean
 import torch
 
 from attnc.bench.suite import Batch
-from attnc.bench.timing import Timer
 from attnc.call import dispatch
 from attnc.dsl.errors import AttncError, TargetError
 from attnc.dsl.ir import Variant
@@ -59,8 +58,7 @@ def tune_all(
     path: Path,
     seconds: float,
     jobs: int,
-    on_searched: Callable[[Result], None] = lambda result: None,
-    timer: Timer | None = None,
+    show: Callable[[Result], None],
 ) -> tuple[list[Result], list[AttncError]]:
     """Each search has `seconds`. Only a fault of the device stops the other variants' too."""
     store.require_room(path)
@@ -76,7 +74,7 @@ def tune_all(
                 tasks.start(each.builds([{}, *first_sweep]))
             start = earlier.get(_tuning(subject, {}).subject)
             try:
-                result = _search(subject, tasks, timer or QUICK_TIMER, seconds, start)
+                result = _search(subject, tasks, seconds, start)
             except Exception as error:  # a kernel that faults raises all sorts
                 errors.append(_failure(subject, error))
                 if has_faulted():
@@ -85,7 +83,7 @@ def tune_all(
                     break
             else:
                 searched.append((subject, result))
-                on_searched(result)
+                show(result)
 
         # Verifying uses the device, so it waits for the last timing.
         with suppress(RuntimeError):  # a fault has been reported, and workers are not hurt by it
@@ -111,11 +109,9 @@ def tune_all(
     return results, errors
 
 
-def _search(
-    subject: Subject, tasks: Tasks, timer: Timer, seconds: float, earlier: Settings | None
-) -> Result:
+def _search(subject: Subject, tasks: Tasks, seconds: float, earlier: Settings | None) -> Result:
     started = time.monotonic()
-    trials = Trials(subject, tasks, timer)
+    trials = Trials(subject, tasks, QUICK_TIMER)
     # The budget starts once the default runs, so that a cold start cannot use it up.
     (untuned,) = trials.lap([{}], {})
     assert untuned is not None
