@@ -28,7 +28,7 @@ LABELS = 4
 def constants(variant: Variant) -> list[int]:
     """Lengths at which the variant's behaviour may change, largest first."""
     found: set[float] = set()
-    decisions = [e for e in walk(variant.score) if isinstance(e, Apply) and e.type is not Type.F32]
+    decisions = [e for e in _applied(variant.score) if e.type is not Type.F32]
 
     @cache
     def unit(expr: Expr) -> int:
@@ -50,21 +50,15 @@ def constants(variant: Variant) -> list[int]:
             found.add(abs(expr.value))
         elif isinstance(expr, Apply) and expr.op is Op.SHR and isinstance(expr.args[1], Const):
             found.add(2 ** (int(expr.args[1].value) % 32))
-    for expr in walk(*variant.expressions):
-        if isinstance(expr, Read):
-            sizes = zip(expr.input.dims, expr.indices, strict=True)
-            found |= {n for n, i in sizes if isinstance(n, int) and _mentions(i, "q", "k")}
+    for read in _reads(variant):
+        sizes = zip(read.input.dims, read.indices, strict=True)
+        found |= {n for n, i in sizes if isinstance(n, int) and _mentions(i, "q", "k")}
     return sorted({int(value) for value in found if value >= 2}, reverse=True)
 
 
 def treats_heads_alike(variant: Variant) -> bool:
     """Whether `h` and `g` only index inputs, so that a few heads can stand for all."""
-    return not any(
-        _is(operand, "h", "g")
-        for expr in walk(*variant.expressions)
-        if isinstance(expr, Apply)
-        for operand in expr.args
-    )
+    return not any(_is(arg, "h", "g") for e in _applied(*variant.expressions) for arg in e.args)
 
 
 def closed_form(variant: Variant) -> Variant:
@@ -141,12 +135,11 @@ def use_of(variant: Variant, declared: Input) -> Use:
         return Use(Role.PICKS)
     if declared.type is Type.BOOL:
         return Use(Role.FLAG)
-    operators = [e for e in walk(*variant.expressions) if isinstance(e, Apply)]
+    operators = _applied(*variant.expressions)
     if declared.type is Type.I32:
         sizes = [
             dim
-            for read in walk(*variant.expressions)
-            if isinstance(read, Read)
+            for read in _reads(variant)
             for dim, index in zip(read.input.dims, read.indices, strict=True)
             if isinstance(dim, int) and isinstance(index, Read) and index.input is declared
         ]
@@ -169,13 +162,9 @@ def _int_use(declared: Input, operators: list[Apply]) -> Use:
     for expr in operators:
         terms = _terms(expr) if expr.op in COMPARISONS else set()
         if declared in terms and terms & {"q", "k"}:
+            by = (e.args[1] for e in _applied(expr) if e.op is Op.FLOORDIV)
             divisors = [
-                int(node.args[1].value)
-                for node in walk(expr)
-                if isinstance(node, Apply)
-                and node.op is Op.FLOORDIV
-                and isinstance(node.args[1], Const)
-                and 1 <= node.args[1].value < math.inf
+                int(c.value) for c in by if isinstance(c, Const) and 1 <= c.value < math.inf
             ]
             relative = "k" in terms and terms & {"q", "kv_len"}
             return Use(Role.DISTANCE if relative else Role.POSITION, max(divisors, default=1))
@@ -209,11 +198,19 @@ def extents(variant: Variant, declared: Input, largest: dict[str, int]) -> list[
         return max(map(reach, expr.args))
 
     sizes = [1] * len(declared.dims)
-    for expr in walk(*variant.expressions):
-        if isinstance(expr, Read) and expr.input is declared:
+    for expr in _reads(variant):
+        if expr.input is declared:
             reached = (int(min(2**24, reach(index))) + 1 for index in expr.indices)
             sizes = list(map(max, sizes, reached))
     return sizes
+
+
+def _applied(*roots: Expr) -> list[Apply]:
+    return [expr for expr in walk(*roots) if isinstance(expr, Apply)]
+
+
+def _reads(variant: Variant) -> list[Read]:
+    return [expr for expr in walk(*variant.expressions) if isinstance(expr, Read)]
 
 
 def _terms(expr: Expr) -> set[str | Input]:

@@ -19,6 +19,8 @@ from attnc.verify.inputs import are_long_enough
 from attnc.verify.layouts import bits, place, poison, wrote_outside
 from attnc.verify.tolerance import compare, farther
 
+WROTE_OUTSIDE = "the call wrote to memory next to `out`"
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -44,7 +46,7 @@ def check_batch(op: Op, batch: Batch) -> Outcome:
 
     # The reference takes listed keys a row at a time. On a GPU each row would wait for the device
     # many times, and each wait is slow where processes share it.
-    clean = batch.clean if variant.keys is None else batch.clean.on_cpu()
+    clean = batch.clean if variant.keys is None else batch.clean.mapped(Tensor.cpu)
     exact, plain = (_reference(variant, clean, precision) for precision in (torch.float64, dtype))
     if dtype.itemsize == 2 and variant.kv_dtype not in (variant.dtype, DType.FP8_E4M3):
         plain = farther(exact, plain, _with_rounded_cache(variant, clean))
@@ -58,7 +60,7 @@ def check_batch(op: Op, batch: Batch) -> Outcome:
             where = f"request {request}, q = {q}"
         return Outcome(worst.ratio, f"{worst} ({where})", request)
     if wrote_outside(out):
-        return Outcome(worst.ratio, "the call wrote to memory next to `out`")
+        return Outcome(worst.ratio, WROTE_OUTSIDE)
     # Only a device runs programs in an order that varies.
     if device.type != "cpu":
         again = _call(op, case, hostile, place(out, case.layout))

@@ -1,6 +1,7 @@
 """The tensors of one case."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -32,15 +33,14 @@ class Arguments:
     keywords: dict[str, Any]
     inputs: dict[str, Any]
 
-    def on_cpu(self) -> "Arguments":
-        def moved(value: Any) -> Any:
-            return value.cpu() if isinstance(value, Tensor) else value
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Arguments":
+        def each(value: Any) -> Any:
+            return change(value) if isinstance(value, Tensor) else value
 
-        return Arguments(
-            tuple(map(moved, self.positional)),
-            {name: moved(value) for name, value in self.keywords.items()},
-            {name: moved(value) for name, value in self.inputs.items()},
+        keywords, inputs = (
+            {n: each(x) for n, x in d.items()} for d in (self.keywords, self.inputs)
         )
+        return Arguments(tuple(map(each, self.positional)), keywords, inputs)
 
 
 class Batch:
@@ -104,9 +104,7 @@ class Batch:
         assert q is not None and k is not None
         q = place(q, layout)
         poison(q[self.ends[-1] :])
-        unused = torch.ones(
-            k.shape[: 1 if table is None else 2], dtype=torch.bool, device=self.device
-        )
+        unused = k.new_ones(k.shape[: 1 if table is None else 2], dtype=torch.bool)
         wide = closed_form(self.variant)
         for r, slots in enumerate(self.slots):
             needed = self._needed(wide, r)
@@ -127,14 +125,10 @@ class Batch:
             else:
                 table[table >= 0] += skipped
 
-        def placed(values: dict[str, Any]) -> dict[str, Any]:
-            return {
-                name: place(x, layout, channels=False) if isinstance(x, Tensor) else x
-                for name, x in values.items()
-            }
-
-        positional = q, k, v, cu_q_lens, kv_lens, table
-        return Arguments(positional, placed(keywords), placed(self.inputs))
+        named = Arguments((), keywords, self.inputs).mapped(
+            lambda x: place(x, layout, channels=False)
+        )
+        return replace(named, positional=(q, k, v, cu_q_lens, kv_lens, table))
 
     def _allocate(self) -> tuple[Any, list[Tensor], tuple[int, ...]]:
         """The block table or `kv_starts`, each request's slots, and the cache's first sizes."""

@@ -1,8 +1,7 @@
 """Checks of `append`, `merge_states` and `to_slots` at a variant's sizes."""
 
 import math
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
-from attnc.verify.attention import Outcome, poisoned_allocations
+from attnc.verify.attention import WROTE_OUTSIDE, Outcome, poisoned_allocations
 from attnc.verify.layouts import (
     after_gap,
     bits,
@@ -39,9 +38,17 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
     count = 4 + (260 // variant.kv_heads if gap else 0)
     pages = 2 + 2 * count // variant.page
     size = pages * variant.page
-    for layout, slot_dtype, scales in islice(
-        _append_settings(variant, random, device), 1 if gap else None
-    ):
+    by_head = (0.25 + torch.rand(2, variant.kv_heads, generator=random)).to(device)
+    settings: list[tuple[str, torch.dtype, dict[str, Any]]] = [
+        ("dense", torch.int64, {}),
+        ("strided", torch.int32, {"k_scale": by_head[0], "v_scale": by_head[1]}),
+        ("unaligned", torch.int32, {"k_scale": 0.375, "v_scale": 3.0}),
+    ]
+
+    def placed(caches: Iterable[Tensor | None], layout: str, start: int = 0) -> list[Any]:
+        return [x if x is None else place_cache(variant, x[start:], layout) for x in caches]
+
+    for layout, slot_dtype, scales in settings[:1] if gap else settings:
         inside = (torch.randperm(size - 2, generator=random)[:count] + 1).tolist()
         slots = torch.tensor([-1, *inside, size, -5, size + 7], dtype=slot_dtype)
         if slot_dtype is torch.int64:
@@ -60,16 +67,12 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
             held = torch.randn(pages, variant.page, variant.kv_heads, width, generator=random)
             old[index] = held.to(device)
         caches = stored(variant, old[0], old[1])
-        got: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
-        expected: list[Any] = [x if x is None else place_cache(variant, x, layout) for x in caches]
+        got, expected = placed(caches, layout), placed(caches, layout)
         if gap:
             skipped, (k_cache, v_cache) = after_gap(got, gap)
             moved = slots.where(slots < 0, slots + skipped * variant.page)
             op.append(new[0], new[1], k_cache, v_cache, moved, **scales)
-            got = [
-                x if x is None else place_cache(variant, x[skipped:], layout)
-                for x in (k_cache, v_cache)
-            ]
+            got = placed((k_cache, v_cache), layout, skipped)
         else:
             op.append(new[0], new[1], got[0], got[1], slots, **scales)
         reference.append(variant, new[0], new[1], expected[0], expected[1], slots, **scales)
@@ -80,65 +83,37 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
     return Outcome()
 
 
-def _append_settings(
-    variant: Variant, random: torch.Generator, device: torch.device
-) -> Iterator[tuple[str, torch.dtype, dict[str, Any]]]:
-    by_head = (0.25 + torch.rand(2, variant.kv_heads, generator=random)).to(device)
-    scales = {"k_scale": by_head[0], "v_scale": by_head[1]}
-    yield "dense", torch.int64, {}
-    yield "strided", torch.int32, scales
-    yield "unaligned", torch.int32, {"k_scale": 0.375, "v_scale": 3.0}
-
-
 def check_merge_states(
     target: Target, variant: Variant, seed: int, device: torch.device
 ) -> Outcome:
     random = torch.Generator().manual_seed(seed)
-    shapes = (7, variant.heads, False), (135, min(variant.heads, 2), True)
-    outcomes = [_merge(target, variant, random, device, *shape) for shape in shapes]
+
+    def check(tokens: int, heads: int, in_place: bool) -> Outcome:
+        dtype = TORCH_DTYPES[variant.dtype]
+        outs = torch.randn(2, tokens, heads, variant.value_dim, generator=random).to(device, dtype)
+        lses = 3 * torch.randn(2, heads, tokens, generator=random).to(device)
+        # Every pairing of empty parts, and parts too far apart for an exp without the maximum.
+        lses[0, :, 0] = lses[0, :, 2] = lses[1, :, 2] = -math.inf
+        lses[1, :, 1] = lses[0, :, 3] = lses[1, :, 3] = math.inf
+        lses[0, :, 4] += 200
+        outs[lses.isinf().transpose(1, 2)] = math.nan
+        exact = reference.merge_states(outs[0], lses[0], outs[1], lses[1])
+        # Plain PyTorch merges in f32 too, so its error is the output's rounding.
+        plain = exact[0].to(dtype), exact[1].float()
+
+        out_a, lse_a = place(outs[0], "strided"), place(lses[0], "strided", channels=False)
+        out_b, lse_b = place(outs[1], "unaligned"), place(lses[1], "dense", channels=False)
+        out, lse_out = (out_a, lse_b) if in_place else (poison(place(outs[0], "dense")), None)
+        with poisoned_allocations():
+            out, lse = merge_states(out_a, lse_a, out_b, lse_b, target, out=out, lse_out=lse_out)
+        both = compare_out(out, exact[0], plain[0]), compare_lse(lse, exact[1], plain[1])
+        worst = max(both, key=lambda each: each.ratio)
+        if not worst.passed:
+            return Outcome(worst.ratio, f"{worst}{' (in place)' if in_place else ''}")
+        return Outcome(worst.ratio, WROTE_OUTSIDE if wrote_outside(out) else "")
+
+    outcomes = check(7, variant.heads, False), check(135, min(variant.heads, 2), True)
     return max(outcomes, key=lambda outcome: (bool(outcome.fault), outcome.ratio))
-
-
-def _merge(
-    target: Target,
-    variant: Variant,
-    random: torch.Generator,
-    device: torch.device,
-    tokens: int,
-    heads: int,
-    in_place: bool,
-) -> Outcome:
-    dtype = TORCH_DTYPES[variant.dtype]
-    outs = torch.randn(2, tokens, heads, variant.value_dim, generator=random).to(device, dtype)
-    lses = 3 * torch.randn(2, heads, tokens, generator=random).to(device)
-    # Every pairing of empty parts, and parts too far apart for an exp without the maximum.
-    lses[0, :, 0] = lses[0, :, 2] = lses[1, :, 2] = -math.inf
-    lses[1, :, 1] = lses[0, :, 3] = lses[1, :, 3] = math.inf
-    lses[0, :, 4] += 200
-    outs[lses.isinf().transpose(1, 2)] = math.nan
-    exact = reference.merge_states(outs[0], lses[0], outs[1], lses[1])
-    # Plain PyTorch merges in f32 too, so its error is the output's rounding.
-    plain = exact[0].to(dtype), exact[1].float()
-
-    out_a, lse_a = place(outs[0], "strided"), place(lses[0], "strided", channels=False)
-    out_b, lse_b = place(outs[1], "unaligned"), place(lses[1], "dense", channels=False)
-    with poisoned_allocations():
-        out, lse = merge_states(
-            out_a,
-            lse_a,
-            out_b,
-            lse_b,
-            target,
-            out=out_a if in_place else poison(place(outs[0], "dense")),
-            lse_out=lse_b if in_place else None,
-        )
-    both = compare_out(out, exact[0], plain[0]), compare_lse(lse, exact[1], plain[1])
-    worst = max(both, key=lambda each: each.ratio)
-    if not worst.passed:
-        return Outcome(worst.ratio, f"{worst}{' (in place)' if in_place else ''}")
-    return Outcome(
-        worst.ratio, "the call wrote to memory next to `out`" if wrote_outside(out) else ""
-    )
 
 
 def check_to_slots(target: Target, variant: Variant, seed: int, device: torch.device) -> Outcome:

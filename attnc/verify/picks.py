@@ -17,7 +17,7 @@ from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
 from attnc.dsl.ir import Variant
 from attnc.dsl.reference.batch import Cache
-from attnc.verify.attention import Outcome, poisoned_allocations
+from attnc.verify.attention import WROTE_OUTSIDE, Outcome, poisoned_allocations
 from attnc.verify.batch import Batch
 from attnc.verify.case import Case
 from attnc.verify.inputs import are_long_enough
@@ -49,7 +49,7 @@ def check_picks(op: Op, batch: Batch) -> Outcome:
     k_scale = clean.keywords["k_scale"]
     outcome = judge(variant, picks, q, k_cache, *lengths, k_scale=k_scale, inputs=clean.inputs)
     if not outcome.fault and wrote_outside(picks):
-        return Outcome(outcome.ratio, "the call wrote to memory next to `out`")
+        return Outcome(outcome.ratio, WROTE_OUTSIDE)
     # Only a device runs programs in an order that varies.
     if not outcome.fault and device.type != "cpu" and not torch.equal(picks, call()):
         return Outcome(outcome.ratio, "the same call gave different picks the second time")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -51,7 +51,7 @@ def verify(
     schedule that `attnc.load` would take: a stored one, if there is one.
     """
     started = time.perf_counter()
-    block = _Block.find(spec, name, overrides)
+    block = _Block(spec, name, overrides)
     named = dispatch.named(target)
     on = choose_device(device, named)
     chosen = named or dispatch.fastest(on, block.variant())
@@ -126,7 +126,7 @@ def build(
 ) -> Report:
     """What can be checked for an absent device: that the kernels, shared ones too, compile."""
     started = time.perf_counter()
-    block = _Block.find(spec, name, overrides)
+    block = _Block(spec, name, overrides)
     variant = block.variant()
     chosen = targets.get(target) if isinstance(target, str) else target
     kernels, failure = 0, None
@@ -175,23 +175,15 @@ def choose_device(device: str | torch.device | None, target: Target | None = Non
     return torch.device("cuda", torch.cuda.current_device() if on.index is None else on.index)
 
 
-@dataclass(frozen=True)
 class _Block:
     """A block of a spec, as the command line would name it."""
 
-    spec: str
-    program: SpecFile
-    name: str | None
-    overrides: dict[str, object]
-
-    @classmethod
-    def find(
-        cls, spec: Spec | SpecFile, name: str | None, overrides: Mapping[str, object] | None
-    ) -> Self:
-        if isinstance(spec, SpecFile):
-            return cls(spec.source.name, spec, name, dict(overrides or {}))
-        program, implied = open_spec(spec)
-        return cls(os.fspath(spec), program, name or implied, dict(overrides or {}))
+    def __init__(
+        self, spec: Spec | SpecFile, name: str | None, overrides: Mapping[str, object] | None
+    ) -> None:
+        self.program, implied = (spec, None) if isinstance(spec, SpecFile) else open_spec(spec)
+        self.spec = spec.source.name if isinstance(spec, SpecFile) else os.fspath(spec)
+        self.name, self.overrides = name or implied, dict(overrides or {})
 
     def variant(self, **more: int) -> Variant:
         return self.program.variant(self.name, self.overrides | more)

@@ -9,6 +9,7 @@ PyTorch was lucky is allowed the error that is typical of the batch.
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,8 @@ LSE_SLACK = 2e-5
 APPROXIMATE_LSE_SLACK = 2.0**-9
 # Devices flush f32 products that come near the subnormals.
 _SMALLEST_SIZE = 1e-30
+
+Result = tuple[Tensor, Tensor]  # out and lse
 
 
 @dataclass(frozen=True)
@@ -82,22 +85,15 @@ def lse_slack(variant: Variant) -> float:
     return LSE_SLACK if plain_score or variant.dtype is DType.F32 else APPROXIMATE_LSE_SLACK
 
 
-def compare(
-    variant: Variant,
-    got: tuple[Tensor, Tensor],
-    exact: tuple[Tensor, Tensor],
-    plain: tuple[Tensor, Tensor],
-) -> Comparison:
-    """The worse of out and lse; each argument is `(out, lse)`."""
+def compare(variant: Variant, got: Result, exact: Result, plain: Result) -> Comparison:
+    """The worse of out and lse."""
     out = compare_out(got[0], exact[0], plain[0])
     lse = compare_lse(got[1], exact[1], plain[1], lse_slack(variant))
     return lse if lse.ratio > out.ratio else out
 
 
-def farther(
-    exact: tuple[Tensor, Tensor], a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]
-) -> tuple[Tensor, Tensor]:
-    """Of two baselines' `(out, lse)`, each element from the one whose error is larger."""
+def farther(exact: Result, a: Result, b: Result) -> Result:
+    """Of two baselines, each element from the one whose error is larger."""
     out, lse = (
         y.where((y - e).abs() > (x - e).abs(), x) for e, x, y in zip(exact, a, b, strict=True)
     )
@@ -113,11 +109,7 @@ def _worst(name: str, got: Tensor, exact: Tensor, bound: Tensor) -> Comparison:
     bound = bound.expand_as(exact).masked_fill(~exact.isfinite(), 0)
     ratio = ((got - exact).abs() / bound).nan_to_num(nan=math.inf, posinf=math.inf)
     ratio = ratio.masked_fill((got == exact) | (got.isnan() & exact.isnan()), 0)
-    flat, index = int(ratio.argmax()), []
-    for size in reversed(ratio.shape):
-        flat, place = divmod(flat, size)
-        index.append(place)
-    at = tuple(reversed(index))
+    at = tuple(map(int, np.unravel_index(int(ratio.argmax()), ratio.shape)))
     return Comparison(name, at, *(float(x[at]) for x in (got, exact, bound, ratio)))
 
 
