@@ -4,24 +4,10 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from attnc.dsl import limits, syntax
+from attnc.dsl import ir, limits
 from attnc.dsl.errors import SpecError
 from attnc.dsl.folding import constant, fold, wrap
-from attnc.dsl.ir import (
-    COMPARISONS,
-    INT_MAX,
-    INT_MIN,
-    Apply,
-    Const,
-    Dim,
-    Expr,
-    Input,
-    Op,
-    Read,
-    Type,
-    operands,
-    walk,
-)
+from attnc.dsl.ir import COMPARISONS, INT_MAX, INT_MIN, Apply, Const, Expr, Op, Type
 from attnc.dsl.source import Span
 from attnc.dsl.syntax_errors import too_deep
 
@@ -45,9 +31,8 @@ class Builder:
         self._terms += terms
         if self._terms > limits.TERMS:
             message = f"this block expands to more than {limits.TERMS:,} terms"
-            raise limits.PastLimit(
-                message, span, "name a repeated part with `let`: it is built once"
-            )
+            remedy = "name a repeated part with `let`: it is built once"
+            raise limits.PastLimit(message, span, remedy)
 
     def literal(self, value: bool | int | float, span: Span) -> Const:
         if isinstance(value, int) and not INT_MIN <= value <= INT_MAX:
@@ -64,12 +49,12 @@ class Builder:
             return self._apply(Op.FLOAT, [expr], Type.F32, expr.span)
         return expr
 
-    def read(self, source: Input, indices: Sequence[Expr], span: Span) -> Expr:
+    def read(self, source: ir.Input, indices: Sequence[Expr], span: Span) -> Expr:
         for index in indices:
             if index.type is not Type.I32:
                 remedy = CHOOSE_A_NUMBER if index.type is Type.BOOL else "use `//` or `floor`"
                 raise SpecError(f"an index is an int, not {A_TYPE[index.type]}", span, remedy)
-        return self._measured(Read(source.type, span, source, tuple(indices)))
+        return self._measured(ir.Read(source.type, span, source, tuple(indices)))
 
     def chain(self, ops: Sequence[tuple[Op, Span]], args: Sequence[Expr], span: Span) -> Expr:
         """Operands joined by operators of one precedence."""
@@ -141,7 +126,7 @@ class Builder:
         return self._measured(node)
 
     def _measured(self, node: Expr) -> Expr:
-        depth = 1 + max((self._depths.get(arg, 1) for arg in operands(node)), default=0)
+        depth = 1 + max((self._depths.get(arg, 1) for arg in ir.operands(node)), default=0)
         if depth > limits.DEPTH:
             raise too_deep(node.span)
         self._depths[node] = depth
@@ -150,15 +135,9 @@ class Builder:
 
 def check_divisors(*roots: Expr) -> None:
     """Runs on finished expressions, so that `k // n if n > 0 else k` is legal when `n` is 0."""
-    for node in walk(*roots):
+    for node in ir.walk(*roots):
         if _divides_by_zero(node):
             raise SpecError("this divides by zero", node.span, "make the divisor another number")
-
-
-def check_elements(name: syntax.Name, dims: Sequence[Dim]) -> None:
-    if math.prod(dim for dim in dims if isinstance(dim, int)) > limits.ELEMENTS:
-        message = f"`{name.text}` has more than {limits.ELEMENTS:,} elements"
-        raise SpecError(message, name.span, "write `_` for a size that the call decides")
 
 
 def _divides_by_zero(node: Expr) -> bool:

@@ -2,25 +2,11 @@
 
 import math
 
-from attnc.dsl import names, syntax
+from attnc.dsl import ir, names, syntax
 from attnc.dsl.builder import A_TYPE, CHOOSE_A_NUMBER, COMPARE_IT, check_divisors
 from attnc.dsl.errors import SpecError, quoted
 from attnc.dsl.flatten import Statements
-from attnc.dsl.ir import (
-    INT_MAX,
-    MLA_RECORD,
-    SCALE_BYTES,
-    Builtin,
-    Const,
-    DType,
-    Expr,
-    Input,
-    Layout,
-    Read,
-    Type,
-    Variant,
-    walk,
-)
+from attnc.dsl.ir import INT_MAX, Builtin, Const, DType, Expr, Input, Layout, Type, Variant
 from attnc.dsl.scope import Scope, describe
 from attnc.dsl.source import Span
 
@@ -102,14 +88,14 @@ def _check_stored_scales(variant: Variant, span: Span) -> None:
         if not variant.is_indexer:
             remedy = "for attention, write `fp8_ds_mla` or `fp8_e4m3`"
             raise SpecError("`fp8_ds_index` is the format of an indexer's cache", span, remedy)
-        if variant.head_dim % SCALE_BYTES:
-            message = f"`fp8_ds_index` needs a `head_dim` that is a multiple of {SCALE_BYTES}"
+        if variant.head_dim % ir.SCALE_BYTES:
+            message = f"`fp8_ds_index` needs a `head_dim` that is a multiple of {ir.SCALE_BYTES}"
             raise SpecError(message, span, "its f32 scales follow the keys, and must be aligned")
     if variant.kv_dtype is DType.FP8_DS_MLA:
         if variant.is_indexer:
             remedy = "DeepSeek's index cache is `fp8_ds_index`"
             raise SpecError("`fp8_ds_mla` is the format of attention's cache", span, remedy)
-        width, values = MLA_RECORD.scaled + MLA_RECORD.rotary, MLA_RECORD.scaled
+        width, values = ir.MLA_RECORD.scaled + ir.MLA_RECORD.rotary, ir.MLA_RECORD.scaled
         shape = variant.latent, variant.kv_heads, variant.head_dim, variant.value_dim
         if shape != (True, 1, width, values):
             remedy = f"set `latent = true; kv_heads = 1; head_dim = {width}; value_dim = {values}`"
@@ -169,8 +155,8 @@ def _scale(scope: Scope) -> Expr:
     scale = _number(scope, "scale")
     if isinstance(scale, Const) and not math.isfinite(scale.exact):
         raise SpecError(f"`scale` is {scale.exact}", scope.span("scale"), "it must be finite")
-    for node in walk(scale):
-        if isinstance(node, Builtin) or (isinstance(node, Read) and node.indices):
+    for node in ir.walk(scale):
+        if isinstance(node, Builtin) or (isinstance(node, ir.Read) and node.indices):
             message = "`scale` may read only constants and scalar inputs"
             raise SpecError(message, node.span, "multiply in `score` instead: `score = s * ...`")
     return scale
@@ -195,7 +181,7 @@ def _sink(scope: Scope) -> Expr | None:
 
 
 def _forbid(expr: Expr, field: str, builtin: str, remedy: str) -> None:
-    for node in walk(expr):
+    for node in ir.walk(expr):
         if isinstance(node, Builtin) and node.name == builtin:
             raise SpecError(f"`{field}` cannot read `{builtin}`", node.span, remedy)
 

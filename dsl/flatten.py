@@ -18,16 +18,13 @@ def default(field: str) -> syntax.Node | None:
     return parse_expression(Source(f"<default of {field}>", text)) if text else None
 
 
-def flatten(layers: Sequence[Sequence[syntax.Statement]], taken: Iterable[str]) -> Statements:
+class Flattener:
     """Later layers replace earlier ones. `taken` holds the names of the defs.
 
     What `super.x` reads becomes a `let` of the result, so it sees the final value of every other
     name, as all inherited statements do.
     """
-    return _Flattener(layers, taken).statements()
 
-
-class _Flattener:
     def __init__(self, layers: Sequence[Sequence[syntax.Statement]], taken: Iterable[str]) -> None:
         self._layers = [{each.name.text: each for each in layer} for layer in layers]
         self._taken = {*taken, *(name for layer in self._layers for name in layer)}
@@ -57,14 +54,8 @@ class _Flattener:
     def _node(self, node: syntax.Node, level: int) -> syntax.Node:
         if isinstance(node, syntax.Inherited):
             return syntax.Name(node.span, self._alias(node, level))
-        parts = [self._node(child, level) for child in syntax.children(node)]
-        match node:
-            case syntax.Call() | syntax.Index() | syntax.Chain():
-                return replace(node, args=tuple(parts))
-            case syntax.Unary():
-                return replace(node, operand=parts[0])
-            case syntax.Conditional():
-                return replace(node, then=parts[0], condition=parts[1], otherwise=parts[2])
+        if isinstance(node, syntax.Compound):
+            return replace(node, args=tuple(self._node(arg, level) for arg in node.args))
         return node
 
     def _alias(self, node: syntax.Inherited, level: int) -> str:

@@ -14,6 +14,7 @@ from attnc.dsl.source import Source, Span, normalise
 from attnc.dsl.syntax_errors import too_large
 
 PRELUDE_NAME = "<prelude>"
+NOT_IN_A_DEF = "a `def` sees no `let` or input; pass it as an argument"
 
 
 @cache
@@ -123,11 +124,8 @@ class Library:
         scopes = (parameters, self.defs, names.BUILTINS, names.FUNCTIONS, names.CONSTANT_FIELDS)
         for used in syntax.mentions(definition.body):
             if not any(used.text in scope for scope in (*scopes, names.WORDS, {"inf", "top"})):
-                remedy = names.suggest(
-                    used.text,
-                    [*(each for scope in scopes for each in scope), "true", "false"],
-                    "a `def` sees no `let` or input; pass it as an argument",
-                )
+                known = [*(each for scope in scopes for each in scope), "true", "false"]
+                remedy = names.suggest(used.text, known, NOT_IN_A_DEF)
                 raise SpecError(f"unknown name `{used.text}`", used.span, remedy)
 
     def called_by(self, definition: syntax.Definition) -> list[str]:

@@ -35,27 +35,20 @@ def show(node: syntax.Node, least: int = 0) -> str:
             text = node.text
         case syntax.Inherited():
             text = f"super.{node.name.text}"
-        case syntax.Call():
-            text = f"{node.name.text}({', '.join(map(show, node.args))})"
-        case syntax.Index():
-            text = f"{node.name.text}[{', '.join(map(show, node.args))}]"
-        case syntax.Unary(operator=syntax.Name(text="not")):
-            level = _PRECEDENCE["not"]
-            text = f"not {show(node.operand, level)}"
-        case syntax.Unary():
-            level = _SIGN
-            text = node.operator.text + show(node.operand, level)
-        case syntax.Chain():
-            level = _PRECEDENCE[node.operators[0].text]
-            words = [show(node.args[0], level + 1)]
-            for operator, arg in zip(node.operators, node.args[1:], strict=True):
-                words += [operator.text, show(arg, _SIGN if level == _POWER else level + 1)]
-            text = " ".join(words)
+        case syntax.Compound(kind="call" | "index", words=(name, opener, *_, closer)):
+            text = name.text + opener.text + ", ".join(map(show, node.args)) + closer.text
+        case syntax.Compound(kind="unary", words=(sign,), args=(operand,)):
+            level = _PRECEDENCE["not"] if sign.text == "not" else _SIGN
+            text = ("not " if sign.text == "not" else sign.text) + show(operand, level)
+        case syntax.Compound(kind="conditional", args=(then, condition, otherwise)):
+            level, text = 0, f"{show(then, 1)} if {show(condition, 1)} else {show(otherwise)}"
+        case syntax.Compound():
+            level = _PRECEDENCE[node.words[0].text]
+            text = show(node.args[0], level + 1)
+            for operator, arg in zip(node.words, node.args[1:], strict=True):
+                text += f" {operator.text} {show(arg, _SIGN if level == _POWER else level + 1)}"
             if node.grouped:  # `(k // 2) ^ 3` is a slip without them
                 least = _ATOM
-        case syntax.Conditional():
-            level = 0
-            text = f"{show(node.then, 1)} if {show(node.condition, 1)} else {show(node.otherwise)}"
     return f"({text})" if level < least else text
 
 

@@ -53,18 +53,11 @@ CALL_KEYWORDS = frozenset(
 
 # How Python, PyTorch and JAX spell our constants.
 FOREIGN_CONSTANTS = {
-    "True": "true",
-    "False": "false",
-    "None": "none",
+    **{word.capitalize(): word for word in ("true", "false", "none")},
     "bfloat16": "bf16",
-    "float16": "f16",
-    "fp16": "f16",
-    "half": "f16",
-    "float32": "f32",
-    "fp32": "f32",
-    "float": "f32",
-    "float8_e4m3fn": "fp8_e4m3",
-    "fp8": "fp8_e4m3",
+    **dict.fromkeys(("float16", "fp16", "half"), "f16"),
+    **dict.fromkeys(("float32", "fp32", "float"), "f32"),
+    **dict.fromkeys(("float8_e4m3fn", "fp8"), "fp8_e4m3"),
 }
 _FOREIGN_NAMES = {
     **FOREIGN_CONSTANTS,

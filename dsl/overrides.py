@@ -13,7 +13,7 @@ from attnc.dsl.source import Source, Span, normalise
 
 
 def overridable(lineage: Sequence[syntax.Block]) -> list[str]:
-    lets = [name for name, each in _latest(lineage).items() if isinstance(each, syntax.Let)]
+    lets = [name for name, each in latest(lineage).items() if isinstance(each, syntax.Let)]
     fields = names.fields_of(lineage[-1].kind.text)
     return [*lets, *(name for name in fields if name not in ("mask", "score"))]
 
@@ -32,18 +32,17 @@ def override_layer(
     return layer
 
 
-def _latest(lineage: Sequence[syntax.Block]) -> dict[str, syntax.Statement]:
+def latest(lineage: Sequence[syntax.Block]) -> dict[str, syntax.Statement]:
     return {each.name.text: each for block in lineage for each in block.statements}
 
 
 def _refusal(lineage: Sequence[syntax.Block], name: str, allowed: list[str]) -> SpecError:
     block = lineage[-1].name
-    statement = _latest(lineage).get(name)
+    statement = latest(lineage).get(name)
     span = statement.name.span if statement else block.span
     if isinstance(statement, syntax.InputDeclaration):
-        return SpecError(
-            f"`{name}` is an input, so it cannot be overridden", span, "pass it at each call"
-        )
+        remedy = "pass it at each call"
+        return SpecError(f"`{name}` is an input, so it cannot be overridden", span, remedy)
     if name in names.fields_of(lineage[-1].kind.text):
         remedy = f"override a `let` that it reads, or write a block that extends `{block.text}`"
         return SpecError(f"`{name}` is not a constant, so it cannot be overridden", span, remedy)

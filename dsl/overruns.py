@@ -10,20 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from attnc.dsl.ir import (
-    INT_MAX,
-    Apply,
-    Builtin,
-    Const,
-    Expr,
-    Input,
-    Op,
-    Read,
-    Type,
-    Variant,
-    operands,
-    walk,
-)
+from attnc.dsl import ir
+from attnc.dsl.ir import INT_MAX, Apply, Builtin, Const, Expr, Input, Op, Read, Type, Variant
 
 
 @dataclass(frozen=True)
@@ -42,7 +30,7 @@ class Overruns:
 def overruns(variant: Variant, only: Input | None = None) -> Overruns | None:
     """None if no input, or not the `only` one, is read at a position."""
     finder = _Finder(variant.mask, only)
-    for node in walk(*variant.expressions):
+    for node in ir.walk(*variant.expressions):
         finder.sizes_of(node)
     if not finder.sizes:
         return None
@@ -113,7 +101,7 @@ class _Finder:
         return self._unknown[expr]
 
     def _find(self, expr: Expr) -> Expr | None:
-        args = operands(expr)
+        args = ir.operands(expr)
         doubts = list(map(self.unknown, args))
         if isinstance(expr, Apply) and expr.op is Op.SELECT:
             skipped = self._apply(Op.NOT, args[0])

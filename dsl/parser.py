@@ -1,6 +1,7 @@
 """Text to syntax tree."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -105,12 +106,8 @@ class _Reader:
             names = tuple(map(self._name, parameters.children))
             return syntax.Definition(self._name(name), names, self.expression(body))
         kind, name, parent, *statements = parts
-        return syntax.Block(
-            self._name(kind),
-            self._name(name),
-            self._name(parent) if parent else None,
-            tuple(map(self._statement, statements)),
-        )
+        body = tuple(map(self._statement, statements))
+        return syntax.Block(self._name(kind), self._name(name), parent and self._name(parent), body)
 
     def _statement(self, tree: Tree[Any]) -> syntax.Statement:
         parts: list[Any] = tree.children
@@ -141,15 +138,7 @@ class _Reader:
                 return syntax.Literal(names[0].span, _literal(names[0]), names[0].text)
             case "inherited":
                 return syntax.Inherited(span, names[-1])
-            case "call":
-                return syntax.Call(span, names[0], tuple(args))
-            case "index":
-                return syntax.Index(span, names[0], tuple(args))
-            case "unary":
-                return syntax.Unary(span, names[0], args[0])
-            case "conditional":
-                return syntax.Conditional(span, args[1], args[0], args[2])
-        return syntax.Chain(span, tuple(args), tuple(names), grouped)
+        return syntax.Compound(span, str(tree.data), tuple(names), tuple(args), grouped)
 
     def _name(self, token: Token) -> syntax.Name:
         return syntax.Name(span_of(self._source, token), str(token))
@@ -165,15 +154,11 @@ def _edge(part: Any, side: int) -> Any:
 def _literal(word: syntax.Name) -> bool | int | float | None:
     if word.text in _WORDS:
         return _WORDS[word.text]
-    try:
+    with suppress(ValueError):
         return int(word.text, 0)
-    except ValueError:
-        pass
-    try:
+    with suppress(ValueError):
         # `float` would also take `010`, which is not an int in Python and is 8 in C.
         if not word.text.replace("_", "").isdigit():
             return float(word.text)
-    except ValueError:
-        pass
     remedy = "write numbers as Python does: `4096`, `0xff`, `0.5`, `1e-6`"
     raise SpecError(f"`{word.text}` is not a number", word.span, remedy)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnc.dsl.errors import SpecWarning
-from attnc.dsl.folding import ON_ARRAYS
+from attnc.dsl.folding import ARITHMETIC
 from attnc.dsl.ir import INT_MAX, Apply, Builtin, Const, Expr, Op, Read, Type, walk
 from attnc.dsl.source import Span
 
@@ -93,9 +93,9 @@ def _sees(mask: Expr, q: _Ints, k: _Ints, later: int = 0, exact: bool = True) ->
 
     @cache
     def number(x: Expr) -> Any:
-        if isinstance(x, Apply) and x.op in ON_ARRAYS and (exact or x.op not in _PERIODIC):
+        if isinstance(x, Apply) and x.op in ARITHMETIC and (exact or x.op not in _PERIODIC):
             args = [number(arg) for arg in x.args]
-            return None if any(arg is None for arg in args) else ON_ARRAYS[x.op](*args)
+            return None if any(arg is None for arg in args) else ARITHMETIC[x.op](*args)
         if x.type is not Type.I32:
             return None
         if isinstance(x, Const):

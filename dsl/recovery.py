@@ -20,6 +20,7 @@ _STAND_INS: dict[str, dict[str, object]] = {
 _NAME = re.compile(r"[A-Za-z_]\w*")
 _TOKEN = re.compile(r"#[^\n]*|\w+|\S|\n")
 _PIECE = re.compile(r"#[^\n]*|[()\[\]{};\n]")
+_ABSENT = re.compile(r"(?:unknown name|the parent has no|`\w+` does not set) `(\w+)`")
 # A line that begins like this starts a statement, even if a bracket before it is still open.
 _FRESH_LINE = re.compile(r"\s*((let|input|def|use|attention|indexer)\b|\w+\s*=[^=])")
 
@@ -81,21 +82,17 @@ class _Search:
         is_ours = error.span is not None and error.span.source is read
         if error.span and is_ours:
             error = SpecError(error.message, replace(error.span, source=self.source), error.remedy)
-        absent = re.match(
-            r"(?:unknown name|the parent has no|`\w+` does not set) `(\w+)`", error.message
-        )
+        absent = _ABSENT.match(error.message)
         if not (absent and absent[1] in self.lost):
             self.found.setdefault(str(error), error)
         return is_ours
 
     def _stand_in(self, block: str, error: SpecError) -> bool:
         missing = re.match(r"`\w+` does not set `(\w+)`", error.message)
-        if (
-            not missing
-            or missing[1] not in _STAND_INS.keys() - self.stand_ins.get(block, {}).keys()
-        ):
+        given = self.stand_ins.setdefault(block, {})
+        if not missing or missing[1] not in _STAND_INS.keys() - given.keys():
             return False
-        self.stand_ins.setdefault(block, {}).update(_STAND_INS[missing[1]])
+        given.update(_STAND_INS[missing[1]])
         return True
 
     def _blank(self, error: SpecError) -> bool:

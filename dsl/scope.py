@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 from attnc.dsl import limits, names, slips, syntax
-from attnc.dsl.builder import A_TYPE, COMPARE_IT, Builder, check_divisors, check_elements
+from attnc.dsl.builder import A_TYPE, COMPARE_IT, Builder, check_divisors
 from attnc.dsl.errors import SpecError, quoted
 from attnc.dsl.flatten import Statements, default
 from attnc.dsl.ir import Builtin, Const, Dim, Expr, Input, Op, Type
-from attnc.dsl.library import PRELUDE_NAME
+from attnc.dsl.library import NOT_IN_A_DEF, PRELUDE_NAME
 from attnc.dsl.source import Span
 from attnc.dsl.syntax_errors import too_deep
 
@@ -72,7 +73,10 @@ class Scope:
         result: Value
         if isinstance(statement, syntax.InputDeclaration):
             dims = [self._dim(dim) for dim in statement.dims]
-            check_elements(statement.name, dims)
+            if math.prod(dim for dim in dims if isinstance(dim, int)) > limits.ELEMENTS:
+                message = f"`{name}` has more than {limits.ELEMENTS:,} elements"
+                remedy = "write `_` for a size that the call decides"
+                raise SpecError(message, statement.name.span, remedy)
             result = Input(name, _input_type(statement.type), tuple(dims), statement.name.span)
         elif (node := statement.value if statement else default(name)) is None:
             message = f"`{self._block.text}` does not set `{name}`"
@@ -86,13 +90,8 @@ class Scope:
         return result
 
     def _dim(self, node: syntax.Node) -> Dim:
-        match node:
-            case syntax.Name(text="requests"):
-                return "requests"
-            case syntax.Name(text="tokens"):
-                return "tokens"
-            case syntax.Name(text="_"):
-                return "_"
+        if isinstance(node, syntax.Name) and node.text in names.OPEN_DIMS:
+            return cast(Dim, node.text)
         size = self._expand(node, _Frame())
         if isinstance(size, Expr):
             check_divisors(size)
@@ -114,19 +113,20 @@ class Scope:
                 result = None if literal is None else self.builder.literal(literal, span)
             case syntax.Name():
                 result = self._name(node, frame)
-            case syntax.Call():
-                result = self._call(node.name, node.args, frame, span)
-            case syntax.Index():
+            case syntax.Compound(kind="call"):
+                result = self._call(node.words[0], node.args, frame, span)
+            case syntax.Compound(kind="index"):
                 result = self._index(node, frame)
-            case syntax.Unary():
+            case syntax.Compound(kind="unary"):
                 result = self._unary(node, frame)
-            case syntax.Chain():
-                ops = [(Op(operator.text), frame.at(operator)) for operator in node.operators]
+            case syntax.Compound(kind="chain"):
+                ops = [(Op(operator.text), frame.at(operator)) for operator in node.words]
                 word = ops[0][0].value if ops[0][0] in (Op.AND, Op.OR) else None
                 args = [self._operand(arg, frame, condition_of=word) for arg in node.args]
                 result = self.builder.chain(ops, args, span)
-                self.suspects += slips.in_chain(node, args, self._active[-1] == "scale")
-            case syntax.Conditional():
+                found = slips.in_chain(node, args, self._active[-1] == "scale")
+                self.suspects += ((None, finding) for finding in found)
+            case syntax.Compound(kind="conditional"):
                 result = self._conditional(node, frame)
             case _:
                 raise AssertionError(f"flattening leaves no {node}")
@@ -140,29 +140,26 @@ class Scope:
             raise SpecError(message, frame.at(node), COMPARE_IT)
         return expr
 
-    def _unary(self, node: syntax.Unary, frame: _Frame) -> Expr:
-        span = frame.at(node)
-        match node.operator.text, node.operand:
+    def _unary(self, node: syntax.Compound, frame: _Frame) -> Expr:
+        span, sign, (written,) = frame.at(node), node.words[0].text, node.args
+        match sign, written:
             case "-", syntax.Literal(value=int(value)) if value > 1:
                 return self.builder.literal(-value, span)  # the least i32 has no positive twin
-            case "not", _:
-                return self.builder.operate(
-                    Op.NOT, [self._operand(node.operand, frame, "not")], span
-                )
-            case "-", _:
-                return self.builder.operate(Op.NEG, [self._operand(node.operand, frame)], span)
-        operand = self._operand(node.operand, frame)
+        operand = self._operand(written, frame, "not" if sign == "not" else None)
+        if sign != "+":
+            return self.builder.operate(Op.NOT if sign == "not" else Op.NEG, [operand], span)
         if operand.type is Type.BOOL:
             raise SpecError("`+` takes a number, not a bool", span, "remove the `+`")
         return operand
 
-    def _conditional(self, node: syntax.Conditional, frame: _Frame) -> Value:
-        condition = self._operand(node.condition, frame, "if")
-        then, otherwise = self._expand(node.then, frame), self._expand(node.otherwise, frame)
+    def _conditional(self, node: syntax.Compound, frame: _Frame) -> Value:
+        first, test, last = node.args
+        condition = self._operand(test, frame, "if")
+        then, otherwise = self._expand(first, frame), self._expand(last, frame)
         both_scalars = isinstance(then, Expr) and isinstance(otherwise, Expr)
         if isinstance(condition, Const) and not both_scalars:
             return then if condition.value else otherwise
-        branches = _scalar(then, frame.at(node.then)), _scalar(otherwise, frame.at(node.otherwise))
+        branches = _scalar(then, frame.at(first)), _scalar(otherwise, frame.at(last))
         return self.builder.select(condition, *branches, frame.at(node))
 
     def _name(self, node: syntax.Name, frame: _Frame) -> Value:
@@ -206,8 +203,7 @@ class Scope:
             remedy = "it may stand alone as a dimension of an input; see also `q_len` and `kv_len`"
             return SpecError(f"`{name}` has no value", span, remedy)
         if frame.in_def:
-            remedy = "a `def` sees no `let` or input; pass it as an argument"
-            return SpecError(f"unknown name `{name}`", span, remedy)
+            return SpecError(f"unknown name `{name}`", span, NOT_IN_A_DEF)
         known = [*self._statements, *self._defs, *names.BUILTINS, *names.FUNCTIONS]
         known += [*names.CONSTANT_FIELDS, *sorted(names.WORDS), *names.OPEN_DIMS]
         known += ["true", "false", "none", "inf"]
@@ -246,9 +242,9 @@ class Scope:
             raise SpecError(message, span, f"write `{name}(a, b)`")
         return self.builder.extremum(op, operands, span)
 
-    def _index(self, node: syntax.Index, frame: _Frame) -> Expr:
-        name, span = node.name.text, frame.at(node)
-        tensor = self._name(node.name, frame)
+    def _index(self, node: syntax.Compound, frame: _Frame) -> Expr:
+        name, span = node.words[0].text, frame.at(node)
+        tensor = self._name(node.words[0], frame)
         if not isinstance(tensor, Input):
             remedy = "only an input with dimensions can be, such as `input x: f32[heads]`"
             raise SpecError(f"`{name}` cannot be indexed", span, remedy)

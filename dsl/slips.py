@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import TypeGuard
 
 from attnc.dsl import syntax
 from attnc.dsl.errors import Finding, SpecError, SpecWarning
@@ -21,16 +22,16 @@ _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, *_DIVISIONS)
 _BY_POSITION = "for a value at each position, declare `[requests, _]` and read `[r, k]` or `[r, q]`"
 
 
-def in_chain(node: syntax.Chain, args: Sequence[Expr], in_scale: bool) -> Iterator[Suspect]:
+def in_chain(node: syntax.Compound, args: Sequence[Expr], in_scale: bool) -> Iterator[Finding]:
     """`args` are the values of the chain's operands."""
     for at, (left, right) in enumerate(pairwise(args)):
-        operator, written = node.operators[at], node.args[at : at + 2]
+        operator, written = node.words[at], node.args[at : at + 2]
         if operator.text == "^" and left.type is Type.I32:
-            yield from ((None, each) for each in _power(written, left, right, operator.span))
+            yield from _power(written, left, right, operator.span)
         elif operator.text == "//":
-            yield from ((None, each) for each in _fraction(node, args, at, in_scale))
+            yield from _fraction(node, args, at, in_scale)
         elif at and operator.text in ("<", "<=", ">", ">=", "==", "!="):
-            yield from ((None, each) for each in _joined(written[0], *args[at - 1 : at + 2]))
+            yield from _joined(written[0], *args[at - 1 : at + 2])
 
 
 def _power(written: Sequence[syntax.Node], a: Expr, b: Expr, span: Span) -> Iterator[Finding]:
@@ -39,33 +40,35 @@ def _power(written: Sequence[syntax.Node], a: Expr, b: Expr, span: Span) -> Iter
     texts = [each.text if isinstance(each, syntax.Literal) else "" for each in (base, exponent)]
     if any(text[:2].lower() in ("0x", "0b", "0o") for text in texts) or texts[1] in ("0", "1"):
         return
-    words = (
-        "`^` is exclusive or, not a power",
-        span,
-        "write `**` for a power; to flip bits, write the number in hex, as in `x ^ 0x2`",
-    )
-    if (
-        all(texts)
-        or texts[0] in ("2", "10")
-        or (_value(a) in (2, 10) and _value(b) in range(2, 32))
-    ):
+    remedy = "write `**` for a power; to flip bits, write the number in hex, as in `x ^ 0x2`"
+    words = "`^` is exclusive or, not a power", span, remedy
+    is_round = texts[0] in ("2", "10") or (_value(a) in (2, 10) and _value(b) in range(2, 32))
+    if all(texts) or is_round:
         yield SpecError(*words)
     elif texts[1] == "2":
         yield SpecWarning(*words)
 
 
+def _is_bare_chain(node: syntax.Node) -> TypeGuard[syntax.Compound]:
+    return isinstance(node, syntax.Compound) and node.kind == "chain" and not node.grouped
+
+
 def _nearest(node: syntax.Node, side: int) -> syntax.Node:
-    while isinstance(node, syntax.Chain) and not node.grouped:
+    while _is_bare_chain(node):
         node = node.args[side]
     return node
 
 
-def _fraction(node: syntax.Chain, args: Sequence[Expr], at: int, scale: bool) -> Iterator[Finding]:
+def _fraction(
+    node: syntax.Compound, args: Sequence[Expr], at: int, scale: bool
+) -> Iterator[Finding]:
     top, bottom = _value(args[at]), _value(args[at + 1])
-    words = "`//` rounds this down to a whole number", node.operators[at].span, "write `/`"
-    if at and node.operators[at - 1].text != "*":
+    words = "`//` rounds this down to a whole number", node.words[at].span, "write `/`"
+    if at and node.words[at - 1].text != "*":
         return
-    if isinstance(node.args[at], syntax.Literal | syntax.Unary) and top in (1, -1):
+    written = node.args[at]
+    is_signed = isinstance(written, syntax.Compound) and written.kind == "unary"
+    if (is_signed or isinstance(written, syntax.Literal)) and top in (1, -1):
         yield SpecError(*words)
     elif not at and top and bottom and 0 < top / bottom < 1:
         if scale or args[at + 1].type is Type.F32:
@@ -76,10 +79,7 @@ def _fraction(node: syntax.Chain, args: Sequence[Expr], at: int, scale: bool) ->
 
 def _joined(written: syntax.Node, before: Expr, middle: Expr, after: Expr) -> Iterator[Finding]:
     """`a < b & c < d` is one chain, around `b & c`."""
-    if not isinstance(written, syntax.Chain) or written.grouped:
-        return
-    operator = written.operators[0]
-    if operator.text not in _ON_BITS:
+    if not _is_bare_chain(written) or (operator := written.words[0]).text not in _ON_BITS:
         return
     # `0 < k & 7 < 4` cannot mean `7 < 4`.
     parts = operands(middle)

@@ -9,11 +9,11 @@ from types import MappingProxyType
 from attnc.dsl import probes, slips, syntax
 from attnc.dsl.errors import Finding, SpecError, SpecWarning, did_you_mean, quoted
 from attnc.dsl.fields import build_variant, implied_by_indexer
-from attnc.dsl.flatten import flatten
+from attnc.dsl.flatten import Flattener
 from attnc.dsl.ir import Variant
 from attnc.dsl.library import Library, read_source
 from attnc.dsl.listing import listing
-from attnc.dsl.overrides import overridable, override_layer
+from attnc.dsl.overrides import latest, overridable, override_layer
 from attnc.dsl.scope import Scope
 from attnc.dsl.source import Source, Span, normalise
 
@@ -48,7 +48,9 @@ class SpecFile:
         findings = list(found)
         if errors := [each for each in findings if isinstance(each, SpecError)]:
             raise min(errors, key=lambda error: (error.line, error.column))
-        mask = self._span_of(name, "mask")
+        lineage = self._library.lineage(self._block(name))
+        stated = latest(lineage).get("mask")
+        mask = (stated or lineage[-1]).name.span
         if plain := self._without_overrides(name) if overrides else None:
             if probes.hides_every_key(variant.mask) and not probes.hides_every_key(plain.mask):
                 given = ", ".join(f"`{key}={value}`" for key, value in overrides.items())
@@ -63,7 +65,7 @@ class SpecFile:
         block = self._block(name)
         lineage = self._library.lineage(block)
         layers = [*(each.statements for each in lineage), override_layer(lineage, overrides)]
-        statements = flatten(layers, self._library.defs)
+        statements = Flattener(layers, self._library.defs).statements()
         text = listing(block.name.text, statements, self._library, block.kind.text)
         is_indexer = block.kind.text == "indexer"
         if is_indexer:
@@ -82,12 +84,6 @@ class SpecFile:
     def overridable(self, name: str | None = None) -> set[str]:
         """The block's lets, and every field but `mask` and `score`."""
         return set(overridable(self._library.lineage(self._block(name))))
-
-    def _span_of(self, name: str | None, statement: str) -> Span:
-        """Where a block or its nearest ancestor gives a statement; or else the block's name."""
-        lineage = self._library.lineage(self._block(name))
-        given = (each.name for block in lineage[::-1] for each in block.statements)
-        return next((each for each in given if each.text == statement), lineage[-1].name).span
 
     def _block(self, name: str | None) -> syntax.Block:
         blocks = self._library.blocks

@@ -30,37 +30,17 @@ class Inherited(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Node):
-    name: Name
+class Compound(Node):
+    """An expression with operands. Its own tokens and its operands are each in reading order.
+
+    `kind` is the grammar's rule: "call", "index", "unary", "conditional", or "chain" for operands
+    with operators of one precedence between them, such as `a - b + c`.
+    """
+
+    kind: str
+    words: tuple[Name, ...]
     args: tuple[Node, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Index(Node):
-    name: Name
-    args: tuple[Node, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Unary(Node):
-    operator: Name
-    operand: Node
-
-
-@dataclass(frozen=True, eq=False)
-class Chain(Node):
-    """Operands with operators of one precedence between them, such as `a - b + c`."""
-
-    args: tuple[Node, ...]
-    operators: tuple[Name, ...]
-    grouped: bool = False  # written in parentheses
-
-
-@dataclass(frozen=True, eq=False)
-class Conditional(Node):
-    condition: Node
-    then: Node
-    otherwise: Node
+    grouped: bool  # written in parentheses
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,24 +89,14 @@ class Use:
 Item = Use | Definition | Block
 
 
-def children(node: Node) -> tuple[Node, ...]:
-    match node:
-        case Call() | Index() | Chain():
-            return node.args
-        case Unary():
-            return (node.operand,)
-        case Conditional():
-            return (node.then, node.condition, node.otherwise)
-    return ()
-
-
 def descendants(*roots: Node) -> Iterator[Node]:
     """`roots` and every node beneath them, in reading order."""
     stack = list(reversed(roots))
     while stack:
         node = stack.pop()
         yield node
-        stack.extend(reversed(children(node)))
+        if isinstance(node, Compound):
+            stack.extend(reversed(node.args))
 
 
 def mentions(*roots: Node) -> Iterator[Name]:
@@ -134,8 +104,8 @@ def mentions(*roots: Node) -> Iterator[Name]:
     for node in descendants(*roots):
         if isinstance(node, Name):
             yield node
-        elif isinstance(node, Call | Index):
-            yield node.name
+        elif isinstance(node, Compound) and node.kind in ("call", "index"):
+            yield node.words[0]
 
 
 def expressions(statement: Statement) -> tuple[Node, ...]:

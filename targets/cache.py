@@ -72,7 +72,9 @@ def _fill(entry: Path, build: Callable[[Path], None]) -> None:
     try:
         with _writing(top):
             (top / _LOCKS / (entry.name + _UNFINISHED)).touch()
-            _remove(entry)
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            entry.unlink(missing_ok=True)
             entry.mkdir()
         build(entry)
         with _writing(top):
@@ -93,11 +95,9 @@ def _settle(entry: Path) -> None:
 def _is_whole(entry: Path) -> bool:
     try:
         digests = json.loads((entry / _MANIFEST).read_text())
-        return (
-            isinstance(digests, dict)
-            and bool(digests)
-            and all(_digest(entry / name) == digest for name, digest in digests.items())
-        )
+        if not isinstance(digests, dict) or not digests:
+            return False
+        return all(_digest(entry / name) == digest for name, digest in digests.items())
     except (OSError, ValueError):
         return False
 
@@ -116,13 +116,6 @@ def _lock(top: Path, name: str) -> FileLock:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 @contextmanager

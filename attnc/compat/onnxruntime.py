@@ -3,26 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnc.call.dispatch import AUTO
 from attnc.call.op import to_slots
 from attnc.call.wording import describe, integer, number, wrong
-from attnc.compat import rows
+from attnc.compat import refusals, rows
 from attnc.compat.ops import SCALE, SINKS, band, op_for
-from attnc.compat.refusals import (
-    FLOATS,
-    FP8,
-    STORED,
-    dtype_name,
-    dtype_of,
-    ints,
-    positive,
-    renamed,
-    shape_of,
-    unsupported,
-)
-from attnc.compat.rotary import normalised, rotated
+from attnc.compat.refusals import FLOATS, FP8, STORED, dtype_name, dtype_of, shape_of, unsupported
 from attnc.dsl.errors import InputError
 from attnc.targets.base import Target
 
@@ -115,7 +104,7 @@ def paged_attention(
     keywords["blocks"] = block_table
     if number("softcap", softcap):
         statements.append("score = softcap(s, cap)")
-        fields["cap"] = positive("softcap", softcap)
+        fields["cap"] = refusals.positive("softcap", softcap)
     if head_sink is not None:
         shape_of("head_sink", head_sink, ("num_heads", heads))
         dtype_of("head_sink", head_sink, FLOATS)
@@ -124,26 +113,27 @@ def paged_attention(
     op = op_for(query, target, *statements, **fields)
 
     cu_q_lens = cumulative_sequence_length
-    (requests,) = ints("past_seqlens", past_seqlens, "batch_size")
-    ints("cumulative_sequence_length", cu_q_lens, ("batch_size + 1", requests + 1))
-    room = page * ints("block_table", block_table, ("batch_size", requests), "max_blocks")[1]
+    (requests,) = refusals.ints("past_seqlens", past_seqlens, "batch_size")
+    refusals.ints("cumulative_sequence_length", cu_q_lens, ("batch_size + 1", requests + 1))
+    room = (
+        page * refusals.ints("block_table", block_table, ("batch_size", requests), "max_blocks")[1]
+    )
     angles = _angles(cos_cache, sin_cache, do_rotary, rotary_interleaved, rotary_offset, width)
     if angles:
         room = min(room, angles[0].shape[0])
     # As in the operator, a request whose length makes no sense stores nothing and gives zeros.
     q_lens = cu_q_lens.diff()
-    kv_lens = (past_seqlens + q_lens).where(
-        (past_seqlens >= 0) & (past_seqlens <= room - q_lens), 0
-    )
+    fits = (past_seqlens >= 0) & (past_seqlens <= room - q_lens)
+    kv_lens = (past_seqlens + q_lens).where(fits, 0)
     request, place = rows.positions(cu_q_lens, kv_lens, tokens)
 
     if q_norm_weight is not None or k_norm_weight is not None:
-        epsilon = positive("qk_norm_epsilon", qk_norm_epsilon)
-        q = normalised(q, _weight("q_norm_weight", q_norm_weight, width), epsilon)
-        k = normalised(k, _weight("k_norm_weight", k_norm_weight, width), epsilon)
+        epsilon = refusals.positive("qk_norm_epsilon", qk_norm_epsilon)
+        q = _normalised(q, "q_norm_weight", q_norm_weight, epsilon)
+        k = _normalised(k, "k_norm_weight", k_norm_weight, epsilon)
     if angles:
         cos, sin = (table[place.clamp(0, table.shape[0] - 1)] for table in angles)
-        q, k = (rotated(x, cos, sin, rotary_offset, bool(rotary_interleaved)) for x in (q, k))
+        q, k = (_rotated(x, cos, sin, rotary_offset, bool(rotary_interleaved)) for x in (q, k))
     try:
         if slot_mapping is None:
             slots = to_slots(place[:, None], request, block_table, page, target)[:, 0]
@@ -154,7 +144,7 @@ def paged_attention(
         batch = cu_q_lens, kv_lens, block_table
         out: Tensor = op(q.to(query.dtype), key_cache, value_cache, *batch, **keywords)
     except InputError as error:
-        raise renamed(error, _THEIR_NAMES) from None
+        raise refusals.renamed(error, _THEIR_NAMES) from None
     return out.flatten(1)
 
 
@@ -219,10 +209,24 @@ def _angles(
     return cos, sin
 
 
-def _weight(name: str, value: Any, width: int) -> Any:
-    shape_of(name, value, ("head_size", width))
-    dtype_of(name, value, FLOATS)
-    return value
+def _normalised(heads: Tensor, name: str, weight: Any, epsilon: float) -> Tensor:
+    """RMS norm, in f32."""
+    shape_of(name, weight, ("head_size", heads.shape[-1]))
+    dtype_of(name, weight, FLOATS)
+    x = heads.float()
+    gain: Tensor = weight.float()
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, offset: int, interleaved: bool) -> Tensor:
+    """`cos` and `sin` are [tokens, pairs], and turn the `2 * pairs` channels from `offset`."""
+    pairs = cos.shape[1]
+    x, cos, sin = heads.float(), cos.float()[:, None], sin.float()[:, None]
+    before, turning, after = x.tensor_split([offset, offset + 2 * pairs], -1)
+    axis = -1 if interleaved else -2
+    a, b = turning.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+    return torch.cat([before, turned, after], -1)
 
 
 def _switch(name: str, value: Any) -> bool:

@@ -6,21 +6,9 @@ from attnc.call.dispatch import AUTO
 from attnc.call.op import to_slots
 from attnc.call.tracing import is_traced
 from attnc.call.wording import flag, integer, is_tensor, number, wrong
-from attnc.compat import rows
+from attnc.compat import refusals, rows
 from attnc.compat.ops import SCALE, SINKS, band, op_for
-from attnc.compat.refusals import (
-    FLOATS,
-    FP8,
-    STORED,
-    dtype_name,
-    dtype_of,
-    ints,
-    positive,
-    refuse_any,
-    renamed,
-    shape_of,
-    unsupported,
-)
+from attnc.compat.refusals import FLOATS, FP8, STORED, dtype_name, dtype_of, shape_of, unsupported
 from attnc.dsl.errors import InputError
 from attnc.dsl.fields import MAX_WIDTH
 from attnc.targets.base import Target
@@ -71,7 +59,7 @@ def ragged_paged_attention(
     target: str | Target = AUTO,
 ) -> tuple[Any, Any]:
     """`(out, kv_cache)`, on the cache that interleaves keys and values. The cache is donated."""
-    refuse_any(
+    refusals.refuse_any(
         *_TUNING,
         d_block_sizes=d_block_sizes,
         p_block_sizes=p_block_sizes,
@@ -87,19 +75,11 @@ def ragged_paged_attention(
     if skip_kv_mask and use_causal_mask:
         raise wrong("skip_kv_mask", "False, as `use_causal_mask` is True", "True")
     _check_hints(mask_value, chunk_prefill_size, debug_mode)
-    return _attend(
-        "interleaved",
-        (queries, keys, values, kv_cache),
-        (kv_lens, page_indices, cu_q_lens, distribution),
-        attention_sink,
-        (sm_scale, q_scale, k_scale, v_scale),
-        sliding_window,
-        soft_cap,
-        target,
-        causal=use_causal_mask,
-        update=update_kv_cache,
-        out_dtype=out_dtype,
-    )
+    data = queries, keys, values, kv_cache, attention_sink
+    batch = kv_lens, page_indices, cu_q_lens, distribution
+    numbers = sm_scale, q_scale, k_scale, v_scale, sliding_window, soft_cap
+    switches = use_causal_mask, update_kv_cache, out_dtype
+    return _attend("interleaved", data, batch, numbers, target, *switches)
 
 
 def ragged_paged_attention_hd64(
@@ -128,7 +108,7 @@ def ragged_paged_attention_hd64(
     target: str | Target = AUTO,
 ) -> tuple[Any, Any]:
     """The same for heads of 64, on the cache that has a key and its value in one row."""
-    refuse_any(
+    refusals.refuse_any(
         *_TUNING,
         num_kv_pages_per_block=num_kv_pages_per_block,
         num_queries_per_block=num_queries_per_block,
@@ -136,16 +116,10 @@ def ragged_paged_attention_hd64(
     )
     _check_hints(mask_value, chunk_prefill_size, debug_mode)
     shape_of("queries", queries, "tokens", "heads", ("head_dim", 64))
-    return _attend(
-        "concat",
-        (queries, keys, values, kv_cache),
-        (kv_lens, page_indices, cu_q_lens, distribution),
-        attention_sink,
-        (sm_scale, q_scale, k_scale, v_scale),
-        sliding_window,
-        soft_cap,
-        target,
-    )
+    data = queries, keys, values, kv_cache, attention_sink
+    batch = kv_lens, page_indices, cu_q_lens, distribution
+    numbers = sm_scale, q_scale, k_scale, v_scale, sliding_window, soft_cap
+    return _attend("concat", data, batch, numbers, target)
 
 
 def _check_hints(mask_value: Any, chunk_prefill_size: int | None, debug_mode: bool) -> None:
@@ -159,18 +133,16 @@ def _check_hints(mask_value: Any, chunk_prefill_size: int | None, debug_mode: bo
 
 def _attend(
     layout: str,
-    data: tuple[Any, Any, Any, Any],
-    batch: tuple[Any, Any, Any, Any],
-    sinks: Any,
-    scales: tuple[float, float | None, float | None, float | None],
-    window: int | None,
-    cap: float | None,
+    data: tuple[Any, ...],
+    batch: tuple[Any, ...],
+    numbers: tuple[Any, ...],
     target: str | Target,
     causal: bool = True,
     update: bool = True,
     out_dtype: Any = None,
 ) -> tuple[Any, Any]:
-    q, keys, values, cache = data
+    q, keys, values, cache, sinks = data
+    sm_scale, q_scale, k_scale, v_scale, window, cap = numbers
     tokens, heads, head_dim = shape_of("queries", q, "tokens", "heads", "head_dim")
     new = shape_of("keys", keys, ("tokens", tokens), "kv_heads", ("head_dim", head_dim))
     shape_of("values", values, *new)
@@ -182,9 +154,9 @@ def _attend(
     cu_q_lens, kv_lens, table = _live_requests(*batch)
 
     xp, result_dtype = rows.library(q), q.dtype if out_dtype is None else out_dtype
-    scale, q_scale, k_scale, v_scale = number("sm_scale", scales[0]), *scales[1:]
+    scale = number("sm_scale", sm_scale)
     if q_scale is not None:
-        scale *= positive("q_scale", q_scale)
+        scale *= refusals.positive("q_scale", q_scale)
         largest = float(xp.finfo(cache.dtype).max)
         q = rows.cast(rows.cast((q / q_scale).clip(-largest, largest), cache.dtype), q.dtype)
     if out_dtype is not None and _float_name(out_dtype, q) == "float32":
@@ -197,7 +169,7 @@ def _attend(
     lets: dict[str, float] = {**bounds}
     if cap is not None:
         statements.append("score = softcap(s, cap)")
-        lets["cap"] = positive("soft_cap", cap)
+        lets["cap"] = refusals.positive("soft_cap", cap)
     if sinks is not None:
         statements.append(SINKS)
         inputs["sinks"] = sinks
@@ -220,7 +192,7 @@ def _attend(
             cache = _store(keys, values, cache, slots, target, fields)
         out = op(q, cache, None, cu_q_lens, kv_lens, table, **inputs)
     except InputError as error:
-        raise renamed(error, _THEIR_NAMES) from None
+        raise refusals.renamed(error, _THEIR_NAMES) from None
     return rows.cast(out, result_dtype), cache
 
 
@@ -238,10 +210,10 @@ def _live_requests(
     kv_lens: Any, page_indices: Any, cu_q_lens: Any, distribution: Any
 ) -> tuple[Any, Any, Any]:
     """Entries past `distribution[2]` may hold anything, so they become requests with no rows."""
-    (requests,) = ints("kv_lens", kv_lens, "requests")
-    (entries,) = ints("page_indices", page_indices, "requests * pages_per_seq")
-    ints("cu_q_lens", cu_q_lens, ("requests + 1", requests + 1))
-    ints("distribution", distribution, 3)
+    (requests,) = refusals.ints("kv_lens", kv_lens, "requests")
+    (entries,) = refusals.ints("page_indices", page_indices, "requests * pages_per_seq")
+    refusals.ints("cu_q_lens", cu_q_lens, ("requests + 1", requests + 1))
+    refusals.ints("distribution", distribution, 3)
     if not requests or entries % requests:
         expected = f"as many entries for each of the {requests} requests of `kv_lens`"
         raise wrong("page_indices", expected, str(entries))
@@ -269,9 +241,8 @@ def _store(
     more_heads, more_lanes = heads - keys.shape[1], width - keys.shape[2]
     if more_heads or more_lanes:
         keys, values = _pad(keys, more_heads, more_lanes), _pad(values, more_heads, more_lanes)
-    writer = op_for(
-        keys, target, heads=heads, head_dim=width, dtype=FLOATS[dtype_name(keys)], **fields
-    )
+    dtype = FLOATS[dtype_name(keys)]
+    writer = op_for(keys, target, heads=heads, head_dim=width, dtype=dtype, **fields)
     return writer.append(keys, values, cache, None, slots)[0]
 
 

@@ -8,22 +8,10 @@ from torch import Tensor
 
 from attnc.call.dispatch import AUTO
 from attnc.call.op import merge_states
-from attnc.call.wording import describe, integer, number, wrong
-from attnc.compat import rows
+from attnc.call.wording import describe, flag, integer, number, wrong
+from attnc.compat import refusals, rows
 from attnc.compat.ops import SCALE, SINKS, band, op_for
-from attnc.compat.refusals import (
-    FLOATS,
-    FP8,
-    STORED,
-    dtype_name,
-    dtype_of,
-    ints,
-    positive,
-    refuse_any,
-    renamed,
-    shape_of,
-    unsupported,
-)
+from attnc.compat.refusals import FLOATS, FP8, STORED, dtype_name, dtype_of, shape_of, unsupported
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import E4M3_MAX, INT_MIN
 from attnc.targets.base import Target
@@ -113,13 +101,12 @@ def flash_attn_varlen_func(
         raise unsupported("dropout_p", "dropout")
     if return_attn_probs:
         raise unsupported("return_attn_probs", "returning the probabilities")
-    if cp_world_size != 1 or cp_rank != 0 or cp_tot_seqused_k is not None:
-        name = (
-            "cp_world_size" if cp_world_size != 1 else "cp_rank" if cp_rank else "cp_tot_seqused_k"
-        )
-        raise unsupported(name, "interleaved context parallelism", "see attnc.parallel")
-    refuse_any("a quantised output", "quantise the result", output_scale=output_scale)
-    refuse_any(
+    split = "interleaved context parallelism", "see attnc.parallel"
+    if cp_world_size != 1 or cp_rank != 0:
+        raise unsupported("cp_world_size" if cp_world_size != 1 else "cp_rank", *split)
+    refusals.refuse_any(*split, cp_tot_seqused_k=cp_tot_seqused_k)
+    refusals.refuse_any("a quantised output", "quantise the result", output_scale=output_scale)
+    refusals.refuse_any(
         "this part of FlashAttention-4",
         "write a spec with that `mask` or those `keys`",
         mask_mod=mask_mod,
@@ -140,7 +127,7 @@ def flash_attn_varlen_func(
     outer = ("rows",) if block_table is None else ("blocks", "block_size")
     cache_shape = shape_of("k", k, *outer, "kv_heads", ("head_dim", head_dim))
     value_dim = shape_of("v", v, *cache_shape[:-1], "value_dim")[-1]
-    requests = ints("cu_seqlens_q", cu_seqlens_q, "requests + 1")[0] - 1
+    requests = refusals.ints("cu_seqlens_q", cu_seqlens_q, "requests + 1")[0] - 1
     kv_lens, kv_starts = _key_lengths(cu_seqlens_k, seqused_k, block_table, requests)
     is_q_fp8, kv_dtype = dtype_of("q", q, STORED) == FP8, dtype_of("k", k, STORED)
 
@@ -166,7 +153,7 @@ def flash_attn_varlen_func(
         keywords["v_scale"], on_v = on_v, None
 
     if number("softcap", softcap):
-        score, values["cap"] = f"softcap({score}, cap)", positive("softcap", softcap)
+        score, values["cap"] = f"softcap({score}, cap)", refusals.positive("softcap", softcap)
     if alibi_slopes is not None:
         shared = getattr(alibi_slopes, "ndim", 1) == 1
         statements.append(f"input slopes: f32[{'heads' if shared else 'requests, heads'}]")
@@ -176,9 +163,9 @@ def flash_attn_varlen_func(
         statements.append(SINKS)
         keywords["sinks"] = s_aux
 
-    v_cache = None
+    v_cache: Tensor | None = None
     if q_v is None:
-        q, k, v_cache = _dense_channels(q), _dense_channels(k), _dense_channels(v)
+        q, k, v_cache = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     else:
         if is_q_fp8 or kv_dtype == FP8:
             raise unsupported("q_v", "fp8")
@@ -193,7 +180,7 @@ def flash_attn_varlen_func(
     try:
         result = op(q, k, v_cache, cu_seqlens_q, kv_lens, block_table, **keywords)
     except InputError as error:
-        raise renamed(error, _ATTENTION_NAMES) from None
+        raise refusals.renamed(error, _ATTENTION_NAMES) from None
 
     out, lse = result if return_softmax_lse else (result, None)
     if on_v is not None:
@@ -214,13 +201,12 @@ def _key_lengths(
         if cu_seqlens_k is not None:
             raise wrong("cu_seqlens_k", "None beside `block_table`", "a tensor", "pass `seqused_k`")
         return seqused_k, None
-    ints("cu_seqlens_k", cu_seqlens_k, ("requests + 1", requests + 1))
+    refusals.ints("cu_seqlens_k", cu_seqlens_k, ("requests + 1", requests + 1))
     return cu_seqlens_k.diff() if seqused_k is None else seqused_k, cu_seqlens_k[:-1]
 
 
 def _window(window_size: Sequence[int] | None, causal: bool) -> tuple[int, int]:
-    if causal is not True and causal is not False:
-        raise wrong("causal", "True or False", describe(causal))
+    flag("causal", causal)
     if window_size is None:
         return -1, 0 if causal else -1
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
@@ -241,10 +227,6 @@ def _descale(name: str, value: Any, requests: int, kv_heads: int) -> Any:
     if not requests:
         return None
     return value[0] if requests == 1 or value.stride(0) == 0 else value
-
-
-def _dense_channels(value: Tensor) -> Tensor:
-    return value if value.stride(-1) == 1 else value.contiguous()
 
 
 def _latent_cache(k: Tensor, v: Tensor) -> Tensor:
@@ -298,7 +280,7 @@ def merge_attn_states(
     try:
         merge_states(outs[1], lses[1], outs[2], lses[2], target, outs[0], lses[0])
     except InputError as error:
-        raise renamed(error, _MERGE_NAMES) from None
+        raise refusals.renamed(error, _MERGE_NAMES) from None
     if count < shape[0]:
         merged[count:] = suffix_output[count:]
         if output_lse is not None:
@@ -338,4 +320,4 @@ def reshape_and_cache_flash(
     try:
         op.append(key, value, key_cache, value_cache, slot_mapping, *scales)
     except InputError as error:
-        raise renamed(error, _CACHE_NAMES) from None
+        raise refusals.renamed(error, _CACHE_NAMES) from None

@@ -20,9 +20,8 @@ OWN_CODE = "its attention does not go through transformers' attention interface"
 
 def shape(query: Value, key: Value, value: Value, scale: float | None) -> Statements:
     """All three are `[1, heads, tokens, dim]`."""
-    (heads, tokens, head_dim), (kv_heads, keys, width) = (
-        x.tensor.shape[1:] for x in (query, value)
-    )
+    heads, tokens, head_dim = query.tensor.shape[1:]
+    kv_heads, keys, width = value.tensor.shape[1:]
     if keys != tokens:
         raise ConfigError(f"it has {keys} keys for {tokens} tokens")
     statements: Statements = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
@@ -76,9 +75,8 @@ def _rule(predicate: Callable[..., Any], statements: Statements) -> str:
             return kind
         case "and_masks" | "or_masks":
             terms = [_rule(term, statements) for term in cells["mask_functions"]]
-            terms = [
-                f"({term})" if kind == "and_masks" and " or " in term else term for term in terms
-            ]
+            if kind == "and_masks":
+                terms = [f"({term})" if " or " in term else term for term in terms]
             return f" {kind.removesuffix('_masks')} ".join(terms)
         case "sliding_window_overlay" if "let span" not in statements:
             statements["let span"] = int(cells["sliding_window"])

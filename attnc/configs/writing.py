@@ -3,6 +3,7 @@
 import re
 import textwrap
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from attnc.configs.layers import Statements
 from attnc.configs.reading import ConfigError, shown
@@ -102,9 +103,7 @@ def _body(statements: Statements) -> str:
 def _layers(numbers: list[int], total: int) -> str:
     if len(numbers) == total:
         return "every layer"
-    if len(numbers) > 4 and numbers == list(
-        range(numbers[0], numbers[-1] + 1, numbers[1] - numbers[0])
-    ):
+    if len(numbers) > 4 and len({b - a for a, b in pairwise(numbers)}) == 1:
         return f"layers {numbers[0]}, {numbers[1]}, ..., {numbers[-1]}"
     return f"layer{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 

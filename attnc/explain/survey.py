@@ -111,15 +111,11 @@ def survey(lowered: Program, request: Request, tile: TileShape, seed: int = 0) -
 def _inputs(lowered: Program, request: Request, seed: int) -> dict[str, NDArray[Any]]:
     read = lowered.inputs_of(lowered.visible, lowered.walk.bounds, lowered.tile_test)
     for input in read:
-        sizes = (
-            {"tokens": request.q_len}.get(d, 1) if isinstance(d, str) else d for d in input.dims
-        )
-        if math.prod(sizes) > _MOST_ELEMENTS:
-            raise SpecError(
-                f"`{input.name}` is too large to fill with random values",
-                input.span,
-                "write `_` for a size that the call decides, or ask for fewer --tokens",
-            )
+        sizes = (request.q_len if dim == "tokens" else dim for dim in input.dims)
+        if math.prod(size for size in sizes if isinstance(size, int)) > _MOST_ELEMENTS:
+            message = f"`{input.name}` is too large to fill with random values"
+            remedy = "write `_` for a size that the call decides, or ask for fewer --tokens"
+            raise SpecError(message, input.span, remedy)
     variant = replace(lowered.variant, inputs=read)
     return make_inputs(variant, Case((request,)), np.random.default_rng(seed))
 

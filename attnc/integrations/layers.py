@@ -1,7 +1,5 @@
 """From what an engine says about a layer to an op. Layers that are alike share one."""
 
-from dataclasses import dataclass
-
 import torch
 
 from attnc.call.loading import make_op
@@ -13,43 +11,25 @@ from attnc.dsl.ir import DType
 from attnc.targets.base import Target
 
 _DTYPES = {TORCH_DTYPES[dtype]: dtype.value for dtype in DType if not dtype.holds_scales}
+_SHAPE = "heads", "kv_heads", "head_dim", "value_dim"
+_ops: dict[tuple[object, ...], Op] = {}
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    name: str
-    heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    dtype: torch.dtype
-    kv_dtype: torch.dtype
-    # The rest of the block, in the spec language.
-    statements: tuple[str, ...]
-
-    @property
-    def spec(self) -> str:
-        lines = (
-            f"heads = {self.heads}",
-            f"kv_heads = {self.kv_heads}",
-            f"head_dim = {self.head_dim}",
-            f"value_dim = {self.value_dim}",
-            f"dtype = {_dtype(self.dtype)}",
-            f"kv_dtype = {_dtype(self.kv_dtype)}",
-            *self.statements,
-        )
-        return "\n  ".join((f"attention {self.name} {{", *lines)) + "\n}\n"
-
-
-_ops: dict[tuple[Layer, str | Target], Op] = {}
-
-
-def op_for(layer: Layer, target: str | Target) -> Op:
-    op = _ops.get((layer, target))
-    if op is None:
-        # With no warnings: the model's user wrote no spec to mend.
-        op = _ops[layer, target] = make_op(parse(layer.spec).variant(), target)
-    return op
+def op_for(
+    name: str,
+    target: str | Target,
+    shape: tuple[int, int, int, int],
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    *statements: str,
+) -> Op:
+    """`statements` are the rest of the block. None is warned of: the model's user wrote no spec."""
+    if (key := (name, target, shape, dtype, kv_dtype, statements)) not in _ops:
+        lines = [f"{field} = {size}" for field, size in zip(_SHAPE, shape, strict=True)]
+        lines += f"dtype = {_dtype(dtype)}", f"kv_dtype = {_dtype(kv_dtype)}", *statements
+        text = "\n".join([f"attention {name} {{", *lines, "}"])
+        _ops[key] = make_op(parse(text).variant(), target)
+    return _ops[key]
 
 
 def unsupported(what: str, remedy: str = "") -> InputError:

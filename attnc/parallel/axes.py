@@ -8,11 +8,12 @@ from collections import defaultdict
 from typing import Any
 
 from attnc.dsl.errors import SpecError
-from attnc.dsl.ir import Apply, Builtin, Const, Expr, Input, Read, Variant, operands, walk
+from attnc.dsl.ir import Apply, Builtin, Const, Expr, Read, Variant, operands, walk
 from attnc.dsl.slips import BY_HEAD
 
 # By an input's name: its axes that run over heads, each with "h" or "g".
 Axes = dict[str, dict[int, str]]
+_ONE_INDEX = "give it the size `heads` and read it only at `h`, or `kv_heads` and only at `g`"
 
 
 def head_axes(whole: Variant, shard: Variant) -> Axes:
@@ -31,34 +32,19 @@ def head_axes(whole: Variant, shard: Variant) -> Axes:
                 raise SpecError(message, operand.span, BY_HEAD)
     _require_same(whole, shard)
 
-    local = {each.name: each for each in shard.inputs}
-    return {
-        each.name: _axes_of(each, local[each.name], indexed, whole, shard)
-        for each in whole.read_inputs
-    }
-
-
-def _axes_of(
-    declared: Input,
-    local: Input,
-    indexed: dict[tuple[str, int], set[str | None]],
-    whole: Variant,
-    shard: Variant,
-) -> dict[int, str]:
     sizes = {"h": (whole.heads, shard.heads), "g": (whole.kv_heads, shard.kv_heads)}
-    axes = {}
-    for axis, dims in enumerate(zip(declared.dims, local.dims, strict=True)):
-        heads = indexed[declared.name, axis]
-        if heads <= {None} and dims[0] == dims[1]:
-            continue
-        head = next(iter(heads)) if len(heads) == 1 else None
-        if head is None or dims not in (sizes[head], ("_", "_")):
-            raise SpecError(
-                f"`{declared.name}` cannot be split by heads along axis {axis}",
-                declared.span,
-                "give it the size `heads` and read it only at `h`, or `kv_heads` and only at `g`",
-            )
-        axes[axis] = head
+    local = {each.name: each for each in shard.inputs}
+    axes: Axes = {each.name: {} for each in whole.read_inputs}
+    for each in whole.read_inputs:
+        for axis, dims in enumerate(zip(each.dims, local[each.name].dims, strict=True)):
+            heads = indexed[each.name, axis]
+            if heads <= {None} and dims[0] == dims[1]:
+                continue
+            head = next(iter(heads)) if len(heads) == 1 else None
+            if head is None or dims not in (sizes[head], ("_", "_")):
+                message = f"`{each.name}` cannot be split by heads along axis {axis}"
+                raise SpecError(message, each.span, _ONE_INDEX)
+            axes[each.name][axis] = head
     return axes
 
 

@@ -32,10 +32,8 @@ class MeshOp:
         rows = local.kv_heads * (2 if local.layout is Layout.INTERLEAVED else 1)
         # One KV head is held by every device. More must be cut between a cache's 32-bit words.
         self._kv_axis = axis if whole.kv_heads > 1 else None
-        if self._kv_axis and (
-            whole.kv_heads % devices
-            or (local.fused and devices > 1 and rows % local.cache_shape[2])
-        ):
+        splits_words = local.fused and devices > 1 and rows % local.cache_shape[2]
+        if self._kv_axis and (whole.kv_heads % devices or splits_words):
             expected = (
                 f"devices that share out the {whole.kv_heads} KV heads in whole rows of a cache"
             )

@@ -37,8 +37,7 @@ def claims(lowered: Program) -> Iterator[Claim]:
     yield from _of_speakers(lowered)
     for width in WIDTHS if lowered.variant.keys is None else ():
         yield from _of_steps(lowered, width)
-        yield from _of_tile_test(lowered, width)
-        yield from _of_block_test(lowered, width)
+        yield from _of_tests(lowered, width)
 
 
 def _ends(bounds: Names, kind: str) -> list[tuple[Term, Term]]:
@@ -149,19 +148,21 @@ def _of_steps(lowered: Program, width: int) -> Iterator[Claim]:
     yield Claim(f"no tile of {width} is visited twice", tile, follows)
 
 
-def _of_verdict(
-    test: str, width: int, tile: Tile, seen: Term, wanted: Term, whole: Term
-) -> Iterator[Claim]:
-    yield Claim(f"{test} skips no visible key in tiles of {width}", tile, z3.Implies(seen, wanted))
-    yield Claim(f"{test} unmasks no hidden key in tiles of {width}", tile, z3.Implies(whole, seen))
-
-
-def _of_tile_test(lowered: Program, width: int) -> Iterator[Claim]:
-    if lowered.tile_test is None:
-        return
-    tile, first = _tile_of_keys(lowered, width)
-    verdict, seen = tile.call(lowered.tile_test, k_first=first), _is_seen(lowered, tile)
-    yield from _of_verdict("the tile test", width, tile, seen, verdict["wanted"], verdict["whole"])
+def _of_tests(lowered: Program, width: int) -> Iterator[Claim]:
+    for name, test in ("tile", lowered.tile_test), ("block", lowered.block_test):
+        if test is None:
+            continue
+        tile, first = _tile_of_keys(lowered, width)
+        if isinstance(test, Function):
+            verdict = tile.call(test, k_first=first)
+            wanted, whole = verdict["wanted"], verdict["whole"]
+        else:
+            blocks, rest = (tile.call(part, k_first=first) for part in (test.blocks, test.rest))
+            wanted = z3.And(blocks["some"], rest["wanted"])
+            whole = z3.And(blocks["every"], rest["whole"])
+        seen, where = _is_seen(lowered, tile), f"in tiles of {width}"
+        yield Claim(f"the {name} test skips no visible key {where}", tile, z3.Implies(seen, wanted))
+        yield Claim(f"the {name} test unmasks no hidden key {where}", tile, z3.Implies(whole, seen))
 
 
 def _of_row_alone(fn: Function) -> list[Value]:
@@ -185,12 +186,3 @@ def _of_speakers(lowered: Program) -> Iterator[Claim]:
     own, spoken = tile.call(parts), tile.call(parts, **speaker)
     agree = z3.And(*(own[name] == spoken[name] for name in own), True)
     yield Claim("the block test cannot tell a block's rows apart", tile, agree)
-
-
-def _of_block_test(lowered: Program, width: int) -> Iterator[Claim]:
-    if (test := lowered.block_test) is None:
-        return
-    tile, first = _tile_of_keys(lowered, width)
-    blocks, rest = (tile.call(part, k_first=first) for part in (test.blocks, test.rest))
-    wanted, whole = z3.And(blocks["some"], rest["wanted"]), z3.And(blocks["every"], rest["whole"])
-    yield from _of_verdict("the block test", width, tile, _is_seen(lowered, tile), wanted, whole)

@@ -27,9 +27,7 @@ def settle(lowered: Program, seconds: float) -> Proof:
             left_open = claim.text, detail
         if left_open and time.monotonic() > deadline:
             break
-    return (
-        Proof(Verdict.UNDECIDED, proved, *left_open) if left_open else Proof(Verdict.PROVED, proved)
-    )
+    return Proof(Verdict.UNDECIDED if left_open else Verdict.PROVED, proved, *left_open or ())
 
 
 def _check(solver: z3.Solver, deadline: float) -> z3.CheckSatResult:

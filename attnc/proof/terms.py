@@ -33,15 +33,10 @@ def _on_bits(apply: Callable[..., Term]) -> Callable[..., Term]:
     return lambda *args: z3.BV2Int(apply(*(z3.Int2BV(x, 32) for x in args)), is_signed=True)
 
 
-_ON_BOOLS: dict[Prim, Callable[..., Term]] = {
+_ON_INTS_AND_BOOLS: dict[Prim, Callable[..., Term]] = {
     Prim.AND: z3.And,
     Prim.OR: z3.Or,
     Prim.NOT: z3.Not,
-    Prim.EQ: operator.eq,
-    Prim.NE: operator.ne,
-}
-
-_ON_INTS: dict[Prim, Callable[..., Term]] = {
     Prim.ADD: lambda x, y: _wrapped_once(x + y),
     Prim.SUB: lambda x, y: _wrapped_once(x - y),
     Prim.MUL: lambda x, y: _wrapped(x * y),
@@ -89,7 +84,6 @@ _ON_FLOATS: dict[Prim, Callable[..., Term]] = {
 }
 
 _ON_BITS = frozenset({Prim.BITAND, Prim.BITOR, Prim.BITXOR, Prim.SHL, Prim.SHR})
-_BY_TYPE = {Type.BOOL: _ON_BOOLS, Type.I32: _ON_INTS, Type.F32: _ON_FLOATS}
 
 
 def constant(value: Value) -> Term:
@@ -106,7 +100,7 @@ def combine(prim: Prim, type: Type, args: list[Term]) -> Term | None:
         term = _BY_A_CONSTANT[prim](args[0], args[1].as_long())
         if term is not None:
             return term
-    apply = _BY_TYPE[type].get(prim)
+    apply = (_ON_FLOATS if type is Type.F32 else _ON_INTS_AND_BOOLS).get(prim)
     return None if apply is None else apply(*args)
 
 

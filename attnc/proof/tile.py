@@ -71,8 +71,7 @@ class Tile:
         return self.names[name]
 
     def call(self, function: Function, **given: Term) -> dict[str, Term]:
-        names = self.names | given
-        self._given.append(names)
+        names = self._with(self.names, given)
         return {name: self._term(value, names) for name, value in function.results.items()}
 
     def facts(self) -> list[Term]:
@@ -89,9 +88,8 @@ class Tile:
     def describe(self, model: z3.ModelRef) -> Iterator[str]:
         def shown(term: Term) -> str:
             value = model.eval(term, model_completion=True)
-            return str(
-                z3.simplify(z3.fpToReal(value)) if z3.is_fp(value) and value.isNormal() else value
-            )
+            is_number = z3.is_fp(value) and value.isNormal()
+            return str(z3.simplify(z3.fpToReal(value)) if is_number else value)
 
         def listed(names: Names, *chosen: str) -> str:
             return ", ".join(f"{name} = {shown(names[name])}" for name in chosen)

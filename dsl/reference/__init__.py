@@ -2,8 +2,7 @@
 
 from attnc.dsl.reference.expressions import evaluate, visible
 from attnc.dsl.reference.indexer import index, index_sums
-from attnc.dsl.reference.layouts import unfused
-from attnc.dsl.reference.operations import append, merge_states, to_slots
+from attnc.dsl.reference.operations import append, merge_states, to_slots, unfused
 from attnc.dsl.reference.paged import attention, listed_keys
 
 __all__ = [

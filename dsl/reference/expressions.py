@@ -7,19 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnc.dsl.ir import (
-    DECISIONS,
-    INT_MAX,
-    INT_MIN,
-    Apply,
-    Builtin,
-    Const,
-    Expr,
-    Op,
-    Read,
-    Type,
-    Variant,
-)
+from attnc.dsl import ir
+from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, Read, Type, Variant
 
 Operand = Tensor | bool | int | float
 
@@ -39,40 +28,23 @@ def _or_zero(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Te
     return lambda a, b: torch.where(b == 0, 0, divide(a, torch.where(b == 0, 1, b)))
 
 
+_NAMED_AS_IN_TORCH = "add sub mul div pow neg abs sqrt exp exp2 log log2 tanh lt le gt ge eq ne"
 _OPERATORS: dict[Op, Callable[..., Tensor]] = {
-    Op.ADD: torch.add,
-    Op.SUB: torch.sub,
-    Op.MUL: torch.mul,
+    **{Op[name.upper()]: getattr(torch, name) for name in _NAMED_AS_IN_TORCH.split()},
     Op.FLOORDIV: lambda a, b: torch.floor(a / b),
     Op.MOD: lambda a, b: a - torch.floor(a / b) * b,
-    Op.POW: torch.pow,
     Op.MIN: torch.fmin,
     Op.MAX: torch.fmax,
-    Op.NEG: torch.neg,
-    Op.ABS: torch.abs,
-    Op.DIV: torch.div,
-    Op.SQRT: torch.sqrt,
-    Op.EXP: torch.exp,
-    Op.EXP2: torch.exp2,
-    Op.LOG: torch.log,
-    Op.LOG2: torch.log2,
-    Op.TANH: torch.tanh,
     Op.BITAND: torch.bitwise_and,
     Op.BITOR: torch.bitwise_or,
     Op.BITXOR: torch.bitwise_xor,
     Op.SHL: lambda a, b: a << (b & 31),
     Op.SHR: lambda a, b: a >> (b & 31),
-    Op.LT: torch.lt,
-    Op.LE: torch.le,
-    Op.GT: torch.gt,
-    Op.GE: torch.ge,
-    Op.EQ: torch.eq,
-    Op.NE: torch.ne,
     Op.AND: lambda *terms: reduce(torch.logical_and, terms),
     Op.OR: lambda *terms: reduce(torch.logical_or, terms),
     Op.NOT: torch.logical_not,
     Op.SELECT: torch.where,
-    Op.FLOOR: lambda x: x.nan_to_num(0.0).floor().clamp(INT_MIN, INT_MAX).long(),
+    Op.FLOOR: lambda x: x.nan_to_num(0.0).floor().clamp(ir.INT_MIN, ir.INT_MAX).long(),
     Op.FLOAT: Tensor.double,
 }
 _INT_OPERATORS: dict[Op, Callable[..., Tensor]] = {
@@ -91,21 +63,9 @@ def evaluate(expr: Expr, env: Mapping[str, Operand], inputs: Mapping[str, Operan
     return _Evaluator(env, inputs).value(expr, exact=False)
 
 
-def visible(
-    variant: Variant,
-    *,
-    r: Tensor | int,
-    t: Tensor | int,
-    q: Tensor | int,
-    h: Tensor | int,
-    k: Tensor | int,
-    q_len: Tensor | int,
-    kv_len: Tensor | int,
-    inputs: Mapping[str, Operand],
-) -> Tensor:
-    """The mask alone, in the broadcast shape of all the positions. It does not bound `k`."""
-    env = {"r": r, "t": t, "q": q, "h": h, "k": k, "q_len": q_len, "kv_len": kv_len}
-    mask = evaluate(variant.mask, {**env, "g": h // variant.group}, inputs)
+def visible(variant: Variant, *, inputs: Mapping[str, Operand], **env: Tensor | int) -> Tensor:
+    """The mask alone, in the broadcast shape of `r t q h k q_len kv_len`. It does not bound `k`."""
+    mask = evaluate(variant.mask, {**env, "g": env["h"] // variant.group}, inputs)
     shapes = [x.shape for x in env.values() if isinstance(x, Tensor)]
     return mask.expand(np.broadcast_shapes(*shapes))
 
@@ -137,7 +97,7 @@ class _Evaluator:
             case Read():
                 return self._read(expr).to(_DECLARED[expr.type])
             case Apply():
-                args = [self.value(arg, exact or expr.op in DECISIONS) for arg in expr.args]
+                args = [self.value(arg, exact or expr.op in ir.DECISIONS) for arg in expr.args]
                 return (_INT_OPERATORS if expr.type is Type.I32 else _OPERATORS)[expr.op](*args)
         raise TypeError(f"not an expression: {expr}")
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,25 +28,15 @@ class Sums:
 
 
 @torch.no_grad()
-def index(
-    variant: Variant,
-    q: Tensor,
-    k_cache: Tensor,
-    cu_q_lens: Tensor,
-    kv_lens: Tensor,
-    block_table: Tensor,
-    *,
-    k_scale: Scale = None,
-    inputs: Mapping[str, Operand] | None = None,
-) -> Tensor:
+def index(variant: Variant, q: Tensor, *batch: Tensor, **keywords: Any) -> Tensor:
     """i32 [tokens, top]: each row's picks in rising order of position, then -1s.
 
+    It takes the arguments of `index_sums`.
     A spoiled request picks nothing, and no row picks a key whose page is outside the cache.
     """
     assert variant.top is not None
     picks = torch.full((len(q), variant.top), -1, dtype=torch.int32, device=q.device)
-    arguments = q, k_cache, cu_q_lens, kv_lens, block_table
-    for part in index_sums(variant, *arguments, k_scale=k_scale, inputs=inputs):
+    for part in index_sums(variant, q, *batch, **keywords):
         # A stable sort leaves ties in the order of their positions.
         best, positions = part.values.sort(dim=1, descending=True, stable=True)
         past = part.values.shape[1]
@@ -67,47 +58,34 @@ def index_sums(
     precision: torch.dtype = torch.float64,
 ) -> Iterator[Sums]:
     """A lower `precision` rounds the stored keys to it, and works in f32."""
-    keys = Cache(variant, k_cache, head_scales(None, q.device), block_table, None)
-    call = _Call(variant, q, keys, head_scales(k_scale, q.device), inputs or {}, precision)
-    if is_misordered(cu_q_lens):
-        return
-    for request, rows in requests(torch.arange(len(q), device="cpu"), cu_q_lens, kv_lens, None):
-        if request.is_spoiled(len(q), keys, call.inputs):
-            continue
-        for part in torch.split(rows.to(q.device), STEP_ROWS):
-            yield call.sums(request, part)
+    cache = Cache(variant, k_cache, head_scales(None, q.device), block_table, None)
+    working = torch.float64 if precision == torch.float64 else torch.float32
+    given, device = inputs or {}, q.device
 
-
-@dataclass(frozen=True)
-class _Call:
-    variant: Variant
-    q: Tensor
-    keys: Cache
-    k_scale: Tensor
-    inputs: Mapping[str, Operand]
-    precision: torch.dtype
-
-    def sums(self, request: Request, rows: Tensor) -> Sums:
-        variant, device = self.variant, rows.device
-        working = torch.float64 if self.precision == torch.float64 else torch.float32
+    def sums(request: Request, rows: Tensor) -> Sums:
         env = request.builtins(variant, rows)
-        scale = (evaluate(variant.scale, env, self.inputs) * self.k_scale).to(working)
-        queries = self.q[rows].to(working).transpose(0, 1)
-        length = request.stop
-        values = torch.empty((len(rows), length), dtype=torch.float64, device=device)
+        scale = (evaluate(variant.scale, env, given) * head_scales(k_scale, device)).to(working)
+        queries = q[rows].to(working).transpose(0, 1)
+        values = torch.empty((len(rows), request.stop), dtype=torch.float64, device=device)
         sizes = torch.empty_like(values)
         step = max(1, STEP_ELEMENTS // max(len(rows) * variant.heads, variant.head_dim))
-        for start in range(0, length, step):
-            k = torch.arange(start, min(start + step, length), device=device)
-            keys = self.keys.gather(request.index, k, working)
+        for start in range(0, request.stop, step):
+            k = torch.arange(start, min(start + step, request.stop), device=device)
+            keys = cache.gather(request.index, k, working)
             # A format's own scale multiplies the product, and so rounds no key.
             if not variant.kv_dtype.holds_scales:
-                keys = keys.to(self.precision).to(working)
+                keys = keys.to(precision).to(working)
             s = (queries @ keys.mT * scale)[None]
-            scores = evaluate(variant.score, {**env, "k": k, "s": s}, self.inputs).expand_as(s)[0]
+            scores = evaluate(variant.score, {**env, "k": k, "s": s}, given).expand_as(s)[0]
             total = scores.to(working).sum(0).double()
-            seen = evaluate(variant.mask, {**env, "k": k}, self.inputs).expand(1, 1, *total.shape)
-            seen = seen[0, 0] & self.keys.pages(request.index, k)[1]
+            seen = evaluate(variant.mask, {**env, "k": k}, given).expand(1, 1, *total.shape)
+            seen = seen[0, 0] & cache.pages(request.index, k)[1]
             values[:, k] = total.masked_fill(~seen | total.isnan(), -math.inf)
             sizes[:, k] = scores.abs().sum(0)
         return Sums(request.index, rows, values, sizes.masked_fill(~values.isfinite(), 0))
+
+    if is_misordered(cu_q_lens):
+        return
+    for request, rows in requests(torch.arange(len(q), device="cpu"), cu_q_lens, kv_lens, None):
+        if not request.is_spoiled(len(q), cache, given):
+            yield from (sums(request, part) for part in torch.split(rows.to(device), STEP_ROWS))

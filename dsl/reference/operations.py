@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from attnc.dsl.ir import INT_MAX, Variant
+from attnc.dsl.ir import INT_MAX, Layout, Variant
 from attnc.dsl.reference import records
-from attnc.dsl.reference.layouts import unfused
 
 Scale = Tensor | float | None
 
@@ -16,6 +15,23 @@ def head_scales(scale: Scale, device: torch.device) -> Tensor:
     """f32 [kv_heads, 1] or [1, 1], to multiply [..., kv_heads, dim]."""
     given = 1.0 if scale is None else scale
     return torch.as_tensor(given, dtype=torch.float32, device=device).reshape(-1, 1)
+
+
+def unfused(
+    variant: Variant, k_cache: Tensor, v_cache: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """A call's caches as `layout = split` has them: views [..., kv_heads, dim], with no padding."""
+    if not variant.fused:
+        return k_cache, v_cache
+    *outer, words, packing, lanes = k_cache.shape
+    # Not `flatten`, which may copy, and so lose what is written to its result.
+    rows = k_cache.view(*outer, words * packing, lanes)
+    if variant.layout is Layout.INTERLEAVED:
+        keys, values = rows[..., 0::2, :], rows[..., 1::2, :]
+    else:
+        keys, values = rows, rows[..., variant.head_dim :]
+    heads = variant.kv_heads
+    return keys[..., :heads, : variant.head_dim], values[..., :heads, : variant.value_dim]
 
 
 def append(

@@ -10,8 +10,7 @@ from torch import Tensor
 from attnc.dsl.ir import DType, Variant
 from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests
 from attnc.dsl.reference.expressions import Operand, evaluate
-from attnc.dsl.reference.layouts import unfused
-from attnc.dsl.reference.operations import Scale, head_scales
+from attnc.dsl.reference.operations import Scale, head_scales, unfused
 
 # The most elements in one step's logits or gathered keys, which bounds memory at any context.
 STEP_ELEMENTS = 2**21

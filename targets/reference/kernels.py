@@ -8,6 +8,8 @@ from torch import Tensor
 from attnc.dsl import reference
 from attnc.dsl.ir import Variant
 
+_OF_THE_CACHE = "kv_starts", "k_scale", "v_scale", "key_range"
+
 
 class ReferenceKernels:
     def __init__(self, variant: Variant) -> None:
@@ -21,68 +23,29 @@ class ReferenceKernels:
         q: Tensor,
         k_cache: Tensor,
         v_cache: Tensor | None,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        block_table: Tensor | None,
-        *,
-        kv_starts: Tensor | None = None,
-        k_scale: Tensor | float | None = None,
-        v_scale: Tensor | float | None = None,
-        key_range: Tensor | None = None,
+        /,
+        *batch: Any,
         out: Tensor | None = None,
-        plan: None = None,
-        max_q_len: int | None = None,
-        splits: int | None = None,
         return_lse: bool = False,
-        **inputs: Any,
+        **keywords: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        exact, lse = reference.attention(
-            self.variant,
-            q,
-            _decoded(k_cache),
-            None if v_cache is None else _decoded(v_cache),
-            cu_q_lens,
-            kv_lens,
-            block_table,
-            kv_starts=kv_starts,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            key_range=key_range,
-            inputs=inputs,
-        )
+        """`plan`, `max_q_len` and `splits` stay among the inputs, where no spec can read them."""
+        own = {name: keywords.pop(name, None) for name in _OF_THE_CACHE}
+        caches = _decoded(k_cache), _decoded(v_cache)
+        exact, lse = reference.attention(self.variant, q, *caches, *batch, **own, inputs=keywords)
         out = _stored(exact, q.dtype, out)
         return (out, _stored(lse, torch.float32, None)) if return_lse else out
 
-    def index(
-        self,
-        q: Tensor,
-        k_cache: Tensor,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        block_table: Tensor,
-        *,
-        k_scale: Tensor | float | None = None,
-        out: Tensor | None = None,
-        **inputs: Any,
-    ) -> Tensor:
-        arguments = q, _decoded(k_cache), cu_q_lens, kv_lens, block_table
-        picks = reference.index(self.variant, *arguments, k_scale=k_scale, inputs=inputs)
+    def index(self, q: Tensor, k_cache: Tensor, /, *batch: Tensor, **keywords: Any) -> Tensor:
+        out, k_scale = keywords.pop("out", None), keywords.pop("k_scale", None)
+        arguments = q, _decoded(k_cache), *batch
+        picks = reference.index(self.variant, *arguments, k_scale=k_scale, inputs=keywords)
         return _stored(picks, torch.int32, out)
 
     def append(
-        self,
-        k: Tensor,
-        v: Tensor | None,
-        k_cache: Tensor,
-        v_cache: Tensor | None,
-        slots: Tensor,
-        k_scale: Tensor | float | None = None,
-        v_scale: Tensor | float | None = None,
+        self, k: Tensor, v: Any, k_cache: Tensor, v_cache: Any, *rest: Any, **scales: Any
     ) -> tuple[Tensor, Tensor | None]:
-        values = None if v_cache is None else _decoded(v_cache)
-        reference.append(
-            self.variant, k, v, _decoded(k_cache), values, slots, k_scale=k_scale, v_scale=v_scale
-        )
+        reference.append(self.variant, k, v, _decoded(k_cache), _decoded(v_cache), *rest, **scales)
         return k_cache, v_cache
 
 
@@ -99,15 +62,14 @@ class ReferenceSharedKernels:
         exact, lse = reference.merge_states(out_a, lse_a, out_b, lse_b)
         return _stored(exact, out_a.dtype, out), _stored(lse, torch.float32, lse_out)
 
-    def to_slots(
-        self, picks: Tensor, request_of_row: Tensor, block_table: Tensor, page: int
-    ) -> Tensor:
-        return reference.to_slots(picks, request_of_row, block_table, page)
+    to_slots = staticmethod(reference.to_slots)
 
 
-def _decoded(cache: Tensor) -> Tensor:
+def _decoded(cache: Tensor | None) -> Any:
     """Engines often hold an fp8 cache as bytes."""
-    return cache.view(torch.float8_e4m3fn) if cache.dtype is torch.uint8 else cache
+    if cache is not None and cache.dtype is torch.uint8:
+        return cache.view(torch.float8_e4m3fn)
+    return cache
 
 
 def _stored(exact: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:

@@ -1,43 +1,28 @@
 """A layer's call. Each row of the batch is a request, and its keys are read where they lie."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnc.call.op import Op
-from attnc.call.plan import Plan
 from attnc.call.wording import describe, wrong
-from attnc.integrations.layers import Layer, op_for, unsupported
+from attnc.integrations.layers import op_for, unsupported
 from attnc.integrations.transformers.masks import Mask
 from attnc.targets.base import Target
 
 # A model hands each layer all the keywords of its forward pass. These are not meant for attention.
-_FOR_OTHERS = frozenset(
-    (
-        *("cache_position", "labels", "logits_to_keep", "num_items_in_batch", "position_ids"),
-        *("output_hidden_states", "output_router_logits", "return_dict", "shift_labels"),
-        *("token_type_ids", "use_cache"),
-        "deterministic",  # of FlashAttention's backward pass
-    )
-)
+_FOR_OTHERS = {
+    *("cache_position", "labels", "logits_to_keep", "num_items_in_batch", "position_ids"),
+    *("output_hidden_states", "output_router_logits", "return_dict", "shift_labels"),
+    *("token_type_ids", "use_cache"),
+    "deterministic",  # of FlashAttention's backward pass
+}
 _REMEDIES = {
     "cu_seq_lens_q": "mark packed sequences by `position_ids`, with no cache",
     "dropout": "call model.eval()",
     "output_attentions": 'the weights are never stored, so use attn_implementation="eager"',
 }
-
-
-@dataclass(frozen=True, slots=True)
-class _Step:
-    """The same for every layer that has one mask and one op."""
-
-    cu_q_lens: Tensor
-    kv_lens: Tensor
-    kv_starts: Tensor
-    inputs: dict[str, Tensor]
-    plan: Plan
 
 
 def attention(
@@ -82,16 +67,15 @@ def attention(
         statements += ["input sinks: f32[heads]", "sink = sinks[h]"]
         sinks["sinks"] = s_aux
     shape = heads, kv_heads, head_dim, value_dim
-    op = op_for(Layer("hf_layer", *shape, query.dtype, key.dtype, tuple(statements)), target)
+    op = op_for("hf_layer", target, shape, query.dtype, key.dtype, *statements)
 
     keys, values, pitch = _unpaged(key, value)
     sizes = batch, q_len, kv_len, pitch
-    step = mask.steps.get((op, query.device, sizes))
-    if step is None:
-        step = mask.steps[op, query.device, sizes] = _plan(op, mask, query.device, *sizes)
+    if (kind := (op, query.device, sizes)) not in mask.steps:
+        mask.steps[kind] = _step(op, mask, query.device, *sizes)
+    lengths, keywords = mask.steps[kind]
     rows = query.transpose(1, 2).reshape(batch * q_len, heads, head_dim)
-    keywords = {"kv_starts": step.kv_starts, "plan": step.plan, **step.inputs, **sinks}
-    out = op(rows, keys, values, step.cu_q_lens, step.kv_lens, **keywords)
+    out = op(rows, keys, values, *lengths, **(keywords | sinks))
     return out.view(batch, q_len, heads, value_dim), None
 
 
@@ -152,11 +136,12 @@ def _pitch(x: Tensor) -> int | None:
     return x.stride(0) // x.stride(2) if x.stride(2) and not x.stride(0) % x.stride(2) else None
 
 
-def _plan(
+def _step(
     op: Op, mask: Mask, device: torch.device, batch: int, q_len: int, kv_len: int, pitch: int
-) -> _Step:
+) -> tuple[tuple[Tensor, Tensor], dict[str, Any]]:
+    """The arguments that are the same for every layer that has one mask and one op."""
     numbers = torch.arange(batch + 1, dtype=torch.int32, device=device)
     cu_q_lens, kv_lens = numbers * q_len, numbers.new_full((batch,), kv_len)
     inputs: dict[str, Any] = {name: value.to(device) for name, value in mask.inputs.items()}
     plan = op.plan(cu_q_lens, kv_lens, tokens=batch * q_len, max_q_len=q_len, **inputs)
-    return _Step(cu_q_lens, kv_lens, numbers[:-1] * pitch, inputs, plan)
+    return (cu_q_lens, kv_lens), {"kv_starts": numbers[:-1] * pitch, "plan": plan, **inputs}

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
 from attnc.integrations.layers import unsupported
-from attnc.integrations.transformers.predicates import Inputs, Places, translate
+from attnc.integrations.transformers.predicates import Inputs, translate
 
 _AS_A_TENSOR = "a model that computes with its attention mask", "use another attn_implementation"
 
@@ -57,7 +57,7 @@ def describe_mask(
     q = "q"
     if isinstance(lag, Tensor) or lag:
         q = f"(q - {inputs.add('lag', torch.as_tensor(lag, device=device).reshape(()))})"
-    mask = translate(mask_function, Places(q, "k", kv_offset), inputs)
+    mask = translate(mask_function, q, "k", kv_offset, inputs)
     if attention_mask is not None:
         if attention_mask.dim() != 2:
             raise unsupported(f"an `attention_mask` of shape {list(attention_mask.shape)}")

@@ -32,15 +32,6 @@ _KINDS[masking_utils.causal_mask_function.__code__] = "causal"
 _KINDS[masking_utils.bidirectional_mask_function.__code__] = "bidirectional"
 
 
-@dataclass(frozen=True, slots=True)
-class Places:
-    """Expressions for the query's and the key's index. transformers' own are `offset` higher."""
-
-    q: str
-    k: str
-    offset: int
-
-
 @dataclass(slots=True)
 class Inputs:
     """The tensors that a mask reads, none larger than `[batch, length]`."""
@@ -67,38 +58,38 @@ def recognise(predicate: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
     return _KINDS[code], dict(zip(code.co_freevars, contents, strict=True))
 
 
-def translate(predicate: Callable[..., Any], at: Places, inputs: Inputs) -> str:
+def translate(predicate: Callable[..., Any], q: str, k: str, offset: int, inputs: Inputs) -> str:
+    """`q` and `k` are expressions for the two indices. transformers' own are `offset` higher."""
     kind, cells = recognise(predicate)
-    q, k = at.q, at.k
     match kind:
         case "causal":
             return f"{k} <= {q}"
         case "bidirectional":
             return "true"
         case "and_masks":
-            terms = [translate(term, at, inputs) for term in cells["mask_functions"]]
+            terms = [translate(term, q, k, offset, inputs) for term in cells["mask_functions"]]
             return " and ".join(terms) or "true"
         case "or_masks":
-            terms = [translate(term, at, inputs) for term in cells["mask_functions"]]
+            terms = [translate(term, q, k, offset, inputs) for term in cells["mask_functions"]]
             return f"({' or '.join(terms) or 'false'})"
         case "sliding_window_overlay":
             return f"{q} - {k} < {int(cells['sliding_window'])}"
         case "sliding_window_bidirectional_overlay":
             return f"abs({q} - {k}) <= {int(cells['sliding_window'])}"
         case "chunked_overlay":
-            origin = inputs.add("origin", cells["left_padding"] - at.offset)
+            origin = inputs.add("origin", cells["left_padding"] - offset)
             size = int(cells["chunk_size"])
             return f"({k} - {origin}[r]) // {size} == ({q} - {origin}[r]) // {size}"
         case "blockwise_overlay":
             # Counted from 1, since a read past the table gives 0.
-            block = inputs.add("block", cells["block_sequence_ids"][:, at.offset :] + 1)
+            block = inputs.add("block", cells["block_sequence_ids"][:, offset:] + 1)
             return f"{block}[r, {q}] > 0 and {block}[r, {k}] == {block}[r, {q}]"
         case "packed_sequence_mask_function":
-            text = inputs.add("sequence", cells["packed_sequence_mask"][:, at.offset :])
+            text = inputs.add("sequence", cells["packed_sequence_mask"][:, offset:])
             return f"{text}[r, {k}] == {text}[r, {q}]"
         case "padding_mask_function":
-            return f"{inputs.add('kept', cells['padding_mask'][:, at.offset :].bool())}[r, {k}]"
+            return f"{inputs.add('kept', cells['padding_mask'][:, offset:].bool())}[r, {k}]"
         case _:
-            position = inputs.add("position", cells["position_ids"][:, at.offset :])
-            remapped = Places(f"{position}[r, {q}]", f"{position}[r, {k}]", 0)
-            return translate(cells["mask_function"], remapped, inputs)
+            position = inputs.add("position", cells["position_ids"][:, offset:])
+            q, k = f"{position}[r, {q}]", f"{position}[r, {k}]"
+            return translate(cells["mask_function"], q, k, 0, inputs)

@@ -10,7 +10,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from attnc.call import dispatch
 from attnc.call.op import Op
-from attnc.integrations.layers import Layer, op_for, unsupported
+from attnc.integrations.layers import op_for, unsupported
 from attnc.integrations.vllm.metadata import AttncMetadata
 
 _FP8 = ("fp8", "fp8_e4m3")
@@ -126,16 +126,15 @@ class AttncImpl(AttentionImpl):
         """The page size is known only once the cache is, and may differ between its builds."""
         page = keys.shape[1] if keys.dim() == 4 else None
         kind = dtype, keys.dtype, page, causal, spans
-        op = self._ops.get(kind)
-        if op is None:
+        if kind not in self._ops:
             statements = [f"scale = {self.scale!r}", *self._mask(layer, causal, spans)]
             statements += self._logits()
             if page is not None:
                 statements.append(f"page = {page}")
             shape = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v
-            described = Layer("vllm_layer", *shape, dtype, keys.dtype, tuple(statements))
-            op = self._ops[kind] = op_for(described, self._target)
-        return op
+            stored = shape, dtype, keys.dtype
+            self._ops[kind] = op_for("vllm_layer", self._target, *stored, *statements)
+        return self._ops[kind]
 
     def _mask(self, layer: Any, causal: bool, spans: bool) -> list[str]:
         window, chunk = self._window, getattr(layer, "attention_chunk_size", None)
@@ -150,11 +149,8 @@ class AttncImpl(AttentionImpl):
         image = "image_first[t] <= k <= image_last[t]"
         if window is not None and layer.mm_prefix_clamp_sliding_window:
             image += f" and q - k < {window}"
-        return [
-            "input image_first: i32[tokens]",
-            "input image_last: i32[tokens]",
-            f"mask = {mask} or {image}",
-        ]
+        declarations = "input image_first: i32[tokens]", "input image_last: i32[tokens]"
+        return [*declarations, f"mask = {mask} or {image}"]
 
     def _logits(self) -> list[str]:
         statements, score = [], "s"

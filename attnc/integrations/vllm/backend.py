@@ -50,28 +50,11 @@ class AttncBackend(AttentionBackend):
         return bool(capability.major >= 8)
 
     @classmethod
-    def supports_alibi_sqrt(cls) -> bool:
+    def _always(cls) -> bool:
         return True
 
-    @classmethod
-    def supports_mm_prefix(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_non_causal(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_per_head_quant_scales(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_sink(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_sliding_window(cls) -> bool:
-        return True
+    supports_alibi_sqrt = supports_mm_prefix = supports_non_causal = _always
+    supports_per_head_quant_scales = supports_sink = supports_sliding_window = _always
 
 
 _with_virtual_batches = chunked_local_attention.create_chunked_local_attention_backend
