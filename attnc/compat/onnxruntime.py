@@ -115,9 +115,8 @@ def paged_attention(
     cu_q_lens = cumulative_sequence_length
     (requests,) = refusals.ints("past_seqlens", past_seqlens, "batch_size")
     refusals.ints("cumulative_sequence_length", cu_q_lens, ("batch_size + 1", requests + 1))
-    room = (
-        page * refusals.ints("block_table", block_table, ("batch_size", requests), "max_blocks")[1]
-    )
+    _, blocks = refusals.ints("block_table", block_table, ("batch_size", requests), "max_blocks")
+    room = page * blocks
     angles = _angles(cos_cache, sin_cache, do_rotary, rotary_interleaved, rotary_offset, width)
     if angles:
         room = min(room, angles[0].shape[0])
