@@ -11,21 +11,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 
-from attnc.dsl.ir import (
-    COMPARISONS,
-    INT_MAX,
-    Apply,
-    Builtin,
-    Const,
-    Expr,
-    Input,
-    Op,
-    Read,
-    Type,
-    Variant,
-    operands,
-    walk,
-)
+from attnc.dsl import ir
+from attnc.dsl.ir import INT_MAX, Apply, Builtin, Const, Expr, Input, Op, Read, Type, Variant
 
 # Each is another copy of the condition in a kernel.
 _MOST_EDGES = 8
@@ -47,7 +34,7 @@ class Overruns:
 def overruns(variant: Variant, only: Input | None = None) -> Overruns | None:
     """None if no input, or not the `only` one, is read at a position."""
     finder = _Finder(variant.mask, only)
-    for node in walk(*variant.expressions):
+    for node in ir.walk(*variant.expressions):
         finder.sizes_of(node)
     if not finder.sizes:
         return None
@@ -57,8 +44,8 @@ def overruns(variant: Variant, only: Input | None = None) -> Overruns | None:
     if condition is None:
         return None
     # The missing keys are the last ones, so a run of keys that has one also ends in one.
-    own = set(walk(*variant.expressions))
-    edges = (key for node in walk(condition) if node in own for key in finder.before_edges(node))
+    own = set(ir.walk(*variant.expressions))
+    edges = (key for node in ir.walk(condition) if node in own for key in finder.before_edges(node))
     inner = *finder.first_missing.values(), *islice(edges, _MOST_EDGES)
     return Overruns(condition, (finder.number(0), *inner, finder.number(INT_MAX)), finder.sizes)
 
@@ -68,7 +55,7 @@ def _is(expr: Expr, name: str) -> bool:
 
 
 def _reads(expr: Expr, name: str) -> bool:
-    return any(_is(node, name) for node in walk(expr))
+    return any(_is(node, name) for node in ir.walk(expr))
 
 
 def _terms(expr: Expr, sign: int) -> Iterator[tuple[Expr, int]]:
@@ -135,7 +122,7 @@ class _Finder:
 
     def before_edges(self, node: Expr) -> list[Expr]:
         """The keys after which a comparison changes, if `k` is a term of it once."""
-        if not isinstance(node, Apply) or node.op not in COMPARISONS:
+        if not isinstance(node, Apply) or node.op not in ir.COMPARISONS:
             return []
         terms = [*_terms(node.args[0], 1), *_terms(node.args[1], -1)]
         keyed = [term for term in terms if _reads(term[0], "k")]
@@ -165,7 +152,7 @@ class _Finder:
         if isinstance(guard, Apply) and guard.op in (Op.AND, Op.OR):
             op = Op.AND if (guard.op is Op.AND) == value else Op.OR
             return self._apply(op, *(self.may_be(value, arg) for arg in guard.args))
-        names = {node.name for node in walk(guard) if isinstance(node, Builtin)}
+        names = {node.name for node in ir.walk(guard) if isinstance(node, Builtin)}
         if "s" in names or (names & {"h", "g"} and not names & {"q", "k"}):
             return Const(Type.BOOL, self._span, True, True)
         return guard if value else self._apply(Op.NOT, guard)
@@ -177,7 +164,7 @@ class _Finder:
         return self._unknown[expr]
 
     def _find(self, expr: Expr) -> Expr | None:
-        args = operands(expr)
+        args = ir.operands(expr)
         doubts = list(map(self.unknown, args))
         if isinstance(expr, Apply) and expr.op is Op.SELECT:
             taken, skipped = self.may_be(True, args[0]), self.may_be(False, args[0])
