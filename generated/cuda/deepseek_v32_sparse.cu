@@ -727,23 +727,15 @@ __host__ DEVICE Room room(
     const int v16 = max(v8 * v15, 1);
     const int v17 = quotient(2147483647, v16) < requests ? 2147483647 : wrap_mul(requests, v16);
     const int v18 = min(v3 * v15, v17);
-    const int v19 = (-2147483647 - 1) % v1;
-    const bool v20 = v19 < 0;
-    const int v21 = (-2147483647 - 1) / v1 - (v20 ? 1 : 0);
-    const bool v22 = v18 < v21 + min(v19 + (v20 ? v1 : 0), 1);
-    const int v23 = v22 ? (-2147483647 - 1) : (v2 < v18 ? 2147483647 : wrap_mul(v18, v1));
-    const int v24 = v5 + 1;
-    const int v25 = (-2147483647 - 1) % v24;
-    const bool v26 = v25 < 0;
-    const int v27 = (-2147483647 - 1) / v24 - (v26 ? 1 : 0);
-    const bool v28 = v18 < v27 + min(v25 + (v26 ? v24 : 0), 1);
-    const int v29 = quotient(2147483647, v24);
-    const int v30 = v28 ? (-2147483647 - 1) : (v29 < v18 ? 2147483647 : wrap_mul(v18, v24));
-    const int short_items = v0 ? v23 : min(min(v18, 2147483647 - v7) + v7, v30);
-    const int v31 = v10 ? v3 * quotient(TALL_ROWS + 127, TALL_ROWS) : 0;
-    const int v32 = min(v31, 2147483647 - v12) + v12;
-    const int v33 = min(v32, v29 < v31 ? 2147483647 : wrap_mul(v31, v24));
-    const int tall_items = v0 ? (v2 < v31 ? 2147483647 : wrap_mul(v31, v1)) : v33;
+    const int v19 = min(v18, 2147483647 - v7) + v7;
+    const int v20 = v5 + 1;
+    const int v21 = quotient(2147483647, v20);
+    const int v22 = min(v19, v21 < v18 ? 2147483647 : wrap_mul(v18, v20));
+    const int short_items = v0 ? (v2 < v18 ? 2147483647 : wrap_mul(v18, v1)) : v22;
+    const int v23 = v10 ? v3 * quotient(TALL_ROWS + 127, TALL_ROWS) : 0;
+    const int v24 = min(v23, 2147483647 - v12) + v12;
+    const int v25 = min(v24, v21 < v23 ? 2147483647 : wrap_mul(v23, v20));
+    const int tall_items = v0 ? (v2 < v23 ? 2147483647 : wrap_mul(v23, v1)) : v25;
     return {fits, parts, short_items, tall_items};
 }
 
@@ -1142,7 +1134,8 @@ DEVICE void find_keys(const Call& call, Item& item) {
     item.kv_len = keys.kv_len, item.k_start = keys.k_start, item.k_stop = keys.k_stop;
     item.scale = spec::dot_scale(call, item.g);
     item.v_scale = call.v_scales ? call.v_scales[item.g * call.v_scale_stride] : call.v_scale;
-    item.is_spoiled = keys.spoiled;
+    // The softmax takes a maximum with the scale, which would drop a NaN.
+    item.is_spoiled = keys.spoiled || item.scale != item.scale;
 }
 
 // Spare rows repeat the last real one.

@@ -838,25 +838,17 @@ __host__ DEVICE Room room(
     const int v18 = min(quotient(v17, SHORT_ROWS) + min(requests, v3), v17);
     const int v19 = max(quotient(v9 + (SHORT_ROWS - 1), SHORT_ROWS), 1);
     const int v20 = quotient(2147483647, v19) < requests ? 2147483647 : wrap_mul(requests, v19);
-    const int v21 = wrap_mul(min(0 < requests ? v18 : 0, v20), 8);
-    const int v22 = (-2147483647 - 1) % v1;
-    const bool v23 = v22 < 0;
-    const int v24 = (-2147483647 - 1) / v1 - (v23 ? 1 : 0);
-    const bool v25 = v21 < v24 + min(v22 + (v23 ? v1 : 0), 1);
-    const int v26 = v25 ? (-2147483647 - 1) : (v2 < v21 ? 2147483647 : wrap_mul(v21, v1));
-    const int v27 = v5 + 1;
-    const int v28 = (-2147483647 - 1) % v27;
-    const bool v29 = v28 < 0;
-    const int v30 = (-2147483647 - 1) / v27 - (v29 ? 1 : 0);
-    const bool v31 = v21 < v30 + min(v28 + (v29 ? v27 : 0), 1);
-    const int v32 = quotient(2147483647, v27);
-    const int v33 = v31 ? (-2147483647 - 1) : (v32 < v21 ? 2147483647 : wrap_mul(v21, v27));
-    const int short_items = v0 ? v26 : min(min(v21, 2147483647 - v7) + v7, v33);
-    const int v34 = v11 ? min(quotient(v17, TALL_ROWS) + min(v10, v3), v17) : 0;
-    const int v35 = (v11 ? v34 : 0) * 8;
-    const int v36 = min(v35, 2147483647 - v13) + v13;
-    const int v37 = min(v36, v32 < v35 ? 2147483647 : wrap_mul(v35, v27));
-    const int tall_items = v0 ? (v2 < v35 ? 2147483647 : wrap_mul(v35, v1)) : v37;
+    const int v21 = min(0 < requests ? v18 : 0, v20) * 8;
+    const int v22 = min(v21, 2147483647 - v7) + v7;
+    const int v23 = v5 + 1;
+    const int v24 = quotient(2147483647, v23);
+    const int v25 = min(v22, v24 < v21 ? 2147483647 : wrap_mul(v21, v23));
+    const int short_items = v0 ? (v2 < v21 ? 2147483647 : wrap_mul(v21, v1)) : v25;
+    const int v26 = v11 ? min(quotient(v17, TALL_ROWS) + min(v10, v3), v17) : 0;
+    const int v27 = (v11 ? v26 : 0) * 8;
+    const int v28 = min(v27, 2147483647 - v13) + v13;
+    const int v29 = min(v28, v24 < v27 ? 2147483647 : wrap_mul(v27, v23));
+    const int tall_items = v0 ? (v2 < v27 ? 2147483647 : wrap_mul(v27, v1)) : v29;
     return {fits, parts, short_items, tall_items};
 }
 
@@ -1263,7 +1255,8 @@ DEVICE void find_keys(const Call& call, Item& item) {
     item.scale = spec::dot_scale(call, item.g);
     item.v_scale = call.v_scales ? call.v_scales[item.g * call.v_scale_stride] : call.v_scale;
     item.holds_sink = item.split == 0 && keys.holds_sink;
-    item.is_spoiled = keys.spoiled;
+    // The softmax takes a maximum with the scale, which would drop a NaN.
+    item.is_spoiled = keys.spoiled || item.scale != item.scale;
 }
 
 // Spare rows repeat the last real one.

@@ -197,25 +197,17 @@ inline Room room(
     const int v20 = max(quotient(v9 + (SHORT_ROWS - 1), SHORT_ROWS), 1);
     const int v21 = quotient(2147483647, v20) < requests ? 2147483647 : wrap_mul(requests, v20);
     const int v22 = min(0 < requests ? v19 : 0, v21);
-    const int v23 = (-2147483647 - 1) % v1;
-    const bool v24 = v23 < 0;
-    const int v25 = (-2147483647 - 1) / v1 - (v24 ? 1 : 0);
-    const bool v26 = v22 < v25 + min(v23 + (v24 ? v1 : 0), 1);
-    const int v27 = v26 ? (-2147483647 - 1) : (v2 < v22 ? 2147483647 : wrap_mul(v22, v1));
-    const int v28 = v5 + 1;
-    const int v29 = (-2147483647 - 1) % v28;
-    const bool v30 = v29 < 0;
-    const int v31 = (-2147483647 - 1) / v28 - (v30 ? 1 : 0);
-    const bool v32 = v22 < v31 + min(v29 + (v30 ? v28 : 0), 1);
-    const int v33 = quotient(2147483647, v28);
-    const int v34 = v32 ? (-2147483647 - 1) : (v33 < v22 ? 2147483647 : wrap_mul(v22, v28));
-    const int short_items = v0 ? v27 : min(min(v22, 2147483647 - v7) + v7, v34);
-    const int v35 = min(v10, v3);
-    const int v36 = min(min(quotient(v17, TALL_ROWS), 2147483647 - v35) + v35, v17);
-    const int v37 = v11 ? (v11 ? v36 : 0) : 0;
-    const int v38 = min(v37, 2147483647 - v13) + v13;
-    const int v39 = min(v38, v33 < v37 ? 2147483647 : wrap_mul(v37, v28));
-    const int tall_items = v0 ? (v2 < v37 ? 2147483647 : wrap_mul(v37, v1)) : v39;
+    const int v23 = min(v22, 2147483647 - v7) + v7;
+    const int v24 = v5 + 1;
+    const int v25 = quotient(2147483647, v24);
+    const int v26 = min(v23, v25 < v22 ? 2147483647 : wrap_mul(v22, v24));
+    const int short_items = v0 ? (v2 < v22 ? 2147483647 : wrap_mul(v22, v1)) : v26;
+    const int v27 = min(v10, v3);
+    const int v28 = min(min(quotient(v17, TALL_ROWS), 2147483647 - v27) + v27, v17);
+    const int v29 = v11 ? (v11 ? v28 : 0) : 0;
+    const int v30 = min(v29, 2147483647 - v13) + v13;
+    const int v31 = min(v30, v25 < v29 ? 2147483647 : wrap_mul(v29, v24));
+    const int tall_items = v0 ? (v2 < v29 ? 2147483647 : wrap_mul(v29, v1)) : v31;
     return {fits, parts, short_items, tall_items};
 }
 

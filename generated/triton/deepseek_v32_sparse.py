@@ -557,7 +557,7 @@ def _compare(offsets, cu_q_lens, requests, tokens, is_own):
 def _count_through(
     cu_q_lens, requests, tokens, short_tokens, TALL: tl.constexpr, TILE_ROWS: tl.constexpr
 ):
-    """With no plan to go by: this program's request, or `requests`, and its item of that request."""
+    """With no plan to go by: this program's request, or `requests`, and its item there."""
     found = 0
     index = tl.program_id(0)
     passed = 0
@@ -571,6 +571,25 @@ def _count_through(
         index -= tl.sum(tl.where(is_before, items, 0))
         passed += tl.sum(items)
     return found, index
+
+
+@triton.jit
+def _read_listing(listing, is_stale):
+    """A stale one splits nothing."""
+    return (
+        tl.load(listing + 0, mask=~is_stale, other=0),  # r
+        tl.load(listing + 1, mask=~is_stale, other=0),  # first_token
+        tl.load(listing + 2, mask=~is_stale, other=0),  # q_len
+        tl.load(listing + 3, mask=~is_stale, other=0) != 0,  # is_cut
+        tl.load(listing + 4, mask=~is_stale, other=0) != 0,  # heavy_first
+        tl.load(listing + 5, mask=~is_stale, other=0),  # piece
+        tl.load(listing + 6, mask=~is_stale, other=0),  # listed_tokens
+        tl.load(listing + 7, mask=~is_stale, other=0),  # skipped_tokens
+        tl.load(listing + 8, mask=~is_stale, other=1),  # listed_splits
+        tl.load(listing + 9, mask=~is_stale, other=0),  # first_split
+        tl.load(listing + 10, mask=~is_stale, other=1),  # all_splits
+        tl.load(listing + 11, mask=~is_stale, other=0),  # first_part
+    )
 
 
 @triton.jit
@@ -613,19 +632,10 @@ def _attend(
         return
     place = _search(plan + first_items_at, 2 * requests, samples, index)
     index -= tl.load(plan + first_items_at + place)
-    listing = plan + listings_at + place * FIELDS
-    r = tl.load(listing + 0, mask=~is_stale, other=0)
-    first_token = tl.load(listing + 1, mask=~is_stale, other=0)
-    q_len = tl.load(listing + 2, mask=~is_stale, other=0)
-    is_cut = tl.load(listing + 3, mask=~is_stale, other=0) != 0
-    heavy_first = tl.load(listing + 4, mask=~is_stale, other=0) != 0
-    piece = tl.load(listing + 5, mask=~is_stale, other=0)
-    listed_tokens = tl.load(listing + 6, mask=~is_stale, other=0)
-    skipped_tokens = tl.load(listing + 7, mask=~is_stale, other=0)
-    listed_splits = tl.load(listing + 8, mask=~is_stale, other=1)
-    first_split = tl.load(listing + 9, mask=~is_stale, other=0)
-    all_splits = tl.load(listing + 10, mask=~is_stale, other=1)
-    first_part = tl.load(listing + 11, mask=~is_stale, other=0)
+    (
+        r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens, skipped_tokens,
+        listed_splits, first_split, all_splits, first_part
+    ) = _read_listing(plan + listings_at + place * FIELDS, is_stale)
     if is_stale:
         r, index = _count_through(cu_q_lens, requests, tokens, short_tokens, TALL, PLAN_ROWS)
         first_token, q_len, is_cut, misordered = _read_rows(cu_q_lens, r, r < requests, tokens)
@@ -668,6 +678,7 @@ def _attend(
     scale = _dot_scale(k_scale)
     # The scale is applied after the maximum, so it must be positive. Edge tiles apply its sign.
     sign = tl.where(scale < 0, -1.0, 1.0)
+    spoiled |= scale != scale
     scale = tl.maximum(scale * sign * LOG2_E, 1e-37)
     # A fused multiply-add keeps the rounding error of the greatest product. From 2**26 on, that
     # could overflow the weights, so such rows take the next power of two, whose products are exact.
@@ -1162,23 +1173,15 @@ def _room(
     v16 = max(v8 * v15, 1)
     v17 = 2147483647 if 2147483647 // v16 < requests else requests * v16
     v18 = min(v3 * v15, v17)
-    v19 = -2147483648 % v1
-    v20 = v19 < 0
-    v21 = -2147483648 // v1 - (1 if v20 else 0)
-    v22 = v18 < v21 + min(v19 + (v1 if v20 else 0), 1)
-    v23 = -2147483648 if v22 else (2147483647 if v2 < v18 else v18 * v1)
-    v24 = v5 + 1
-    v25 = -2147483648 % v24
-    v26 = v25 < 0
-    v27 = -2147483648 // v24 - (1 if v26 else 0)
-    v28 = v18 < v27 + min(v25 + (v24 if v26 else 0), 1)
-    v29 = 2147483647 // v24
-    v30 = -2147483648 if v28 else (2147483647 if v29 < v18 else v18 * v24)
-    short_items = v23 if v0 else min(min(v18, 2147483647 - v7) + v7, v30)
-    v31 = v3 * ((TALL_ROWS + 127) // TALL_ROWS) if v10 else 0
-    v32 = min(v31, 2147483647 - v12) + v12
-    v33 = min(v32, 2147483647 if v29 < v31 else v31 * v24)
-    tall_items = (2147483647 if v2 < v31 else v31 * v1) if v0 else v33
+    v19 = min(v18, 2147483647 - v7) + v7
+    v20 = v5 + 1
+    v21 = 2147483647 // v20
+    v22 = min(v19, 2147483647 if v21 < v18 else v18 * v20)
+    short_items = (2147483647 if v2 < v18 else v18 * v1) if v0 else v22
+    v23 = v3 * ((TALL_ROWS + 127) // TALL_ROWS) if v10 else 0
+    v24 = min(v23, 2147483647 - v12) + v12
+    v25 = min(v24, 2147483647 if v21 < v23 else v23 * v20)
+    tall_items = (2147483647 if v2 < v23 else v23 * v1) if v0 else v25
     return fits, parts, short_items, tall_items
 
 

@@ -716,7 +716,7 @@ def _compare(offsets, cu_q_lens, requests, tokens, is_own):
 def _count_through(
     cu_q_lens, requests, tokens, short_tokens, TALL: tl.constexpr, TILE_ROWS: tl.constexpr
 ):
-    """With no plan to go by: this program's request, or `requests`, and its item of that request."""
+    """With no plan to go by: this program's request, or `requests`, and its item there."""
     found = 0
     index = tl.program_id(0)
     passed = 0
@@ -730,6 +730,25 @@ def _count_through(
         index -= tl.sum(tl.where(is_before, items, 0))
         passed += tl.sum(items)
     return found, index
+
+
+@triton.jit
+def _read_listing(listing, is_stale):
+    """A stale one splits nothing."""
+    return (
+        tl.load(listing + 0, mask=~is_stale, other=0),  # r
+        tl.load(listing + 1, mask=~is_stale, other=0),  # first_token
+        tl.load(listing + 2, mask=~is_stale, other=0),  # q_len
+        tl.load(listing + 3, mask=~is_stale, other=0) != 0,  # is_cut
+        tl.load(listing + 4, mask=~is_stale, other=0) != 0,  # heavy_first
+        tl.load(listing + 5, mask=~is_stale, other=0),  # piece
+        tl.load(listing + 6, mask=~is_stale, other=0),  # listed_tokens
+        tl.load(listing + 7, mask=~is_stale, other=0),  # skipped_tokens
+        tl.load(listing + 8, mask=~is_stale, other=1),  # listed_splits
+        tl.load(listing + 9, mask=~is_stale, other=0),  # first_split
+        tl.load(listing + 10, mask=~is_stale, other=1),  # all_splits
+        tl.load(listing + 11, mask=~is_stale, other=0),  # first_part
+    )
 
 
 @triton.jit
@@ -770,19 +789,10 @@ def _attend(
         return
     place = _search(plan + first_items_at, 2 * requests, samples, index)
     index -= tl.load(plan + first_items_at + place)
-    listing = plan + listings_at + place * FIELDS
-    r = tl.load(listing + 0, mask=~is_stale, other=0)
-    first_token = tl.load(listing + 1, mask=~is_stale, other=0)
-    q_len = tl.load(listing + 2, mask=~is_stale, other=0)
-    is_cut = tl.load(listing + 3, mask=~is_stale, other=0) != 0
-    heavy_first = tl.load(listing + 4, mask=~is_stale, other=0) != 0
-    piece = tl.load(listing + 5, mask=~is_stale, other=0)
-    listed_tokens = tl.load(listing + 6, mask=~is_stale, other=0)
-    skipped_tokens = tl.load(listing + 7, mask=~is_stale, other=0)
-    listed_splits = tl.load(listing + 8, mask=~is_stale, other=1)
-    first_split = tl.load(listing + 9, mask=~is_stale, other=0)
-    all_splits = tl.load(listing + 10, mask=~is_stale, other=1)
-    first_part = tl.load(listing + 11, mask=~is_stale, other=0)
+    (
+        r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens, skipped_tokens,
+        listed_splits, first_split, all_splits, first_part
+    ) = _read_listing(plan + listings_at + place * FIELDS, is_stale)
     if is_stale:
         r, index = _count_through(cu_q_lens, requests, tokens, short_tokens, TALL, PLAN_ROWS)
         first_token, q_len, is_cut, misordered = _read_rows(cu_q_lens, r, r < requests, tokens)
@@ -825,6 +835,7 @@ def _attend(
     scale = _dot_scale(k_scale)
     # The scale is applied after the maximum, so it must be positive. Edge tiles apply its sign.
     sign = tl.where(scale < 0, -1.0, 1.0)
+    spoiled |= scale != scale
     scale = tl.maximum(scale * sign * LOG2_E, 1e-37)
     # A fused multiply-add keeps the rounding error of the greatest product. From 2**26 on, that
     # could overflow the weights, so such rows take the next power of two, whose products are exact.
@@ -1318,25 +1329,17 @@ def _room(
     v20 = max((v9 + (SHORT_ROWS - 1)) // SHORT_ROWS, 1)
     v21 = 2147483647 if 2147483647 // v20 < requests else requests * v20
     v22 = min(v19 if 0 < requests else 0, v21)
-    v23 = -2147483648 % v1
-    v24 = v23 < 0
-    v25 = -2147483648 // v1 - (1 if v24 else 0)
-    v26 = v22 < v25 + min(v23 + (v1 if v24 else 0), 1)
-    v27 = -2147483648 if v26 else (2147483647 if v2 < v22 else v22 * v1)
-    v28 = v5 + 1
-    v29 = -2147483648 % v28
-    v30 = v29 < 0
-    v31 = -2147483648 // v28 - (1 if v30 else 0)
-    v32 = v22 < v31 + min(v29 + (v28 if v30 else 0), 1)
-    v33 = 2147483647 // v28
-    v34 = -2147483648 if v32 else (2147483647 if v33 < v22 else v22 * v28)
-    short_items = v27 if v0 else min(min(v22, 2147483647 - v7) + v7, v34)
-    v35 = min(v10, v3)
-    v36 = min(min(v17 // TALL_ROWS, 2147483647 - v35) + v35, v17)
-    v37 = (v36 if v11 else 0) if v11 else 0
-    v38 = min(v37, 2147483647 - v13) + v13
-    v39 = min(v38, 2147483647 if v33 < v37 else v37 * v28)
-    tall_items = (2147483647 if v2 < v37 else v37 * v1) if v0 else v39
+    v23 = min(v22, 2147483647 - v7) + v7
+    v24 = v5 + 1
+    v25 = 2147483647 // v24
+    v26 = min(v23, 2147483647 if v25 < v22 else v22 * v24)
+    short_items = (2147483647 if v2 < v22 else v22 * v1) if v0 else v26
+    v27 = min(v10, v3)
+    v28 = min(min(v17 // TALL_ROWS, 2147483647 - v27) + v27, v17)
+    v29 = (v28 if v11 else 0) if v11 else 0
+    v30 = min(v29, 2147483647 - v13) + v13
+    v31 = min(v30, 2147483647 if v25 < v29 else v29 * v24)
+    tall_items = (2147483647 if v2 < v29 else v29 * v1) if v0 else v31
     return fits, parts, short_items, tall_items
 
 

@@ -730,7 +730,7 @@ def _compare(offsets, cu_q_lens, requests, tokens, is_own):
 def _count_through(
     cu_q_lens, requests, tokens, short_tokens, TALL: tl.constexpr, TILE_ROWS: tl.constexpr
 ):
-    """With no plan to go by: this program's request, or `requests`, and its item of that request."""
+    """With no plan to go by: this program's request, or `requests`, and its item there."""
     found = 0
     index = tl.program_id(0)
     passed = 0
@@ -744,6 +744,25 @@ def _count_through(
         index -= tl.sum(tl.where(is_before, items, 0))
         passed += tl.sum(items)
     return found, index
+
+
+@triton.jit
+def _read_listing(listing, is_stale):
+    """A stale one splits nothing."""
+    return (
+        tl.load(listing + 0, mask=~is_stale, other=0),  # r
+        tl.load(listing + 1, mask=~is_stale, other=0),  # first_token
+        tl.load(listing + 2, mask=~is_stale, other=0),  # q_len
+        tl.load(listing + 3, mask=~is_stale, other=0) != 0,  # is_cut
+        tl.load(listing + 4, mask=~is_stale, other=0) != 0,  # heavy_first
+        tl.load(listing + 5, mask=~is_stale, other=0),  # piece
+        tl.load(listing + 6, mask=~is_stale, other=0),  # listed_tokens
+        tl.load(listing + 7, mask=~is_stale, other=0),  # skipped_tokens
+        tl.load(listing + 8, mask=~is_stale, other=1),  # listed_splits
+        tl.load(listing + 9, mask=~is_stale, other=0),  # first_split
+        tl.load(listing + 10, mask=~is_stale, other=1),  # all_splits
+        tl.load(listing + 11, mask=~is_stale, other=0),  # first_part
+    )
 
 
 @triton.jit
@@ -785,19 +804,10 @@ def _attend(
         return
     place = _search(plan + first_items_at, 2 * requests, samples, index)
     index -= tl.load(plan + first_items_at + place)
-    listing = plan + listings_at + place * FIELDS
-    r = tl.load(listing + 0, mask=~is_stale, other=0)
-    first_token = tl.load(listing + 1, mask=~is_stale, other=0)
-    q_len = tl.load(listing + 2, mask=~is_stale, other=0)
-    is_cut = tl.load(listing + 3, mask=~is_stale, other=0) != 0
-    heavy_first = tl.load(listing + 4, mask=~is_stale, other=0) != 0
-    piece = tl.load(listing + 5, mask=~is_stale, other=0)
-    listed_tokens = tl.load(listing + 6, mask=~is_stale, other=0)
-    skipped_tokens = tl.load(listing + 7, mask=~is_stale, other=0)
-    listed_splits = tl.load(listing + 8, mask=~is_stale, other=1)
-    first_split = tl.load(listing + 9, mask=~is_stale, other=0)
-    all_splits = tl.load(listing + 10, mask=~is_stale, other=1)
-    first_part = tl.load(listing + 11, mask=~is_stale, other=0)
+    (
+        r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens, skipped_tokens,
+        listed_splits, first_split, all_splits, first_part
+    ) = _read_listing(plan + listings_at + place * FIELDS, is_stale)
     if is_stale:
         r, index = _count_through(cu_q_lens, requests, tokens, short_tokens, TALL, PLAN_ROWS)
         first_token, q_len, is_cut, misordered = _read_rows(cu_q_lens, r, r < requests, tokens)
@@ -842,6 +852,7 @@ def _attend(
     scale = _dot_scale(k_scale)
     # The scale is applied after the maximum, so it must be positive. Edge tiles apply its sign.
     sign = tl.where(scale < 0, -1.0, 1.0)
+    spoiled |= scale != scale
     scale = tl.maximum(scale * sign * LOG2_E, 1e-37)
     # A fused multiply-add keeps the rounding error of the greatest product. From 2**26 on, that
     # could overflow the weights, so such rows take the next power of two, whose products are exact.
@@ -1346,24 +1357,16 @@ def _room(
     v19 = max((v9 + (SHORT_ROWS - 1)) // SHORT_ROWS, 1)
     v20 = 2147483647 if 2147483647 // v19 < requests else requests * v19
     v21 = min(v18 if 0 < requests else 0, v20) * 8
-    v22 = -2147483648 % v1
-    v23 = v22 < 0
-    v24 = -2147483648 // v1 - (1 if v23 else 0)
-    v25 = v21 < v24 + min(v22 + (v1 if v23 else 0), 1)
-    v26 = -2147483648 if v25 else (2147483647 if v2 < v21 else v21 * v1)
-    v27 = v5 + 1
-    v28 = -2147483648 % v27
-    v29 = v28 < 0
-    v30 = -2147483648 // v27 - (1 if v29 else 0)
-    v31 = v21 < v30 + min(v28 + (v27 if v29 else 0), 1)
-    v32 = 2147483647 // v27
-    v33 = -2147483648 if v31 else (2147483647 if v32 < v21 else v21 * v27)
-    short_items = v26 if v0 else min(min(v21, 2147483647 - v7) + v7, v33)
-    v34 = min(v17 // TALL_ROWS + min(v10, v3), v17) if v11 else 0
-    v35 = (v34 if v11 else 0) * 8
-    v36 = min(v35, 2147483647 - v13) + v13
-    v37 = min(v36, 2147483647 if v32 < v35 else v35 * v27)
-    tall_items = (2147483647 if v2 < v35 else v35 * v1) if v0 else v37
+    v22 = min(v21, 2147483647 - v7) + v7
+    v23 = v5 + 1
+    v24 = 2147483647 // v23
+    v25 = min(v22, 2147483647 if v24 < v21 else v21 * v23)
+    short_items = (2147483647 if v2 < v21 else v21 * v1) if v0 else v25
+    v26 = min(v17 // TALL_ROWS + min(v10, v3), v17) if v11 else 0
+    v27 = (v26 if v11 else 0) * 8
+    v28 = min(v27, 2147483647 - v13) + v13
+    v29 = min(v28, 2147483647 if v24 < v27 else v27 * v23)
+    tall_items = (2147483647 if v2 < v27 else v27 * v1) if v0 else v29
     return fits, parts, short_items, tall_items
 
 
