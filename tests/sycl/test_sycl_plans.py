@@ -72,3 +72,13 @@ def test_a_c_caller_s_one_buffer_holds_plan_and_parts_for_any_batch(icpx, q_lens
     then = packer(call, out=out, lse=lse, **{"splits": 3} | options)
     module.call("attnc_case_attention", *then(c.batch), *then(c.call), buffer)
     call.check((out, lse))
+
+
+@pytest.mark.parametrize("body", ["cpu", "portable"])
+def test_heads_that_see_different_keys_take_tiles_of_their_own(gpu_body, body):
+    kit = Kit(gpu_body(body), CPU)
+    op = kit.op("input wide: bool", mask="window(20 + 50 * h if wide else 9)", **SIZES)
+    assert all(tile.one_head_from for tile in kit.target.tile_shapes(op.variant, CPU))
+    call = kit.call(op, [150, 1, 20], [400, 700, 20], wide=True)
+    call.check(splits=2)
+    call.check(plan=kit.call(op, [1, 20, 150], [9, 20, 150]).plan(wide=False))
