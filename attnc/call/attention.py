@@ -98,7 +98,7 @@ class Attention(Entry):
                 splits, max_q_len = plan.splits, plan.max_q_len
                 plan = None if plan.work is None else plan
             else:
-                plan, max_q_len = None, max_q_len or plan.max_q_len
+                max_q_len, plan = max_q_len or plan.max_q_len, None
 
         if not known:
             kernels = self.kernels(arrays)

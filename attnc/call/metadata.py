@@ -65,8 +65,8 @@ def check_metadata(
                 tensors = _for_reference(arrays, inputs)
                 from attnc.dsl.reference.batch import Request
 
-                row, end, *keys = map(int, (ends[r], ends[r + 1], lengths[r], start[r], stop[r]))
-                request = Request(r, row, end - row, keys[0], keys[1], keys[2], has_sink=True)
+                row, past, *keys = map(int, (ends[r], ends[r + 1], lengths[r], start[r], stop[r]))
+                request = Request(r, row, past - row, keys[0], keys[1], keys[2], has_sink=True)
                 if request.overruns(variant, tensors, declared):
                     got = f"shape {list(shape)}, with kv_lens[{r}] = {lengths[r]}"
                     remedy = "pad it, or guard the read in the spec"

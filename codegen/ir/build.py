@@ -235,10 +235,8 @@ def to_float(a: Value) -> Value:
     return real(Prim.TO_FLOAT, a)
 
 
-_LOGIC: dict[Prim, Callable[..., Value]] = {
-    **{Prim.LT: lt, Prim.LE: le, Prim.EQ: eq, Prim.NE: ne},
-    **{Prim.AND: both, Prim.OR: either, Prim.NOT: negate, Prim.SELECT: select},
-}
+_LOGIC: dict[Prim, Callable[..., Value]] = {Prim.LT: lt, Prim.LE: le, Prim.EQ: eq, Prim.NE: ne}
+_LOGIC |= {Prim.AND: both, Prim.OR: either, Prim.NOT: negate, Prim.SELECT: select}
 
 
 def rebuild(old: Value, args: tuple[Value, ...]) -> Value:

@@ -46,7 +46,10 @@ class Kernels(Appender):
             fast = module.kernel(f"{prefix}_attend_kernel", tiles.threads, tiles.shared_bytes)
         self._blocks = module.cores * module.resident(fast)
         self._planning: tuple[tuple[Kernel, int], ...] = ((plan, 1),)
-        self._unaligned = (plain, 4 * module.cores), (finish, 4 * module.cores)
+        self._unaligned: tuple[tuple[Kernel, int], ...] = (
+            (plain, 4 * module.cores),
+            (finish, 4 * module.cores),
+        )
         self._aligned = (
             self._unaligned if fast is plain else ((fast, self._blocks), self._unaligned[1])
         )
@@ -55,9 +58,9 @@ class Kernels(Appender):
 
     def plan(
         self,
-        /,
         cu_q_lens: Tensor,
         kv_lens: Tensor,
+        /,
         *,
         tokens: int,
         max_q_len: int | None = None,
@@ -78,19 +81,9 @@ class Kernels(Appender):
         self._module.launch(arguments + self._no_maps, self._planning)
         return plan
 
-    def attention(
-        self,
-        /,
-        q: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor | None,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        block_table: Tensor | None,
-        **keywords: Any,
-    ) -> Result:
-        tensors = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table
-        return self.attention_like(*tensors, keywords.get("out"))(*tensors, **keywords)
+    def attention(self, /, *tensors: Any, **keywords: Any) -> Result:
+        like = *tensors, keywords.get("out")
+        return self.attention_like(*like)(*tensors, **keywords)
 
     def attention_like(
         self,
