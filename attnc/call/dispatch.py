@@ -57,7 +57,6 @@ def fastest(on: device, variant: Variant | None = None) -> Target:
 def _prefers_cuda(on: device, variant: Variant | None) -> bool:
     """Where it is known to beat Triton, or is the only one of the two that can run."""
     from attnc.targets.cuda import TARGET as cuda
-    from attnc.targets.cuda.standing import outruns_triton
 
     try:
         cuda.toolchain()
@@ -66,4 +65,4 @@ def _prefers_cuda(on: device, variant: Variant | None) -> bool:
         return False
     if find_spec("triton") is None:
         return True
-    return variant is not None and outruns_triton(variant, architecture)
+    return variant is not None and cuda.outruns_triton(variant, architecture)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, cast
 
 from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
-from attnc.dsl.ir import Variant
+from attnc.dsl.ir import DType, Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape
-from attnc.targets.cuda import compiler, hopper, machine_code, records, source
+from attnc.targets.cuda import ampere, compiler, hopper, machine_code, records, source
 from attnc.targets.cuda.index_schedule import IndexLimits, index_tiles
-from attnc.targets.cuda.schedule import Schedule, schedule
+from attnc.targets.cuda.schedule import Schedule
 
 if TYPE_CHECKING:
     from torch import device
@@ -84,7 +84,8 @@ class CudaTarget:
         return compiler.version()
 
     def schedule(self, variant: Variant) -> Schedule:
-        return schedule(variant, self._settings)
+        families = hopper.tiles(variant, self._settings), ampere.tiles(variant)
+        return Schedule(tuple(filter(None, families)))
 
     def choices(self, variant: Variant, architecture: str) -> Mapping[str, tuple[int, ...]]:
         has_knobs = architecture == hopper.ARCHITECTURE and not variant.is_indexer
@@ -94,6 +95,15 @@ class CudaTarget:
         other = copy(self)
         other._settings = dict(settings)
         return other
+
+    def outruns_triton(self, variant: Variant, architecture: str) -> bool:
+        """What has not been timed stays with Triton: other devices, and other mixes of types."""
+        if architecture != hopper.ARCHITECTURE:
+            return False
+        if variant.is_indexer:
+            return index_tiles(variant).stages > 0
+        timed = variant.dtype, DType.FP8_E4M3, DType.FP8_DS_MLA
+        return variant.kv_dtype in timed and hopper.default_knobs(variant) is not None
 
     def architecture(self, on: device) -> str:
         """What to build for a device."""

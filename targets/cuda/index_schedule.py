@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import product
+from math import ceil
 
 from attnc.codegen.program import lower
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.targets.cuda.hoisting import hoist
-from attnc.targets.cuda.tiles import LEAST_SHARED
+from attnc.targets.cuda.tiles import LEAST_SHARED, PANEL, round_up
 
 # What a thread can spare for its heads' queries, products and inputs.
 _HEAD_REGISTERS = 176
@@ -41,12 +42,12 @@ def index_tiles(variant: Variant) -> IndexTiles:
     stored_row = dim * variant.kv_dtype.bytes
     if variant.dtype is DType.F32 or dim % 8 or stored_row % 16:
         return plain
-    groups = _covering(variant.heads, 8)
+    groups = ceil(variant.heads / 8)
     most = min(_HEAD_REGISTERS // _group_registers(variant), _MOST_GROUPS)
-    head_groups = _covering(groups, _covering(groups, most))
+    head_groups = ceil(groups / ceil(groups / most))
 
-    staged = 128 * _covering(stored_row, 128) + SCALE_BYTES * variant.kv_dtype.holds_scales
-    converted = 0 if variant.kv_dtype is variant.dtype else 2 * 128 * _covering(dim, 64)
+    staged = round_up(stored_row, 128) + SCALE_BYTES * variant.kv_dtype.holds_scales
+    converted = 0 if variant.kv_dtype is variant.dtype else 4 * round_up(dim, PANEL)
     for keys, stages in product((64, 32, 16), (4, 3, 2)):
         needed = keys * (stages * staged + converted) + 4 * stages
         if needed <= LEAST_SHARED:
@@ -60,15 +61,10 @@ def _group_registers(variant: Variant) -> int:
     by_head = sum("h" in read.names for read in reads.values())
     # A table that is read by key has a value in flight for every score.
     by_key = bool(score and score.tables)
-    return 2 * _covering(variant.head_dim, 16) + 4 + 2 * by_head + 4 * by_key
+    return 2 * ceil(variant.head_dim / 16) + 4 + 2 * by_head + 4 * by_key
 
 
 def items_wanted(tokens: int, cores: int) -> int:
     """What a slice's splitting aims at: whole waves of the blocks that the device holds."""
     wave = cores * IndexLimits.blocks_a_core
-    waves = _covering(tokens * IndexLimits.items_a_token, wave)
-    return min(waves * wave, cores * IndexLimits.items_a_core)
-
-
-def _covering(number: int, step: int) -> int:
-    return -(-number // step)
+    return min(round_up(tokens * IndexLimits.items_a_token, wave), cores * IndexLimits.items_a_core)

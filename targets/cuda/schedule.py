@@ -1,14 +1,13 @@
 """The CUDA kernels' tiles, from the variant's shape alone: one file serves every device."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from attnc.dsl.ir import Variant
-from attnc.targets.cuda import ampere, hopper
 from attnc.targets.cuda.tiles import Limits, Tiles
 
 _Family = TypeVar("_Family", bound=Tiles)
+PLAIN = Tiles(rows=8, keys=32, threads=Limits.threads)
 
 
 @dataclass(frozen=True)
@@ -17,10 +16,9 @@ class Schedule:
 
     # Of each family of fast kernels that the variant fits, best first.
     families: tuple[Tiles, ...]
-    plain: Tiles
 
     def on(self, architecture: str) -> Tiles:
-        return next((each for each in self.families if each.runs_on(architecture)), self.plain)
+        return next((each for each in self.families if each.runs_on(architecture)), PLAIN)
 
     def of(self, family: type[_Family]) -> _Family | None:
         return next((each for each in self.families if isinstance(each, family)), None)
@@ -33,8 +31,3 @@ class Schedule:
 def append_lanes(variant: Variant) -> int:
     """How many store one row. A whole warp finds the scale of a format that holds its own."""
     return 32 if variant.kv_dtype.holds_scales else 8
-
-
-def schedule(variant: Variant, settings: Mapping[str, int] | None = None) -> Schedule:
-    families = hopper.tiles(variant, settings or {}), ampere.tiles(variant)
-    return Schedule(tuple(filter(None, families)), Tiles(rows=8, keys=32, threads=Limits.threads))

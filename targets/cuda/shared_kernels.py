@@ -23,10 +23,8 @@ class SharedKernels:
         self._module = module
         self._merge = module.kernel("attnc_merge_states_kernel", Limits.threads)
         self._to_slots = module.kernel("attnc_to_slots_kernel", Limits.threads)
-        self._pack_merge, self._pack_slots = (
-            records.MERGE.packer().pack,
-            records.SLOTS.packer().pack,
-        )
+        self._pack_merge = records.MERGE.packer().pack
+        self._pack_slots = records.SLOTS.packer().pack
 
     def merge_states(
         self,

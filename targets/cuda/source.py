@@ -17,7 +17,7 @@ from attnc.targets.cuda.dialect import Functions, gather
 from attnc.targets.cuda.hoisting import hoist
 from attnc.targets.cuda.hopper import HopperTiles
 from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles
-from attnc.targets.cuda.schedule import Schedule, append_lanes
+from attnc.targets.cuda.schedule import PLAIN, Schedule, append_lanes
 from attnc.targets.cuda.tiles import Limits
 from attnc.targets.cuda.wrapping import wrap
 
@@ -112,8 +112,8 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         pairs_codes=tiled and variant.kv_dtype is DType.FP8_E4M3,  # and converted two at a time
         hopper=schedule.of(HopperTiles),
         ampere=schedule.of(AmpereTiles),
-        plain=schedule.plain,
-        families=schedule.families or (schedule.plain,),
+        plain=PLAIN,
+        families=schedule.families or (PLAIN,),
         boxes=schedule.box > 0,  # the copy engine brings the Hopper kernel's keys
         teamed=teamed,  # and it gives short items to teams
         cap=cap_of(program.score),
@@ -143,6 +143,6 @@ def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
 
 
 def shared_sources() -> dict[str, str]:
-    unused = dict.fromkeys(("fast_tanh", "unpacks_codes", "pairs_codes", "indexes"), False)
+    unused = dict.fromkeys(("fast_tanh", "unpacks_codes", "pairs_codes"), False)
     structs = {"merge": records.MERGE, "slots": records.SLOTS, "types": records.MERGED_TYPES}
     return _files("shared_ops", "shared", limits=Limits(), **structs, **unused)
