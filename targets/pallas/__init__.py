@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
@@ -25,6 +25,11 @@ def _require_jax() -> str:
         ) from error
 
 
+def _with_jax(module: str) -> Any:
+    _require_jax()
+    return importlib.import_module(f"{__name__}.{module}")
+
+
 def _require_cpu(on: device) -> None:
     if on.type != "cpu":
         raise TargetError(
@@ -43,7 +48,7 @@ class PallasTarget:
         return {f"{variant.name}.py": source.variant_source(variant)}
 
     def shared_sources(self) -> Mapping[str, str]:
-        return {f"{source.SHARED_MODULE}.py": source.shared_source()}
+        return {"shared_ops.py": source.shared_source()}
 
     def plan_inputs(self, variant: Variant) -> tuple[str, ...]:
         return ()
@@ -55,16 +60,10 @@ class PallasTarget:
 
     def jax_kernels(self, variant: Variant) -> Any:
         """The generated entry points, for JAX arrays. With no TPU they are interpreted."""
-        _require_jax()
-        from attnc.targets.pallas import runtime
-
-        return runtime.EntryPoints(runtime.load(source.variant_source(variant)))
+        return _with_jax("runtime").EntryPoints(source.variant_source(variant))
 
     def jax_shared_kernels(self) -> Any:
-        _require_jax()
-        from attnc.targets.pallas import runtime
-
-        return runtime.EntryPoints(runtime.load(source.shared_source()))
+        return _with_jax("runtime").EntryPoints(source.shared_source())
 
     def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
         tilings = schedule.for_device(variant)
@@ -73,20 +72,13 @@ class PallasTarget:
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
         _require_cpu(on)
-        _require_jax()
-        from attnc.targets.pallas import runtime, tensors
-
-        module = runtime.load(source.variant_source(variant), True)
-        kind: Any = tensors.TorchIndexKernels if variant.is_indexer else tensors.TorchKernels
-        kernels: Kernels = kind(variant, module)
-        return kernels
+        tensors = _with_jax("tensors")
+        kind = tensors.TorchIndexKernels if variant.is_indexer else tensors.TorchKernels
+        return cast(Kernels, kind(variant))
 
     def shared_kernels(self, on: device) -> SharedKernels:
         _require_cpu(on)
-        _require_jax()
-        from attnc.targets.pallas import runtime, tensors
-
-        return tensors.TorchSharedKernels(runtime.load(source.shared_source()))
+        return cast(SharedKernels, _with_jax("tensors").TorchSharedKernels())
 
     def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
         _require_jax()

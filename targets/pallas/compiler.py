@@ -8,23 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from attnc.dsl.errors import TargetError
-from attnc.dsl.ir import DType, Type, Variant
+from attnc.dsl.ir import Type, Variant
 from attnc.targets.base import Binary
-from attnc.targets.pallas import source
-from attnc.targets.pallas.libtpu import LIBTPU_VARIABLE as LIBTPU_VARIABLE
 from attnc.targets.pallas.libtpu import Died, Server
-from attnc.targets.pallas.libtpu import libtpu_folder as libtpu_folder
-from attnc.targets.pallas.libtpu import run_with_libtpu as run_with_libtpu
 from attnc.targets.pallas.packing import device_shape
+from attnc.targets.pallas.source import DTYPES, shared_source, variant_source
 
 TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x2", "tpu7x": "tpu7x:2x2x1"}
-DTYPES = {
-    DType.BF16: "bfloat16",
-    DType.F32: "float32",
-    DType.FP8_E4M3: "float8_e4m3fn",
-    DType.FP8_DS_MLA: "uint8",
-    DType.FP8_DS_INDEX: "uint8",
-}
 _TYPES = {Type.BOOL: "bool", Type.I32: "int32", Type.F32: "float32"}
 # The sizes of the calls that are compiled.
 _TOKENS, _REQUESTS, _CONTEXT, _SLOTS, _FREE_DIM = 512, 32, 8192, 1 << 17, 128
@@ -108,5 +98,5 @@ def compile_calls(
 def build(variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
     """A binary's assembly is its compiled XLA program, and its shared bytes are its VMEM."""
     if variant is None:
-        return compile_calls(source.shared_source(), _shared_calls(), architecture)
-    return compile_calls(source.variant_source(variant), variant_calls(variant), architecture)
+        return compile_calls(shared_source(), _shared_calls(), architecture)
+    return compile_calls(variant_source(variant), variant_calls(variant), architecture)

@@ -43,8 +43,8 @@ def call(module: Any, function: Callable[..., Any], /, *arguments: Any, **keywor
 class EntryPoints:
     """A module's functions, for JAX arrays."""
 
-    def __init__(self, module: Any) -> None:
-        self._module = module
+    def __init__(self, source: str) -> None:
+        self._module = load(source)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(call, self._module, getattr(self._module, name))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from attnc.codegen import abi
 from attnc.dsl.ir import INT_MAX, DType, Type, Variant
-from attnc.targets.pallas import runtime
+from attnc.targets.pallas import runtime, source
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _SCALARS: dict[Type | DType, Callable[[Any], Any]] = {
@@ -64,8 +64,8 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
     return result.contiguous() if out is None else out.copy_(result)
 
 
-def _on_cpu(module: Any, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    compiled = jax.jit(function, compiler_options=_QUICK, **options)
+def _on_cpu(module: Any, function: str, **options: Any) -> Callable[..., Any]:
+    compiled = jax.jit(getattr(module, function), compiler_options=_QUICK, **options)
 
     def run(*arguments: Any, **keywords: Any) -> Any:
         with jax.default_device(jax.devices("cpu")[0]):
@@ -77,10 +77,11 @@ def _on_cpu(module: Any, function: Callable[..., Any], **options: Any) -> Callab
 class _VariantKernels:
     """What attention and an indexer share."""
 
-    def __init__(self, variant: Variant, module: Any) -> None:
+    def __init__(self, variant: Variant) -> None:
+        module = runtime.load(source.variant_source(variant), True)
         self._variant, self._module = variant, module
         self._operation = abi.operations(variant)["index" if variant.is_indexer else "attention"]
-        self._append = _on_cpu(module, module.append)
+        self._append = _on_cpu(module, "append")
 
     def _typed(self, cache: Tensor) -> Tensor:
         """A cache of bytes may be held as fp8, and the reverse."""
@@ -159,10 +160,10 @@ class _VariantKernels:
 
 
 class TorchKernels(_VariantKernels):
-    def __init__(self, variant: Variant, module: Any) -> None:
-        super().__init__(variant, module)
-        self._plan = _on_cpu(module, module.plan, static_argnames=("tokens",))
-        self._attention = _on_cpu(module, module._attention, static_argnums=(0, 1, 2))
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        self._plan = _on_cpu(self._module, "plan", static_argnames=("tokens",))
+        self._attention = _on_cpu(self._module, "_attention", static_argnums=(0, 1, 2))
 
     def plan(self, /, cu_q_lens: Tensor, kv_lens: Tensor, *, tokens: int, **_: Any) -> Any:
         """`max_q_len` is not passed on: here one more compilation costs more than it saves."""
@@ -170,30 +171,17 @@ class TorchKernels(_VariantKernels):
         return self._plan(offsets, offsets[1:], tokens=self._tokens(tokens))
 
     def attention(
-        self,
-        /,
-        q: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor | None,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        block_table: Tensor | None,
-        *,
-        key_range: Tensor | None = None,
-        out: Tensor | None = None,
-        plan: Any = None,
-        return_lse: bool = False,
-        **given: Any,
+        self, /, *tensors: Tensor | None, plan: Any = None, return_lse: bool = False, **given: Any
     ) -> Tensor | tuple[Tensor, Tensor]:
+        given.update(zip(source.POSITIONAL, tensors, strict=True))
+        tokens, kv_lens, out = len(given["q"]), given["kv_lens"], given.pop("out", None)
         # Every call has a plan and a range, so that all share one compilation.
-        tokens = len(q)
-        plan = plan or self.plan(cu_q_lens, kv_lens, tokens=tokens)
-        if key_range is None:
-            key_range = kv_lens.new_tensor([0, INT_MAX]).expand(len(kv_lens), 2)
+        plan = plan or self.plan(given["cu_q_lens"], kv_lens, tokens=tokens)
+        if given.get("key_range") is None:
+            given["key_range"] = kv_lens.new_tensor([0, INT_MAX]).expand(len(kv_lens), 2)
         if self._variant.latent and given.get("v_scale") is None:
             given["v_scale"] = given.get("k_scale")
-        given.update(q=q, k_cache=k_cache, v_cache=v_cache, cu_q_lens=cu_q_lens, kv_lens=kv_lens)
-        call = self._call(_LEAST_COLUMNS, block_table=block_table, key_range=key_range, **given)
+        call = self._call(_LEAST_COLUMNS, **given)
         static = self._module._tilings(self._tokens(tokens)), self._module.SETTINGS.interpret
         result, lse = map(_tensor, self._attention(*static, True, plan, *call))
         out = _into(out, result[:tokens])
@@ -201,34 +189,25 @@ class TorchKernels(_VariantKernels):
 
 
 class TorchIndexKernels(_VariantKernels):
-    def __init__(self, variant: Variant, module: Any) -> None:
-        super().__init__(variant, module)
-        self._index = _on_cpu(module, module._index, static_argnums=(0, 1))
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        self._index = _on_cpu(self._module, "_index", static_argnums=(0, 1))
 
-    def index(
-        self,
-        /,
-        q: Tensor,
-        k_cache: Tensor,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        block_table: Tensor,
-        *,
-        out: Tensor | None = None,
-        **given: Any,
-    ) -> Tensor:
-        given.update(q=q, k_cache=k_cache, cu_q_lens=cu_q_lens, kv_lens=kv_lens)
+    def index(self, /, *tensors: Tensor, out: Tensor | None = None, **given: Any) -> Tensor:
+        given.update(zip((n for n in source.POSITIONAL if n != "v_cache"), tensors, strict=True))
+        tokens = len(given["q"])
         # Scratch grows with the keys that the table can hold.
         columns = -(-_LEAST_INDEXED // self._variant.page)
-        static = self._module._tilings(self._tokens(len(q))), self._module.SETTINGS.interpret
-        picks = self._index(*static, *self._call(columns, block_table=block_table, **given))
-        return _into(out, _tensor(picks)[: len(q)])
+        static = self._module._tilings(self._tokens(tokens)), self._module.SETTINGS.interpret
+        picks = self._index(*static, *self._call(columns, **given))
+        return _into(out, _tensor(picks)[:tokens])
 
 
 class TorchSharedKernels:
-    def __init__(self, module: Any) -> None:
-        self._merge_states = _on_cpu(module, module.merge_states)
-        self._to_slots = _on_cpu(module, module.to_slots, static_argnames=("page",))
+    def __init__(self) -> None:
+        module = runtime.load(source.shared_source())
+        self._merge_states = _on_cpu(module, "merge_states")
+        self._to_slots = _on_cpu(module, "to_slots", static_argnames=("page",))
 
     def merge_states(
         self,
