@@ -84,9 +84,9 @@ def test_cudas_tiles_are_described_as_its_source_has_them(name):
     assert tall.align == (align if moves else 0)
     if "WalkOf<SHORT_ROWS, TEAM_KEYS, 1>" in source:
         assert (shapes[0].rows, shapes[0].align) == (16, int(moves))
-    apart = "has_heads_apart(int q_len) { return q_len >= 2 * TILE_ROWS; }" in source
+    apart = "TILE_ROWS * 2 <= listed_tokens" in source
     assert tall.one_head_from == 2 * tall.rows * apart
-    assert apart == ("has_heads_apart" in source) == (name == "block_sparse")
+    assert apart == ("row_step" in source) == (name == "block_sparse")
     assert tall.by_blocks == ("next_by_blocks" in source)
 
 

@@ -166,11 +166,10 @@ def test_wrong_metadata_spoils_only_its_request(fault):
 
 
 @pytest.mark.parametrize("edges", [[0, 9, 4, 10, 15], [0, 9, -3, 99, 2**31 - 1]])
-def test_wrong_row_edges_leave_earlier_requests_alone(edges):
+def test_misordered_offsets_leave_no_row_with_a_request(edges):
     batch = Batch()
-    out, _ = batch.run()
     batch.cu = ints(edges)
-    close(batch.run()[0][:9], out[:9])
+    assert all(part.isnan().all() for part in batch.run())
 
 
 @pytest.mark.parametrize("v_scale", [None, 4.0])
