@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from attnc.codegen import abi
-from attnc.codegen.ir import cpp_forms
+from attnc.codegen.ir import cpp_forms, statements
 from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.hoisting import with_parameters
 from attnc.codegen.ir.printer import Form, print_function
 from attnc.codegen.ir.statements import Function
-from attnc.codegen.ir.values import Prim
+from attnc.codegen.ir.values import Prim, Value
 from attnc.dsl.ir import Variant
-from attnc.targets.sycl.across_rows import REDUCTIONS, cut
 
 _ROUNDED = (Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
 
@@ -47,8 +47,10 @@ def _indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _reduces(function: Function) -> bool:
-    return any(value.prim in REDUCTIONS for value in function.values)
+def _reductions(function: Function) -> dict[Value, str]:
+    """Those across a tile's rows, each with the name of its result."""
+    found = (value for value in function.values if value.prim in _FOLDS)
+    return {value: f"across{n}" for n, value in enumerate(found)}
 
 
 def members(**holders: Function | Iterable[str]) -> dict[str, str]:
@@ -74,7 +76,7 @@ class Functions:
 
     def _parameters(self, function: Function) -> dict[str, str]:
         """Names, with their types. A function across rows takes the tile in place of one row."""
-        reduces = _reduces(function)
+        reduces = _reductions(function)
         passed = {
             str(param.data): cpp_forms.TYPES[param.type]
             for param in function.params
@@ -83,13 +85,16 @@ class Functions:
         return {"tile": "const Tile&", **passed} if reduces else passed
 
     def _across_rows(self, function: Function) -> Iterator[str]:
-        pieces = cut(function)
-        folds = {name: _FOLDS[prim] for name, prim in pieces.reductions.items()}
-        printed = print_function(pieces.terms, DIALECT)
+        """A tile has more rows than a sub-group has lanes, so each lane folds several in a loop."""
+        reductions = _reductions(function)
+        folds = {name: _FOLDS[value.prim] for value, name in reductions.items()}
+        added = {f"term{n}": value.args[0] for n, value in enumerate(reductions)}
+        terms = statements.function(function.name, function.summary, **added)
+        printed = print_function(terms, DIALECT)
         yield from (start.format(name) for name, (start, _, _) in folds.items())
         yield "for (int first = 0; first < tile.rows; first += Folders::SIZE) {"
         yield "    const Row row = tile.row(first + Folders::member());"
-        yield from (f"    const int {n} = row.{n};" for n in _OF_A_ROW if n in pieces.terms.names)
+        yield from (f"    const int {n} = row.{n};" for n in _OF_A_ROW if n in terms.names)
         yield from _indented(list(printed.lines))
         for (name, (_, step, _)), term in zip(folds.items(), printed.results, strict=True):
             yield f"    {name} = {step.format(name, term)};"
@@ -101,8 +106,8 @@ class Functions:
         body = ["#pragma clang fp contract(off)"] if function.exact else []
         tables = map(input_name, function.tables)
         body += [f"const auto {table} = global(this->{table});" for table in tables]
-        body += self._across_rows(function) if _reduces(function) else ()
-        printed = print_function(cut(function).rest, DIALECT)
+        body += self._across_rows(function) if _reductions(function) else ()
+        printed = print_function(with_parameters(function, _reductions(function)), DIALECT)
         types = {name: cpp_forms.TYPES[value.type] for name, value in function.results.items()}
         lines = []
         if len(types) == 1:

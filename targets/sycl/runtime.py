@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,19 +32,19 @@ class Library:
             raise TargetError(f"{name} failed: {message.decode(errors='replace')}")
 
 
+@dataclass(frozen=True)
 class Module:
     """A build's entry points, bound to a device."""
 
-    def __init__(
-        self, library: Library, queue: Callable[[], ctypes.c_void_p], finish: Callable[[], None]
-    ) -> None:
-        self._library, self._queue, self._finish = library, queue, finish
+    library: Library
+    queue: Callable[[], ctypes.c_void_p]
+    finish: Callable[[], None]
 
     def call(self, name: str, *arguments: Any) -> None:
         try:
-            self._library.call(name, self._queue(), *arguments)
+            self.library.call(name, self.queue(), *arguments)
         finally:
-            self._finish()
+            self.finish()
 
 
 class _Cpu:

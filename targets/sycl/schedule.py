@@ -1,6 +1,6 @@
 """SYCL's tile sizes, from the variant's shape and the local memory of a class of devices."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -71,17 +71,14 @@ def _smaller(tiling: Tiling) -> Iterator[Tiling]:
             yield tiling
 
 
-def _for_cpu(variant: Variant, tiling: Tiling) -> Tiling:
-    """One sub-group is one core's vector loop, and needs no barrier. Four rows fill its FMAs."""
-    return replace(tiling, sub_groups=1, band=4)
-
-
-def _for_portable(variant: Variant, tiling: Tiling) -> Tiling:
-    return replace(tiling, sub_groups=4 if tiling.rows <= 8 else 8, band=min(tiling.rows, 8))
-
-
-def _for_xmx(variant: Variant, tiling: Tiling) -> Tiling:
-    """Sub-groups that share a band divide its channels, finely enough for the sums to fit."""
+def _divided(variant: Variant, body: Body, tiling: Tiling) -> Tiling:
+    """Among sub-groups."""
+    if body is Body.CPU:
+        # One sub-group is one core's vector loop, and needs no barrier. Four rows fill its FMAs.
+        return replace(tiling, sub_groups=1, band=4)
+    if body is Body.PORTABLE:
+        return replace(tiling, sub_groups=4 if tiling.rows <= 8 else 8, band=min(tiling.rows, 8))
+    # Sub-groups that share a band divide its channels, finely enough for the sums to fit.
     band = min(tiling.rows, 16)
     sharers = 4
     channels = 0 if variant.is_indexer else variant.value_dim
@@ -90,28 +87,15 @@ def _for_xmx(variant: Variant, tiling: Tiling) -> Tiling:
     return replace(tiling, band=band, sub_groups=tiling.rows // band * sharers)
 
 
-_DIVIDERS: dict[Body, Callable[[Variant, Tiling], Tiling]] = {
-    Body.CPU: _for_cpu,
-    Body.PORTABLE: _for_portable,
-    Body.XMX: _for_xmx,
-}
-
-
 def _fitted(variant: Variant, body: Body, rows: int, least_keys: int) -> Tiling:
     for wanted in _smaller(Tiling(rows, 64, sub_groups=1, band=1, least_keys=least_keys)):
-        tiling = _DIVIDERS[body](variant, wanted)
+        tiling = _divided(variant, body, wanted)
         if (needed := local_bytes(variant, body, tiling)) <= LOCAL_BYTES[body]:
             break
     if body is Body.CPU:
         return replace(tiling, resident=4)
     # An Xe core has 128 KiB of local memory, and 64 threads.
     return replace(tiling, resident=min((128 << 10) // needed, 64 // tiling.sub_groups))
-
-
-def _for_indexer(variant: Variant, body: Body) -> Tiling:
-    """Tall, since a tile's rows share the copying of each key. Each split copies them again."""
-    tiling = _fitted(variant, body, 128, least_keys=256)
-    return replace(tiling, least_keys=max(tiling.least_keys, 4 * tiling.rows))
 
 
 def tilings(variant: Variant, body: Body) -> tuple[Tiling, ...]:
@@ -121,7 +105,9 @@ def tilings(variant: Variant, body: Body) -> tuple[Tiling, ...]:
     An indexer has one too: it keeps no sums of values, so rows that a tile lacks cost nothing.
     """
     if variant.is_indexer:
-        return (_for_indexer(variant, body),)
+        # Tall, since a tile's rows share the copying of each key. Each split copies them again.
+        tall = _fitted(variant, body, 128, least_keys=256)
+        return (replace(tall, least_keys=max(tall.least_keys, 4 * tall.rows)),)
     group = min(max(next_power_of_two(variant.group), 8), 64)
     if variant.keys is not None:
         return (_fitted(variant, body, group, least_keys=256),)

@@ -47,9 +47,8 @@ class Toolchain:
         )
         if done.returncode:
             lines = [line[:200] for line in done.stdout.splitlines()]
-            shown = [line for line in lines if "error" in line or "undefined" in line][:8] or lines[
-                -8:
-            ]
+            errors = [line for line in lines if "error" in line or "undefined" in line]
+            shown = errors[:8] or lines[-8:]
             raise TargetError("\n".join([f"icpx failed with status {done.returncode}:", *shown]))
         return done.stdout
 

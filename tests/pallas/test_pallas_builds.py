@@ -8,7 +8,8 @@ import pytest
 
 from attnc import TargetError, targets
 from attnc.specs import bundled, bundled_blocks
-from attnc.targets.pallas import compiler, libtpu, packing, schedule, source
+from attnc.targets.pallas import compiler, packing, schedule, source
+from attnc.targets.pallas.libtpu import LIBTPU_VARIABLE, libtpu_folder
 from support.pallas import KIT, SHOWCASE, bundled_op, in_place
 
 pytestmark = pytest.mark.compiles
@@ -22,7 +23,7 @@ SLOW = pytest.mark.exhaustive
 @pytest.fixture
 def libtpu():
     try:
-        libtpu.libtpu_folder()
+        libtpu_folder()
     except TargetError as missing:
         pytest.skip(str(missing))
 
@@ -253,6 +254,6 @@ def test_an_unknown_device_is_a_target_error():
 
 
 def test_a_missing_libtpu_is_a_target_error(monkeypatch, tmp_path):
-    monkeypatch.setenv(libtpu.LIBTPU_VARIABLE, str(tmp_path))
+    monkeypatch.setenv(LIBTPU_VARIABLE, str(tmp_path))
     with pytest.raises(TargetError, match="pip install --no-deps --target DIR libtpu"):
         PALLAS.build(None, "v6e")
