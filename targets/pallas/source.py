@@ -89,7 +89,7 @@ def variant_source(variant: Variant) -> str:
     functions = _functions(program, score_reads)
     operation, passed = program.operation, _passed(program.operation)
     tables = (each for each in operation if isinstance(each, abi.Tensor) and each.input)
-    readable = *operation.numbers, *tables
+    readable: list[abi.Number | abi.Tensor] = [*operation.numbers, *tables]
     printer = dialect.Functions(readable)
     in_kernel = [fn for fn in (program.visible, score_reads, program.score, program.sink) if fn]
     read = {input.name for input in program.inputs_of(*in_kernel)}

@@ -130,29 +130,18 @@ class Kernels:
         return out
 
     def attention(
-        self,
-        q: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor | None,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        block_table: Tensor | None,
-        /,
-        *,
-        out: Tensor | None = None,
-        plan: Any = None,
-        return_lse: bool = False,
-        **keywords: Any,
+        self, /, *tensors: Any, plan: Any = None, return_lse: bool = False, **keywords: Any
     ) -> Tensor | tuple[Tensor, Tensor]:
+        q, k_cache, v_cache, *requests = tensors
         variant, tokens = self._variant, len(q)
-        if out is None:
+        if (out := keywords.pop("out", None)) is None:
             out = q.new_empty(tokens, variant.heads, variant.value_dim)
         lse = q.new_empty(variant.heads, tokens, dtype=torch.float32) if return_lse else None
         if variant.latent and keywords.get("v_scale") is None:
             keywords["v_scale"] = keywords.get("k_scale")
         pack = Packer(
             keywords | (plan.options if plan else {}),
-            **_batch(q, cu_q_lens, kv_lens, block_table),
+            **_batch(q, *requests),
             **self._caches(k_cache, v_cache),
             out=out,
             lse=lse,
@@ -163,22 +152,11 @@ class Kernels:
         self._call("attend", *structs, plan and _address(plan.memory), _address(scratch))
         return out if lse is None else (out, lse)
 
-    def index(
-        self,
-        q: Tensor,
-        k_cache: Tensor,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        block_table: Tensor,
-        /,
-        *,
-        out: Tensor | None = None,
-        **keywords: Any,
-    ) -> Tensor:
+    def index(self, /, *tensors: Tensor, out: Tensor | None = None, **keywords: Any) -> Tensor:
+        q, k_cache, *requests = tensors
         if out is None:
             out = q.new_empty(len(q), self._variant.top or 0, dtype=torch.int32)
-        batch = _batch(q, cu_q_lens, kv_lens, block_table)
-        pack = Packer(keywords, **batch, k_cache=k_cache, picks=out)
+        pack = Packer(keywords, **_batch(q, *requests), k_cache=k_cache, picks=out)
         call = pack(self._c.index_call)
         scratch = self._scratch("scratch_bytes", call, q)
         self._call("index", *call, *pack(self._c.inputs), _address(scratch))
