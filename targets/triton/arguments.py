@@ -66,7 +66,7 @@ def _packed(argument: Argument) -> str:
     address = name if argument.strides or argument.written else f"{name}.contiguous()"
     strides = f"{name}.stride()"
     if isinstance(argument, Cache):
-        address, strides = f"_as_bytes({name})", f"_in_bytes({strides}, {name}.element_size())"
+        address, strides = f"_as_bytes({name})", f"_in_bytes({strides}, {name}.itemsize)"
     words = [address, *(f"min({name}.shape[{axis}], 2**31 - 1)" for axis, _ in argument.sizes)]
     words += [f"*{strides}[:{len(argument.strides)}]"] if argument.strides else []
     if not argument.optional:
