@@ -82,7 +82,7 @@ class Kernels(Appender):
         return plan
 
     def attention(self, /, *tensors: Any, **keywords: Any) -> Result:
-        like = *tensors, keywords.get("out")
+        like: tuple[Any, ...] = *tensors, keywords.get("out")
         return self.attention_like(*like)(*tensors, **keywords)
 
     def attention_like(

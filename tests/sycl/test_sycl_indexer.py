@@ -78,11 +78,12 @@ def test_a_tile_of_tokens_may_straddle_slices(icpx):
     ("tokens", "keys", "least", "most"),
     [
         (3, 1024, 3 * 4096, 4 * 4096),
-        (8192, 2**17, 255 << 20, (256 << 20) + 512 * 20),
+        # 511 rows fit, so there are 17 slices, which are made alike.
+        (8192, 2**17, 482 << 19, (482 << 19) + 482 * 20),
         (8192, 2**28, 2**30, 2**30 + 64),
     ],
 )
-def test_scratch_is_256_mib_or_one_row(icpx, tokens, keys, least, most):
+def test_scratch_is_within_256_mib_or_one_row(icpx, tokens, keys, least, most):
     op = Kit("sycl", CPU).op("input sums: f32[_]", kind="indexer", top=4, score="sums[k]")
     sources = attnc.targets.get("sycl").sources(op.variant)
     module = runtime.load(icpx, sources, Body.CPU.flags, CPU, whole=False)
