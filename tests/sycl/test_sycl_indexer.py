@@ -78,7 +78,7 @@ def test_a_tile_of_tokens_may_straddle_slices(icpx):
     ("tokens", "keys", "least", "most"),
     [
         (3, 1024, 3 * 4096, 4 * 4096),
-        # 511 rows fit, so there are 17 slices, which are made alike.
+        # 510 rows fit, so there are 17 slices, which are made alike.
         (8192, 2**17, 482 << 19, (482 << 19) + 482 * 20),
         (8192, 2**28, 2**30, 2**30 + 64),
     ],
