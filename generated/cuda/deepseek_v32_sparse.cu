@@ -34,16 +34,16 @@
 #define DEVICE __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
+namespace attnc_deepseek_v32_sparse {
+
+using u32 = unsigned;
+using i64 = long long;
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HOPPER 1
 #else
 #define HOPPER 0
 #endif
-
-namespace attnc_deepseek_v32_sparse {
-
-using u32 = unsigned;
-using i64 = long long;
 
 constexpr int HEADS = 128, KV_HEADS = 1, GROUP = HEADS / KV_HEADS;
 constexpr int HEAD_DIM = 576, VALUE_DIM = 512, PAGE = 64;
@@ -309,16 +309,6 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run { T at[N]; };
 template <class T>
 __host__ DEVICE bool is_aligned(const T* data, i64 stride0, i64 stride1, i64 stride2 = 0) {
     return ((i64(data) | (stride0 | stride1 | stride2) * i64(sizeof(T))) & 15) == 0;
-}
-
-// Two parts' shares of one softmax, and its lse. An empty part has -inf, and no share.
-struct Shares { float a, b, lse; };
-
-DEVICE Shares weigh(float lse_a, float lse_b) {
-    const float top = fmaxf(lse_a, lse_b);
-    if (top == -INFINITY) return {0.0f, 0.0f, top};
-    const float a = expf(lse_a - top), b = expf(lse_b - top);
-    return {a / (a + b), b / (a + b), top + logf(a + b)};
 }
 
 using Data = bf16;
@@ -1157,7 +1147,7 @@ DEVICE const Data* query_of(const Call& call, const Row& row) {
     ) + row.t * call.q_token_stride + row.h * call.q_head_stride;
 }
 
-// To the mask, the rows of one token are alike.
+// To the mask, this many rows are alike: those of one token, unless it reads the head.
 constexpr int ALIKE = GROUP;
 
 DEVICE int distinct_rows(const Item& item) {
@@ -1181,13 +1171,13 @@ struct Key {
     u32 page;
     bool live;  // whether it may be read: other slots may hold NaN
 
+    // Unsigned, so that -1 too stays inside the cache.
+    DEVICE u32 page_in(const Call& call) const { return min(page, u32(call.pages - 1)); }
+
     DEVICE const Stored* k_row(const Call& call, const Item& item) const {
         const Stored* head = static_cast<const Stored*>(call.k_cache) + item.g * call.k_head_stride;
         return head + page_in(call) * call.k_page_stride + slot_in(call, item) * call.k_slot_stride;
     }
-
-    // Unsigned, so that -1 too stays inside the cache.
-    DEVICE u32 page_in(const Call& call) const { return min(page, u32(call.pages - 1)); }
 
     DEVICE u32 slot_in(const Call& call, const Item& item) const {
         return call.kv_starts ? u32(k) + item.first_slot : u32(k) % PAGE;
@@ -1225,6 +1215,7 @@ struct WalkOf {
         hi = max(hi, other_hi);
     }
 
+    // Several may share a walk of intervals, each taking every `stride`-th step.
     DEVICE Tile next(const Call& call, const Item& item, int& step) const {
         return {step < end ? step++ * KEYS : MOST_KEYS, true};
     }
@@ -1784,13 +1775,6 @@ struct Stream {
     Tile later;
     int later_pick;
 
-    DEVICE Stream(
-        const Call& call, const Task& task
-    ) : item(task.item), walk(task.walk), step(walk.begin), policy(key_policy(item)) {
-        read_pick(call);
-        look_ahead(call);
-    }
-
     DEVICE void read_pick(const Call& call) {
         later = walk.next(call, item, step);
         later_pick = walk.pick_at(call, item, later, own_column());
@@ -1800,6 +1784,13 @@ struct Stream {
         coming = later;
         coming_key = walk.key_of(call, item, coming, own_column(), later_pick);
         read_pick(call);
+    }
+
+    DEVICE Stream(
+        const Call& call, const Task& task
+    ) : item(task.item), walk(task.walk), step(walk.begin), policy(key_policy(item)) {
+        read_pick(call);
+        look_ahead(call);
     }
 
     DEVICE bool has_ended() const { return coming.first == MOST_KEYS; }
@@ -2341,14 +2332,11 @@ KERNEL(PLAIN_THREADS) attnc_deepseek_v32_sparse_append_kernel(
         call.k_scales ? call.k_scales[g * call.k_scale_stride] : call.k_scale);
 }
 
-}  // namespace attnc_deepseek_v32_sparse
-
 // ---- Entry points.
 
 #ifndef __CUDACC_RTC__
 
-namespace attnc_deepseek_v32_sparse {
-
+#define ENTRY extern "C" cudaError_t
 #define RETURN_IF_FAILED(call) \
     if (const cudaError_t status = (call); status != cudaSuccess) return status
 
@@ -2369,6 +2357,13 @@ cudaError_t launch(
     return cudaLaunchKernelEx(&config, kernel, arguments);
 }
 
+extern "C" attnc_deepseek_v32_sparse_args attnc_deepseek_v32_sparse_defaults(void) {
+    attnc_deepseek_v32_sparse_args args{};
+    args.k_scale = 1.0;
+    args.v_scale = 1.0;
+    return args;
+}
+
 // A family of attention kernels, as the work rules see it. A device has the first that was built.
 struct Family { int threads, shared_bytes, rows, short_tokens, teams, short_waves; };
 
@@ -2377,14 +2372,14 @@ constexpr Family FAMILIES[] = {
     {128, 74896, 32, 0, 1, 3},
 };
 
+// Of the device that this thread prepared a call for last.
 struct Launches { int device = -1, cores, blocks; Family family; };
+static thread_local Launches known;
 
 // The workspace holds the plan, the parts and the counters.
 cudaError_t prepare(
-    const attnc_deepseek_v32_sparse_args& args, Launches& launches, Call& call,
-    size_t* bytes = nullptr
+    const attnc_deepseek_v32_sparse_args& args, Call& call, size_t* bytes = nullptr
 ) {
-    static thread_local Launches known;
     int device;
     RETURN_IF_FAILED(cudaGetDevice(&device));
     if (known.device != device) {
@@ -2408,7 +2403,6 @@ cudaError_t prepare(
         found.blocks *= found.cores;
         known = found;
     }
-    launches = known;
 
     const Family& family = known.family;
     call = {args};
@@ -2430,41 +2424,32 @@ cudaError_t prepare(
     return cudaSuccess;
 }
 
-}  // namespace attnc_deepseek_v32_sparse
-
-attnc_deepseek_v32_sparse_args attnc_deepseek_v32_sparse_defaults(void) {
-    attnc_deepseek_v32_sparse_args args{};
-    args.k_scale = 1.0;
-    args.v_scale = 1.0;
-    return args;
+cudaError_t finish(const Call& call, cudaStream_t stream) {
+    return launch(
+        attnc_deepseek_v32_sparse_finish_kernel, 4 * known.cores, PLAIN_THREADS, 0, call, stream
+    );
 }
 
-cudaError_t attnc_deepseek_v32_sparse_workspace_bytes(
+ENTRY attnc_deepseek_v32_sparse_workspace_bytes(
     const attnc_deepseek_v32_sparse_args* args, size_t* bytes
 ) {
-    using namespace attnc_deepseek_v32_sparse;
-    Launches launches;
     Call call;
-    return prepare(*args, launches, call, bytes);
+    return prepare(*args, call, bytes);
 }
 
-cudaError_t attnc_deepseek_v32_sparse_plan(
+ENTRY attnc_deepseek_v32_sparse_plan(
     const attnc_deepseek_v32_sparse_args* args, cudaStream_t stream
 ) {
-    using namespace attnc_deepseek_v32_sparse;
-    Launches launches;
     Call call;
-    RETURN_IF_FAILED(prepare(*args, launches, call));
+    RETURN_IF_FAILED(prepare(*args, call));
     return launch(attnc_deepseek_v32_sparse_plan_kernel, 1, PLAIN_THREADS, 0, call, stream);
 }
 
-cudaError_t attnc_deepseek_v32_sparse_attention(
+ENTRY attnc_deepseek_v32_sparse_attention(
     const attnc_deepseek_v32_sparse_args* args, cudaStream_t stream
 ) {
-    using namespace attnc_deepseek_v32_sparse;
-    Launches launches;
     Call call;
-    RETURN_IF_FAILED(prepare(*args, launches, call));
+    RETURN_IF_FAILED(prepare(*args, call));
     if (call.block_table && call.kv_starts) return cudaErrorInvalidValue;
     bool aligned =
         is_aligned(static_cast<const Data*>(call.q), call.q_token_stride, call.q_head_stride);
@@ -2477,31 +2462,30 @@ cudaError_t attnc_deepseek_v32_sparse_attention(
     if (aligned) {
         RETURN_IF_FAILED(
             launch(
-                attnc_deepseek_v32_sparse_attend_kernel, call.blocks, launches.family.threads,
-                launches.family.shared_bytes, call, stream
+                attnc_deepseek_v32_sparse_attend_kernel, call.blocks, known.family.threads,
+                known.family.shared_bytes, call, stream
             )
         );
-    } else {
-        call.plain = 1;
-        RETURN_IF_FAILED(
-            launch(
-                attnc_deepseek_v32_sparse_attend_plain_kernel, 4 * launches.cores, PLAIN_THREADS, 0,
-                call, stream
-            )
-        );
+        return call.lean ? cudaSuccess : finish(call, stream);
     }
-    return launch(
-        attnc_deepseek_v32_sparse_finish_kernel, 4 * launches.cores, PLAIN_THREADS, 0, call, stream
+    call.plain = 1;
+    RETURN_IF_FAILED(
+        launch(
+            attnc_deepseek_v32_sparse_attend_plain_kernel, 4 * known.cores, PLAIN_THREADS, 0, call,
+            stream
+        )
     );
+    return finish(call, stream);
 }
 
-cudaError_t attnc_deepseek_v32_sparse_append(
+ENTRY attnc_deepseek_v32_sparse_append(
     const attnc_deepseek_v32_sparse_append_args* args, cudaStream_t stream
 ) {
-    using namespace attnc_deepseek_v32_sparse;
     if (args->tokens < 0) return cudaErrorInvalidValue;
     const i64 blocks = (i64(args->tokens) * KV_HEADS * 8 + PLAIN_THREADS - 1) / PLAIN_THREADS;
     return launch(attnc_deepseek_v32_sparse_append_kernel, blocks, PLAIN_THREADS, 0, *args, stream);
 }
 
 #endif
+
+}  // namespace attnc_deepseek_v32_sparse

@@ -31,16 +31,16 @@
 #define DEVICE __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
+namespace attnc_deepseek_v3_mla {
+
+using u32 = unsigned;
+using i64 = long long;
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HOPPER 1
 #else
 #define HOPPER 0
 #endif
-
-namespace attnc_deepseek_v3_mla {
-
-using u32 = unsigned;
-using i64 = long long;
 
 constexpr int HEADS = 128, KV_HEADS = 1, GROUP = HEADS / KV_HEADS;
 constexpr int HEAD_DIM = 576, VALUE_DIM = 512, PAGE = 64;
@@ -306,16 +306,6 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run { T at[N]; };
 template <class T>
 __host__ DEVICE bool is_aligned(const T* data, i64 stride0, i64 stride1, i64 stride2 = 0) {
     return ((i64(data) | (stride0 | stride1 | stride2) * i64(sizeof(T))) & 15) == 0;
-}
-
-// Two parts' shares of one softmax, and its lse. An empty part has -inf, and no share.
-struct Shares { float a, b, lse; };
-
-DEVICE Shares weigh(float lse_a, float lse_b) {
-    const float top = fmaxf(lse_a, lse_b);
-    if (top == -INFINITY) return {0.0f, 0.0f, top};
-    const float a = expf(lse_a - top), b = expf(lse_b - top);
-    return {a / (a + b), b / (a + b), top + logf(a + b)};
 }
 
 using Data = bf16;
@@ -1182,7 +1172,7 @@ DEVICE const Data* query_of(const Call& call, const Row& row) {
     ) + row.t * call.q_token_stride + row.h * call.q_head_stride;
 }
 
-// To the mask, the rows of one token are alike.
+// To the mask, this many rows are alike: those of one token, unless it reads the head.
 constexpr int ALIKE = GROUP;
 
 DEVICE int distinct_rows(const Item& item) {
@@ -1206,13 +1196,13 @@ struct Key {
     u32 page;
     bool live;  // whether it may be read: other slots may hold NaN
 
+    // Unsigned, so that -1 too stays inside the cache.
+    DEVICE u32 page_in(const Call& call) const { return min(page, u32(call.pages - 1)); }
+
     DEVICE const Stored* k_row(const Call& call, const Item& item) const {
         const Stored* head = static_cast<const Stored*>(call.k_cache) + item.g * call.k_head_stride;
         return head + page_in(call) * call.k_page_stride + slot_in(call, item) * call.k_slot_stride;
     }
-
-    // Unsigned, so that -1 too stays inside the cache.
-    DEVICE u32 page_in(const Call& call) const { return min(page, u32(call.pages - 1)); }
 
     DEVICE u32 slot_in(const Call& call, const Item& item) const {
         return call.kv_starts ? u32(k) + item.first_slot : u32(k) % PAGE;
@@ -1254,7 +1244,7 @@ struct WalkOf {
         hi = max(hi, other_hi);
     }
 
-    // Several may share a walk, each taking every `stride`-th step.
+    // Several may share a walk of intervals, each taking every `stride`-th step.
     DEVICE Tile next(const Call& call, const Item& item, int& step, int stride = 1) const {
         if (step >= end) return {MOST_KEYS, true};
         const int k_first = origin() + spec::tile_start(step, KEYS, steps.skipped0);
@@ -1286,7 +1276,7 @@ struct WalkOf {
     }
 
     DEVICE Key key_at(const Call& call, const Item& item, Tile tile, int column) const {
-        // A dead key's page is looked up too, since copies step on from it to live ones.
+        // A dead key's page is looked up too, since copies may step on from it to live ones.
         const int k = tile.first + column;
         return {k, page_of(call, item, k), is_live(call, item, tile, k)};
     }
@@ -1819,15 +1809,15 @@ struct Stream {
     Key key;
     u32 coming_page;
 
+    DEVICE void look_ahead(const Call& call) {
+        coming = walk.next(call, item, step);
+        coming_page = page_of(call, item, coming.first + own_column());
+    }
+
     DEVICE Stream(
         const Call& call, const Task& task
     ) : item(task.item), walk(task.walk), step(walk.begin), policy(key_policy(item)) {
         look_ahead(call);
-    }
-
-    DEVICE void look_ahead(const Call& call) {
-        coming = walk.next(call, item, step);
-        coming_page = page_of(call, item, coming.first + own_column());
     }
 
     DEVICE bool has_ended() const { return coming.first == MOST_KEYS; }
@@ -2361,14 +2351,11 @@ KERNEL(PLAIN_THREADS) attnc_deepseek_v3_mla_append_kernel(
         call.k_scales ? call.k_scales[g * call.k_scale_stride] : call.k_scale);
 }
 
-}  // namespace attnc_deepseek_v3_mla
-
 // ---- Entry points.
 
 #ifndef __CUDACC_RTC__
 
-namespace attnc_deepseek_v3_mla {
-
+#define ENTRY extern "C" cudaError_t
 #define RETURN_IF_FAILED(call) \
     if (const cudaError_t status = (call); status != cudaSuccess) return status
 
@@ -2389,6 +2376,13 @@ cudaError_t launch(
     return cudaLaunchKernelEx(&config, kernel, arguments);
 }
 
+extern "C" attnc_deepseek_v3_mla_args attnc_deepseek_v3_mla_defaults(void) {
+    attnc_deepseek_v3_mla_args args{};
+    args.k_scale = 1.0;
+    args.v_scale = 1.0;
+    return args;
+}
+
 // A family of attention kernels, as the work rules see it. A device has the first that was built.
 struct Family { int threads, shared_bytes, rows, short_tokens, teams, short_waves; };
 
@@ -2397,13 +2391,12 @@ constexpr Family FAMILIES[] = {
     {128, 74752, 32, 0, 1, 3},
 };
 
+// Of the device that this thread prepared a call for last.
 struct Launches { int device = -1, cores, blocks; Family family; };
+static thread_local Launches known;
 
 // The workspace holds the plan, the parts and the counters.
-cudaError_t prepare(
-    const attnc_deepseek_v3_mla_args& args, Launches& launches, Call& call, size_t* bytes = nullptr
-) {
-    static thread_local Launches known;
+cudaError_t prepare(const attnc_deepseek_v3_mla_args& args, Call& call, size_t* bytes = nullptr) {
     int device;
     RETURN_IF_FAILED(cudaGetDevice(&device));
     if (known.device != device) {
@@ -2427,7 +2420,6 @@ cudaError_t prepare(
         found.blocks *= found.cores;
         known = found;
     }
-    launches = known;
 
     const Family& family = known.family;
     call = {args};
@@ -2449,41 +2441,26 @@ cudaError_t prepare(
     return cudaSuccess;
 }
 
-}  // namespace attnc_deepseek_v3_mla
-
-attnc_deepseek_v3_mla_args attnc_deepseek_v3_mla_defaults(void) {
-    attnc_deepseek_v3_mla_args args{};
-    args.k_scale = 1.0;
-    args.v_scale = 1.0;
-    return args;
+cudaError_t finish(const Call& call, cudaStream_t stream) {
+    return launch(
+        attnc_deepseek_v3_mla_finish_kernel, 4 * known.cores, PLAIN_THREADS, 0, call, stream
+    );
 }
 
-cudaError_t attnc_deepseek_v3_mla_workspace_bytes(
-    const attnc_deepseek_v3_mla_args* args, size_t* bytes
-) {
-    using namespace attnc_deepseek_v3_mla;
-    Launches launches;
+ENTRY attnc_deepseek_v3_mla_workspace_bytes(const attnc_deepseek_v3_mla_args* args, size_t* bytes) {
     Call call;
-    return prepare(*args, launches, call, bytes);
+    return prepare(*args, call, bytes);
 }
 
-cudaError_t attnc_deepseek_v3_mla_plan(
-    const attnc_deepseek_v3_mla_args* args, cudaStream_t stream
-) {
-    using namespace attnc_deepseek_v3_mla;
-    Launches launches;
+ENTRY attnc_deepseek_v3_mla_plan(const attnc_deepseek_v3_mla_args* args, cudaStream_t stream) {
     Call call;
-    RETURN_IF_FAILED(prepare(*args, launches, call));
+    RETURN_IF_FAILED(prepare(*args, call));
     return launch(attnc_deepseek_v3_mla_plan_kernel, 1, PLAIN_THREADS, 0, call, stream);
 }
 
-cudaError_t attnc_deepseek_v3_mla_attention(
-    const attnc_deepseek_v3_mla_args* args, cudaStream_t stream
-) {
-    using namespace attnc_deepseek_v3_mla;
-    Launches launches;
+ENTRY attnc_deepseek_v3_mla_attention(const attnc_deepseek_v3_mla_args* args, cudaStream_t stream) {
     Call call;
-    RETURN_IF_FAILED(prepare(*args, launches, call));
+    RETURN_IF_FAILED(prepare(*args, call));
     if (call.block_table && call.kv_starts) return cudaErrorInvalidValue;
     bool aligned =
         is_aligned(static_cast<const Data*>(call.q), call.q_token_stride, call.q_head_stride);
@@ -2496,31 +2473,30 @@ cudaError_t attnc_deepseek_v3_mla_attention(
     if (aligned) {
         RETURN_IF_FAILED(
             launch(
-                attnc_deepseek_v3_mla_attend_kernel, call.blocks, launches.family.threads,
-                launches.family.shared_bytes, call, stream
+                attnc_deepseek_v3_mla_attend_kernel, call.blocks, known.family.threads,
+                known.family.shared_bytes, call, stream
             )
         );
-    } else {
-        call.plain = 1;
-        RETURN_IF_FAILED(
-            launch(
-                attnc_deepseek_v3_mla_attend_plain_kernel, 4 * launches.cores, PLAIN_THREADS, 0,
-                call, stream
-            )
-        );
+        return call.lean ? cudaSuccess : finish(call, stream);
     }
-    return launch(
-        attnc_deepseek_v3_mla_finish_kernel, 4 * launches.cores, PLAIN_THREADS, 0, call, stream
+    call.plain = 1;
+    RETURN_IF_FAILED(
+        launch(
+            attnc_deepseek_v3_mla_attend_plain_kernel, 4 * known.cores, PLAIN_THREADS, 0, call,
+            stream
+        )
     );
+    return finish(call, stream);
 }
 
-cudaError_t attnc_deepseek_v3_mla_append(
+ENTRY attnc_deepseek_v3_mla_append(
     const attnc_deepseek_v3_mla_append_args* args, cudaStream_t stream
 ) {
-    using namespace attnc_deepseek_v3_mla;
     if (args->tokens < 0) return cudaErrorInvalidValue;
     const i64 blocks = (i64(args->tokens) * KV_HEADS * 8 + PLAIN_THREADS - 1) / PLAIN_THREADS;
     return launch(attnc_deepseek_v3_mla_append_kernel, blocks, PLAIN_THREADS, 0, *args, stream);
 }
 
 #endif
+
+}  // namespace attnc_deepseek_v3_mla

@@ -29,16 +29,16 @@
 #define DEVICE __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
+namespace attnc_llama4_chunk {
+
+using u32 = unsigned;
+using i64 = long long;
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HOPPER 1
 #else
 #define HOPPER 0
 #endif
-
-namespace attnc_llama4_chunk {
-
-using u32 = unsigned;
-using i64 = long long;
 
 constexpr int HEADS = 40, KV_HEADS = 8, GROUP = HEADS / KV_HEADS;
 constexpr int HEAD_DIM = 128, VALUE_DIM = 128, PAGE = 16;
@@ -338,16 +338,6 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run { T at[N]; };
 template <class T>
 __host__ DEVICE bool is_aligned(const T* data, i64 stride0, i64 stride1, i64 stride2 = 0) {
     return ((i64(data) | (stride0 | stride1 | stride2) * i64(sizeof(T))) & 15) == 0;
-}
-
-// Two parts' shares of one softmax, and its lse. An empty part has -inf, and no share.
-struct Shares { float a, b, lse; };
-
-DEVICE Shares weigh(float lse_a, float lse_b) {
-    const float top = fmaxf(lse_a, lse_b);
-    if (top == -INFINITY) return {0.0f, 0.0f, top};
-    const float a = expf(lse_a - top), b = expf(lse_b - top);
-    return {a / (a + b), b / (a + b), top + logf(a + b)};
 }
 
 using Data = bf16;
@@ -1283,7 +1273,7 @@ DEVICE const Data* query_of(const Call& call, const Row& row) {
     ) + row.t * call.q_token_stride + row.h * call.q_head_stride;
 }
 
-// To the mask, the rows of one token are alike.
+// To the mask, this many rows are alike: those of one token, unless it reads the head.
 constexpr int ALIKE = GROUP;
 
 DEVICE int distinct_rows(const Item& item) {
@@ -1307,6 +1297,9 @@ struct Key {
     u32 page;
     bool live;  // whether it may be read: other slots may hold NaN
 
+    // Unsigned, so that -1 too stays inside the cache.
+    DEVICE u32 page_in(const Call& call) const { return min(page, u32(call.pages - 1)); }
+
     DEVICE const Stored* k_row(const Call& call, const Item& item) const {
         const Stored* head = static_cast<const Stored*>(call.k_cache) + item.g * call.k_head_stride;
         return head + page_in(call) * call.k_page_stride + slot_in(call, item) * call.k_slot_stride;
@@ -1316,9 +1309,6 @@ struct Key {
         const Stored* head = static_cast<const Stored*>(call.v_cache) + item.g * call.v_head_stride;
         return head + page_in(call) * call.v_page_stride + slot_in(call, item) * call.v_slot_stride;
     }
-
-    // Unsigned, so that -1 too stays inside the cache.
-    DEVICE u32 page_in(const Call& call) const { return min(page, u32(call.pages - 1)); }
 
     DEVICE u32 slot_in(const Call& call, const Item& item) const {
         return call.kv_starts ? u32(k) + item.first_slot : u32(k) % PAGE;
@@ -1360,7 +1350,7 @@ struct WalkOf {
         hi = max(hi, other_hi);
     }
 
-    // Several may share a walk, each taking every `stride`-th step.
+    // Several may share a walk of intervals, each taking every `stride`-th step.
     DEVICE Tile next(const Call& call, const Item& item, int& step, int stride = 1) const {
         if (step >= end) return {MOST_KEYS, true};
         const int k_first = origin() + spec::tile_start(step, KEYS, steps.skipped0);
@@ -1392,7 +1382,7 @@ struct WalkOf {
     }
 
     DEVICE Key key_at(const Call& call, const Item& item, Tile tile, int column) const {
-        // A dead key's page is looked up too, since copies step on from it to live ones.
+        // A dead key's page is looked up too, since copies may step on from it to live ones.
         const int k = tile.first + column;
         return {k, page_of(call, item, k), is_live(call, item, tile, k)};
     }
@@ -2478,11 +2468,11 @@ DEVICE void start_sums(u32 (&weights)[TILE_KEYS / 16][4], u32 values, float (&su
     commit_products();
 }
 
-// The name of the first consumer's hardware barrier.
+// Consumers take turns to start their products, so that one multiplies while another exponentiates.
+// This names the first one's hardware barrier, or is 0 if they take none.
 constexpr int TURNS = 1;
 
 // Each consumer has 64 rows. A tile's softmax runs beside the previous tile's second product.
-// They take turns to start their products, so that one multiplies while another exponentiates.
 DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
     Buffers& buffers = shared.buffers;
     Cursor<QUERY_STAGES> query;
@@ -2492,7 +2482,7 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
     const int own_rows = consumer * 64, first_row = own_rows + warp * 16;
     const int own_turn = TURNS + consumer;
     const int next_turn = consumer + 1 < CONSUMERS ? own_turn + 1 : TURNS;
-    if (next_turn == TURNS) signal(next_turn, 256);
+    if (TURNS > 0 && next_turn == TURNS) signal(next_turn, 256);
 
     const Task* task;
     for (Cursor<TASKS> at; (task = shared.await_task(at)); shared.task_ring.release(at)) {
@@ -2510,7 +2500,7 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
             }
             continue;
         }
-        const bool takes_turns = item.rows > TILE_ROWS - 64;
+        const bool takes_turns = TURNS > 0 && item.rows > TILE_ROWS - 64;
         const u32 queries = describe(buffers.queries[query.stage()]) + own_rows * 128 / 16;
 
         Softmax softmax(item);
@@ -2642,15 +2632,15 @@ struct Stream {
     Key key;
     u32 coming_page;
 
+    DEVICE void look_ahead(const Call& call) {
+        coming = walk.next(call, item, step);
+        coming_page = page_of(call, item, coming.first + own_column());
+    }
+
     DEVICE Stream(
         const Call& call, const Task& task
     ) : item(task.item), walk(task.walk), step(walk.begin), policy(key_policy(item)) {
         look_ahead(call);
-    }
-
-    DEVICE void look_ahead(const Call& call) {
-        coming = walk.next(call, item, step);
-        coming_page = page_of(call, item, coming.first + own_column());
     }
 
     DEVICE bool has_ended() const { return coming.first == MOST_KEYS; }
@@ -2918,14 +2908,11 @@ KERNEL(PLAIN_THREADS) attnc_llama4_chunk_append_kernel(
         call.v_scales ? call.v_scales[g * call.v_scale_stride] : call.v_scale);
 }
 
-}  // namespace attnc_llama4_chunk
-
 // ---- Entry points.
 
 #ifndef __CUDACC_RTC__
 
-namespace attnc_llama4_chunk {
-
+#define ENTRY extern "C" cudaError_t
 #define RETURN_IF_FAILED(call) \
     if (const cudaError_t status = (call); status != cudaSuccess) return status
 
@@ -2946,6 +2933,13 @@ cudaError_t launch(
     return cudaLaunchKernelEx(&config, kernel, arguments);
 }
 
+extern "C" attnc_llama4_chunk_args attnc_llama4_chunk_defaults(void) {
+    attnc_llama4_chunk_args args{};
+    args.k_scale = 1.0;
+    args.v_scale = 1.0;
+    return args;
+}
+
 // A family of attention kernels, as the work rules see it. A device has the first that was built.
 struct Family { int threads, shared_bytes, rows, short_tokens, teams, short_waves; };
 
@@ -2954,13 +2948,12 @@ constexpr Family FAMILIES[] = {
     {128, 82944, 128, 12, 1, 3},
 };
 
+// Of the device that this thread prepared a call for last.
 struct Launches { int device = -1, cores, blocks; Family family; };
+static thread_local Launches known;
 
 // The workspace holds the plan, the parts and the counters.
-cudaError_t prepare(
-    const attnc_llama4_chunk_args& args, Launches& launches, Call& call, size_t* bytes = nullptr
-) {
-    static thread_local Launches known;
+cudaError_t prepare(const attnc_llama4_chunk_args& args, Call& call, size_t* bytes = nullptr) {
     int device;
     RETURN_IF_FAILED(cudaGetDevice(&device));
     if (known.device != device) {
@@ -2984,7 +2977,6 @@ cudaError_t prepare(
         found.blocks *= found.cores;
         known = found;
     }
-    launches = known;
 
     const Family& family = known.family;
     call = {args};
@@ -3053,35 +3045,26 @@ cudaError_t map_caches(Call& call) {
     return cudaSuccess;
 }
 
-}  // namespace attnc_llama4_chunk
-
-attnc_llama4_chunk_args attnc_llama4_chunk_defaults(void) {
-    attnc_llama4_chunk_args args{};
-    args.k_scale = 1.0;
-    args.v_scale = 1.0;
-    return args;
+cudaError_t finish(const Call& call, cudaStream_t stream) {
+    return launch(
+        attnc_llama4_chunk_finish_kernel, 4 * known.cores, PLAIN_THREADS, 0, call, stream
+    );
 }
 
-cudaError_t attnc_llama4_chunk_workspace_bytes(const attnc_llama4_chunk_args* args, size_t* bytes) {
-    using namespace attnc_llama4_chunk;
-    Launches launches;
+ENTRY attnc_llama4_chunk_workspace_bytes(const attnc_llama4_chunk_args* args, size_t* bytes) {
     Call call;
-    return prepare(*args, launches, call, bytes);
+    return prepare(*args, call, bytes);
 }
 
-cudaError_t attnc_llama4_chunk_plan(const attnc_llama4_chunk_args* args, cudaStream_t stream) {
-    using namespace attnc_llama4_chunk;
-    Launches launches;
+ENTRY attnc_llama4_chunk_plan(const attnc_llama4_chunk_args* args, cudaStream_t stream) {
     Call call;
-    RETURN_IF_FAILED(prepare(*args, launches, call));
+    RETURN_IF_FAILED(prepare(*args, call));
     return launch(attnc_llama4_chunk_plan_kernel, 1, PLAIN_THREADS, 0, call, stream);
 }
 
-cudaError_t attnc_llama4_chunk_attention(const attnc_llama4_chunk_args* args, cudaStream_t stream) {
-    using namespace attnc_llama4_chunk;
-    Launches launches;
+ENTRY attnc_llama4_chunk_attention(const attnc_llama4_chunk_args* args, cudaStream_t stream) {
     Call call;
-    RETURN_IF_FAILED(prepare(*args, launches, call));
+    RETURN_IF_FAILED(prepare(*args, call));
     if (call.block_table && call.kv_starts) return cudaErrorInvalidValue;
     bool aligned =
         is_aligned(static_cast<const Data*>(call.q), call.q_token_stride, call.q_head_stride);
@@ -3096,35 +3079,30 @@ cudaError_t attnc_llama4_chunk_attention(const attnc_llama4_chunk_args* args, cu
         call.v_head_stride
     );
     if (aligned) {
-        if (launches.family.threads == 384) RETURN_IF_FAILED(map_caches(call));
+        if (known.family.threads == 384) RETURN_IF_FAILED(map_caches(call));
         RETURN_IF_FAILED(
             launch(
-                attnc_llama4_chunk_attend_kernel, call.blocks, launches.family.threads,
-                launches.family.shared_bytes, call, stream
+                attnc_llama4_chunk_attend_kernel, call.blocks, known.family.threads,
+                known.family.shared_bytes, call, stream
             )
         );
-        if (call.lean) return cudaSuccess;
-    } else {
-        call.plain = 1;
-        RETURN_IF_FAILED(
-            launch(
-                attnc_llama4_chunk_attend_plain_kernel, 4 * launches.cores, PLAIN_THREADS, 0, call,
-                stream
-            )
-        );
+        return call.lean ? cudaSuccess : finish(call, stream);
     }
-    return launch(
-        attnc_llama4_chunk_finish_kernel, 4 * launches.cores, PLAIN_THREADS, 0, call, stream
+    call.plain = 1;
+    RETURN_IF_FAILED(
+        launch(
+            attnc_llama4_chunk_attend_plain_kernel, 4 * known.cores, PLAIN_THREADS, 0, call, stream
+        )
     );
+    return finish(call, stream);
 }
 
-cudaError_t attnc_llama4_chunk_append(
-    const attnc_llama4_chunk_append_args* args, cudaStream_t stream
-) {
-    using namespace attnc_llama4_chunk;
+ENTRY attnc_llama4_chunk_append(const attnc_llama4_chunk_append_args* args, cudaStream_t stream) {
     if (args->tokens < 0) return cudaErrorInvalidValue;
     const i64 blocks = (i64(args->tokens) * KV_HEADS * 8 + PLAIN_THREADS - 1) / PLAIN_THREADS;
     return launch(attnc_llama4_chunk_append_kernel, blocks, PLAIN_THREADS, 0, *args, stream);
 }
 
 #endif
+
+}  // namespace attnc_llama4_chunk

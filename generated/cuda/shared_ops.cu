@@ -81,6 +81,8 @@ __host__ DEVICE bool is_aligned(const T* data, i64 stride0, i64 stride1, i64 str
     return ((i64(data) | (stride0 | stride1 | stride2) * i64(sizeof(T))) & 15) == 0;
 }
 
+// ---- Kernels.
+
 // Two parts' shares of one softmax, and its lse. An empty part has -inf, and no share.
 struct Shares { float a, b, lse; };
 
@@ -90,8 +92,6 @@ DEVICE Shares weigh(float lse_a, float lse_b) {
     const float a = expf(lse_a - top), b = expf(lse_b - top);
     return {a / (a + b), b / (a + b), top + logf(a + b)};
 }
-
-// ---- Kernels.
 
 // The channels from `begin` to before `end`, N to an access. An empty part is not read.
 template <class T, int N>
@@ -160,14 +160,11 @@ KERNEL(THREADS) attnc_to_slots_kernel(const __grid_constant__ attnc_to_slots_arg
     call.slots[at] = page >= 0 && slot <= 2147483647 ? slot : -1;
 }
 
-}  // namespace attnc_shared
-
 // ---- Entry points.
 
 #ifndef __CUDACC_RTC__
 
-namespace attnc_shared {
-
+#define ENTRY extern "C" cudaError_t
 #define RETURN_IF_FAILED(call) \
     if (const cudaError_t status = (call); status != cudaSuccess) return status
 
@@ -188,10 +185,7 @@ cudaError_t launch(
     return cudaLaunchKernelEx(&config, kernel, arguments);
 }
 
-}  // namespace attnc_shared
-
-cudaError_t attnc_merge_states(const attnc_merge_states_args* args, cudaStream_t stream) {
-    using namespace attnc_shared;
+ENTRY attnc_merge_states(const attnc_merge_states_args* args, cudaStream_t stream) {
     if (args->tokens < 0 || args->heads < 0 || u32(args->dtype) >= 3) return cudaErrorInvalidValue;
     const i64 threads = i64(args->tokens) * args->heads * ROW_LANES;
     return launch(
@@ -199,8 +193,7 @@ cudaError_t attnc_merge_states(const attnc_merge_states_args* args, cudaStream_t
     );
 }
 
-cudaError_t attnc_to_slots(const attnc_to_slots_args* args, cudaStream_t stream) {
-    using namespace attnc_shared;
+ENTRY attnc_to_slots(const attnc_to_slots_args* args, cudaStream_t stream) {
     if (args->rows < 0 || args->width < 0 || args->page < 1) return cudaErrorInvalidValue;
     const i64 threads = i64(args->rows) * args->width;
     return launch(
@@ -209,3 +202,5 @@ cudaError_t attnc_to_slots(const attnc_to_slots_args* args, cudaStream_t stream)
 }
 
 #endif
+
+}  // namespace attnc_shared

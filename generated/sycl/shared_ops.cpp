@@ -26,7 +26,7 @@ that lasts until the thread's next failure. Shapes are not checked.
 #include <sycl/sycl.hpp>
 #endif
 
-// SYCL knows a kernel by its name across a process, so each build has its own.
+// SYCL knows a kernel by its name across a process, so each spec and each build has its own.
 #ifdef ATTNC_CPU
 #define ATTNC_BUILD shared_cpu
 #else
@@ -77,6 +77,8 @@ struct ToSlots {
 };
 
 #ifdef __SYCL_DEVICE_ONLY__
+
+// ---- Numbers and sub-groups
 
 inline float widen(float x) { return x; }
 
@@ -282,6 +284,8 @@ inline void run(const ToSlots& kernel, sycl::nd_item<1> item) {
 }
 
 #endif  // __SYCL_DEVICE_ONLY__
+
+// ---- The host, which only launches
 
 #ifdef ATTNC_LAUNCHER
 using Queue = ATTNC_LAUNCHER;

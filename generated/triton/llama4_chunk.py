@@ -1148,14 +1148,14 @@ def _in_bytes(strides, element_bytes):
     return tuple(stride * element_bytes for stride in strides[:-1])
 
 
+@functools.lru_cache(maxsize=256)
+def _is_ragged(strides, element_bytes):
+    return any(stride & ~0x7FFFFFF0 for stride in _in_bytes(strides, element_bytes))
+
+
 def _is_aligned(*tensors):
     """Whether every row starts on 16 bytes, and every stride is under 2 GiB."""
-    bits = 0
-    for tensor in tensors:
-        for stride in _in_bytes(tensor.stride(), tensor.element_size()):
-            bits |= stride & ~0x7FFFFFF0
-        bits |= tensor.data_ptr() & 15
-    return not bits
+    return not any([x.data_ptr() & 15 or _is_ragged(x.stride(), x.itemsize) for x in tensors])
 
 
 def _cdiv(a, b):
@@ -1218,9 +1218,9 @@ def _fitted(build, tiling, caps):
     raise TooLarge(f"{refusal}; {remedy}")
 
 
-# An empty tensor's address is null.
+# An empty tensor's address is null. A compiled kernel is quicker to launch with the address itself.
 _NULL = {
-    dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in (
+    dtype: torch.empty(0, dtype=dtype, device="cpu") if INTERPRETED else 0 for dtype in (
         torch.uint8, torch.int32, torch.float32
     )
 }
@@ -1271,8 +1271,8 @@ def append(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
             k, *k.stride()[:2],
             v, *v.stride()[:2],
             _as_bytes(k_cache), min(k_cache.shape[0], 2**31 - 1),
-            *_in_bytes(k_cache.stride(), k_cache.element_size())[:3],
-            _as_bytes(v_cache), *_in_bytes(v_cache.stride(), v_cache.element_size())[:3],
+            *_in_bytes(k_cache.stride(), k_cache.itemsize)[:3],
+            _as_bytes(v_cache), *_in_bytes(v_cache.stride(), v_cache.itemsize)[:3],
             *_number(1.0 if k_scale is None else k_scale, torch.float32, by_head=True),
             *_number(1.0 if v_scale is None else v_scale, torch.float32, by_head=True),
         )
@@ -1506,8 +1506,8 @@ def attention(
             _NULL[torch.int32] if key_range is None else key_range.contiguous(),
             q, *q.stride()[:2],
             _as_bytes(k_cache), min(k_cache.shape[0], 2**31 - 1),
-            *_in_bytes(k_cache.stride(), k_cache.element_size())[:3],
-            _as_bytes(v_cache), *_in_bytes(v_cache.stride(), v_cache.element_size())[:3],
+            *_in_bytes(k_cache.stride(), k_cache.itemsize)[:3],
+            _as_bytes(v_cache), *_in_bytes(v_cache.stride(), v_cache.itemsize)[:3],
             *_number(1.0 if k_scale is None else k_scale, torch.float32, by_head=True),
             *_number(1.0 if v_scale is None else v_scale, torch.float32, by_head=True),
             *(

@@ -170,14 +170,14 @@ def _in_bytes(strides, element_bytes):
     return tuple(stride * element_bytes for stride in strides[:-1])
 
 
+@functools.lru_cache(maxsize=256)
+def _is_ragged(strides, element_bytes):
+    return any(stride & ~0x7FFFFFF0 for stride in _in_bytes(strides, element_bytes))
+
+
 def _is_aligned(*tensors):
     """Whether every row starts on 16 bytes, and every stride is under 2 GiB."""
-    bits = 0
-    for tensor in tensors:
-        for stride in _in_bytes(tensor.stride(), tensor.element_size()):
-            bits |= stride & ~0x7FFFFFF0
-        bits |= tensor.data_ptr() & 15
-    return not bits
+    return not any([x.data_ptr() & 15 or _is_ragged(x.stride(), x.itemsize) for x in tensors])
 
 
 def _cdiv(a, b):
