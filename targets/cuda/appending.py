@@ -43,7 +43,8 @@ class Appender:
         given: dict[str, Any] = cache_views(self._variant, k_cache, v_cache)
         given.update(k=k, v=v, slots=slots, k_scale=k_scale, v_scale=v_scale)
         given.update(tokens=tokens, wide_slots=slots.dtype is torch.int64)
-        arguments = self._appending.struct.pack(*self._appending.values(given, []))
+        held: list[Any] = []
+        arguments = self._appending.struct.pack(*self._appending.values(given, held))
         blocks = -(-tokens * self._variant.kv_heads // self._block_rows)
         self._module.launch(arguments, [(self._append, blocks)])
         return k_cache, v_cache
