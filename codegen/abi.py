@@ -6,9 +6,8 @@ function of the statement IR may then read it, as `parameter(name)`.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import ClassVar
 
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import input_name
@@ -40,8 +39,11 @@ class Argument:
     name: str  # as Python passes it
     type: Type | DType
     note: str
+    input: Input | None = field(default=None, kw_only=True)  # if the spec declares it
 
-    kind: ClassVar[str]
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
 
     @property
     def fields(self) -> tuple[Field, ...]:
@@ -56,8 +58,6 @@ class Argument:
 class Count(Argument):
     """An int that the host knows. It is 0 where it is not given."""
 
-    kind = "count"
-
 
 @dataclass(frozen=True)
 class Number(Argument):
@@ -65,9 +65,6 @@ class Number(Argument):
 
     default: float | None = None  # None if it must be given
     by_head: bool = False
-    input: Input | None = None  # if the spec declares it
-
-    kind = "number"
 
     @property
     def value(self) -> str:
@@ -96,9 +93,6 @@ class Tensor(Argument):
     sizes: tuple[tuple[int, str], ...] = ()  # the axes whose sizes a kernel needs, with their names
     optional: bool = False
     written: bool = False
-    input: Input | None = None  # if the spec declares it
-
-    kind = "tensor"
 
     @property
     def address(self) -> str:
@@ -122,8 +116,6 @@ class Cache(Tensor):
     """Kernels see [pages, slots, KV heads, channels]. A host first takes a fused cache apart, and
     gives an unpaged one an axis.
     """
-
-    kind = "cache"
 
 
 @dataclass(frozen=True)

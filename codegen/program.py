@@ -44,6 +44,10 @@ class Program:
             if any(input in fn.tables or input_name(input) in fn.names for fn in present)
         )
 
+    def one_head_from(self, rows: int) -> int:
+        """From how many tokens a request's tiles of `rows` rows each hold one head; if 0, never."""
+        return 2 * rows if isinstance(self.work, Work) and self.work.heads_apart else 0
+
     @property
     def operation(self) -> abi.Operation:
         """The one that reads the spec's fields."""

@@ -9,10 +9,10 @@ from itertools import product
 
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import Scope, builtins
-from attnc.codegen.ir.printer import Dialect, Form, infix, print_function
-from attnc.codegen.ir.python_forms import OPERATORS, PRODUCT, UNARY, literal
+from attnc.codegen.ir.printer import PRODUCT, UNARY, Dialect, Form, by_name, infix, print_function
+from attnc.codegen.ir.python_forms import OPERATORS, literal
 from attnc.codegen.ir.statements import function
-from attnc.codegen.ir.values import Prim, Value, make, ordered
+from attnc.codegen.ir.values import SMOOTH, Prim, Value, make, ordered
 from attnc.codegen.mask import intervals
 from attnc.codegen.mask.keysets import END, Interval
 from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, Read, Type, Variant, walk
@@ -28,7 +28,6 @@ _MOST_SWITCHES = 2
 _DIVISIONS = (Op.FLOORDIV, Op.MOD)
 
 _CHOICE, _OR, _AND, _NOT = range(-3, 1)
-_CALLS = (Prim.ABS, Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH, Prim.FLOOR)
 
 
 class _Spec(Dialect):
@@ -46,27 +45,18 @@ class _Spec(Dialect):
 _SPEC = _Spec(
     forms={
         **OPERATORS,
-        **{prim: Form(f"{prim.name.lower()}({{0}})") for prim in _CALLS},
+        **by_name("NAME({0})", Prim.ABS, Prim.SQRT, Prim.FLOOR, *SMOOTH),
         **dict.fromkeys((Prim.QUOT, Prim.FLOORDIV), infix("//", PRODUCT)),
         **dict.fromkeys((Prim.REM, Prim.MOD), infix("%", PRODUCT)),
         **dict.fromkeys((Prim.TO_INT, Prim.TO_FLOAT), Form("{0}", UNARY, (UNARY,))),
-        Prim.DIV: infix("/", PRODUCT),
         Prim.POW: Form("({0}) ** ({1})", UNARY),
-        Prim.MIN: Form("min({0}, {1})"),
-        Prim.MAX: Form("max({0}, {1})"),
         Prim.AND: infix("and", _AND),
         Prim.OR: infix("or", _OR),
         Prim.NOT: Form("not {0}", _NOT, (_NOT,)),
         Prim.SELECT: Form("({1} if {0} else {2})", needs=(_OR, _OR, _OR)),
     },
-    exact_forms={},
-    literal=lambda value: literal(value.data).lower(),
+    literal=lambda value: literal(value).lower(),
     load=lambda input, indices, _: f"{input.name}[{', '.join(indices)}]",
-    types=dict.fromkeys(Type, ""),
-    constant="{name} = {value}",
-    variable="",
-    assign="",
-    loop="",
 )
 
 

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from attnc.codegen.ir.values import ANY_INT, Axis, Prim, Range, Value, make
+from attnc.codegen.ir.values import ANY_INT, SMOOTH, Axis, Prim, Range, Value, make
 from attnc.dsl.ir import INT_MAX, INT_MIN, Type
 
 Operand = Value | bool | int | float
@@ -20,12 +20,7 @@ _FOLDS: dict[Prim, Callable[..., float]] = {
     Prim.MAX: np.fmax,
     Prim.DIV: np.divide,
     Prim.POW: np.power,
-    Prim.SQRT: np.sqrt,
-    Prim.EXP: np.exp,
-    Prim.EXP2: np.exp2,
-    Prim.LOG: np.log,
-    Prim.LOG2: np.log2,
-    Prim.TANH: np.tanh,
+    **{prim: getattr(np, prim.name.lower()) for prim in (Prim.SQRT, *SMOOTH)},
     Prim.FLOORDIV: lambda x, y: np.floor(x / y),
     Prim.MOD: lambda x, y: x - np.floor(x / y) * y,
     Prim.FLOOR: np.floor,

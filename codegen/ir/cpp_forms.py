@@ -5,61 +5,43 @@ source must define `INFINITY`, `NAN` and whatever `helpers` gives for the printe
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from attnc.codegen.ir import build as b
-from attnc.codegen.ir.expressions import input_name
-from attnc.codegen.ir.printer import Dialect, Form, infix
+from attnc.codegen.ir import printer
+from attnc.codegen.ir.printer import PRODUCT, UNARY, Dialect, Form, address, bits, infix
+from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import ANY_INT, Prim, Value
 from attnc.dsl.ir import INT_MIN, Input, Type
 
 # C++'s order of binding.
-CHOICE, _OR, _AND, _BITS, COMPARE, _SHIFT, _SUM, PRODUCT, UNARY = range(1, 10)
+CHOICE, _OR, _AND, _BITS, COMPARE = range(1, 6)
 
 TYPES = {Type.BOOL: "bool", Type.I32: "int", Type.F32: "float"}
-
-_COMPARISONS = {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}
-
-
-def _bits(symbol: str, binds: int) -> Form:
-    """Few readers know how these bind, so sums and other bit operators get brackets."""
-    return infix(symbol, binds, (UNARY, UNARY))
-
+# Those defined so far, by their members: rules that can stand in for each other share one.
+Structs = dict[tuple[str, ...], str]
 
 OPERATORS = {
-    Prim.ADD: infix("+", _SUM),
-    Prim.SUB: infix("-", _SUM),
-    Prim.MUL: infix("*", PRODUCT),
-    Prim.DIV: infix("/", PRODUCT),
+    **printer.arithmetic(COMPARE),
     Prim.QUOT: infix("/", PRODUCT),
-    Prim.REM: infix("%", PRODUCT),
-    Prim.NEG: Form("-{0}", UNARY, (UNARY + 1,)),
     Prim.NOT: Form("!{0}", UNARY, (UNARY + 1,)),
-    Prim.BITAND: _bits("&", _BITS),
-    Prim.BITOR: _bits("|", _BITS),
-    Prim.BITXOR: _bits("^", _BITS),
-    Prim.SHL: _bits("<<", _SHIFT),
-    Prim.SHR: _bits(">>", _SHIFT),
+    Prim.BITAND: bits("&", _BITS),
+    Prim.BITOR: bits("|", _BITS),
+    Prim.BITXOR: bits("^", _BITS),
     Prim.AND: infix("&&", _AND, (_AND, _BITS + 1)),
     # Compilers warn of a bare `&&` beneath `||`.
     Prim.OR: infix("||", _OR, (_BITS + 1, _BITS + 1)),
     Prim.SELECT: Form("{0} ? {1} : {2}", CHOICE, (_OR, _OR, _OR)),
-    Prim.TO_INT: Form("int({0})"),
-    Prim.TO_FLOAT: Form("float({0})"),
     Prim.FLOORDIV: Form("floor_div({0}, {1})"),
     Prim.MOD: Form("floor_mod({0}, {1})"),
-    **{prim: infix(symbol, COMPARE, (_SHIFT, _SHIFT)) for prim, symbol in _COMPARISONS.items()},
 }
 
 # Signed overflow is undefined in C++, and the language's ints wrap.
 _WRAPPING = {
-    Prim.ADD: Form("wrap_add({0}, {1})"),
-    Prim.SUB: Form("wrap_sub({0}, {1})"),
-    Prim.MUL: Form("wrap_mul({0}, {1})"),
-    Prim.SHL: Form("wrap_shl({0}, {1})"),
+    **printer.by_name("wrap_NAME({0}, {1})", Prim.ADD, Prim.SUB, Prim.MUL, Prim.SHL),
     Prim.NEG: Form("wrap_sub(0, {0})"),
     Prim.ABS: Form("wrap_abs({0})"),
 }
@@ -119,9 +101,9 @@ def literal(value: Value) -> str:
 
 
 def load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
-    """Of `in_NAME`, a pointer, with 64-bit strides `stride0_NAME`... A bool is held as a byte."""
-    offsets = (f"{index} * {input_name(input, f'stride{n}')}" for n, index in enumerate(indices))
-    element = f"{input_name(input)}[{' + '.join(offsets)}]"
+    """A bool is held as a byte."""
+    pointer, *offsets = address(input, indices)
+    element = f"{pointer}[{' + '.join(offsets)}]"
     if input.type is Type.BOOL:
         return f"(({in_bounds}) && {element} != 0)" if in_bounds else f"({element} != 0)"
     return f"(({in_bounds}) ? {element} : 0)" if in_bounds else element
@@ -129,9 +111,20 @@ def load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
 
 @dataclass(frozen=True)
 class CppDialect(Dialect):
-    """Chooses a form by type and range too: `forms` is for ints where `float_forms` has one."""
+    """Chooses a form by type and range too: `forms` is for ints where `float_forms` has one.
+
+    `forms` adds to `OPERATORS` an int's ABS, and whichever ROW_ primitives are printed.
+    """
 
     float_forms: Mapping[Prim, Form] = field(default_factory=dict)
+    literal: Callable[[Value], str] = literal
+    load: Callable[[Input, Sequence[str], str | None], str] = load
+    types: Mapping[Type, str] = field(default_factory=TYPES.copy)
+    constant: str = "const {type} {name} = {value};"
+    variable: str = "{type} {name} = {value};"
+    assign: str = "{name} = {value};"
+    loop: str = "for (int {name} = 1; {name} <= {value}; ++{name}) {{"
+    end_loop: str | None = "}"
 
     def form(self, value: Value) -> Form:
         if may_overflow(value):
@@ -144,20 +137,23 @@ class CppDialect(Dialect):
         return super().form(value)
 
 
-def dialect(
-    forms: Mapping[Prim, Form], float_forms: Mapping[Prim, Form], exact_forms: Mapping[Prim, Form]
-) -> CppDialect:
-    """`forms` adds to `OPERATORS`: at least an int's MIN, MAX and ABS, and the ROW_ primitives."""
-    return CppDialect(
-        forms={**OPERATORS, **forms},
-        float_forms=float_forms,
-        exact_forms=exact_forms,
-        literal=literal,
-        load=load,
-        types=TYPES,
-        constant="const {type} {name} = {value};",
-        variable="{type} {name} = {value};",
-        assign="{name} = {value};",
-        loop="for (int {name} = 1; {name} <= {value}; ++{name}) {{",
-        end_loop="}",
-    )
+def parameters(function: Function) -> dict[str, str]:
+    """Names, with their types."""
+    return {str(param.data): TYPES[param.type] for param in function.params}
+
+
+def define(
+    function: Function, dialect: Dialect, head: str, first: Iterable[str], structs: Structs
+) -> str:
+    """`head` has `{returns}` for the result's type, and the body opens with the lines `first`."""
+    printed = printer.print_function(function, dialect)
+    types = {name: TYPES[value.type] for name, value in function.results.items()}
+    lines, returns, result = [], next(iter(types.values())), ", ".join(printed.results)
+    if len(types) > 1:
+        own = function.name.title().replace("_", "")
+        returns, result = structs.setdefault(tuple(types), own), f"{{{result}}}"
+        members = (f"    {type} {name};" for name, type in types.items())
+        lines = [f"struct {own} {{", *members, "};", ""] if returns == own else []
+    body = (f"    {line}" for line in (*first, *printed.lines, f"return {result};"))
+    lines += [f"// {function.summary}", f"{head.format(returns=returns)} {{", *body, "}"]
+    return "\n".join(lines)

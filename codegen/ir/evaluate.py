@@ -6,43 +6,24 @@ from typing import Any
 import numpy as np
 
 from attnc.codegen.ir.expressions import input_name
-from attnc.codegen.ir.printer import Dialect, Form, infix, print_function
+from attnc.codegen.ir.printer import Dialect, Form, by_name, print_function
+from attnc.codegen.ir.python_forms import OPERATORS
 from attnc.codegen.ir.statements import Function
-from attnc.codegen.ir.values import Prim
+from attnc.codegen.ir.values import SMOOTH, Prim
 from attnc.dsl.ir import Type
 
 _ELEMENTS = {Type.BOOL: "np.bool_", Type.I32: "np.int32", Type.F32: "np.float32"}
 
-_SYMBOLS = {
-    Prim.BITOR: ("|", 2),
-    Prim.OR: ("|", 2),
-    Prim.BITXOR: ("^", 3),
-    Prim.BITAND: ("&", 4),
-    Prim.AND: ("&", 4),
-    Prim.SHL: ("<<", 5),
-    Prim.SHR: (">>", 5),
-    Prim.ADD: ("+", 6),
-    Prim.SUB: ("-", 6),
-    Prim.MUL: ("*", 7),
-    Prim.DIV: ("/", 7),
-}
-_COMPARISONS = {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}
-_ROUNDED = (Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
-
 _NUMPY = Dialect(
     forms={
-        **{prim: infix(*entry) for prim, entry in _SYMBOLS.items()},
-        **{prim: infix(symbol, 1, (2, 2)) for prim, symbol in _COMPARISONS.items()},
-        **{p: Form(f"np.float32(np.{p.name.lower()}(np.float64({{0}})))") for p in _ROUNDED},
+        **OPERATORS,
+        **by_name("np.float32(np.NAME(np.float64({0})))", Prim.SQRT, *SMOOTH),
+        **by_name("np.NAME({0})", Prim.ABS, Prim.FLOOR),
+        **by_name("np.fNAME({0}, {1})", Prim.MIN, Prim.MAX),
         Prim.POW: Form("np.float32(np.power(np.float64({0}), {1}))"),
         Prim.FLOORDIV: Form("np.float32(np.floor(np.float64({0}) / {1}))"),
         Prim.MOD: Form("np.float32(np.mod(np.float64({0}), {1}))"),
-        Prim.NEG: Form("-{0}", 8, (8,)),
-        Prim.NOT: Form("~{0}", 8, (8,)),
-        Prim.ABS: Form("np.abs({0})"),
-        Prim.FLOOR: Form("np.floor({0})"),
-        Prim.MIN: Form("np.fmin({0}, {1})"),
-        Prim.MAX: Form("np.fmax({0}, {1})"),
+        Prim.NOT: Form("np.invert({0})"),
         Prim.QUOT: Form("divide({0}, {1})[0]"),
         Prim.REM: Form("divide({0}, {1})[1]"),
         Prim.TO_INT: Form("np.int32({0})"),
@@ -53,7 +34,6 @@ _NUMPY = Dialect(
         Prim.ROW_ANY: Form("np.any({0}, 0)"),
         Prim.ROW_ALL: Form("np.all({0}, 0)"),
     },
-    exact_forms={},
     literal=lambda value: f"{_ELEMENTS[value.type]}({value.data!r})",
     load=lambda input, indices, inside: (
         f"load({input_name(input)}, {inside or True}, {', '.join(indices)})"
@@ -61,7 +41,6 @@ _NUMPY = Dialect(
     types=_ELEMENTS,
     constant="{name} = {type}({value})",
     variable="{name} = {type}({value})",
-    assign="{name} = {value}",
     loop="for {name} in np.arange(1, {value} + 1, dtype=np.int32):",
 )
 

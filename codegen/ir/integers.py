@@ -94,11 +94,7 @@ def floor_mod(left: Operand, right: Operand) -> Value:
 
 def ceil_div(x: Value, y: Operand) -> Value:
     """For a positive `y`. It never overflows."""
-    return b.add(floor_div(x, y), b.minimum(floor_mod(x, y), 1), _with_zero(x.range))
-
-
-def _with_zero(span: Range) -> Range:
-    return min(span[0], 0), max(span[1], 0)
+    return b.add(floor_div(x, y), b.minimum(floor_mod(x, y), 1), (min(x.lo, 0), max(x.hi, 0)))
 
 
 def power(x: Value, exponent: int) -> Value:

@@ -1,14 +1,16 @@
 """Printing the statement IR. A dialect is a table; the walk over statements is here, once."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import input_name
 from attnc.codegen.ir.statements import Function, Let, Loop
 from attnc.codegen.ir.values import Prim, Value, make
 from attnc.dsl.ir import INT_MIN, Input, Type
 
-ATOM = 100
+# How tightly operators bind. Python and C++ agree on these, and each has its own beneath them.
+SHIFT, SUM, PRODUCT, UNARY, ATOM = range(6, 11)
 STEP_NAME = "sample"
 
 
@@ -27,20 +29,51 @@ def infix(symbol: str, binds: int, needs: tuple[int, int] | None = None) -> Form
     return Form(f"{{0}} {symbol} {{1}}", binds, needs or (binds, binds + 1))
 
 
+def bits(symbol: str, binds: int) -> Form:
+    """Few readers know how these bind, so sums and other bit operators get brackets."""
+    return infix(symbol, binds, (UNARY, UNARY))
+
+
+def by_name(text: str, *prims: Prim) -> dict[Prim, Form]:
+    """Forms that differ only in `NAME`, which is the primitive's in lower case."""
+    return {prim: Form(text.replace("NAME", prim.name.lower())) for prim in prims}
+
+
+def arithmetic(compare: int) -> dict[Prim, Form]:
+    """What Python and C++ write alike. Comparisons bind as tightly as `compare`."""
+    comparisons = {Prim.LT: "<", Prim.LE: "<=", Prim.EQ: "==", Prim.NE: "!="}
+    return {
+        Prim.ADD: infix("+", SUM),
+        Prim.SUB: infix("-", SUM),
+        Prim.MUL: infix("*", PRODUCT),
+        Prim.DIV: infix("/", PRODUCT),
+        Prim.REM: infix("%", PRODUCT),
+        Prim.NEG: Form("-{0}", UNARY, (UNARY + 1,)),
+        Prim.SHL: bits("<<", SHIFT),
+        Prim.SHR: bits(">>", SHIFT),
+        Prim.TO_INT: Form("int({0})"),
+        Prim.TO_FLOAT: Form("float({0})"),
+        **by_name("NAME({0}, {1})", Prim.MIN, Prim.MAX),
+        **{prim: infix(symbol, compare, (SHIFT, SHIFT)) for prim, symbol in comparisons.items()},
+    }
+
+
 @dataclass(frozen=True)
 class Dialect:
+    """Its statements are Python's, unless it says otherwise."""
+
     forms: Mapping[Prim, Form]
-    # For a result that must be correctly rounded, where `forms` would not give one.
-    exact_forms: Mapping[Prim, Form]
     literal: Callable[[Value], str]
     # Of the input, its printed indices, and the test that they are in bounds, if one is needed.
     load: Callable[[Input, Sequence[str], str | None], str]
-    types: Mapping[Type, str]
+    # For a result that must be correctly rounded, where `forms` would not give one.
+    exact_forms: Mapping[Prim, Form] = field(default_factory=dict)
+    types: Mapping[Type, str] = field(default_factory=dict)
     # Statements. They have `{type}`, `{name}` and `{value}`; a loop counts from 1 to `{value}`.
-    constant: str
-    variable: str
-    assign: str
-    loop: str
+    constant: str = "{name} = {value}"
+    variable: str = "{name} = {value}"
+    assign: str = "{name} = {value}"
+    loop: str = "for {name} in range(1, {value} + 1):"
     end_loop: str | None = None
 
     def form(self, value: Value) -> Form:
@@ -55,6 +88,12 @@ class Printed:
 
     lines: tuple[str, ...]
     results: tuple[str, ...]
+
+
+def address(input: Input, indices: Sequence[str]) -> list[str]:
+    """The terms of an element's address: a pointer, and each index times its 64-bit stride."""
+    offsets = (f"{index} * {input_name(input, f'stride{n}')}" for n, index in enumerate(indices))
+    return [input_name(input), *offsets]
 
 
 def print_function(function: Function, dialect: Dialect) -> Printed:
@@ -89,7 +128,7 @@ class _Printer:
             del self._names[let.value]
 
     def _bind(self, statement: str, let: Let, value: Value) -> str:
-        type = self._dialect.types[let.value.type]
+        type = self._dialect.types.get(let.value.type)
         line = statement.format(type=type, name=let.name, value=self.operand(value))
         self._names[let.value] = let.name
         return line

@@ -75,6 +75,10 @@ class Prim(Enum):
     STEP = auto()
 
 
+# The functions of one float that hardware only approximates.
+SMOOTH = (Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
+
+
 class Axis(Flag):
     """What a value varies along. With none, it is one scalar for a whole tile."""
 

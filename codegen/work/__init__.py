@@ -13,7 +13,7 @@ If the call's offsets are not the plan's, it counts through them instead, and sp
 from dataclasses import dataclass
 
 from attnc.codegen.ir.statements import Function, function
-from attnc.codegen.ir.values import Prim, Value, ordered
+from attnc.codegen.ir.values import Value
 from attnc.codegen.mask.keysets import KeySet
 from attnc.codegen.work import listing, machine, requests, room, splitting, survey
 from attnc.codegen.work.listing import BUCKETS, FIELDS
@@ -76,18 +76,15 @@ def _of_requests(variant: Variant, row_keys: Value, has_pieces: bool) -> dict[st
     }
 
 
-def _reads_head(*values: Value) -> bool:
-    return any(value.prim is Prim.PARAM and value.data == "h" for value in ordered(*values))
-
-
 def work(variant: Variant, keys: KeySet, tile_test: Function | None) -> Work:
     row_keys = survey.row_keys(variant, keys)
-    by_head = _reads_head(row_keys, *(tile_test.results.values() if tile_test else ()))
+    common = _of_requests(variant, row_keys, has_pieces=not variant.batch_invariant)
+    by_head = any("h" in each.names for each in (common["row_keys"], tile_test) if each)
     tiles = Tiles(variant, by_head and variant.group > 1 and not variant.keys)
     rules = splitting.Splitting(tiles, skips=tile_test is not None)
     own = rules.own() if variant.batch_invariant else None
     return Work(
-        **_of_requests(variant, row_keys, has_pieces=own is None),
+        **common,
         survey=survey.survey(tiles, row_keys),
         split_short=own or rules.short(in_teams=False),
         split_for_teams=own or rules.short(in_teams=True),

@@ -4,8 +4,6 @@
 most its part of the load, times the waves, times the workers.
 """
 
-from dataclasses import dataclass
-
 from attnc.codegen.ir.expressions import LENGTH
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import Prim
@@ -51,19 +49,11 @@ def fair_splits(keys: Term, load: Term, items: Term, least_keys: Term, limit: Te
     return least(whole(keys / most(load / items, least_keys), 1), limit)
 
 
-@dataclass(frozen=True)
 class Splitting:
-    tiles: Tiles
-    # Whether a tile test may skip most of the keys that were counted, so that waves are not known.
-    skips: bool
-
-    @property
-    def _variant(self) -> Variant:
-        return self.tiles.variant
-
-    @property
-    def _q_len(self) -> Term:
-        return token_count(self._variant, "q_len")
+    def __init__(self, tiles: Tiles, skips: bool) -> None:
+        """`skips`: a tile test may skip most of the keys counted, so that waves are not known."""
+        self.tiles, self.skips = tiles, skips
+        self._variant, self._q_len = tiles.variant, token_count(tiles.variant, "q_len")
 
     def _rule(self, name: str, summary: str, splits: Term, piece: Like, kept: Like) -> Function:
         """`piece` is the keys of each split but the last, or 0 if they share evenly. The first

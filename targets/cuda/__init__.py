@@ -136,7 +136,7 @@ class CudaTarget:
         team = [shape(tiles.short_rows, tiles.team_keys, 1)] if tiles.team_keys else []
         # A request of few rows fills only 64 of a tile's.
         few = [shape(64, tiles.keys, tiles.align)] if tiles.rows > 64 else []
-        one_head_from = 2 * tiles.rows if getattr(program.work, "heads_apart", False) else 0
+        one_head_from = program.one_head_from(tiles.rows)
         return *team, *few, shape(tiles.rows, tiles.keys, tiles.align, one_head_from)
 
     def _shared_bytes(self, variant: Variant, architecture: str) -> dict[str, int]:

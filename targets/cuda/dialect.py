@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from attnc.codegen import abi
 from attnc.codegen.ir import cpp_forms
-from attnc.codegen.ir.expressions import input_name
-from attnc.codegen.ir.printer import Dialect, Form, print_function
+from attnc.codegen.ir.cpp_forms import CppDialect
+from attnc.codegen.ir.printer import Dialect, Form, address, by_name
 from attnc.codegen.ir.statements import Function
-from attnc.codegen.ir.values import Prim
+from attnc.codegen.ir.values import SMOOTH, Prim
 from attnc.dsl.ir import DType, Input, Type, Variant
 
 # A warp's lanes each hold one row.
 _FORMS = {
-    Prim.MIN: Form("min({0}, {1})"),
-    Prim.MAX: Form("max({0}, {1})"),
+    **cpp_forms.OPERATORS,
     Prim.ABS: Form("abs({0})"),
     Prim.ROW_MIN: Form("__reduce_min_sync(WARP, {0})"),
     Prim.ROW_MAX: Form("__reduce_max_sync(WARP, {0})"),
@@ -23,29 +22,24 @@ _FORMS = {
     Prim.ROW_ALL: Form("bool(__all_sync(WARP, {0}))"),
 }
 
-_SMOOTH = (Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
-
 _FLOAT_FORMS = {
-    Prim.MIN: Form("fminf({0}, {1})"),
-    Prim.MAX: Form("fmaxf({0}, {1})"),
+    **by_name("fNAMEf({0}, {1})", Prim.MIN, Prim.MAX),
+    **by_name("NAMEf({0})", Prim.SQRT, Prim.FLOOR, *SMOOTH),
     Prim.ABS: Form("fabsf({0})"),
     Prim.POW: Form("powf({0}, {1})"),
-    **{prim: Form(f"{prim.name.lower()}f({{0}})") for prim in (*_SMOOTH, Prim.SQRT, Prim.FLOOR)},
 }
 
 # Good to 11 bits or more: enough beside 16-bit probabilities, but not for f32.
 _FAST_FORMS = {
     Prim.TANH: Form("fast_tanh({0})"),
-    Prim.EXP: Form("__expf({0})"),
-    Prim.LOG: Form("__logf({0})"),
-    Prim.LOG2: Form("__log2f({0})"),
+    **by_name("__NAMEf({0})", Prim.EXP, Prim.LOG, Prim.LOG2),
 }
 
 _EXACT_FORMS = {
     Prim.DIV: Form("__fdiv_rn({0}, {1})"),
     Prim.SQRT: Form("__fsqrt_rn({0})"),
     Prim.POW: Form("float(pow(double({0}), double({1})))"),
-    **{prim: Form(f"float({prim.name.lower()}(double({{0}})))") for prim in _SMOOTH},
+    **by_name("float(NAME(double({0})))", *SMOOTH),
 }
 
 # The compiler never fuses this product with a sum.
@@ -84,33 +78,20 @@ class Functions:
     operation: abi.Operation
 
     def define(self, functions: Iterable[Function], on_host: Sequence[Function]) -> Iterator[str]:
-        """Functions with the same results return the same struct."""
-        structs: dict[tuple[str, ...], str] = {}
+        structs: cpp_forms.Structs = {}
         for function in {each.name: each for each in functions}.values():
-            printed = print_function(function, self._dialect(function))
-            types = [cpp_forms.TYPES[value.type] for value in function.results.values()]
-            lines, returns, result = [], types[0], printed.results[0]
-            if len(types) > 1:
-                own, names = function.name.title().replace("_", ""), tuple(function.results)
-                returns = structs.setdefault(names, own)
-                members = (f"    {t} {name};" for t, name in zip(types, names, strict=True))
-                lines = [f"struct {own} {{", *members, "};", ""] if returns == own else []
-                result = f"{{{', '.join(printed.results)}}}"
             parameters = ", ".join(f"{t} {name}" for name, t in self._parameters(function).items())
             qualifier = "__host__ DEVICE" if any(function is x for x in on_host) else "DEVICE"
+            head = f"{qualifier} {{returns}} {function.name}({parameters})"
             numbers = (
                 f"const {cpp_forms.TYPES[Type(each.type)]} {each.value} = {_number(each, 'g')};"
                 for each in self._numbers(function)
             )
-            lines += [
-                f"// {function.summary}",
-                f"{qualifier} {returns} {function.name}({parameters}) {{",
-                *(f"    {line}" for line in numbers),
-                *(f"    {self._from_call(line)}" for line in (*printed.lines, f"return {result};")),
-                "}",
-            ]
+            text = cpp_forms.define(function, self._dialect(function), head, numbers, structs)
+            tables = "|".join(input.name for input in self.variant.inputs if input.dims)
+            text = re.sub(rf"\b(in|len\d+|stride\d+)_({tables})\b", r"call.\g<0>", text)
             # One kernel may walk tiles of two sizes, so the constant's name is left to the caller.
-            yield re.sub(r"\bTILE_KEYS\b", "tile_keys", "\n".join(lines))
+            yield re.sub(r"\bTILE_KEYS\b", "tile_keys", text)
 
     def invoke(self, function: Function, /, **given: Given) -> str:
         return f"spec::{function.name}({gather(self._parameters(function), **given)})"
@@ -124,34 +105,25 @@ class Functions:
         accurate = self.variant.dtype is DType.F32 or self.variant.is_indexer
         fast = {} if accurate else _FAST_FORMS
         unfused = _UNFUSED if function.exact else {}
-        dialect = cpp_forms.dialect(_FORMS, _FLOAT_FORMS | fast | unfused, _EXACT_FORMS)
-        return replace(dialect, load=_load)
+        floats = _FLOAT_FORMS | fast | unfused
+        return CppDialect(_FORMS, load=_load, exact_forms=_EXACT_FORMS, float_forms=floats)
 
     def _numbers(self, function: Function) -> list[abi.Number]:
         return [each for each in self.operation.numbers if each.value in function.names]
 
     def _parameters(self, function: Function) -> dict[str, str]:
         numbers = self._numbers(function)
-        tensors = (each for each in self.operation if getattr(each, "input", None))
+        tensors = (each for each in self.operation if each.input)
         held = {field.name for each in (*numbers, *tensors) for field in each.fields}
-        own = {
-            name: cpp_forms.TYPES[param.type]
-            for name, param in zip(function.names, function.params, strict=True)
-            if name not in held
-        }
+        own = {name: t for name, t in cpp_forms.parameters(function).items() if name not in held}
         if any(each.by_head for each in numbers):
             own["g"] = "int"
         reads_call = function.tables or not held.isdisjoint(function.names)
         return {"call": "const Call&", **own} if reads_call else own
 
-    def _from_call(self, line: str) -> str:
-        tables = "|".join(input.name for input in self.variant.inputs if input.dims)
-        return re.sub(rf"\b(in|len\d+|stride\d+)_({tables})\b", r"call.\g<0>", line)
-
 
 def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
-    offsets = (f"{index} * {input_name(input, f'stride{n}')}" for n, index in enumerate(indices))
-    element = f"read({' + '.join([input_name(input), *offsets])}, {in_bounds or 'true'})"
+    element = f"read({' + '.join(address(input, indices))}, {in_bounds or 'true'})"
     return f"({element} != 0)" if input.type is Type.BOOL else element
 
 

@@ -4,14 +4,11 @@ from collections.abc import Sequence
 
 from attnc.codegen import abi
 from attnc.codegen.ir.expressions import input_name
-from attnc.codegen.ir.printer import Dialect, Form, print_function
+from attnc.codegen.ir.printer import Dialect, Form, by_name, print_function
 from attnc.codegen.ir.python_forms import COMPARE, OPERATORS, literal
 from attnc.codegen.ir.statements import Function
-from attnc.codegen.ir.values import Prim
+from attnc.codegen.ir.values import SMOOTH, Prim
 from attnc.dsl.ir import Input, Type
-
-_TRANSCENDENTALS = (Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
-
 
 _FORMS = {
     **OPERATORS,
@@ -19,10 +16,7 @@ _FORMS = {
     Prim.QUOT: Form("lax.div({0}, {1})"),
     Prim.REM: Form("lax.rem({0}, {1})"),
     Prim.NOT: Form("jnp.logical_not({0})"),
-    **{
-        prim: Form(f"jnp.{prim.name.lower()}({{0}})")
-        for prim in (Prim.ABS, Prim.SQRT, Prim.FLOOR, *_TRANSCENDENTALS)
-    },
+    **by_name("jnp.NAME({0})", Prim.ABS, Prim.SQRT, Prim.FLOOR, *SMOOTH),
     Prim.MIN: Form("jnp.minimum({0}, {1})"),
     Prim.MAX: Form("jnp.maximum({0}, {1})"),
     Prim.POW: Form("jnp.power({0}, {1})"),
@@ -41,9 +35,8 @@ _FORMS = {
 _FLOAT_EXTREMES = {Prim.MIN: Form("jnp.fmin({0}, {1})"), Prim.MAX: Form("jnp.fmax({0}, {1})")}
 
 _EXACT_FORMS = {
-    Prim.DIV: Form("_exact_div({0}, {1})"),
-    Prim.POW: Form("_exact_pow({0}, {1})"),
-    **{prim: Form(f"_exact_{prim.name.lower()}({{0}})") for prim in (Prim.SQRT, *_TRANSCENDENTALS)},
+    **by_name("_exact_NAME({0}, {1})", Prim.DIV, Prim.POW),
+    **by_name("_exact_NAME({0})", Prim.SQRT, *SMOOTH),
 }
 
 
@@ -55,17 +48,8 @@ def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
 def _dialect(function: Function) -> Dialect:
     floats = any(v.prim in _FLOAT_EXTREMES and v.type is Type.F32 for v in function.values)
     unfused = {Prim.MUL: Form("_exact_mul({0}, {1})")} if function.exact else {}
-    return Dialect(
-        forms=_FORMS | unfused | (_FLOAT_EXTREMES if floats else {}),
-        exact_forms=_EXACT_FORMS,
-        literal=lambda value: literal(value.data),
-        load=_load,
-        types=dict.fromkeys(Type, ""),
-        constant="{name} = {value}",
-        variable="{name} = {value}",
-        assign="{name} = {value}",
-        loop="for {name} in range(1, {value} + 1):",
-    )
+    forms = _FORMS | unfused | (_FLOAT_EXTREMES if floats else {})
+    return Dialect(forms, literal, _load, _EXACT_FORMS)
 
 
 class Functions:
@@ -87,8 +71,7 @@ class Functions:
 
     def define(self, function: Function) -> str:
         printed = print_function(function, _dialect(function))
-        results = ", ".join(printed.results)
-        lines = [*printed.lines, f"return {results}"]
+        lines = [*printed.lines, f"return {', '.join(printed.results)}"]
         parameters = ", ".join(self._parameters(function))
         head = [f"def _{function.name}({parameters}):", f'"""{function.summary}"""']
         return "\n    ".join([*head, *map(_breakable, lines)])

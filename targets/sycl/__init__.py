@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from attnc.codegen.program import lower
-from attnc.codegen.work import Work
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
@@ -30,10 +29,8 @@ def _setting(variable: str, *choices: str) -> str:
 
 
 def _shapes(variant: Variant, body: Body) -> tuple[TileShape, ...]:
-    work = lower(variant).work
-    apart = isinstance(work, Work) and work.heads_apart
-    tilings = schedule.tilings(variant, body)
-    return tuple(TileShape(t.rows, t.keys, one_head_from=2 * t.rows * apart) for t in tilings)
+    apart, tilings = lower(variant).one_head_from, schedule.tilings(variant, body)
+    return tuple(TileShape(t.rows, t.keys, one_head_from=apart(t.rows)) for t in tilings)
 
 
 @dataclass(unsafe_hash=True)

@@ -6,30 +6,23 @@ from attnc.codegen import abi
 from attnc.codegen.ir import cpp_forms, statements
 from attnc.codegen.ir.expressions import input_name
 from attnc.codegen.ir.hoisting import with_parameters
-from attnc.codegen.ir.printer import Form, print_function
+from attnc.codegen.ir.printer import Form, by_name, print_function
 from attnc.codegen.ir.statements import Function
-from attnc.codegen.ir.values import Prim, Value
+from attnc.codegen.ir.values import SMOOTH, Prim, Value
 from attnc.dsl.ir import Variant
 
-_ROUNDED = (Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
-
-DIALECT = cpp_forms.dialect(
-    forms={
-        Prim.MIN: Form("min({0}, {1})"),
-        Prim.MAX: Form("max({0}, {1})"),
-        Prim.ABS: Form("sycl::abs({0})"),
-    },
+DIALECT = cpp_forms.CppDialect(
+    forms=cpp_forms.OPERATORS | {Prim.ABS: Form("sycl::abs({0})")},
     float_forms={
-        Prim.MIN: Form("sycl::fmin({0}, {1})"),
-        Prim.MAX: Form("sycl::fmax({0}, {1})"),
+        **by_name("sycl::fNAME({0}, {1})", Prim.MIN, Prim.MAX),
+        **by_name("sycl::NAME({0})", Prim.SQRT, Prim.FLOOR, *SMOOTH),
         Prim.ABS: Form("sycl::fabs({0})"),
         Prim.POW: Form("sycl::pow({0}, {1})"),
-        **{prim: Form(f"sycl::{prim.name.lower()}({{0}})") for prim in (*_ROUNDED, Prim.FLOOR)},
     },
     # `/` is correctly rounded as it stands, under the flags that the source asks for.
     exact_forms={
         Prim.POW: Form("float(sycl::pow(double({0}), double({1})))"),
-        **{prim: Form(f"float(sycl::{prim.name.lower()}(double({{0}})))") for prim in _ROUNDED},
+        **by_name("float(sycl::NAME(double({0})))", Prim.SQRT, *SMOOTH),
     },
 )
 
@@ -41,10 +34,6 @@ _FOLDS = {
     Prim.ROW_ALL: ("bool {} = true;", "{} && ({})", "logical_and"),
 }
 _OF_A_ROW = ("q", "h", "t")
-
-
-def _indented(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
 
 
 def _reductions(function: Function) -> dict[Value, str]:
@@ -69,20 +58,17 @@ class Functions:
         arguments = *abi.NUMBERS, *map(abi.of_input, variant.read_inputs)
         self._members = {field.name for argument in arguments for field in argument.fields}
         self._free = {function.name for function in on_host}
-        self._structs: dict[tuple[str, ...], str] = {}
+        self._structs: cpp_forms.Structs = {}
 
     def _is_static(self, function: Function) -> bool:
         return not function.tables and self._members.isdisjoint(function.names)
 
     def _parameters(self, function: Function) -> dict[str, str]:
         """Names, with their types. A function across rows takes the tile in place of one row."""
-        reduces = _reductions(function)
-        passed = {
-            str(param.data): cpp_forms.TYPES[param.type]
-            for param in function.params
-            if param.data not in self._members and not (reduces and param.data in _OF_A_ROW)
-        }
-        return {"tile": "const Tile&", **passed} if reduces else passed
+        passed = {n: t for n, t in cpp_forms.parameters(function).items() if n not in self._members}
+        if not _reductions(function):
+            return passed
+        return {"tile": "const Tile&"} | {n: t for n, t in passed.items() if n not in _OF_A_ROW}
 
     def _across_rows(self, function: Function) -> Iterator[str]:
         """A tile has more rows than a sub-group has lanes, so each lane folds several in a loop."""
@@ -95,7 +81,7 @@ class Functions:
         yield "for (int first = 0; first < tile.rows; first += Folders::SIZE) {"
         yield "    const Row row = tile.row(first + Folders::member());"
         yield from (f"    const int {n} = row.{n};" for n in _OF_A_ROW if n in terms.names)
-        yield from _indented(list(printed.lines))
+        yield from (f"    {line}" for line in printed.lines)
         for (name, (_, step, _)), term in zip(folds.items(), printed.results, strict=True):
             yield f"    {name} = {step.format(name, term)};"
         yield "}"
@@ -107,26 +93,14 @@ class Functions:
         tables = map(input_name, function.tables)
         body += [f"const auto {table} = global(this->{table});" for table in tables]
         body += self._across_rows(function) if _reductions(function) else ()
-        printed = print_function(with_parameters(function, _reductions(function)), DIALECT)
-        types = {name: cpp_forms.TYPES[value.type] for name, value in function.results.items()}
-        lines = []
-        if len(types) == 1:
-            (returns,), (result,) = types.values(), printed.results
-        else:
-            result = f"{{{', '.join(printed.results)}}}"
-            # Rules that can stand in for each other share a struct.
-            if not (returns := self._structs.get(tuple(types), "")):
-                returns = self._structs[tuple(types)] = function.name.title().replace("_", "")
-                members = [f"{type} {name};" for name, type in types.items()]
-                lines += [f"struct {returns} {{", *_indented(members), "};", ""]
         parameters = ", ".join(f"{type} {n}" for n, type in self._parameters(function).items())
-        head = f"{returns} {function.name}({parameters})"
+        head = f"{{returns}} {function.name}({parameters})"
         if function.name in self._free:
             head = f"inline {head}"
         else:
             head = f"static {head}" if self._is_static(function) else f"{head} const"
-        body += [*printed.lines, f"return {result};"]
-        return "\n".join([*lines, f"// {function.summary}", f"{head} {{", *_indented(body), "}"])
+        reduced = with_parameters(function, _reductions(function))
+        return cpp_forms.define(reduced, DIALECT, head, body, self._structs)
 
     def invoke(self, function: Function, /, **arguments: str) -> str:
         """A call. A parameter gets the caller's variable of its name, unless told otherwise."""

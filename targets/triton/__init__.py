@@ -9,7 +9,6 @@ from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING
 
 from attnc.codegen.program import lower
-from attnc.codegen.work import Work
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape, Tunable
@@ -53,12 +52,10 @@ class TritonTarget:
 
     def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
         """What each device tries first. Its compiler may yet halve the rows or the keys."""
-        by_size = knobs.schedules(variant, self._settings)
-        work = lower(variant).work
-        apart = isinstance(work, Work) and work.heads_apart
+        program, by_size = lower(variant), knobs.schedules(variant, self._settings)
         return {
             name: tuple(
-                TileShape(t.rows, t.keys, one_head_from=2 * t.rows * apart)
+                TileShape(t.rows, t.keys, one_head_from=program.one_head_from(t.rows))
                 for t in by_size[schedule.class_bytes(name)].tilings
             )
             for name in self.architectures
@@ -67,7 +64,7 @@ class TritonTarget:
     def architecture(self, on: device) -> str:
         """A device that has no class of its own goes by the one whose tiles it takes."""
         runtime = _runtime()
-        available, own = source.Interpreter.shared_bytes, ""
+        available, own = source.INTERPRETER["shared_bytes"], ""
         if on.type != "cpu":
             available, own = runtime.shared_bytes(on), runtime.architecture(on)
         sizes = {name: size for name, size in schedule.SHARED_BYTES.items() if size <= available}

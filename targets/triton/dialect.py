@@ -4,23 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnc.codegen import abi
-from attnc.codegen.ir.expressions import input_name
-from attnc.codegen.ir.printer import Dialect, Form, infix, print_function
-from attnc.codegen.ir.python_forms import COMPARE, OPERATORS, PRODUCT, UNARY, literal
+from attnc.codegen.ir.printer import UNARY, Dialect, Form, address, by_name, print_function
+from attnc.codegen.ir.python_forms import COMPARE, OPERATORS, literal
 from attnc.codegen.ir.statements import Function
-from attnc.codegen.ir.values import Prim, Value
+from attnc.codegen.ir.values import SMOOTH, Prim, Value
 from attnc.dsl.ir import Input, Type
 
 _FORMS = {
     **OPERATORS,
-    Prim.DIV: infix("/", PRODUCT),
-    Prim.QUOT: infix("//", PRODUCT),
-    Prim.REM: infix("%", PRODUCT),
     Prim.NOT: Form("~{0}", UNARY, (UNARY + 1,)),
-    **{
-        prim: Form(f"tl.{prim.name.lower()}({{0}})")
-        for prim in (Prim.ABS, Prim.SQRT, Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.FLOOR)
-    },
+    **by_name("tl.NAME({0})", Prim.ABS, Prim.SQRT, Prim.FLOOR, *SMOOTH),
     Prim.MIN: Form("tl.minimum({0}, {1})"),
     Prim.MAX: Form("tl.maximum({0}, {1})"),
     Prim.POW: Form("_pow({0}, {1}, tl.float32)"),
@@ -40,51 +33,36 @@ _EXACT_FORMS = {
     Prim.DIV: Form("tl.div_rn({0}, {1})"),
     Prim.SQRT: Form("tl.sqrt_rn({0})"),
     Prim.POW: Form("_pow({0}, {1}, tl.float64)"),
-    **{
-        prim: Form(_FORMS[prim].text.format("tl.cast({0}, tl.float64)") + ".to(tl.float32)")
-        for prim in (Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
-    },
+    **by_name("tl.NAME(tl.cast({0}, tl.float64)).to(tl.float32)", *SMOOTH),
+    Prim.TANH: Form("_tanh(tl.cast({0}, tl.float64)).to(tl.float32)"),
 }
 
 
 def _literal(value: Value) -> str:
     # Triton takes a literal below the normal range of f32 for an f64.
     subnormal = isinstance(value.data, float) and 0 < abs(value.data) < 2.0**-126
-    return f"tl.full([], {value.data!r}, tl.float32)" if subnormal else literal(value.data)
+    return f"tl.full([], {value.data!r}, tl.float32)" if subnormal else literal(value)
 
 
 def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
-    offsets = (f"{index} * {input_name(input, f'stride{n}')}" for n, index in enumerate(indices))
     guard = f", mask={in_bounds}, other=0" if in_bounds else ""
-    loaded = f"tl.load({' + '.join([input_name(input), *offsets])}{guard})"
+    loaded = f"tl.load({' + '.join(address(input, indices))}{guard})"
     return f"({loaded} != 0)" if input.type is Type.BOOL else loaded
 
 
 def dialect(fast_tanh: bool) -> Dialect:
     """The hardware's tanh has 11 good bits: enough beside 16-bit probabilities, but not for f32."""
     tanh = {Prim.TANH: Form("_fast_tanh({0}, SM)")} if fast_tanh else {}
-    return Dialect(
-        forms=_FORMS | tanh,
-        exact_forms=_EXACT_FORMS,
-        literal=_literal,
-        load=_load,
-        types=dict.fromkeys(Type, ""),
-        constant="{name} = {value}",
-        variable="{name} = {value}",
-        assign="{name} = {value}",
-        loop="for {name} in range(1, {value} + 1):",
-    )
+    return Dialect(_FORMS | tanh, _literal, _load, _EXACT_FORMS)
 
 
-def planning() -> Dialect:
-    """Quotients round as the host's do. A scan over heads holds a value for each request."""
-    plain = dialect(False)
-    return replace(
-        plain,
-        forms=_FORMS | {Prim.DIV: _EXACT_FORMS[Prim.DIV]},
-        variable="{name} = {value} + tl.zeros_like(length)",
-        loop="for head in range(1, {value} + 1):\n        {name} = tl.cast(head, tl.int32)",
-    )
+# Quotients round as the host's do. A scan over heads holds a value for each request.
+PLANNING = replace(
+    dialect(fast_tanh=False),
+    forms=_FORMS | {Prim.DIV: _EXACT_FORMS[Prim.DIV]},
+    variable="{name} = {value} + tl.zeros_like(length)",
+    loop="for head in range(1, {value} + 1):\n        {name} = tl.cast(head, tl.int32)",
+)
 
 
 class Functions:
@@ -125,6 +103,5 @@ class Functions:
     def call(self, function: Function, /, **arguments: str) -> str:
         """A statement that binds the results to their own names."""
         names = ", ".join(function.results)
-        return (
-            f"{f'({names})' if len(names) > 70 else names} = {self.invoke(function, **arguments)}"
-        )
+        targets = f"({names})" if len(names) > 70 else names
+        return f"{targets} = {self.invoke(function, **arguments)}"

@@ -16,13 +16,14 @@ from unittest.mock import patch
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder
 from triton.runtime.jit import JITFunction
 
 # Triton patches the modules that it finds among a function's globals. Its library uses this one.
 core = tl.core
 
 _stock_patch = interpreter._patch_lang
-_stock_splat = interpreter.InterpreterBuilder.create_splat
+_stock_splat = InterpreterBuilder.create_splat
 _stock_numpy_type = interpreter._get_np_dtype
 _stock_block, _stock_tensor = tl.block_type.__init__, tl.tensor.__init__
 _SEMANTIC = interpreter.interpreter_semantic
@@ -106,18 +107,10 @@ _DIVERSIONS = (
     (JITFunction, "__call__", _call),
     (interpreter.InterpretedFunction, "__call__", _call),
     (interpreter, "_patch_lang", _patch_language),
-    (interpreter.InterpreterBuilder, "create_splat", _splat),
+    (InterpreterBuilder, "create_splat", _splat),
     # Triton 3.6 lets a NaN win here, and a device does not.
-    (
-        interpreter.InterpreterBuilder,
-        "create_minnumf",
-        lambda me, x, y: me.binary_op(x, y, np.fmin),
-    ),
-    (
-        interpreter.InterpreterBuilder,
-        "create_maxnumf",
-        lambda me, x, y: me.binary_op(x, y, np.fmax),
-    ),
+    (InterpreterBuilder, "create_minnumf", lambda me, x, y: me.binary_op(x, y, np.fmin)),
+    (InterpreterBuilder, "create_maxnumf", lambda me, x, y: me.binary_op(x, y, np.fmax)),
 )
 
 

@@ -1,18 +1,16 @@
 """The text of a variant's module, and of the shared one."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from types import ModuleType
+from collections.abc import Mapping
 
 from attnc.codegen import abi
 from attnc.codegen.ir.python_forms import host_definition
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import Axis, Prim
 from attnc.codegen.program import Program, lower
-from attnc.codegen.render import render, tidy
-from attnc.codegen.schedule import Piece, Tiling, next_power_of_two
-from attnc.codegen.work import IndexWork, Work
-from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, MlaRecord, Variant
+from attnc.codegen.render import facts, render, tidy
+from attnc.codegen.schedule import next_power_of_two
+from attnc.codegen.work import IndexWork
+from attnc.dsl.ir import DType, Variant
 from attnc.targets.triton import arguments, dialect, knobs, schedule
 
 SHARED_MODULE = "shared_ops"
@@ -22,48 +20,8 @@ _HELPERS = ("_tanh", "_fast_tanh", "_pow", "_divmod")
 # Any other is held as bytes, because not all hardware has the type.
 _ELEMENTS = {DType.BF16: "tl.bfloat16", DType.F16: "tl.float16", DType.F32: "tl.float32"}
 
-
-@dataclass(frozen=True)
-class Interpreter:
-    """The device that the interpreter stands in for: an H100's tiles, on few cores."""
-
-    cores: int = 4
-    shared_bytes: int = schedule.SHARED_BYTES["sm_90"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Context(Interpreter):
-    variant: Variant
-    program: Program
-    work: Work | IndexWork
-    dtype: str
-    kv_dtype: str
-    key_pieces: tuple[Piece, ...]
-    value_pieces: tuple[Piece, ...]
-    value_width: int
-    schedules: Mapping[int, tuple[Tiling, ...]]  # by shared memory, most first
-    two_heights: bool
-    walk: str
-    intervals: int  # how many may intervals a walk has
-    score_ignores_dot: bool  # so that it lacks a tile's shape
-    in_base_2: bool  # whether one multiply-add takes a dot product to its exponent
-    kernels: Mapping[str, tuple[abi.Argument, ...]]  # what each takes of the argument table
-    meaning: tuple[str, ...]  # the definitions of the spec's functions
-    rules: tuple[str, ...]  # and of the work rules
-    helpers: frozenset[str]  # those of parts/functions.j2 that they call
-    reads_position: bool
-    exact_floats: bool
-    head_width: int  # an indexer's heads, padded to a power of two
-    head_passes: bool  # whether some device's tile holds only part of a token's heads
-    spare_heads: bool
-    tile_caps: tuple[tuple[int, ...], ...]
-    invoke: Callable[..., str]
-    call: Callable[..., str]
-    host_definition: Callable[[Function, str], str] = host_definition
-    arguments: ModuleType = arguments
-    record: MlaRecord = MLA_RECORD
-    e4m3_max: float = E4M3_MAX
-    least_magnitude: float = LEAST_MAGNITUDE
+# The device that the interpreter stands in for: an H100's tiles, on few cores.
+INTERPRETER = {"cores": 4, "shared_bytes": schedule.SHARED_BYTES["sm_90"]}
 
 
 def _meaning(program: Program) -> list[Function]:
@@ -91,6 +49,8 @@ def _rules(program: Program) -> tuple[list[Function], list[Function]]:
 
 
 def _kernels(program: Program) -> dict[str, tuple[abi.Argument, ...]]:
+    """What each takes of the argument table."""
+
     def taken(operation: str, *names: str) -> tuple[abi.Argument, ...]:
         """Those that are named or, with no names, all but what only the host reads."""
         listed = program.operations[operation]
@@ -131,16 +91,17 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
     fast_tanh = variant.dtype is not DType.F32 and not variant.is_indexer
     printer = dialect.Functions(dialect.dialect(fast_tanh))
     functions, (of_workers, of_planner) = _meaning(program), _rules(program)
-    meaning, plain = tuple(map(printer.define, functions)), dialect.Functions(dialect.planning())
+    meaning, plain = tuple(map(printer.define, functions)), dialect.Functions(dialect.PLANNING)
     rules = *map(printer.define, of_workers), *map(plain.define, of_planner)
     width = next_power_of_two(variant.heads)
     held = [min(each.short.rows, width) for each in schedules.values()]
     # With no passes over the heads, an indexer's tile cannot give up any of a token's.
     least = width if variant.is_indexer and min(held) >= variant.heads else 0
-    context = _Context(
-        variant=variant,
-        program=program,
-        work=program.work,
+    text = render(
+        "triton",
+        "variant.py.j2",
+        **facts(program),
+        **INTERPRETER,
         dtype=_ELEMENTS[variant.dtype],
         kv_dtype=_ELEMENTS.get(variant.kv_dtype, "tl.uint8"),
         key_pieces=schedule.key_pieces(variant),
@@ -149,8 +110,10 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         schedules={size: each.tilings for size, each in schedules.items()},
         two_heights=variant.keys is None and not variant.is_indexer,
         walk=_walk(program),
-        intervals=sum(name.startswith("may_lo") for name in program.walk.bounds.results),
+        intervals=program.walk.may_count,
+        # Such a score lacks a tile's shape.
         score_ignores_dot=program.score is not None and "s" not in program.score.names,
+        # Whether one multiply-add takes a dot product to its exponent.
         in_base_2=program.score is None and variant.dtype is not DType.F32,
         kernels=_kernels(program),
         meaning=meaning,
@@ -159,14 +122,16 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         reads_position=any("q" in function.names for function in functions),
         exact_floats=any(function.exact for function in (*functions, *of_workers)),
         head_width=width,
-        head_passes=not least,
+        head_passes=not least,  # whether some device's tile holds only part of a token's heads
         spare_heads=any(variant.heads % count for count in held),
         tile_caps=tuple(dict.fromkeys((max(rows, least), *rest) for rows, *rest in schedule.CAPS)),
         invoke=printer.invoke,
         call=printer.call,
+        host_definition=host_definition,
+        arguments=arguments,
     )
-    return tidy(render("triton", "variant.py.j2", **vars(context)))
+    return tidy(text)
 
 
 def shared_source() -> str:
-    return tidy(render("triton", "shared.py.j2", **vars(Interpreter())))
+    return tidy(render("triton", "shared.py.j2", **INTERPRETER))
