@@ -129,9 +129,6 @@ class Operation:
     def __getitem__(self, name: str) -> Argument:
         return next(argument for argument in self if argument.name == name)
 
-    def __contains__(self, name: str) -> bool:
-        return any(argument.name == name for argument in self)
-
     @property
     def numbers(self) -> tuple[Number, ...]:
         return tuple(argument for argument in self if isinstance(argument, Number))

@@ -39,7 +39,7 @@ class Checks:
         self._no_values = "an indexer has no values" if variant.is_indexer else _LATENT
         listed = (each for operation in abi.operations(variant).values() for each in operation)
         self._table: dict[str, Any] = {
-            each.name: each for each in (*listed, *abi.SCALES) if not getattr(each, "input", None)
+            each.name: each for each in (*listed, *abi.SCALES) if not each.input
         }
         # What a call takes beside its own keywords. An input that no field reads is accepted too.
         further = () if variant.is_indexer else abi.NUMBERS[len(abi.SCALES) :]

@@ -35,14 +35,13 @@ class Packer:
         return [ctypes.byref(struct(*first, *words))]
 
     def _words(self, argument: table.Argument) -> tuple[Any, ...]:
-        is_input = getattr(argument, "input", None)
-        value = (self._inputs if is_input else self._given).get(argument.name)
+        value = (self._inputs if argument.input else self._given).get(argument.name)
         if isinstance(argument.type, DType):
             pack = _cache if argument.kind == "cache" else _rows
             return (() if value is None else pack(value),)
         if isinstance(value, Tensor):
             value = value.to(_DTYPES[argument.type])
-            if isinstance(argument, table.Tensor) and not is_input and not argument.written:
+            if isinstance(argument, table.Tensor) and not argument.input and not argument.written:
                 value = value if argument.strides and value.stride(-1) == 1 else value.contiguous()
             self._held.append(value)
         if not isinstance(argument, table.Number):
