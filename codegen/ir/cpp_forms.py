@@ -111,12 +111,11 @@ def load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
 
 @dataclass(frozen=True)
 class CppDialect(Dialect):
-    """Chooses a form by type and range too: `forms` is for ints where `float_forms` has one.
+    """Chooses a form by its operands' ranges too.
 
     `forms` adds to `OPERATORS` an int's ABS, and whichever ROW_ primitives are printed.
     """
 
-    float_forms: Mapping[Prim, Form] = field(default_factory=dict)
     literal: Callable[[Value], str] = literal
     load: Callable[[Input, Sequence[str], str | None], str] = load
     types: Mapping[Type, str] = field(default_factory=TYPES.copy)
@@ -131,9 +130,6 @@ class CppDialect(Dialect):
             return _WRAPPING[value.prim]
         if value.prim in _UNSIGNED and min(arg.lo for arg in value.args) >= 0:
             return _UNSIGNED[value.prim]
-        exact = value.data is True and value.prim in self.exact_forms
-        if value.type is Type.F32 and value.prim in self.float_forms and not exact:
-            return self.float_forms[value.prim]
         return super().form(value)
 
 

@@ -68,6 +68,8 @@ class Dialect:
     load: Callable[[Input, Sequence[str], str | None], str]
     # For a result that must be correctly rounded, where `forms` would not give one.
     exact_forms: Mapping[Prim, Form] = field(default_factory=dict)
+    # For f32 operands, where `forms` has the form for ints.
+    float_forms: Mapping[Prim, Form] = field(default_factory=dict)
     types: Mapping[Type, str] = field(default_factory=dict)
     # Statements. They have `{type}`, `{name}` and `{value}`; a loop counts from 1 to `{value}`.
     constant: str = "{name} = {value}"
@@ -79,6 +81,8 @@ class Dialect:
     def form(self, value: Value) -> Form:
         if value.data is True and value.prim in self.exact_forms:
             return self.exact_forms[value.prim]
+        if value.prim in self.float_forms and value.args[0].type is Type.F32:
+            return self.float_forms[value.prim]
         return self.forms[value.prim]
 
 

@@ -113,8 +113,8 @@ cudaError_t attnc_deepseek_v3_mla_workspace_bytes(
     const attnc_deepseek_v3_mla_args* args, size_t* bytes
 );
 
-// Writes a plan into the workspace. It serves one stream, while tokens, requests and splits stay the
-// same. With other lengths, ranges or inputs it is still right, but may be slower.
+// Writes a plan into the workspace. It serves one stream, while tokens, requests and splits stay
+// the same. With other lengths, ranges or inputs it is still right, but may be slower.
 cudaError_t attnc_deepseek_v3_mla_plan(const attnc_deepseek_v3_mla_args* args, cudaStream_t stream);
 
 // Rows whose lengths, pages or inputs are wrong give NaN.

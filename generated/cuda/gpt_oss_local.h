@@ -135,8 +135,8 @@ cudaError_t attnc_gpt_oss_local_workspace_bytes(
     const attnc_gpt_oss_local_args* args, size_t* bytes
 );
 
-// Writes a plan into the workspace. It serves one stream, while tokens, requests and splits stay the
-// same. With other lengths, ranges or inputs it is still right, but may be slower.
+// Writes a plan into the workspace. It serves one stream, while tokens, requests and splits stay
+// the same. With other lengths, ranges or inputs it is still right, but may be slower.
 cudaError_t attnc_gpt_oss_local_plan(const attnc_gpt_oss_local_args* args, cudaStream_t stream);
 
 // Rows whose lengths, pages or inputs are wrong give NaN.

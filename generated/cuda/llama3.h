@@ -125,8 +125,8 @@ attnc_llama3_args attnc_llama3_defaults(void);
 // The size of the workspace. It reads only tokens, requests and splits.
 cudaError_t attnc_llama3_workspace_bytes(const attnc_llama3_args* args, size_t* bytes);
 
-// Writes a plan into the workspace. It serves one stream, while tokens, requests and splits stay the
-// same. With other lengths, ranges or inputs it is still right, but may be slower.
+// Writes a plan into the workspace. It serves one stream, while tokens, requests and splits stay
+// the same. With other lengths, ranges or inputs it is still right, but may be slower.
 cudaError_t attnc_llama3_plan(const attnc_llama3_args* args, cudaStream_t stream);
 
 // Rows whose lengths, pages or inputs are wrong give NaN.

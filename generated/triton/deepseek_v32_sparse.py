@@ -310,7 +310,8 @@ def _dot(a, b, acc):
 
 @triton.jit
 def _is_given(pointer):
-    return pointer.to(tl.int64) != 0
+    # The interpreter would spread a bare comparison over a tile as its operands' type.
+    return tl.where(pointer.to(tl.int64) != 0, True, False)
 
 
 @triton.jit

@@ -268,8 +268,8 @@ def _split_tall(
     v0 = 0 < forced
     v1 = tl.cast(keys, tl.float32)
     v2 = v1 * tall_tiles
-    v3 = tl.abs(tall_mean - v2) <= tall_mean * 0.1
-    v4 = v3 & (short_most <= tall_mean * 0.05)
+    v3 = tl.where(tl.abs(tall_mean - v2) <= tall_mean * 0.1, True, False)
+    v4 = v3 & tl.where(short_most <= tall_mean * 0.05, True, False)
     v5 = tl.cast(tall_workers, tl.float32)
     v6 = tl.div_rn(tl.maximum(tall_tiles, 1.0), v5)
     v7 = TALL_ROWS - 1
@@ -280,7 +280,7 @@ def _split_tall(
     v12 = tl.minimum(v11, q_len)
     v13 = tl.cast(((q_len - v12) * 128 + v7) // TALL_ROWS, tl.float32)
     v14 = tl.div_rn(v6 * v13, v9)
-    v15 = 0.0 < v14
+    v15 = tl.where(0.0 < v14, True, False)
     v16 = tl.div_rn(v1, tl.cast(TALL_KEYS * 2, tl.float32))
     v17 = tl.minimum(
         tl.maximum(tl.minimum(tl.div_rn(1.0, tl.maximum(v14, 1e-06)), v16), 2.0), 1073741800.0
@@ -292,7 +292,7 @@ def _split_tall(
     v22 = tl.maximum(tall_most, 1.0)
     v23 = tl.cast(TALL_WAVES, tl.float32) * tl.div_rn(v2, v22)
     v24 = tl.minimum(short_workers + 3, short_workers)
-    v25 = v15 & (v21 <= v23) & (v19 <= v24)
+    v25 = v15 & tl.where(v21 <= v23, True, False) & (v19 <= v24)
     v26 = v6 * tl.cast((v12 * 128 + v7) // TALL_ROWS, tl.float32)
     v27 = -tl.floor(-(tl.div_rn(v26, v9) - 0.001))
     v28 = -tl.floor(-(v21 - 0.001))
@@ -301,30 +301,30 @@ def _split_tall(
     v31 = v18 + 2
     v32 = tl.cast(v31, tl.float32)
     v33 = v14 * v32
-    v34 = v15 & (v33 <= v23) & (v31 <= v24)
+    v34 = v15 & tl.where(v33 <= v23, True, False) & (v31 <= v24)
     v35 = -tl.floor(-(v33 - 0.001))
     v36 = (v27 + tl.div_rn(v35, v32)) * v1
     v37 = v36 + (v35 - 0.5 + v33) * 200.0
     v38 = v18 + 1
     v39 = tl.cast(v38, tl.float32)
     v40 = v14 * v39
-    v41 = v15 & (v40 <= v23) & (v38 <= v24)
+    v41 = v15 & tl.where(v40 <= v23, True, False) & (v38 <= v24)
     v42 = -tl.floor(-(v40 - 0.001))
     v43 = (v27 + tl.div_rn(v42, v39)) * v1
     v44 = v43 + (v42 - 0.5 + v40) * 200.0
     v45 = tl.cast(v18, tl.float32)
     v46 = v14 * v45
-    v47 = v15 & (v46 <= v23) & (v18 <= v24)
+    v47 = v15 & tl.where(v46 <= v23, True, False) & (v18 <= v24)
     v48 = -tl.floor(-(v46 - 0.001))
     v49 = (v27 + tl.div_rn(v48, v45)) * v1
     v50 = v49 + (v48 - 0.5 + v46) * 200.0
     v51 = -tl.floor(-v6) * 0.97 * v1
-    v52 = v47 & (v50 < v51)
+    v52 = v47 & tl.where(v50 < v51, True, False)
     v53 = tl.where(v52, v50, v51)
-    v54 = v41 & (v44 < v53)
+    v54 = v41 & tl.where(v44 < v53, True, False)
     v55 = tl.where(v54, v44, v53)
-    v56 = v34 & (v37 < v55)
-    v57 = v25 & (v30 < tl.where(v56, v37, v55))
+    v56 = v34 & tl.where(v37 < v55, True, False)
+    v57 = v25 & tl.where(v30 < tl.where(v56, v37, v55), True, False)
     v58 = tl.maximum(tl.div_rn(tall_mean + short_most * 1.5, v5), 256.0)
     v59 = tl.floor(-tl.div_rn(v1, v58 * 1.08 + 200.0))
     v60 = tl.div_rn(v1 * tl.cast(tall_workers * TALL_WAVES, tl.float32), v22)
@@ -333,7 +333,7 @@ def _split_tall(
     v63 = tl.minimum(tl.cast(v61, tl.int32), v62)
     v64 = tl.cast(v63, tl.float32)
     v65 = (tl.div_rn(v9 * 2.0 * v64, v5) + 0.5) * 200.0
-    v66 = tl.where(v1 - tl.maximum(v58, tl.div_rn(v1, v64)) < v65, 1, v63)
+    v66 = tl.where(tl.where(v1 - tl.maximum(v58, tl.div_rn(v1, v64)) < v65, True, False), 1, v63)
     v67 = tl.where(
         v4, tl.where(v57, v19, tl.where(v56, v31, tl.where(v54, v38, tl.where(v52, v18, 1)))), v66
     )
@@ -342,11 +342,13 @@ def _split_tall(
     v69 = tl.cast(TALL_KEYS, tl.float32)
     v70 = -tl.floor(-tl.div_rn(v58, v69)) * v69
     v71 = v1 - tl.cast(v66 - 1, tl.float32) * v70
-    v72 = (0.0 < v71) & (v71 < v58 * 0.8)
+    v72 = tl.where(0.0 < v71, True, False) & tl.where(v71 < v58 * 0.8, True, False)
     v73 = tl.where(
         v72, tl.cast(tl.floor(tl.minimum(tl.maximum(v70, 0.0), 1073741800.0)), tl.int32), 0
     )
-    piece = tl.where(v68, 0, tl.where(v4, 0, tl.where(v1 * 0.75 <= mean_keys, v73, 0)))
+    piece = tl.where(
+        v68, 0, tl.where(v4, 0, tl.where(tl.where(v1 * 0.75 <= mean_keys, True, False), v73, 0))
+    )
     whole_tokens = tl.where(v68, 0, tl.where(v4, v12, 0))
     parts = tl.where(1 < splits, (q_len - whole_tokens) * splits, 0)
     v74 = tl.where((0 < piece) | (0 < whole_tokens), 2, 1)
@@ -415,7 +417,8 @@ def _dot(a, b, acc):
 
 @triton.jit
 def _is_given(pointer):
-    return pointer.to(tl.int64) != 0
+    # The interpreter would spread a bare comparison over a tile as its operands' type.
+    return tl.where(pointer.to(tl.int64) != 0, True, False)
 
 
 @triton.jit

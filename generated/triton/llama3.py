@@ -274,8 +274,8 @@ def _split_tall(
     v0 = 0 < forced
     v1 = tl.cast(keys, tl.float32)
     v2 = v1 * tall_tiles
-    v3 = tl.abs(tall_mean - v2) <= tall_mean * 0.1
-    v4 = v3 & (short_most <= tall_mean * 0.05)
+    v3 = tl.where(tl.abs(tall_mean - v2) <= tall_mean * 0.1, True, False)
+    v4 = v3 & tl.where(short_most <= tall_mean * 0.05, True, False)
     v5 = tl.cast(tall_workers, tl.float32)
     v6 = tl.div_rn(tl.maximum(tall_tiles, 1.0), v5)
     v7 = q_len * 4
@@ -287,7 +287,7 @@ def _split_tall(
     v13 = tl.minimum(v12, q_len)
     v14 = tl.cast(((q_len - v13) * 4 + v8) // TALL_ROWS, tl.float32)
     v15 = tl.div_rn(v6 * v14, v10)
-    v16 = 0.0 < v15
+    v16 = tl.where(0.0 < v15, True, False)
     v17 = tl.div_rn(v1, tl.cast(TALL_KEYS * 2, tl.float32))
     v18 = tl.minimum(
         tl.maximum(tl.minimum(tl.div_rn(1.0, tl.maximum(v15, 1e-06)), v17), 2.0), 1073741800.0
@@ -299,7 +299,7 @@ def _split_tall(
     v23 = tl.maximum(tall_most, 1.0)
     v24 = tl.cast(TALL_WAVES, tl.float32) * tl.div_rn(v2, v23)
     v25 = tl.minimum((short_workers >> 3) + 3, short_workers)
-    v26 = v16 & (v22 <= v24) & (v20 <= v25)
+    v26 = v16 & tl.where(v22 <= v24, True, False) & (v20 <= v25)
     v27 = v6 * tl.cast((v13 * 4 + v8) // TALL_ROWS, tl.float32)
     v28 = -tl.floor(-(tl.div_rn(v27, v10) - 0.001))
     v29 = -tl.floor(-(v22 - 0.001))
@@ -312,30 +312,30 @@ def _split_tall(
     v34 = v19 + 2
     v35 = tl.cast(v34, tl.float32)
     v36 = v15 * v35
-    v37 = v16 & (v36 <= v24) & (v34 <= v25)
+    v37 = v16 & tl.where(v36 <= v24, True, False) & (v34 <= v25)
     v38 = -tl.floor(-(v36 - 0.001))
     v39 = (v28 + tl.div_rn(v38, v35)) * v1
     v40 = v39 + (v38 - 0.5 + v36) * v32
     v41 = v19 + 1
     v42 = tl.cast(v41, tl.float32)
     v43 = v15 * v42
-    v44 = v16 & (v43 <= v24) & (v41 <= v25)
+    v44 = v16 & tl.where(v43 <= v24, True, False) & (v41 <= v25)
     v45 = -tl.floor(-(v43 - 0.001))
     v46 = (v28 + tl.div_rn(v45, v42)) * v1
     v47 = v46 + (v45 - 0.5 + v43) * v32
     v48 = tl.cast(v19, tl.float32)
     v49 = v15 * v48
-    v50 = v16 & (v49 <= v24) & (v19 <= v25)
+    v50 = v16 & tl.where(v49 <= v24, True, False) & (v19 <= v25)
     v51 = -tl.floor(-(v49 - 0.001))
     v52 = (v28 + tl.div_rn(v51, v48)) * v1
     v53 = v52 + (v51 - 0.5 + v49) * v32
     v54 = -tl.floor(-v6) * 0.97 * v1
-    v55 = v50 & (v53 < v54)
+    v55 = v50 & tl.where(v53 < v54, True, False)
     v56 = tl.where(v55, v53, v54)
-    v57 = v44 & (v47 < v56)
+    v57 = v44 & tl.where(v47 < v56, True, False)
     v58 = tl.where(v57, v47, v56)
-    v59 = v37 & (v40 < v58)
-    v60 = v26 & (v33 < tl.where(v59, v40, v58))
+    v59 = v37 & tl.where(v40 < v58, True, False)
+    v60 = v26 & tl.where(v33 < tl.where(v59, v40, v58), True, False)
     v61 = tl.maximum(tl.div_rn(tall_mean + short_most * 1.5, v5), 256.0)
     v62 = tl.floor(-tl.div_rn(v1, v61 * 1.08 + v32))
     v63 = tl.div_rn(v1 * tl.cast(tall_workers * TALL_WAVES, tl.float32), v23)
@@ -345,7 +345,7 @@ def _split_tall(
     v67 = tl.minimum(tl.cast(v64, tl.int32), v66)
     v68 = tl.cast(v67, tl.float32)
     v69 = tl.div_rn(tl.cast(v65, tl.float32) * 2.0 * v68, v5) + 0.5
-    v70 = v1 - tl.maximum(v61, tl.div_rn(v1, v68)) < v69 * v32
+    v70 = tl.where(v1 - tl.maximum(v61, tl.div_rn(v1, v68)) < v69 * v32, True, False)
     v71 = tl.where(v70, 1, v67)
     v72 = tl.where(
         v4, tl.where(v60, v20, tl.where(v59, v34, tl.where(v57, v41, tl.where(v55, v19, 1)))), v71
@@ -355,11 +355,13 @@ def _split_tall(
     v74 = tl.cast(TALL_KEYS, tl.float32)
     v75 = -tl.floor(-tl.div_rn(v61, v74)) * v74
     v76 = v1 - tl.cast(v71 - 1, tl.float32) * v75
-    v77 = (0.0 < v76) & (v76 < v61 * 0.8)
+    v77 = tl.where(0.0 < v76, True, False) & tl.where(v76 < v61 * 0.8, True, False)
     v78 = tl.where(
         v77, tl.cast(tl.floor(tl.minimum(tl.maximum(v75, 0.0), 1073741800.0)), tl.int32), 0
     )
-    piece = tl.where(v73, 0, tl.where(v4, 0, tl.where(v1 * 0.75 <= mean_keys, v78, 0)))
+    piece = tl.where(
+        v73, 0, tl.where(v4, 0, tl.where(tl.where(v1 * 0.75 <= mean_keys, True, False), v78, 0))
+    )
     whole_tokens = tl.where(v73, 0, tl.where(v4, v13, 0))
     parts = tl.where(1 < splits, (q_len - whole_tokens) * splits, 0)
     v79 = tl.where((0 < piece) | (0 < whole_tokens), 2, 1)
@@ -429,7 +431,8 @@ def _dot(a, b, acc):
 
 @triton.jit
 def _is_given(pointer):
-    return pointer.to(tl.int64) != 0
+    # The interpreter would spread a bare comparison over a tile as its operands' type.
+    return tl.where(pointer.to(tl.int64) != 0, True, False)
 
 
 @triton.jit

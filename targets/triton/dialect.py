@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnc.codegen import abi
-from attnc.codegen.ir.printer import UNARY, Dialect, Form, address, by_name, print_function
+from attnc.codegen.ir.printer import ATOM, UNARY, Dialect, Form, address, by_name, print_function
 from attnc.codegen.ir.python_forms import COMPARE, OPERATORS, literal
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import SMOOTH, Prim, Value
@@ -60,6 +60,12 @@ def dialect(fast_tanh: bool) -> Dialect:
 PLANNING = replace(
     dialect(fast_tanh=False),
     forms=_FORMS | {Prim.DIV: _EXACT_FORMS[Prim.DIV]},
+    # The interpreter would spread a bare comparison of two numbers over lanes as floats.
+    float_forms={
+        prim: replace(form, text=f"tl.where({form.text}, True, False)", binds=ATOM)
+        for prim, form in OPERATORS.items()
+        if form.binds == COMPARE
+    },
     variable="{name} = {value} + tl.zeros_like(length)",
     loop="for head in range(1, {value} + 1):\n        {name} = tl.cast(head, tl.int32)",
 )
