@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import z3
 
-from attnc.codegen.ir.values import Prim, Value
+from attnc.codegen.ir.values import Prim
 from attnc.dsl.ir import INT_MAX, INT_MIN, Type
 
 Term = Any
@@ -14,6 +15,8 @@ Term = Any
 _WORD = 2**32
 _NEAREST = z3.RNE()
 SORTS = {Type.BOOL: z3.BoolSort(), Type.I32: z3.IntSort(), Type.F32: z3.Float32()}
+_f32 = partial(z3.FPVal, fps=z3.Float32())
+CONSTANT = {Type.BOOL: z3.BoolVal, Type.I32: z3.IntVal, Type.F32: _f32}
 
 
 def _wrapped_once(x: Term) -> Term:
@@ -84,12 +87,6 @@ _ON_FLOATS: dict[Prim, Callable[..., Term]] = {
 }
 
 _ON_BITS = frozenset({Prim.BITAND, Prim.BITOR, Prim.BITXOR, Prim.SHL, Prim.SHR})
-
-
-def constant(value: Value) -> Term:
-    if value.type is Type.F32:
-        return z3.FPVal(value.data, z3.Float32())
-    return z3.BoolVal(value.data) if value.type is Type.BOOL else z3.IntVal(value.data)
 
 
 def combine(prim: Prim, type: Type, args: list[Term]) -> Term | None:

@@ -5,7 +5,6 @@ more, at which it takes its value. So a model of the facts is a real tile: the o
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import count
 
 import z3
 
@@ -33,7 +32,6 @@ _STEP = "step of a scan"
 class Tile:
     def __init__(self, variant: Variant) -> None:
         self._variant = variant
-        self._serial = count()
         self._facts: list[Term] = []
         self._reductions: list[tuple[Value, Names, Term]] = []
         self._terms: dict[tuple[Value, tuple[int, ...]], Term] = {}
@@ -154,7 +152,7 @@ class Tile:
 
     def _build(self, value: Value, names: Names) -> Term:
         if value.is_const:
-            return terms.constant(value)
+            return terms.CONSTANT[value.type](value.data)
         if value.prim in (Prim.PARAM, Prim.STEP):
             return names[str(value.data or _STEP)]
         if value.prim in _FOLDS:
@@ -183,8 +181,7 @@ class Tile:
         self._reads.append((input, inside, indices, element))
         if input.type is Type.I32:
             self.assume(terms.is_an_i32(element))
-        zero = {Type.BOOL: z3.BoolVal(False), Type.I32: z3.IntVal(0)}
-        return z3.If(inside, element, zero.get(input.type, z3.FPVal(0.0, z3.Float32())))
+        return z3.If(inside, element, terms.CONSTANT[input.type](0))
 
     def _scan(self, value: Value, names: Names) -> Term:
         assert isinstance(value.data, Prim)
@@ -199,7 +196,7 @@ class Tile:
             return first
 
         self.approximations.add("a long scan of a table")
-        extreme = z3.Int(f"step{next(self._serial)}")
+        extreme = z3.FreshInt("step")
         result = z3.If(z3.And(extreme >= 1, extreme <= steps), sample(extreme), first)
         self.assume(self._takes_in(value.data, value.type, result, first))
         near = (names["k"] - names["k_first"]) / _stride(value.args[2])

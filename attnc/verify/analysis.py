@@ -50,7 +50,7 @@ def constants(variant: Variant) -> list[int]:
             found.add(abs(expr.value))
         elif isinstance(expr, Apply) and expr.op is Op.SHR and isinstance(expr.args[1], Const):
             found.add(2 ** (int(expr.args[1].value) % 32))
-    for read in _reads(variant):
+    for read in _reads(*variant.expressions):
         sizes = zip(read.input.dims, read.indices, strict=True)
         found |= {n for n, i in sizes if isinstance(n, int) and _mentions(i, "q", "k")}
     return sorted({int(value) for value in found if value >= 2}, reverse=True)
@@ -127,10 +127,6 @@ class Use:
 
 
 def use_of(variant: Variant, declared: Input) -> Use:
-    def reads(expr: Expr | None) -> bool:
-        nodes = () if expr is None else walk(expr)
-        return any(isinstance(node, Read) and node.input is declared for node in nodes)
-
     if declared is variant.keys:
         return Use(Role.PICKS)
     if declared.type is Type.BOOL:
@@ -139,16 +135,15 @@ def use_of(variant: Variant, declared: Input) -> Use:
     if declared.type is Type.I32:
         sizes = [
             dim
-            for read in _reads(variant)
+            for read in _reads(*variant.expressions)
             for dim, index in zip(read.input.dims, read.indices, strict=True)
             if isinstance(dim, int) and isinstance(index, Read) and index.input is declared
         ]
         return replace(_int_use(declared, operators), labels=max([LABELS, *sizes]))
-    for role, expr in (Role.SCALE, variant.scale), (Role.SINK, variant.sink):
-        if reads(expr):
+    fields = {Role.SCALE: variant.scale, Role.SINK: variant.sink, Role.THRESHOLD: variant.mask}
+    for role, expr in fields.items():
+        if expr is not None and any(read.input is declared for read in _reads(expr)):
             return Use(role)
-    if reads(variant.mask):
-        return Use(Role.THRESHOLD)
     products = (_terms(e) for e in operators if e.op is Op.MUL)
     if any(declared in terms and {"q", "k"} & terms and "s" not in terms for terms in products):
         return Use(Role.SLOPE)
@@ -163,11 +158,9 @@ def _int_use(declared: Input, operators: list[Apply]) -> Use:
         terms = _terms(expr) if expr.op in COMPARISONS else set()
         if declared in terms and terms & {"q", "k"}:
             by = (e.args[1] for e in _applied(expr) if e.op is Op.FLOORDIV)
-            divisors = [
-                int(c.value) for c in by if isinstance(c, Const) and 1 <= c.value < math.inf
-            ]
+            units = [int(c.value) for c in by if isinstance(c, Const) and 1 <= c.value < math.inf]
             relative = "k" in terms and terms & {"q", "kv_len"}
-            return Use(Role.DISTANCE if relative else Role.POSITION, max(divisors, default=1))
+            return Use(Role.DISTANCE if relative else Role.POSITION, max(units, default=1))
     return Use(Role.LABEL)
 
 
@@ -197,20 +190,19 @@ def extents(variant: Variant, declared: Input, largest: dict[str, int]) -> list[
                 return min(first, last)
         return max(map(reach, expr.args))
 
-    sizes = [1] * len(declared.dims)
-    for expr in _reads(variant):
-        if expr.input is declared:
-            reached = (int(min(2**24, reach(index))) + 1 for index in expr.indices)
-            sizes = list(map(max, sizes, reached))
-    return sizes
+    own = [read.indices for read in _reads(*variant.expressions) if read.input is declared]
+    return [
+        max((int(min(2**24, reach(indices[axis]))) + 1 for indices in own), default=1)
+        for axis in range(len(declared.dims))
+    ]
 
 
 def _applied(*roots: Expr) -> list[Apply]:
     return [expr for expr in walk(*roots) if isinstance(expr, Apply)]
 
 
-def _reads(variant: Variant) -> list[Read]:
-    return [expr for expr in walk(*variant.expressions) if isinstance(expr, Read)]
+def _reads(*roots: Expr) -> list[Read]:
+    return [expr for expr in walk(*roots) if isinstance(expr, Read)]
 
 
 def _terms(expr: Expr) -> set[str | Input]:

@@ -1,5 +1,6 @@
 """Runs one attention case, and compares it with the reference."""
 
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -30,10 +31,8 @@ class Outcome:
     fault: str = ""
     # The request that shows it.
     request: int | None = None
-
-
-def check_attention(op: Op, case: Case, seed: int, device: torch.device) -> Outcome:
-    return check_batch(op, Batch(op.variant, case, seed, device))
+    # After a kernel faults, every later call on that device fails too.
+    device_may_be_lost: bool = False
 
 
 def check_batch(op: Op, batch: Batch) -> Outcome:
@@ -46,19 +45,18 @@ def check_batch(op: Op, batch: Batch) -> Outcome:
 
     # The reference takes listed keys a row at a time. On a GPU each row would wait for the device
     # many times, and each wait is slow where processes share it.
-    clean = batch.clean if variant.keys is None else batch.clean.mapped(Tensor.cpu)
+    clean = batch.clean if variant.keys is None else batch.clean.on_cpu()
     exact, plain = (_reference(variant, clean, precision) for precision in (torch.float64, dtype))
     if dtype.itemsize == 2 and variant.kv_dtype not in (variant.dtype, DType.FP8_E4M3):
         plain = farther(exact, plain, _with_rounded_cache(variant, clean))
     worst = compare(variant, got, exact, plain)
     if not worst.passed:
         token = worst.index[0 if worst.name == "out" else 1]
-        request = case.request_of(token)
-        where = "a padding row"
-        if request is not None:
-            q = token - batch.ends[request + 1] + case.requests[request].kv_len
-            where = f"request {request}, q = {q}"
-        return Outcome(worst.ratio, f"{worst} ({where})", request)
+        if token >= batch.ends[-1]:
+            return Outcome(worst.ratio, f"{worst} (a padding row)")
+        request = bisect(batch.ends, token) - 1
+        q = token - batch.ends[request + 1] + case.requests[request].kv_len
+        return Outcome(worst.ratio, f"{worst} (request {request}, q = {q})", request)
     if wrote_outside(out):
         return Outcome(worst.ratio, WROTE_OUTSIDE)
     # Only a device runs programs in an order that varies.

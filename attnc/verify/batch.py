@@ -1,22 +1,23 @@
 """The tensors of one case."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.call.visibility import shown
-from attnc.dsl.ir import MLA_RECORD, Variant
-from attnc.dsl.reference import listed_keys
+from attnc.dsl.ir import MLA_RECORD, DType, Variant
+from attnc.dsl.reference import listed_keys, records
 from attnc.verify.analysis import closed_form
 from attnc.verify.case import Case
 from attnc.verify.inputs import Array, make_inputs
-from attnc.verify.layouts import after_gap, place, place_cache, poison, poison_slots, stored
+from attnc.verify.layouts import after_gap, place, place_cache, poison, stored
 
 # Rows times keys times heads of a mask that are evaluated at once.
 _CHUNK = 1 << 24
@@ -33,14 +34,9 @@ class Arguments:
     keywords: dict[str, Any]
     inputs: dict[str, Any]
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Arguments":
-        def each(value: Any) -> Any:
-            return change(value) if isinstance(value, Tensor) else value
-
-        keywords, inputs = (
-            {n: each(x) for n, x in d.items()} for d in (self.keywords, self.inputs)
-        )
-        return Arguments(tuple(map(each, self.positional)), keywords, inputs)
+    def on_cpu(self) -> "Arguments":
+        parts = self.positional, self.keywords, self.inputs
+        return Arguments(*tree_map_only(Tensor, Tensor.cpu, parts))
 
 
 class Batch:
@@ -113,9 +109,10 @@ class Batch:
                 freed = torch.ones_like(table[r], dtype=torch.bool)
                 freed[needed // page] = False
                 table[r].masked_fill_(freed, -1)
-        for cache in k, v:
-            if cache is not None:
-                poison_slots(self.variant, cache, unused)
+        is_index = self.variant.kv_dtype is DType.FP8_DS_INDEX
+        for part in records.parts(self.variant, k) if is_index else (k, v):
+            if part is not None:
+                poison(part, unused)
 
         keywords = dict(self.clean.keywords)
         if self.case.gap:
@@ -125,10 +122,9 @@ class Batch:
             else:
                 table[table >= 0] += skipped
 
-        named = Arguments((), keywords, self.inputs).mapped(
-            lambda x: place(x, layout, channels=False)
-        )
-        return replace(named, positional=(q, k, v, cu_q_lens, kv_lens, table))
+        placed = partial(place, layout=layout, channels=False)
+        named = tree_map_only(Tensor, placed, (keywords, self.inputs))
+        return Arguments((q, k, v, cu_q_lens, kv_lens, table), *named)
 
     def _allocate(self) -> tuple[Any, list[Tensor], tuple[int, ...]]:
         """The block table or `kv_starts`, each request's slots, and the cache's first sizes."""

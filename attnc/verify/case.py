@@ -60,19 +60,7 @@ class Case:
 
     def options(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""
-        return {
-            name: getattr(self, name)
-            for name, default in DEFAULTS.items()
-            if getattr(self, name) != default
-        }
-
-    def request_of(self, token: int) -> int | None:
-        """None for a padding row."""
-        for index, request in enumerate(self.requests):
-            token -= request.q_len
-            if token < 0:
-                return index
-        return None
+        return {name: x for name, usual in DEFAULTS.items() if (x := getattr(self, name)) != usual}
 
     def __str__(self) -> str:
         runs = ((f"{n}:{keys}", len(list(run))) for (n, keys), run in groupby(self.requests))

@@ -43,15 +43,13 @@ def source_hash(target: Target, variant: Variant) -> str:
 def read(path: Path) -> list[DeviceRun]:
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
-        if stored["format"] != FORMAT:
-            raise InputError(f"{path} has format {stored['format']}; a newer attnc can read it")
-        runs = [DeviceRun(**run) for run in stored["runs"]]
-        sorted(run.subject for run in runs)  # a field of the wrong type fails here
-    except InputError:
-        raise
+        if stored["format"] == FORMAT:
+            runs = [DeviceRun(**run) for run in stored["runs"]]
+            sorted(run.subject for run in runs)  # a field of the wrong type fails here
+            return runs
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is not a file of runs from `attnc verify --record`") from None
-    return runs
+    raise InputError(f"{path} has format {stored['format']}; a newer attnc can read it")
 
 
 def require_room(path: Path) -> None:

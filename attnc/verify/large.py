@@ -10,7 +10,7 @@ from attnc.dsl.ir import Variant
 from attnc.targets.base import TileShape
 from attnc.verify.case import Case, Request
 from attnc.verify.inputs import are_long_enough, cuts
-from attnc.verify.suite import ANY_TILE, Budget, Lengths, tiles_of
+from attnc.verify.suite import ANY_TILE, Budget, Lengths, largest, tiles_of
 
 # Long requests share a cache of about this many slots, so that their length costs no memory.
 _SHARED_SLOTS = 3000
@@ -19,8 +19,7 @@ _SHARED_SLOTS = 3000
 def large_cases(
     variant: Variant, tiles: Sequence[TileShape], budget: Budget, drop_heads: bool
 ) -> list[Case]:
-    tiles = tiles or (ANY_TILE,)
-    tile = TileShape(max(each.rows for each in tiles), max(each.keys for each in tiles))
+    tiles, tile = tiles or (ANY_TILE,), largest(tiles)
     keys, group, is_dense = tile.keys, variant.group, variant.keys is None
     heads = 1 if drop_heads else variant.kv_heads
     # The fewest tokens that take a tall tile. With listed keys there is none, and tokens are dear.

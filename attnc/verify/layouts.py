@@ -9,7 +9,7 @@ from torch import Tensor
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
-from attnc.dsl.reference import append, records, unfused
+from attnc.dsl.reference import append, unfused
 
 _POISON = {torch.bool: True, torch.uint8: 0xFF, torch.int32: 1 << 30, torch.int64: 1 << 30}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -60,17 +60,12 @@ def place_cache(variant: Variant, cache: Tensor, layout: str) -> Tensor:
 
     A cache that holds scales moves by whole words, and an index cache's pages stay whole.
     """
-    if variant.kv_dtype is DType.FP8_DS_INDEX:
-        return _place_words(cache.flatten(1), layout).view(cache.shape)
-    if variant.kv_dtype is DType.FP8_DS_MLA:
-        return _place_words(cache, layout)
+    if variant.kv_dtype.holds_scales:
+        rows = cache.flatten(1) if variant.kv_dtype is DType.FP8_DS_INDEX else cache
+        return place(rows.view(torch.float32), layout).view(torch.uint8).view(cache.shape)
     if not variant.fused:
         return place(cache, layout)
     return place(cache.flatten(-3, -2), layout).view(cache.shape)
-
-
-def _place_words(x: Tensor, layout: str) -> Tensor:
-    return place(x.view(torch.float32), layout).view(torch.uint8)
 
 
 def after_gap(caches: Sequence[Tensor | None], mebibytes: int) -> tuple[int, list[Tensor | None]]:
@@ -91,15 +86,6 @@ def after_gap(caches: Sequence[Tensor | None], mebibytes: int) -> tuple[int, lis
         return buffer.as_strided(shape, cache.stride(), cache.storage_offset())
 
     return pages, [x if x is None else moved(x) for x in caches]
-
-
-def poison_slots(variant: Variant, cache: Tensor, where: Tensor) -> None:
-    """`where` is bool[pages, page], or bool[rows] for an unpaged cache."""
-    if variant.kv_dtype is not DType.FP8_DS_INDEX:
-        poison(cache, where)
-        return
-    for part in records.parts(variant, cache):
-        poison(part, where)
 
 
 def stored(variant: Variant, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -12,17 +12,9 @@ from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
+from attnc.verify import layouts
 from attnc.verify.attention import WROTE_OUTSIDE, Outcome, poisoned_allocations
-from attnc.verify.layouts import (
-    after_gap,
-    bits,
-    place,
-    place_cache,
-    poison,
-    stored,
-    whole,
-    wrote_outside,
-)
+from attnc.verify.layouts import bits, place, poison
 from attnc.verify.tolerance import compare_lse, compare_out
 
 # Ties, subnormals and overflows of e4m3.
@@ -46,7 +38,7 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
     ]
 
     def placed(caches: Iterable[Tensor | None], layout: str, start: int = 0) -> list[Any]:
-        return [x if x is None else place_cache(variant, x[start:], layout) for x in caches]
+        return [x if x is None else layouts.place_cache(variant, x[start:], layout) for x in caches]
 
     for layout, slot_dtype, scales in settings[:1] if gap else settings:
         inside = (torch.randperm(size - 2, generator=random)[:count] + 1).tolist()
@@ -66,10 +58,10 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
             new[index] = place(rows.to(device, dtype), layout)
             held = torch.randn(pages, variant.page, variant.kv_heads, width, generator=random)
             old[index] = held.to(device)
-        caches = stored(variant, old[0], old[1])
+        caches = layouts.stored(variant, old[0], old[1])
         got, expected = placed(caches, layout), placed(caches, layout)
         if gap:
-            skipped, (k_cache, v_cache) = after_gap(got, gap)
+            skipped, (k_cache, v_cache) = layouts.after_gap(got, gap)
             moved = slots.where(slots < 0, slots + skipped * variant.page)
             op.append(new[0], new[1], k_cache, v_cache, moved, **scales)
             got = placed((k_cache, v_cache), layout, skipped)
@@ -77,7 +69,7 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
             op.append(new[0], new[1], got[0], got[1], slots, **scales)
         reference.append(variant, new[0], new[1], expected[0], expected[1], slots, **scales)
         for name, a, b in zip(("k_cache", "v_cache"), got, expected, strict=True):
-            if a is not None and not torch.equal(bits(whole(a)), bits(whole(b))):
+            if a is not None and not torch.equal(bits(layouts.whole(a)), bits(layouts.whole(b))):
                 setting = f"{layout} views, slots {slots.tolist()[:8]}, scales {scales or 'none'}"
                 return Outcome(math.inf, f"{_difference(name, a, b)} ({setting})")
     return Outcome()
@@ -110,7 +102,7 @@ def check_merge_states(
         worst = max(both, key=lambda each: each.ratio)
         if not worst.passed:
             return Outcome(worst.ratio, f"{worst}{' (in place)' if in_place else ''}")
-        return Outcome(worst.ratio, WROTE_OUTSIDE if wrote_outside(out) else "")
+        return Outcome(worst.ratio, WROTE_OUTSIDE if layouts.wrote_outside(out) else "")
 
     outcomes = check(7, variant.heads, False), check(135, min(variant.heads, 2), True)
     return max(outcomes, key=lambda outcome: (bool(outcome.fault), outcome.ratio))

@@ -19,14 +19,9 @@ from attnc.dsl.ir import Variant
 from attnc.dsl.reference.batch import Cache
 from attnc.verify.attention import WROTE_OUTSIDE, Outcome, poisoned_allocations
 from attnc.verify.batch import Batch
-from attnc.verify.case import Case
 from attnc.verify.inputs import are_long_enough
 from attnc.verify.layouts import place, poison, wrote_outside
 from attnc.verify.tolerance import F32_SLACK
-
-
-def check_index(op: Op, case: Case, seed: int, device: torch.device) -> Outcome:
-    return check_picks(op, Batch(op.variant, case, seed, device))
 
 
 def check_picks(op: Op, batch: Batch) -> Outcome:

@@ -22,12 +22,13 @@ from attnc.tuned import stored
 from attnc.tuned.settings import spelled
 from attnc.verify import suite
 from attnc.verify.analysis import constants, treats_heads_alike
-from attnc.verify.attention import Outcome, check_attention
+from attnc.verify.attention import Outcome, check_batch
+from attnc.verify.batch import Batch
 from attnc.verify.case import OPERATIONS, Case, parse_case
 from attnc.verify.device_runs import source_hash
 from attnc.verify.large import large_cases
 from attnc.verify.operations import check_append, check_merge_states, check_to_slots
-from attnc.verify.picks import check_index
+from attnc.verify.picks import check_picks
 from attnc.verify.report import Failure, Report
 from attnc.verify.shrink import shrink
 
@@ -91,7 +92,7 @@ def verify(
         done += 1
         if outcome.fault:
             if case is None and isinstance(each, Case):
-                each, outcome = shrink(each, outcome, runner.run, lambda: runner.device_may_be_lost)
+                each, outcome = shrink(each, outcome, runner.run)
             options = "--device", str(on), "--seed", str(seed), "--case", str(each)
             failure = Failure(str(each), outcome.fault, block.command(chosen, *options))
             break
@@ -203,8 +204,6 @@ class _Runner:
     target: Target
     device: torch.device
     seed: int
-    # After a kernel faults, every later call on that device fails too.
-    device_may_be_lost: bool = False
     _ops: dict[int, Op] = field(default_factory=dict)
 
     def op(self, kv_heads: int) -> Op:
@@ -239,8 +238,8 @@ class _Runner:
         op = self.op(case.kv_heads if isinstance(case, Case) else 0)
         try:
             if isinstance(case, Case):
-                call = check_index if op.variant.is_indexer else check_attention
-                return call(op, case, self.seed, self.device)
+                call = check_picks if op.variant.is_indexer else check_batch
+                return call(op, Batch(op.variant, case, self.seed, self.device))
             if case == "append":
                 return check_append(op, self.seed, self.device)
             if case == "append_large":
@@ -252,5 +251,5 @@ class _Runner:
             raise
         except Exception as error:
             # A kernel that does not compile, or that faults, has failed this case.
-            self.device_may_be_lost = self.device.type != "cpu"
-            return Outcome(fault=f"{type(error).__name__}: {error}")
+            fault = f"{type(error).__name__}: {error}"
+            return Outcome(fault=fault, device_may_be_lost=self.device.type != "cpu")

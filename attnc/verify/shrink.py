@@ -10,12 +10,7 @@ from attnc.verify.case import DEFAULTS, Case, Request
 _RUNS = 24
 
 
-def shrink(
-    case: Case,
-    outcome: Outcome,
-    run: Callable[[Case], Outcome],
-    device_lost: Callable[[], bool] = lambda: False,
-) -> tuple[Case, Outcome]:
+def shrink(case: Case, outcome: Outcome, run: Callable[[Case], Outcome]) -> tuple[Case, Outcome]:
     """Greedy: take the first simpler case that still fails, until none does.
 
     On a lost device every case fails, so shrinking stops at the one that lost it.
@@ -23,7 +18,7 @@ def shrink(
     tried = {case}
     # A step that cured the fault once would do so again, and a run can take seconds.
     useless: set[str] = set()
-    while len(tried) <= _RUNS and not device_lost():
+    while len(tried) <= _RUNS and not outcome.device_may_be_lost:
         steps = _simpler(case, outcome)
         step = next((s for s in steps if s[0] not in useless and s[1] not in tried), None)
         if step is None:

@@ -1,8 +1,9 @@
 """Chooses a variant's cases: lengths on both sides of everything that can have an edge."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from attnc.dsl.errors import InputError
@@ -52,8 +53,8 @@ def make_cases(
     variant: Variant, tiles: Sequence[TileShape], budget: Budget, seed: int, drop_heads: bool
 ) -> list[Case]:
     """Each set of options may be another build on a device, so a case combines several."""
-    suite = _Suite(variant, tiles or (ANY_TILE,), budget, seed, drop_heads)
-    page, keys, rows = variant.page, suite.keys, suite.rows
+    suite = _Suite(variant, largest(tiles), budget, drop_heads, random.Random(seed))
+    page, keys, rows = variant.page, suite.tile.keys, suite.tokens_of(suite.tile)
     reached = [c for c in constants(variant) if c <= budget.longest]
     room = budget.elements // (8 * variant.kv_heads * variant.head_dim * keys)
     context = keys * (5 if budget.small else min(max(room, 5), 40)) + 7
@@ -72,7 +73,7 @@ def make_cases(
     prefills = [(n + step, n + keys + 5) for step in (0, -1, 1) for n in row_edges]
     prefills += [(n * keys + 3, n * keys + 3) for n in (1, 2)]
     prefills += [(3 * rows + 1, context), (rows + 9, 5)]
-    some = [suite.any_request(context) for _ in range(4 if budget.small else 24)]
+    some = [suite.any_request(rows, context) for _ in range(4 if budget.small else 24)]
     near = [length for length in across + beyond if length[1] <= context]
     probed = [*across, (2, context), mixed[0], *around, *mixed]
     decoding = [*decodes[:2], (1, 0), (0, 3), *decodes, *near]
@@ -118,9 +119,8 @@ def require_meaningful(variant: Variant, case: Case | str) -> None:
             raise InputError(f"`case`: expected options that an indexer has, got {name!r}")
 
 
-def limits(variant: Variant, cases: Iterable[Case], budget: Budget) -> list[str]:
+def limits(variant: Variant, cases: Sequence[Case], budget: Budget) -> list[str]:
     """What the cases leave out, in words."""
-    cases = list(cases)
     notes = []
     if budget.small:
         notes.append(
@@ -135,27 +135,20 @@ def limits(variant: Variant, cases: Iterable[Case], budget: Budget) -> list[str]
     return notes
 
 
+@dataclass
 class _Suite:
-    def __init__(
-        self,
-        variant: Variant,
-        tiles: Sequence[TileShape],
-        budget: Budget,
-        seed: int,
-        drop_heads: bool,
-    ) -> None:
-        self.variant, self.budget, self.random = variant, budget, random.Random(seed)
-        self.keys = max(tile.keys for tile in tiles)
-        self.tile_rows = max(tile.rows for tile in tiles)
-        self.rows = max(map(self.tokens_of, tiles))
-        self.drop_heads = drop_heads
+    variant: Variant
+    tile: TileShape
+    budget: Budget
+    drop_heads: bool
+    rng: random.Random
 
     def tokens_of(self, tile: TileShape) -> int:
         return max(1, tile.rows // self.variant.group)
 
-    def any_request(self, context: int) -> tuple[int, int]:
-        q_len = self.random.choice((1, 1, 2, 5, self.random.randint(1, 2 * self.rows)))
-        return q_len, q_len + self.random.randrange(context)
+    def any_request(self, rows: int, context: int) -> tuple[int, int]:
+        q_len = self.rng.choice((1, 1, 2, 5, self.rng.randint(1, 2 * rows)))
+        return q_len, q_len + self.rng.randrange(context)
 
     def case(
         self, wanted: Lengths, *, most_rows: int = 0, at_least: int = 2, **options: Any
@@ -166,29 +159,31 @@ class _Suite:
             # Each token walks its own list, so tokens are dear and rows share nothing.
             requests = [Request(min(n, 1 if i else 2), kv) for i, (n, kv) in enumerate(requests)]
         requests = list(dict.fromkeys(requests))
-        splits = options.get("splits", 1)
+        cost = partial(tiles_of, self.variant, self.tile)
         heads = self.variant.kv_heads
         if self.drop_heads:
             # Two heads show a wrong head stride; the long cases are about lengths.
-            cheap = options.get("data") != "edges" and self._tiles(requests[0], 1) <= 8
+            cheap = options.get("data") != "edges" and cost(requests[0], 1) <= 8
             heads = min(heads, 2 if cheap else 1)
         chosen: list[Request] = []
         tiles = elements = 0
         for request in requests:
             vectors = request.kv_len + 2 * request.q_len * self.variant.group
-            more_tiles = tiles + heads * self._tiles(request, splits)
+            more_tiles = tiles + heads * cost(request, options.get("splits", 1))
             more_elements = elements + heads * vectors * self.variant.head_dim
             fits = more_tiles <= self.budget.tiles and more_elements <= self.budget.elements
             if fits or len(chosen) < max(at_least, 2):
                 chosen.append(request)
                 tiles, elements = more_tiles, more_elements
-        self.random.shuffle(chosen)
+        self.rng.shuffle(chosen)
         kv_heads = 0 if heads == self.variant.kv_heads else heads
         case = Case(tuple(chosen), kv_heads=kv_heads, **options)
         return next(cuts(self.variant, case, LARGEST_TABLE))
 
-    def _tiles(self, request: Request, splits: int) -> int:
-        return tiles_of(self.variant, TileShape(self.tile_rows, self.keys), request, splits)
+
+def largest(tiles: Sequence[TileShape]) -> TileShape:
+    tiles = tiles or (ANY_TILE,)
+    return TileShape(max(tile.rows for tile in tiles), max(tile.keys for tile in tiles))
 
 
 def tiles_of(variant: Variant, tile: TileShape, request: Request, splits: int) -> int:

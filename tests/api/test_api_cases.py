@@ -139,7 +139,7 @@ def test_a_constant_out_of_reach_is_reported():
 def test_heads_are_dropped_only_where_they_are_alike(statements, kept, monkeypatch):
     heads = []
     monkeypatch.setattr(
-        run, "check_attention", lambda op, *_: heads.append(op.variant.kv_heads) or Outcome()
+        run, "check_batch", lambda op, *_: heads.append(op.variant.kv_heads) or Outcome()
     )
     report = verify(parse(f"attention a {{ {statements} }}"), target="reference", device="cpu")
     assert report.passed and heads[0] == kept and 8 in heads

@@ -9,7 +9,8 @@ import attnc
 from attnc import dsl, targets
 from attnc.specs import bundled
 from attnc.verify import suite
-from attnc.verify.attention import check_attention
+from attnc.verify.attention import check_batch
+from attnc.verify.batch import Batch
 from attnc.verify.operations import check_append
 from support.calls import INF, SINK, Kit
 
@@ -22,7 +23,8 @@ def test_a_bundled_variant_passes_with_all_its_heads(icpx, name):
     op = attnc.Op(dsl.parse_file(bundled()[name]).variant(name), "sycl")
     tiles = targets.get("sycl").tile_shapes(op.variant, CPU)
     for case in suite.make_cases(op.variant, tiles, suite.CPU, seed=0, drop_heads=False):
-        assert not (fault := check_attention(op, case, 0, CPU).fault), f"{case}: {fault}"
+        fault = check_batch(op, Batch(op.variant, case, 0, CPU)).fault
+        assert not fault, f"{case}: {fault}"
     assert not (fault := check_append(op, 0, CPU).fault), fault
 
 

@@ -66,11 +66,10 @@ def translate(predicate: Callable[..., Any], q: str, k: str, offset: int, inputs
             return f"{k} <= {q}"
         case "bidirectional":
             return "true"
-        case "and_masks":
+        case "and_masks" | "or_masks":
             terms = [translate(term, q, k, offset, inputs) for term in cells["mask_functions"]]
-            return " and ".join(terms) or "true"
-        case "or_masks":
-            terms = [translate(term, q, k, offset, inputs) for term in cells["mask_functions"]]
+            if kind == "and_masks":
+                return " and ".join(terms) or "true"
             return f"({' or '.join(terms) or 'false'})"
         case "sliding_window_overlay":
             return f"{q} - {k} < {int(cells['sliding_window'])}"

@@ -54,9 +54,8 @@ class AttncImpl(AttentionImpl):
         if alibi_slopes is not None:
             self._slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
         settings = get_current_vllm_config().additional_config
-        self._target = dispatch.AUTO
-        if isinstance(settings, dict):
-            self._target = settings.get("attnc_target", dispatch.AUTO)
+        settings = settings if isinstance(settings, dict) else {}
+        self._target = settings.get("attnc_target", dispatch.AUTO)
         dispatch.named(self._target)  # a wrong name fails before the weights load
         self._ops: dict[tuple[object, ...], Op] = {}
 

@@ -56,7 +56,8 @@ class Trial:
         except Exception:
             # Every drawn spec and call is legal, so a refusal is a fault too.
             self.device_may_be_lost = self.device.type != "cpu"
-            return Outcome(fault=traceback.format_exc(limit=-4).rstrip())
+            fault = traceback.format_exc(limit=-4).rstrip()
+            return Outcome(fault=fault, device_may_be_lost=self.device_may_be_lost)
 
     def fault(self, case, shrinking=False):
         """None if the target agrees with the reference."""
@@ -64,5 +65,5 @@ class Trial:
         if not outcome.fault:
             return None
         if shrinking and isinstance(case, Case):
-            case, outcome = shrink(case, outcome, self.run, lambda: self.device_may_be_lost)
+            case, outcome = shrink(case, outcome, self.run)
         return Fault(self.text, self.name, self.seed, case, outcome.fault)
