@@ -1,7 +1,5 @@
 """From what an engine says about a layer to an op. Layers that are alike share one."""
 
-from functools import cache
-
 import torch
 
 from attnc.call.loading import make_op
@@ -14,9 +12,9 @@ from attnc.targets.base import Target
 
 _DTYPES = {TORCH_DTYPES[dtype]: dtype.value for dtype in DType if not dtype.holds_scales}
 _SHAPE = "heads", "kv_heads", "head_dim", "value_dim"
+_ops: dict[tuple[object, ...], Op] = {}
 
 
-@cache
 def op_for(
     name: str,
     target: str | Target,
@@ -26,9 +24,12 @@ def op_for(
     *statements: str,
 ) -> Op:
     """`statements` are the rest of the block. None is warned of: the model's user wrote no spec."""
-    lines = [f"{field} = {size}" for field, size in zip(_SHAPE, shape, strict=True)]
-    lines += f"dtype = {_dtype(dtype)}", f"kv_dtype = {_dtype(kv_dtype)}", *statements
-    return make_op(parse("\n".join([f"attention {name} {{", *lines, "}"])).variant(), target)
+    if (key := (name, target, shape, dtype, kv_dtype, statements)) not in _ops:
+        lines = [f"{field} = {size}" for field, size in zip(_SHAPE, shape, strict=True)]
+        lines += f"dtype = {_dtype(dtype)}", f"kv_dtype = {_dtype(kv_dtype)}", *statements
+        text = "\n".join([f"attention {name} {{", *lines, "}"])
+        _ops[key] = make_op(parse(text).variant(), target)
+    return _ops[key]
 
 
 def unsupported(what: str, remedy: str = "") -> InputError:
