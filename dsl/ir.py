@@ -20,6 +20,11 @@ class Type(StrEnum):
     I32 = "i32"
     F32 = "f32"
 
+    @property
+    def element(self) -> str:
+        """As NumPy, torch and JAX name it."""
+        return {Type.BOOL: "bool", Type.I32: "int32", Type.F32: "float32"}[self]
+
 
 class DType(StrEnum):
     """How queries, outputs and caches are stored."""
@@ -32,6 +37,12 @@ class DType(StrEnum):
     FP8_DS_MLA = "fp8_ds_mla"
     # A page is all its keys in e4m3, then an f32 scale for each.
     FP8_DS_INDEX = "fp8_ds_index"
+
+    @property
+    def element(self) -> str:
+        """Of a tensor, as torch and JAX name it."""
+        floats = {DType.BF16: "bfloat16", DType.F16: "float16", DType.F32: "float32"}
+        return "uint8" if self.holds_scales else floats.get(self, "float8_e4m3fn")
 
     @property
     def bytes(self) -> int:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 
 if TYPE_CHECKING:
@@ -197,3 +200,17 @@ class Tunable(Target, Protocol):
         Its `sources`, `kernels` and `build` raise TargetError if the settings do not fit the
         variant, or name an unknown knob.
         """
+
+
+def require_known(target: str, architecture: str, known: Collection[str]) -> None:
+    if architecture not in known:
+        remedy = f"use one of: {', '.join(known)}"
+        raise TargetError(f"the {target} target cannot build for `{architecture}`; {remedy}")
+
+
+def required(target: str, package: str) -> ModuleType:
+    try:
+        return import_module(package)
+    except ImportError as error:
+        remedy = f"install attnc with its `{target}` extra, or run `pip install {package}`"
+        raise TargetError(f"the {target} target needs {package} ({error}); {remedy}") from error

@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from attnc.dsl.ir import DType, Variant
+from attnc.dsl.ir import Variant
 from attnc.targets.base import Kernels, SharedKernels, Target
 
 if TYPE_CHECKING:
@@ -20,14 +20,6 @@ Array = TypeVar("Array", bound=Any)
 
 # By the names that both libraries give them.
 DTypes = tuple[str, ...]
-DTYPE_NAMES = {
-    DType.BF16: "bfloat16",
-    DType.F16: "float16",
-    DType.F32: "float32",
-    DType.FP8_E4M3: "float8_e4m3fn",
-    DType.FP8_DS_MLA: "uint8",
-    DType.FP8_DS_INDEX: "uint8",
-}
 I32: DTypes = ("int32",)
 F32: DTypes = ("float32",)
 FLOATS: DTypes = ("float32", "bfloat16", "float16")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from attnc.call.adapt import arrays_of
-from attnc.call.arrays import DTYPE_NAMES, Arrays
+from attnc.call.arrays import Arrays
 from attnc.call.entry import Entry
 from attnc.call.metadata import check_metadata
 from attnc.call.plan import Plan
@@ -190,7 +190,7 @@ class Attention(Entry):
 
     def _padding(self, tokens: int, out: Any, return_lse: bool, arrays: Arrays) -> Any:
         """With no requests every row is padding."""
-        heads, dtype = self.variant.heads, DTYPE_NAMES[self.variant.dtype]
+        heads, dtype = self.variant.heads, self.variant.dtype.element
         shape = tokens, heads, self.variant.value_dim
         zeros = arrays.full(shape, 0, dtype) if out is None else out.zero_()
         return (zeros, arrays.full((heads, tokens), -math.inf, "float32")) if return_lse else zeros

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attnc.call.arrays import DTYPE_NAMES, F32, FLOATS, I32, Arrays, DTypes
+from attnc.call.arrays import F32, FLOATS, Arrays, DTypes
 from attnc.call.torch.overlap import writable
 from attnc.call.wording import (
     describe,
@@ -20,8 +20,6 @@ from attnc.codegen import abi
 from attnc.dsl.errors import InputError, did_you_mean
 from attnc.dsl.ir import INT_MAX, INT_MIN, LANES, WORD_BYTES, DType, Type, Variant
 
-_DTYPES: dict[Type | DType, DTypes] = {dtype: (name,) for dtype, name in DTYPE_NAMES.items()}
-_INPUT_DTYPES: dict[Type | DType, DTypes] = {Type.I32: I32, Type.F32: FLOATS, Type.BOOL: ("bool",)}
 _SLOT_DTYPES: DTypes = ("int32", "int64")
 _LATENT = "a latent variant's values lie in its keys"
 # Far beyond what fills any device. More could only fail to allocate, or to launch.
@@ -32,7 +30,7 @@ _MOST_SCRATCH = 64 << 30
 class Checks:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
-        self.kv_dtypes = _DTYPES[variant.kv_dtype]
+        self.kv_dtypes = (variant.kv_dtype.element,)
         self._is_fp8 = variant.kv_dtype is DType.FP8_E4M3
         self._holds_scales = variant.kv_dtype.holds_scales
         self._is_fused, self._cache_shape = variant.fused, variant.cache_shape
@@ -172,7 +170,7 @@ class Checks:
     def _number(self, argument: abi.Number, value: Any, arrays: Arrays) -> Any:
         name, heads = argument.name, self.variant.kv_heads
         if _is_array(value):
-            dtypes = F32 if argument.by_head else _INPUT_DTYPES[argument.type]
+            dtypes = F32 if argument.by_head else _dtypes(argument)
             value = arrays.scalar(value, dtypes[0])
             shape = arrays.shape(name, value, dtypes)
             if shape and shape != (1,) and not (argument.by_head and shape == (heads,)):
@@ -240,6 +238,10 @@ class Checks:
         )
 
 
+def _dtypes(argument: abi.Argument) -> DTypes:
+    return FLOATS if argument.type is Type.F32 else (argument.type.element,)
+
+
 def _tensor(
     argument: abi.Tensor,
     value: Any,
@@ -250,8 +252,7 @@ def _tensor(
 ) -> None:
     """`sizes` has the named dimensions that are known, and learns the others."""
     name, dims = name or argument.name, argument.dims
-    dtypes = (_DTYPES if isinstance(argument.type, DType) else _INPUT_DTYPES)[argument.type]
-    shape = arrays.shape(name, value, dtypes)
+    shape = arrays.shape(name, value, _dtypes(argument))
     wanted = [(dim, sizes[dim]) if isinstance(dim, str) and dim in sizes else dim for dim in dims]
     for dim, size in zip(wanted, shape, strict=False):
         if isinstance(dim, str):

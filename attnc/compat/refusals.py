@@ -5,13 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attnc.call.arrays import DTYPE_NAMES
 from attnc.call.wording import describe, is_jax_array, is_tensor, number, wrong, wrong_shape
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import DType
 
 # From the libraries' names to a spec's.
-STORED = {name: dtype.value for dtype, name in DTYPE_NAMES.items() if not dtype.holds_scales}
+STORED = {dtype.element: dtype.value for dtype in DType if not dtype.holds_scales}
 FP8 = DType.FP8_E4M3.value
 FLOATS = {name: word for name, word in STORED.items() if word != FP8}
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.dsl.ir import Input, Read, Type, Variant
+from attnc.dsl.ir import Input, Read, Variant
 from attnc.dsl.overruns import overruns
 from attnc.verify.analysis import Role, extents, use_of
 from attnc.verify.case import Case, Request
@@ -16,13 +16,12 @@ from attnc.verify.case import Case, Request
 Array = NDArray[Any]
 
 LARGEST_TABLE = 1 << 24
-_NUMPY_TYPES = {Type.BOOL: np.bool_, Type.I32: np.int32, Type.F32: np.float32}
 
 
 def make_inputs(variant: Variant, case: Case, rng: np.random.Generator) -> dict[str, Array]:
     maker = _Maker(variant, case, rng)
     return {
-        declared.name: np.array(maker.values(declared), _NUMPY_TYPES[declared.type])
+        declared.name: np.array(maker.values(declared), declared.type.element)
         for declared in variant.inputs
     }
 

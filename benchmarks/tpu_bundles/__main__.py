@@ -16,7 +16,7 @@ from scalar_unit import Count, Program
 
 import attnc
 from attnc.dsl.ir import Variant
-from attnc.targets.pallas import compiler, libtpu, packing, schedule, source
+from attnc.targets.pallas import libtpu, packing, schedule, source
 
 # Plain causal variants with heads that the v3 kernel takes, and their overrides.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -51,7 +51,7 @@ def _batches(variant: Variant) -> Iterator[dict[str, list[int]]]:
 
 
 def _job(variant: Variant, side: str) -> dict[str, Any]:
-    kv_dtype = compiler.DTYPES[variant.kv_dtype]
+    kv_dtype = variant.kv_dtype.element
     new_rows = (_TOKENS, variant.kv_heads, variant.head_dim), kv_dtype
     decode, prefill = ((t.tokens, t.keys) * 2 for t in _phases(variant).values())
     return {

@@ -35,17 +35,6 @@ def _round(x, TO: tl.constexpr):
 
 
 @triton.jit
-def _weigh(lse_a, lse_b):
-    """Two parts' shares of one softmax, and its lse. An empty part has -inf, and no share."""
-    top = tl.maximum(lse_a, lse_b)
-    base = tl.where(top == float("-inf"), 0.0, top)
-    a = tl.exp(lse_a - base)
-    b = tl.exp(lse_b - base)
-    total = tl.where(top == float("-inf"), 1.0, a + b)
-    return a / total, b / total, top + tl.log(total)
-
-
-@triton.jit
 def _merge_states(
     rows: tl.int64, heads: tl.int32, width: tl.int32,
     a: DATA, a_token_stride: tl.int64, a_head_stride: tl.int64,
@@ -67,7 +56,11 @@ def _merge_states(
     b_counts = real & (tl.abs(b_lse) != float("inf"))
     b_lse = tl.where(b_counts, b_lse, float("-inf"))
     b_rows = b + t * b_token_stride + h * b_head_stride
-    a_share, b_share, lse = _weigh(a_lse, b_lse)
+    top = tl.maximum(a_lse, b_lse)
+    base = tl.where(top == float("-inf"), 0.0, top)
+    a_weight, b_weight = tl.exp(a_lse - base), tl.exp(b_lse - base)
+    total = tl.where(top == float("-inf"), 1.0, a_weight + b_weight)
+    a_share, b_share, lse = a_weight / total, b_weight / total, top + tl.log(total)
     out_rows = out + t * out_token_stride + h * out_head_stride
     for first in range(0, width, 128):
         channel = first + tl.arange(0, 128)[None, :]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape
+from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape, require_known
 from attnc.targets.cuda import ampere, compiler, hopper, machine_code, records, source
 from attnc.targets.cuda.index_schedule import IndexLimits, index_tiles
 from attnc.targets.cuda.schedule import Schedule
@@ -70,11 +70,7 @@ class CudaTarget:
         return shared_kernels.SharedKernels(self.module(self.shared_sources(), on))
 
     def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
-        if architecture not in self.architectures:
-            raise TargetError(
-                f"the cuda target cannot build for `{architecture}`; use one of: "
-                + ", ".join(self.architectures)
-            )
+        require_known("cuda", architecture, self.architectures)
         sources = self.shared_sources() if variant is None else self.sources(variant)
         built = machine_code.kernels(compiler.build(compiler.keep(sources), architecture))
         shared_bytes = self._shared_bytes(variant, architecture) if variant else {}

@@ -12,7 +12,7 @@ from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.packing import Packer
 from attnc.targets.cuda.schedule import append_lanes
-from attnc.targets.cuda.views import cache_views
+from attnc.targets.views import cache_views
 
 if TYPE_CHECKING:
     from attnc.targets.cuda.driver import Module

@@ -14,8 +14,8 @@ from attnc.targets.cuda import records
 from attnc.targets.cuda.appending import Appender
 from attnc.targets.cuda.tensor_maps import TensorMaps
 from attnc.targets.cuda.tiles import Limits, Tiles
-from attnc.targets.cuda.views import cache_views
 from attnc.targets.cuda.workspace import Plan, Sizes
+from attnc.targets.views import cache_views
 
 if TYPE_CHECKING:
     from attnc.targets.cuda.driver import Kernel, Module

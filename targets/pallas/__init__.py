@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
+from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape, required
 from attnc.targets.pallas import compiler, schedule, source
 
 if TYPE_CHECKING:
@@ -16,13 +16,7 @@ if TYPE_CHECKING:
 
 
 def _require_jax() -> str:
-    try:
-        return str(importlib.import_module("jax").__version__)
-    except ImportError as error:
-        raise TargetError(
-            f"the pallas target needs jax ({error}); install attnc with its `pallas` extra, or "
-            "run `pip install jax`"
-        ) from error
+    return str(required("pallas", "jax").__version__)
 
 
 def _with_jax(module: str) -> Any:

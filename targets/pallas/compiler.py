@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from attnc.dsl.errors import TargetError
-from attnc.dsl.ir import Type, Variant
-from attnc.targets.base import Binary
+from attnc.dsl.ir import Variant
+from attnc.targets.base import Binary, require_known
 from attnc.targets.pallas.libtpu import Died, Server
 from attnc.targets.pallas.packing import device_shape
-from attnc.targets.pallas.source import DTYPES, shared_source, variant_source
+from attnc.targets.pallas.source import shared_source, variant_source
 
 TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x2", "tpu7x": "tpu7x:2x2x1"}
-_TYPES = {Type.BOOL: "bool", Type.I32: "int32", Type.F32: "float32"}
 # The sizes of the calls that are compiled.
 _TOKENS, _REQUESTS, _CONTEXT, _SLOTS, _FREE_DIM = 512, 32, 8192, 1 << 17, 128
 _COMPILER = Server(Path(__file__).with_name("compiler_child.py"))
@@ -26,7 +25,7 @@ def _array(dtype: str, *shape: int) -> dict[str, Any]:
 
 
 def variant_calls(variant: Variant) -> dict[str, dict[str, Any]]:
-    dtype, kv_dtype = DTYPES[variant.dtype], DTYPES[variant.kv_dtype]
+    dtype, kv_dtype = variant.dtype.element, variant.kv_dtype.element
     pages, kv_heads = -(-_SLOTS // variant.page), variant.kv_heads
     values = kv_heads, variant.value_dim
     separate = not variant.latent and not variant.fused
@@ -37,7 +36,7 @@ def variant_calls(variant: Variant) -> dict[str, dict[str, Any]]:
     sizes: dict[object, int] = {"tokens": _TOKENS, "requests": _REQUESTS, "_": _FREE_DIM}
     inputs = {
         input.name: _array(
-            _TYPES[input.type], *(d if isinstance(d, int) else sizes[d] for d in input.dims)
+            input.type.element, *(d if isinstance(d, int) else sizes[d] for d in input.dims)
         )
         for input in variant.read_inputs
     }
@@ -74,11 +73,7 @@ def compile_calls(
     text: str, calls: Mapping[str, Mapping[str, Any]], architecture: str
 ) -> tuple[Binary, ...]:
     """`calls` gives each entry point's arguments by name; an array is its dtype and shape."""
-    if architecture not in TOPOLOGIES:
-        raise TargetError(
-            f"the pallas target cannot build for `{architecture}`; use one of: "
-            + ", ".join(TOPOLOGIES)
-        )
+    require_known("pallas", architecture, TOPOLOGIES)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "kernels.py").write_text(text, encoding="utf-8")

@@ -15,13 +15,6 @@ from attnc.targets.pallas import dialect, schedule
 from attnc.targets.pallas.packing import by_head, device_shape, packing, remedy_for_copying
 
 POSITIONAL = ("q", "k_cache", "v_cache", "cu_q_lens", "kv_lens", "block_table")
-DTYPES = {
-    DType.BF16: "bfloat16",
-    DType.F32: "float32",
-    DType.FP8_E4M3: "float8_e4m3fn",
-    DType.FP8_DS_MLA: "uint8",
-    DType.FP8_DS_INDEX: "uint8",
-}
 
 
 def _hoisted(whole: Function) -> tuple[Function | None, Function]:
@@ -117,7 +110,6 @@ def variant_source(variant: Variant) -> str:
         widened=variant.dtype is DType.F32 and variant.kv_dtype in (DType.BF16, DType.FP8_E4M3),
         device_shape=device_shape(variant),
         remedy_for_copying=remedy_for_copying(variant),
-        dtypes=DTYPES,
         schedule=schedule,
         functions=functions,
         is_tall=is_tall(variant),

@@ -16,15 +16,10 @@ import torch
 from torch import Tensor
 
 from attnc.codegen import abi
-from attnc.dsl.ir import INT_MAX, DType, Type, Variant
+from attnc.dsl.ir import INT_MAX, Type, Variant
 from attnc.targets.pallas import runtime, source
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-_SCALARS: dict[Type | DType, Callable[[Any], Any]] = {
-    Type.BOOL: np.bool_,
-    Type.I32: np.int32,
-    Type.F32: np.float32,
-}
 _LEAST_REQUESTS, _LEAST_COLUMNS, _LEAST_ENTRIES = 32, 256, 256
 _LEAST_SLOTS, _LEAST_INDEXED = 4096, 16384
 # Compiling takes far longer than running what an interpreter is given.
@@ -95,9 +90,9 @@ class _VariantKernels:
 
     def _number(self, number: abi.Number, value: Any) -> Any:
         value = number.default if value is None else value
-        array = _SCALARS[number.type](value.tolist() if isinstance(value, Tensor) else value)
+        value = value.tolist() if isinstance(value, Tensor) else value
         shape = (self._variant.kv_heads,) if number.by_head else ()
-        return np.broadcast_to(array.squeeze(), shape)
+        return np.broadcast_to(np.array(value, number.type.element).squeeze(), shape)
 
     def _input(self, input: abi.Tensor, value: Tensor, sizes: Mapping[Any, int]) -> Any:
         """A read outside a table gives 0, as one in its padding does."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from attnc.dsl.errors import TargetError
-from attnc.targets.base import Binary
+from attnc.targets.base import Binary, require_known
 from attnc.targets.sycl import builds, toolchain
 from attnc.targets.sycl.schedule import Body
 
@@ -37,10 +37,7 @@ def build(
     sources: Mapping[str, str], kernels: Sequence[str], body: Body, architecture: str
 ) -> tuple[Binary, ...]:
     """Raises if one of `kernels` spills, or if an XMX product does not use the matrix units."""
-    if architecture not in DEVICES:
-        raise TargetError(
-            f"the sycl target cannot build for `{architecture}`; use one of: {', '.join(DEVICES)}"
-        )
+    require_known("sycl", architecture, DEVICES)
     icpx, backend = toolchain.find(), ocloc()
     options = *builds.FLAGS, *body.flags, f"-fsycl-targets={DEVICES[architecture]}", *icpx.library
 

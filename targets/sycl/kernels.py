@@ -10,11 +10,11 @@ from torch import Tensor
 from attnc.codegen import abi as table
 from attnc.codegen.ir.python_forms import on_host
 from attnc.codegen.work.room import layout
-from attnc.dsl.ir import INT_MAX, DType, Layout, Type, Variant
+from attnc.dsl.ir import INT_MAX, DType, Variant
 from attnc.targets.sycl import abi
 from attnc.targets.sycl.runtime import Module
+from attnc.targets.views import unfused
 
-_DTYPES = {Type.BOOL: torch.bool, Type.I32: torch.int32, Type.F32: torch.float32}
 _MERGE_DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _LAYOUT = on_host(layout())
 
@@ -40,7 +40,7 @@ class Packer:
             pack = _cache if argument.kind == "cache" else _rows
             return (() if value is None else pack(value),)
         if isinstance(value, Tensor):
-            value = value.to(_DTYPES[argument.type])
+            value = value.to(getattr(torch, argument.type.element))
             if isinstance(argument, table.Tensor) and not argument.input and not argument.written:
                 value = value if argument.strides and value.stride(-1) == 1 else value.contiguous()
             self._held.append(value)
@@ -105,18 +105,6 @@ class Kernels:
         self._call(entry, *struct, ctypes.byref(size))
         return like.new_empty(size.value, dtype=torch.uint8)
 
-    def _caches(self, k_cache: Tensor, v_cache: Tensor | None) -> dict[str, Tensor | None]:
-        variant = self._variant
-        if variant.fused:
-            _, words, packing, lanes = variant.cache_shape
-            # `view` raises rather than copy.
-            k_cache = v_cache = k_cache.view(*k_cache.shape[:-3], words * packing, lanes)
-            if variant.layout is Layout.INTERLEAVED:
-                k_cache, v_cache = k_cache[..., ::2, :], v_cache[..., 1::2, :]
-            else:
-                v_cache = v_cache[..., variant.head_dim :]
-        return {"k_cache": k_cache, "v_cache": v_cache}
-
     def plan(
         self, cu_q_lens: Tensor, kv_lens: Tensor, /, *, out: Any = None, **keywords: Any
     ) -> Any:
@@ -141,7 +129,7 @@ class Kernels:
         pack = Packer(
             keywords | (plan.options if plan else {}),
             **_batch(q, *requests),
-            **self._caches(k_cache, v_cache),
+            **unfused(variant, k_cache, v_cache),
             out=out,
             lse=lse,
         )
@@ -171,7 +159,7 @@ class Kernels:
         k_scale: Tensor | float | None = None,
         v_scale: Tensor | float | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        caches = self._caches(k_cache, v_cache)
+        caches = unfused(self._variant, k_cache, v_cache)
         pack = Packer({"k_scale": k_scale, "v_scale": v_scale}, k=k, v=v, **caches)
         where = min(len(slots), len(k)), slots.data_ptr(), slots.itemsize, slots.stride(0)
         self._call("append", *pack(self._c.new_tokens, *where))

@@ -16,12 +16,6 @@ from attnc.targets.base import IndexKernels, Kernels
 _Q_LENS, _KV_LENS = (1, 70), (150, 201)
 # Int inputs are all one of these. Under some of them, a mask should show keys.
 _FILLS = (200, 1, 0)
-_DTYPES = {
-    DType.BF16: torch.bfloat16,
-    DType.F16: torch.float16,
-    DType.F32: torch.float32,
-    DType.FP8_E4M3: torch.float8_e4m3fn,
-}
 
 
 def trusted(
@@ -50,7 +44,7 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
 
     def normal(dtype: DType, *shape: int) -> Tensor:
         drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        return drawn.to(_DTYPES[dtype]).to(device)
+        return drawn.to(getattr(torch, dtype.element)).to(device)
 
     keys, one_cache = max(_KV_LENS), variant.latent or variant.fused
     q = normal(variant.dtype, sum(_Q_LENS), variant.heads, variant.head_dim)
@@ -76,7 +70,7 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
             for kernels in (portable, xmx)
         )
         # XMX rounds its weights, and the keys and values of a wider cache, to `dtype`.
-        slack = 4 * torch.finfo(_DTYPES[variant.dtype]).eps
+        slack = 4 * torch.finfo(q.dtype).eps
         size = float(out.nan_to_num(0, 0, 0).abs().max())
         for name, a, b, bound in ("out", got, out, slack * size), ("lse", got_lse, lse, slack):
             if not torch.allclose(a, b, rtol=1e-5, atol=bound, equal_nan=True):
@@ -98,7 +92,7 @@ def _doubt_of_picks(
     def whole(least: int, most: int, *shape: int) -> Tensor:
         return torch.randint(least, most + 1, shape, generator=generator, device="cpu").to(device)
 
-    dtype = _DTYPES[variant.dtype]
+    dtype = getattr(torch, variant.dtype.element)
     q = whole(-2, 2, sum(_Q_LENS), variant.heads, variant.head_dim).to(dtype)
     keys = whole(-2, 2, max(*_KV_LENS, variant.page), 1, variant.head_dim).to(dtype)
     k_cache = _appended(variant, portable, keys)
@@ -130,8 +124,7 @@ def _ints(device: torch.device, *values: int) -> Tensor:
 def _appended(variant: Variant, kernels: Kernels, keys: Tensor) -> Tensor:
     """A latent cache whose first slots hold `keys`, and the others zeros."""
     shape = -(-len(keys) // variant.page), *variant.cache_shape
-    dtype = _DTYPES.get(variant.kv_dtype, torch.uint8)
-    cache = keys.new_zeros(shape, dtype=dtype)
+    cache = keys.new_zeros(shape, dtype=getattr(torch, variant.kv_dtype.element))
     kernels.append(keys, None, cache, None, torch.arange(len(keys), device=keys.device))
     return cache
 

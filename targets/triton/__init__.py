@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape, Tunable
+from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape, Tunable, required
 from attnc.targets.triton import knobs, schedule, source
 
 if TYPE_CHECKING:
@@ -20,13 +20,7 @@ if TYPE_CHECKING:
 
 def _runtime() -> ModuleType:
     for package in "torch", "triton":
-        try:
-            importlib.import_module(package)
-        except ImportError as error:
-            raise TargetError(
-                f"the triton target needs {package} ({error}); install attnc with its `triton` "
-                "extra, or run `pip install torch triton`"
-            ) from error
+        required("triton", package)
     return importlib.import_module("attnc.targets.triton.runtime")
 
 

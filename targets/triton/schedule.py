@@ -9,8 +9,8 @@ from dataclasses import replace
 from attnc.codegen.ir.expressions import Scope, builtins
 from attnc.codegen.program import lower
 from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two, pieces
-from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import MLA_RECORD, DType, Read, Variant, walk
+from attnc.targets.base import require_known
 
 # The shared memory that a program may use. Each of these names a class of devices, in tuning files.
 SHARED_BYTES = {
@@ -28,11 +28,7 @@ CAPS = ((128, 64, 2), (128, 32, 2), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 
 
 
 def shared_bytes_of(architecture: str) -> int:
-    if architecture not in DEVICES:
-        raise TargetError(
-            f"the triton target cannot build for `{architecture}`; use one of: "
-            + ", ".join(DEVICES)
-        )
+    require_known("triton", architecture, DEVICES)
     return DEVICES[architecture]
 
 

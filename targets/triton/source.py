@@ -17,9 +17,6 @@ SHARED_MODULE = "shared_ops"
 
 _HELPERS = ("_tanh", "_fast_tanh", "_pow", "_divmod")
 
-# Any other is held as bytes, because not all hardware has the type.
-_ELEMENTS = {DType.BF16: "tl.bfloat16", DType.F16: "tl.float16", DType.F32: "tl.float32"}
-
 # The device that the interpreter stands in for: an H100's tiles, on few cores.
 INTERPRETER = {"cores": 4, "shared_bytes": schedule.SHARED_BYTES["sm_90"]}
 
@@ -72,7 +69,7 @@ def _kernels(program: Program) -> dict[str, tuple[abi.Argument, ...]]:
 
 
 def _walk(program: Program) -> str:
-    """Which of parts/walk_*.j2 loops over the keys.
+    """Which macro of parts/walks.j2 loops over the keys.
 
     One loop with a branch keeps its pipeline full. But Triton lays out a branch badly when it
     holds a tile-sized load or feeds one, so such masks get a loop for each kind of tile.
@@ -102,8 +99,9 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         "variant.py.j2",
         **facts(program),
         **INTERPRETER,
-        dtype=_ELEMENTS[variant.dtype],
-        kv_dtype=_ELEMENTS.get(variant.kv_dtype, "tl.uint8"),
+        dtype=f"tl.{variant.dtype.element}",
+        # Not all hardware has an 8-bit float.
+        kv_dtype="tl.uint8" if variant.kv_dtype.bytes == 1 else f"tl.{variant.kv_dtype.element}",
         key_pieces=schedule.key_pieces(variant),
         value_pieces=schedule.value_pieces(variant),
         value_width=next_power_of_two(variant.value_dim),

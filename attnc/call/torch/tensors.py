@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attnc.call import dispatch
-from attnc.call.arrays import DTYPE_NAMES, Arrays, DTypes, Turns
+from attnc.call.arrays import Arrays, DTypes, Turns
 from attnc.call.torch.overlap import apart, writable
 from attnc.call.torch.streams import StreamTurns
 from attnc.call.wording import wrong, wrong_kind
@@ -17,9 +17,7 @@ from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.targets.base import Kernels, SharedKernels, Target
 from attnc.tuned import stored
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {
-    dtype: getattr(torch, name) for dtype, name in DTYPE_NAMES.items()
-}
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.element) for dtype in DType}
 
 _NAMES = {
     dtype: sys.intern(str(dtype).removeprefix("torch."))
