@@ -5,7 +5,7 @@ and its target, so a graph that was cached or exported means the same in another
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -80,24 +80,16 @@ def _attend(
     return result if return_lse else (result, result.new_empty(0, dtype=torch.float32))
 
 
-def _new_out(given: dict[str, Any]) -> Tensor:
+def _new(result: str, given: dict[str, Any]) -> Tensor:
     variant, q = _op(given["spec"], given["target"]).variant, given["q"]
-    shape = q.shape[0], variant.heads, variant.value_dim
-    out: Tensor = q.new_empty(shape, dtype=TORCH_DTYPES[variant.dtype])
-    return out
-
-
-def _new_lse(given: dict[str, Any]) -> Tensor:
-    variant, q = _op(given["spec"], given["target"]).variant, given["q"]
-    shape = (variant.heads, q.shape[0]) if given["return_lse"] else (0,)
-    lse: Tensor = q.new_empty(shape, dtype=torch.float32)
-    return lse
-
-
-def _new_picks(given: dict[str, Any]) -> Tensor:
-    variant, q = _op(given["spec"], given["target"]).variant, given["q"]
-    picks: Tensor = q.new_empty((q.shape[0], variant.top), dtype=torch.int32)
-    return picks
+    tokens, heads = q.shape[0], variant.heads
+    shape, dtype = {
+        "out": ((tokens, heads, variant.value_dim), TORCH_DTYPES[variant.dtype]),
+        "lse": ((heads, tokens) if given.get("return_lse") else (0,), torch.float32),
+        "picks": ((tokens, variant.top), torch.int32),
+    }[result]
+    empty: Tensor = q.new_empty(shape, dtype=dtype)
+    return empty
 
 
 def _dense_like(value: Tensor) -> Tensor:
@@ -106,7 +98,7 @@ def _dense_like(value: Tensor) -> Tensor:
 
 @_operator(
     f"attention({_ATTENTION}, bool return_lse) -> (Tensor, Tensor)",
-    lambda given: (_new_out(given), _new_lse(given)),
+    lambda given: (_new("out", given), _new("lse", given)),
 )
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Without `return_lse`, the lse has no elements."""
@@ -114,7 +106,9 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out.contiguous(), lse.contiguous()
 
 
-@_operator(f"attention_into({_ATTENTION}, bool return_lse, Tensor(a!) out) -> Tensor", _new_lse)
+@_operator(
+    f"attention_into({_ATTENTION}, bool return_lse, Tensor(a!) out) -> Tensor", partial(_new, "lse")
+)
 def _attention_into(*arguments: Any) -> Tensor:
     _, lse = _attend(*arguments[:-2], return_lse=arguments[-2], out=arguments[-1])
     return lse.contiguous()
@@ -129,7 +123,7 @@ def _append(spec: str, target: str, *arguments: Any) -> None:
     _op(spec, target).append(*arguments[:-3], **_keywords(*arguments[-3:]))
 
 
-@_operator(f"index({_INDEX}) -> Tensor", _new_picks)
+@_operator(f"index({_INDEX}) -> Tensor", partial(_new, "picks"))
 def _index(spec: str, target: str, *arguments: Any) -> Tensor:
     picks: Tensor = _op(spec, target).index(*arguments[:-3], **_keywords(*arguments[-3:]))
     return picks.contiguous()

@@ -3,16 +3,11 @@
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from attnc.bench.problem import Problem
 from attnc.bench.results import Ceilings, Work
 from attnc.bench.timing import Timer, time_graph
-from attnc.call.visibility import shown
-from attnc.dsl import reference
-
-# Triples of a row, a head and a key whose visibility is worked out at once.
-_CHUNK = 1 << 25
+from attnc.call.visibility import sights
 
 
 def measure_ceilings(device: torch.device, timer: Timer = time_graph, side: int = 8192) -> Ceilings:
@@ -56,21 +51,14 @@ def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> 
     per_head = variant.keys_by_head or variant.mask_reads_head
     # If all heads see the same keys, the first stands for them all.
     heads, kv_heads = (variant.heads, variant.kv_heads) if per_head else (1, 1)
-    picks: Tensor | None = problem.inputs[variant.keys.name] if variant.keys else None
     every_key = torch.arange(kv_len, device=device)
     # The last column collects the keys that are not seen.
     touched = torch.zeros(heads, kv_len + 1, dtype=torch.bool, device=device)
     pairs = torch.zeros((), dtype=torch.int64, device=device)
-    candidates = kv_len if picks is None else picks.shape[-1] * variant.key_block
-    step = max(1, _CHUNK // (heads * candidates))
-    for first in rows[::step]:
-        t = torch.arange(first, min(first + step, rows.stop), device=device)
-        k = every_key if picks is None else reference.listed_keys(variant, picks[t])
-        if variant.keys_by_head:
-            k = k.repeat_interleave(variant.group, 1)
-        seen = shown(variant, request, rows, kv_len, t, k, problem.inputs) & (k >= 0) & (k < kv_len)
+    for k, visible in sights(variant, request, rows, kv_len, every_key, problem.inputs):
+        seen = visible & (k >= 0) & (k < kv_len)
         pairs += seen.sum()
-        if picks is None:
+        if variant.keys is None:
             touched[:, :kv_len] |= seen.any(0)
         else:
             touched.scatter_(1, torch.where(seen, k, kv_len).transpose(0, 1).flatten(1), True)

@@ -32,10 +32,7 @@ class Turns:
         self._lock = threading.Lock()
         self.end = self._lock.release
 
-    def begin_reading(self, work: Any) -> None:
-        self._lock.acquire()
-
-    def begin_writing(self, work: Any) -> None:
+    def begin(self, work: Any, writes: bool) -> None:
         self._lock.acquire()
 
 

@@ -124,7 +124,7 @@ class Attention(Entry):
         if plan is None:
             return attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords)
         keywords["plan"], turns = plan.work, plan.turns
-        turns.begin_reading(plan.work)
+        turns.begin(plan.work, False)
         try:
             return attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords)
         finally:
@@ -170,7 +170,7 @@ class Attention(Entry):
         if tokens and 0 < requests <= _MOST_PLANNED_REQUESTS and not self.variant.batch_invariant:
             keywords = {name: inputs[name] for name in needed}
             keywords.update(tokens=tokens, max_q_len=max_q_len, key_range=key_range, splits=splits)
-            out.turns.begin_writing(out.work)
+            out.turns.begin(out.work, True)
             try:
                 refreshed = {} if out.work is None else {"out": out.work}
                 out.work = kernels.plan(cu_q_lens, kv_lens, **keywords, **refreshed)

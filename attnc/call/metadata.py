@@ -141,9 +141,16 @@ def _a_seen_key(
         return None
     candidates = arrays.for_reference("block_table", keys)
     tensors = _for_reference(arrays, inputs)
-    from attnc.call.visibility import a_seen_key
+    import torch
 
-    return a_seen_key(variant, r, rows, kv_len, candidates, tensors)
+    from attnc.call.visibility import sights
+
+    for k, seen in sights(variant, r, rows, kv_len, candidates, tensors):
+        if variant.keys is not None:
+            seen = seen & torch.isin(k, candidates)
+        if seen.any():
+            return int(k.masked_select(seen).min())
+    return None
 
 
 def _for_reference(arrays: Arrays, inputs: Mapping[str, Any]) -> dict[str, Any]:

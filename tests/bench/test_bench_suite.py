@@ -90,7 +90,7 @@ def test_picks_are_distinct_earlier_keys_and_then_holes(tiny):
 
 @pytest.mark.parametrize("chunk", [1 << 25, 50], ids=["whole", "in pieces"])
 def test_the_work_equals_a_count_of_every_pair(tiny, monkeypatch, chunk):
-    monkeypatch.setattr(floor, "_CHUNK", chunk)
+    monkeypatch.setattr("attnc.call.visibility._CHUNK", chunk)
     for case in tiny.values():
         f, problem = case.figures, problem_of(case)
         pairs, keys, row = 0, set(), 0

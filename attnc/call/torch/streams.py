@@ -14,16 +14,10 @@ class StreamTurns(Turns):
         # Those that have used the plan since it was last written, by handle; the writer first.
         self._streams: dict[int, torch.cuda.Stream] = {}
 
-    def begin_reading(self, work: Any) -> None:
+    def begin(self, work: Any, writes: bool) -> None:
         self._lock.acquire()
-        if torch._C._cuda_getCurrentRawStream(self._index) not in self._streams:
-            self._join(work, writes=False)
-
-    def begin_writing(self, work: Any) -> None:
-        self._lock.acquire()
-        self._join(work, writes=True)
-
-    def _join(self, work: Any, writes: bool) -> None:
+        if not writes and torch._C._cuda_getCurrentRawStream(self._index) in self._streams:
+            return
         try:
             with torch.cuda.device(self._index):
                 if not torch.cuda.is_current_stream_capturing():
