@@ -2187,6 +2187,7 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
     copy_queries(call, item, address(shared.queries), ((item.rows - 1) | (FRAGMENTS * 16 - 1)) + 1);
     const auto fetch = [&](int stage, bool is_first) {
         if (is_first || !stream.has_ended()) {
+            stream.policy = key_policy(item);  // afresh, as no registers are left to keep it
             stream.advance(call);
             stream.send_keys(call, address(shared.tiles[stage]), shared.notices[stage]);
         }
@@ -2225,9 +2226,11 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
         if (tile.last) break;
     }
     if (!has_rows) return;
+    // From a new shuffle, or the compiler would hold each thread's rows throughout the walk.
+    const int stored_row = warp_index() % ROW_WARPS * FRAGMENTS * 16;
 #pragma unroll
     for (int f = 0; f < FRAGMENTS; ++f)
-        softmax[f].store(call, item, first_row + 16 * f, first_channel, sums[f]);
+        softmax[f].store(call, item, stored_row + 16 * f, first_channel, sums[f]);
 }
 
 KERNEL(THREADS, 2) attnc_deepseek_v3_mla_attend_kernel(const __grid_constant__ Call call) {
