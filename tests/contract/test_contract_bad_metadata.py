@@ -6,8 +6,6 @@ import torch
 import attnc
 from support.calls import SINK, assert_rows, assert_same_bits, guarded
 
-pytestmark = pytest.mark.emulated
-
 INT_MAX, INT_MIN = 2**31 - 1, -(2**31)
 Q_LENS, KV_LENS = [1, 3, 2], [40, 30, 50]
 CACHE_PAGES = 3 + 2 + 4 + 2
@@ -87,6 +85,7 @@ def assert_contained(call, fault, **keywords):
 
 @pytest.mark.parametrize("splits", [1, 2])
 @pytest.mark.parametrize("fault", PAGED_FAULTS)
+@pytest.mark.emulated
 def test_wrong_paged_metadata(kit, fault, splits):
     call = finite(kit.call(kit.op(), Q_LENS, KV_LENS))
     assert len(call.k) == CACHE_PAGES
@@ -94,12 +93,14 @@ def test_wrong_paged_metadata(kit, fault, splits):
 
 
 @pytest.mark.parametrize("fault", UNPAGED_FAULTS)
+@pytest.mark.emulated
 def test_wrong_unpaged_metadata(kit, fault):
     call = finite(kit.call(kit.op(), Q_LENS, KV_LENS, paged=False))
     assert_contained(call, UNPAGED_FAULTS[fault], splits=1)
 
 
 @pytest.mark.parametrize("fault", ["page just past the cache", "length past the whole table"])
+@pytest.mark.emulated
 def test_wrong_metadata_under_listed_keys(kit, fault):
     op = kit.op("input picks: i32[tokens, 4]", keys="picks")
     call = finite(kit.call(op, Q_LENS, KV_LENS, picks=kit.ints([[0, 20, 85, 690]] * 6)))
@@ -107,11 +108,13 @@ def test_wrong_metadata_under_listed_keys(kit, fault):
 
 
 @pytest.mark.kernels_only
+@pytest.mark.emulated
 def test_the_largest_length(kit):
     call = finite(kit.call(kit.op(mask="window(20)"), Q_LENS, KV_LENS))
     assert_contained(call, ("kv_lens", 1, INT_MAX, 1), splits=1)
 
 
+@pytest.mark.emulated
 def test_a_bound_on_the_query_length_that_is_too_small(kit):
     call = finite(kit.call(kit.op(), [1, 150, 2], [40, 150, 50]))
     call.check(run_among(call, 1, max_q_len=1))
@@ -120,6 +123,7 @@ def test_a_bound_on_the_query_length_that_is_too_small(kit):
 
 
 @pytest.mark.parametrize("fault", ["length past the whole table", "rows far past q"])
+@pytest.mark.emulated
 def test_a_plan_made_from_other_lengths(kit, fault):
     call = finite(kit.call(kit.op(), Q_LENS, KV_LENS))
     name, index, value, _ = PAGED_FAULTS[fault]
@@ -131,6 +135,8 @@ def test_a_plan_made_from_other_lengths(kit, fault):
 
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize("score", ["s", "min(s, 3.0)", "0.0"])
+@pytest.mark.emulated(only={"score": ["min(s, 3.0)"]})
+@pytest.mark.slow("pallas", "sycl", but={"score": ["min(s, 3.0)"]})
 def test_a_bad_page_spoils_a_long_prompt_whatever_the_score(kit, score, splits):
     call = finite(kit.call(kit.op(SINK, score=score), [150, 2], [250, 30], sinks=kit.floats([1])))
     healthy = call.check(splits=splits)
@@ -151,6 +157,7 @@ HIDING = {
 @pytest.mark.parametrize("q_len", [1, 20])
 @pytest.mark.parametrize("mask", HIDING)
 @pytest.mark.emulated("sm_90a", only={"mask": ["table"]})
+@pytest.mark.slow("pallas", "sycl", but={"mask": ["table"]})
 def test_a_bad_page_counts_only_where_a_row_sees_it(kit, mask, q_len):
     declared, formula = HIDING[mask]
     inputs = {"doc": kit.ints([0] * 40 + [1] * 100)} if declared else {}
@@ -161,6 +168,7 @@ def test_a_bad_page_counts_only_where_a_row_sees_it(kit, mask, q_len):
     assert call.run()[0][-1].isnan().all()
 
 
+@pytest.mark.emulated("sm_80")
 def test_a_bad_page_counts_only_where_a_list_names_it(kit):
     op = kit.op("input picks: i32[tokens, 4]", keys="picks", mask="causal and k != 35")
     call = kit.ramp(op, [1, 1], [50, 50], picks=kit.ints([[0, 2, 35, 70], [0, 2, 36, 70]]))
@@ -181,6 +189,8 @@ READS = {
 
 
 @pytest.mark.parametrize("read", READS)
+@pytest.mark.emulated("sm_80", only={"read": ["mask"]})
+@pytest.mark.slow("pallas", "sycl", but={"read": ["mask", "score"]})
 def test_an_input_that_ends_before_its_request_spoils_it(kit, read):
     x = kit.ints([[0] * (10 if read == "by blocks" else 20)] * 2)
     call = kit.call(kit.op(READS[read], heads=2), [2, 2], [20, 21], x=x)
@@ -194,6 +204,7 @@ def test_an_input_that_ends_before_its_request_spoils_it(kit, read):
 @pytest.mark.parametrize(
     ("mask", "at"), [("0 < q - k < 4", "k"), ("q - 8 < k <= q - 4", "k"), ("k + 3 == q", "q")]
 )
+@pytest.mark.slow("pallas", "sycl")
 def test_a_short_input_is_found_where_a_row_does_not_see_itself(kit, mask, at):
     op = kit.op("input x: f32[_]", mask=mask, score=f"s + x[{at}]")
     call = kit.ramp(op, [1], [30], x=kit.floats([0] * 10))
@@ -212,11 +223,13 @@ def test_a_short_input_is_found_where_a_row_does_not_see_itself(kit, mask, at):
         "score = s + (0 if k >= 4 or not s > 0 else x[k])",
     ],
 )
+@pytest.mark.slow("pallas", "sycl")
 def test_a_guarded_read_may_have_a_short_input(kit, statement):
     call = kit.ramp(kit.op("input x: i32[_]", statement), [1], [9], x=kit.ints([0] * 4))
     assert_rows(call.run(check=True), [4])
 
 
+@pytest.mark.slow("pallas", "sycl")
 def test_an_input_need_not_reach_past_the_key_range(kit):
     op = kit.op("input x: f32[_]", score="s + x[k]")
     call = kit.ramp(op, [1], [9], x=kit.floats([0] * 4), key_range=kit.ints([[1, 4]]))
@@ -240,6 +253,7 @@ def test_an_indexer_picks_nothing_from_wrong_metadata(kit, fault):
             assert got == before + [-1] * (60 - len(before))
 
 
+@pytest.mark.emulated
 def test_right_metadata_passes_the_check(kit):
     call = kit.call(kit.op(), [1, 0, 4], [40, 30, 2], padding=2)
     assert_same_bits(call.run(check=True), call.check())
