@@ -78,9 +78,11 @@ def after_gap(caches: Sequence[Tensor | None], mebibytes: int) -> tuple[int, lis
     def moved(cache: Tensor) -> Tensor:
         own, start = whole(cache), pages * cache.stride(0)
         try:
-            buffer = own.new_empty(start + len(own))
+            # In torch's deterministic mode, `empty` would fill it.
+            memory = torch.UntypedStorage((start + len(own)) * own.itemsize, device=own.device)
         except RuntimeError:
             raise TargetError(f"there is no room for a cache of {mebibytes} MiB") from None
+        buffer = own.new_empty(0).set_(memory)
         bits(buffer[start:]).copy_(bits(own))
         shape = pages + len(cache), *cache.shape[1:]
         return buffer.as_strided(shape, cache.stride(), cache.storage_offset())

@@ -75,6 +75,14 @@ def test_a_gap_moves_the_pages_past_32_bits_and_keeps_their_values():
     assert torch.equal(k[table[0, :2]], own[own_table[0, :2]])
 
 
+def test_a_gap_is_not_filled_in_deterministic_mode(request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    batch = Batch(variant("mask = causal"), parse_case("1:9/gap=256"), 0, CPU)
+    # Memory this large comes from the system, as zeros.
+    assert not batch.hostile().positional[1][0].any()
+
+
 @pytest.mark.parametrize(
     ("mask", "case", "expected"),
     [
