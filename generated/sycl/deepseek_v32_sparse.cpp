@@ -463,7 +463,7 @@ struct Tile {
 };
 
 template <class Number>
-Number number_of(const Number* values, int64_t index, std::common_type_t<Number> number) {
+Number scalar_from(const Number* values, int64_t index, std::common_type_t<Number> number) {
     return values ? global(values)[index] : number;
 }
 
@@ -831,8 +831,8 @@ struct Spec : Inputs {
 // With a call's own numbers, for one KV head.
 inline Spec spec_of(const Inputs& inputs, const attnc_call& call, int g) {
     Spec spec{inputs};
-    spec.k_scale = number_of(call.k_scale.values, g * call.k_scale.stride, call.k_scale.number);
-    spec.v_scale = number_of(call.v_scale.values, g * call.v_scale.stride, call.v_scale.number);
+    spec.k_scale = scalar_from(call.k_scale.values, g * call.k_scale.stride, call.k_scale.number);
+    spec.v_scale = scalar_from(call.v_scale.values, g * call.v_scale.stride, call.v_scale.number);
     return spec;
 }
 
@@ -1660,7 +1660,7 @@ inline void run(const Append& append, sycl::nd_item<1> item) {
         const auto narrow = global(static_cast<const int32_t*>(rows.slots));
         const int64_t slot = rows.slot_bytes == 8 ? wide[at] : narrow[at];
         if (slot < 0 || slot >= rows.k_cache.pages * PAGE) continue;
-        const float k_scale = number_of(
+        const float k_scale = scalar_from(
             rows.k_scale.values, g * rows.k_scale.stride, rows.k_scale.number
         );
         store_row<HEAD_DIM>(rows.k, t, g, rows.k_cache, slot, k_scale);

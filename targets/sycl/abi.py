@@ -164,7 +164,7 @@ def loaded(number: table.Number, holder: str) -> str:
     value = names[0]
     if number not in table.SCALES and number.default is not None:
         value = f"{names[-1]} ? {value} : {literal(b.const(number.default))}"
-    return f"number_of({names[1]}, {f'g * {names[2]}' if number.by_head else 0}, {value})"
+    return f"scalar_from({names[1]}, {f'g * {names[2]}' if number.by_head else 0}, {value})"
 
 
 @dataclass(frozen=True)

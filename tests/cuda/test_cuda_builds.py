@@ -46,6 +46,7 @@ def assert_no_warning(built, architecture):
     assert not re.search("warning|Performance Loss", log), log
 
 
+@pytest.mark.slow(but={"name": [*TUNED_ON["sm_90a"], "block_sparse", "nsa_selected", "phi3"]})
 @pytest.mark.parametrize("architecture", PRODUCTS)
 @pytest.mark.parametrize("name", bundled())
 def test_a_bundled_variant_builds_for_tensor_cores(name, architecture):

@@ -26,6 +26,7 @@ def variant(name, **overrides):
 # tests/sycl runs the same cases on every bundled variant, with one build where this has three.
 @pytest.mark.slow("sycl")
 @pytest.mark.slow("pallas", but={"name": ["gpt_oss_local"]})
+@pytest.mark.slow("triton", but={"name": [*SHOWCASE, "bloom", "block_sparse", "draft_tree"]})
 @pytest.mark.emulated("sm_80", only={"name": ["streaming"]})
 @pytest.mark.emulated("sm_90a", only={"name": ["gpt_oss_local", "gemma3_local"]})
 @pytest.mark.kernels_only
