@@ -5,7 +5,6 @@ tests/tune/format_1/ has the schedules that this gave. If a default changes, put
 """
 
 from attnc.dsl.ir import Variant
-from attnc.targets.cuda import hopper
 
 # A mask that lets a row see no more keys than these is a window.
 _BOUNDED = 1 << 16
@@ -15,6 +14,8 @@ def every_knob(variant: Variant, target: str, settings: dict[str, int]) -> dict[
     """Settings that cannot be used stay as they are, for their own variant to report."""
     if target != "cuda" or not settings or variant.is_indexer:
         return settings
+    from attnc.targets.cuda import hopper  # slow to import, and few files need it
+
     seen = hopper.far_keys(variant)
     is_window = seen is not None and seen <= _BOUNDED
     # Such a variant had the defaults of two consumers, unless its settings asked for three.
