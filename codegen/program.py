@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from attnc.codegen import abi
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import Scope, builtins, input_name
 from attnc.codegen.ir.statements import Function, function
-from attnc.codegen.mask import intervals
+from attnc.codegen.mask import analyse
+from attnc.codegen.mask.bits import row_bits
 from attnc.codegen.mask.blocks import BlockTest, block_test
-from attnc.codegen.mask.walk import Walk, listed_key, row_intervals, tile_test, walk
+from attnc.codegen.mask.runs import Runs
+from attnc.codegen.mask.search import Search
+from attnc.codegen.mask.summaries import Summary
+from attnc.codegen.mask.tables import Summaries
+from attnc.codegen.mask.walk import Walk, listed_key, row_intervals
 from attnc.codegen.work import IndexWork, Work, index_work, work
 from attnc.dsl.ir import Input, Variant
 
@@ -25,7 +30,10 @@ class Program:
     score: Function | None  # None if the logit is the scaled dot product
     sink: Function | None
     walk: Walk
+    search: Search | None
     tile_test: Function | None
+    runs: Runs | None
+    summarised: Summaries
     # Whether a tile's may intervals can hold keys that closed-form terms hide from all of its rows.
     # Their slots may hold NaN, so an edge tile must then read only the keys that a row sees.
     has_gaps: bool
@@ -43,6 +51,21 @@ class Program:
             for input in self.variant.inputs
             if any(input in fn.tables or input_name(input) in fn.names for fn in present)
         )
+
+    @cached_property
+    def summaries(self) -> tuple[Summary, ...]:
+        """Those that a call must make, for the search and the tile test to read."""
+        tests = self.search and self.search.test, self.tile_test
+        read = {table for test in tests if test for table in test.tables}
+        return tuple(each for each in dict.fromkeys(self.summarised.values()) if each.words in read)
+
+    @cached_property
+    def row_bits(self) -> dict[int, Function]:
+        """By the stride of a run."""
+        made = {read: each for read, each in self.summarised.items() if each in self.summaries}
+        mask, scope = self.variant.mask, Scope(builtins(self.variant))
+        strides = 1, self.runs.stride if self.runs else 1
+        return {stride: row_bits(mask, scope, made, stride) for stride in dict.fromkeys(strides)}
 
     def one_head_from(self, rows: int) -> int:
         """From how many tokens a request's tiles of `rows` rows each hold one head; if 0, never."""
@@ -63,8 +86,8 @@ class Program:
 
     @property
     def walks_one_interval(self) -> bool:
-        """With no tile test, too. Such a walk's tiles may start anywhere."""
-        return self.tile_test is None and self.walk.may_count == 1
+        """And skips none of it. Such a walk's tiles may start anywhere."""
+        return not (self.search or self.tile_test) and self.walk.may_count == 1
 
     @property
     def plan_inputs(self) -> tuple[Input, ...]:
@@ -74,29 +97,37 @@ class Program:
 @lru_cache(maxsize=64)
 def lower(variant: Variant) -> Program:
     scope = Scope(builtins(variant))
-    keys, open_terms = intervals.solve(variant.mask, scope)
+    # An indexer's sums lie by position, and which keys share a tile changes a row's bits.
+    gathers = not (variant.is_indexer or variant.batch_invariant)
+    found = analyse(variant.mask, scope, variant.group, variant.keys is not None, gathers)
+    keys, test = found.keys, found.tile_test
     mask, score = scope.lower(variant.mask), scope.lower(variant.score)
     sink = None if variant.sink is None else scope.lower(variant.sink)
 
     visible = function("visible", "The mask.", seen=mask)
     logit = function("score", "The logit, from the scaled dot product.", logit=score)
-    test = None if variant.keys else tile_test(variant.mask, scope, open_terms)
     scale = b.mul(abi.parameter("k_scale"), scope.lower(variant.scale))
-    has_gaps = keys.coarse or not all(part.gapless for part in keys.may)
+    # The rows of a box are not consecutive.
+    is_boxed = bool(found.runs and found.runs.token)
+    joined = (part.fixed_ends > 0 if is_boxed else part.gapless for part in keys.may)
+    has_gaps = keys.coarse or not all(joined)
     exact = row_intervals(keys)
     return Program(
         variant=variant,
         operations=abi.operations(variant),
-        work=index_work(variant, keys) if variant.is_indexer else work(variant, keys, test),
+        work=index_work(variant, keys) if variant.is_indexer else work(variant, found),
         dot_scale=function("dot_scale", "Multiplies a product with a stored key.", scale=scale),
         visible=None if mask is b.TRUE else visible,
         score=None if score is scope.names["s"] else logit,
         sink=None if sink is None else function("sink", "A logit with no value.", sink=sink),
-        walk=walk(keys, scope),
+        walk=found.walk,
+        search=found.search,
         tile_test=test,
+        runs=found.runs,
+        summarised=found.summaries,
         has_gaps=has_gaps,
         reach_is_seen=mask is b.TRUE or (exact is not None and not has_gaps),
         listed_key=listed_key(variant.key_block) if variant.key_block > 1 else None,
         row_intervals=None if variant.keys else exact,
-        block_test=block_test(variant.mask, scope, open_terms) if test else None,
+        block_test=test and block_test(variant.mask, scope, found.open_terms, found.summaries),
     )

@@ -1,6 +1,8 @@
 """Runs the statement IR on the CPU: the real printer, with a dialect for NumPy."""
 
 from collections.abc import Mapping
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -71,14 +73,19 @@ def bind_inputs(values: Mapping[str, Any]) -> dict[str, Any]:
     return names
 
 
+@lru_cache(maxsize=64)
+def _compiled(function: Function) -> CodeType:
+    printed = print_function(function, _NUMPY)
+    lines = *printed.lines, f"results = [{', '.join(printed.results)}]"
+    return compile("\n".join(lines), function.name, "exec")
+
+
 def run(function: Function, names: Mapping[str, Any]) -> dict[str, Any]:
     """The function's results by name. `names` has its parameters, ints as int32.
 
     Rows lie along the first axis.
     """
-    printed = print_function(function, _NUMPY)
     scope = {"np": np, "divide": _divide, "load": _load, "inf": np.inf, "nan": np.nan, **names}
     with np.errstate(all="ignore"):
-        exec("\n".join(printed.lines), scope)
-        results = [eval(result, scope) for result in printed.results]
-    return dict(zip(function.results, results, strict=True))
+        exec(_compiled(function), scope)
+    return dict(zip(function.results, scope["results"], strict=True))

@@ -144,6 +144,13 @@ class Scope:
         moved = {name: self.position(name, index) for name in self.origins}
         return Scope({**self.names, **moved}, self.along)
 
+    def over_digit(self, count: int) -> "Scope":
+        """In which only the built-in name `digit` moves, from 0 to `count`."""
+        scope = Scope({**self.names, "digit": b.param("digit", (0, count - 1))}, self.along)
+        scope.index, scope.count = scope.names["digit"], b.const(count)
+        scope.origins = {"digit": b.ZERO}
+        return scope
+
     def on_diagonal(self) -> "Scope":
         fixed = self.names["q" if self.along == "k" else "k"]
         return Scope({**self.names, self.along: fixed}, self.along)

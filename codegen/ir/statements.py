@@ -36,7 +36,7 @@ class Loop:
     body: tuple[Let, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function:
     name: str
     summary: str

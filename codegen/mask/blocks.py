@@ -10,6 +10,7 @@ from math import gcd
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import Scope
 from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.mask.tables import Summaries
 from attnc.codegen.mask.walk import tile_spans, verdict
 from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, operands, walk
 
@@ -55,7 +56,9 @@ def grain(name: str, *roots: Expr) -> int:
     return found
 
 
-def block_test(mask: Expr, scope: Scope, open_terms: Sequence[Expr]) -> BlockTest | None:
+def block_test(
+    mask: Expr, scope: Scope, open_terms: Sequence[Expr], summaries: Summaries
+) -> BlockTest | None:
     """None unless one of the terms that `and` joins at the mask's top goes by blocks."""
     by_blocks: list[Expr] = []
     others: list[Expr] = []
@@ -63,7 +66,7 @@ def block_test(mask: Expr, scope: Scope, open_terms: Sequence[Expr]) -> BlockTes
     for term in _terms(mask):
         coarse = "t" not in scope.builtins_of(term) and grain("q", term) >= _LEAST_GRAIN
         (by_blocks if coarse and not unsolved.isdisjoint(walk(term)) else others).append(term)
-    spans = tile_spans(scope)
+    spans = tile_spans(scope, summaries)
     every, some = (b.both(*(spans.of(term)[end] for term in by_blocks)) for end in (0, 1))
     if some.is_const:
         return None

@@ -31,7 +31,7 @@ _STEPS_A_COMPARISON = 256
 
 def solve(mask: Expr, scope: Scope) -> tuple[KeySet, list[Expr]]:
     """The mask's keys, and the conditions within it that have no closed form."""
-    solver = _Solver(scope)
+    solver = Solver(scope)
     return solver.where(mask, True), solver.open_terms
 
 
@@ -43,7 +43,7 @@ def _guard(condition: Value, holds: bool) -> KeySet:
     return keysets.everything_if(condition if holds else b.negate(condition))
 
 
-class _Solver:
+class Solver:
     """Each method gives the keys at which a condition has the truth value `holds`."""
 
     def __init__(self, scope: Scope) -> None:
@@ -60,6 +60,11 @@ class _Solver:
         if (condition, holds) not in self._solved:
             self._solved[condition, holds] = self._where(condition, holds)
         return self._solved[condition, holds]
+
+    def is_open(self, condition: Expr) -> bool:
+        """Of a comparison or a read."""
+        self.where(condition, True)
+        return condition in self.open_terms
 
     def _where(self, expr: Expr, holds: bool) -> KeySet:
         if not self._scope.moves(expr):

@@ -62,6 +62,10 @@ class KeySet:
     # Whether intervals of `may` were merged to meet the cap, letting in the keys between them.
     coarse: bool = False
 
+    @property
+    def both(self) -> tuple[tuple[Interval, ...], tuple[Interval, ...]]:
+        return self.may, self.must
+
     def moving(self, motion: Motion) -> "KeySet":
         return replace(self, may=tuple(replace(part, motion=motion) for part in self.may))
 

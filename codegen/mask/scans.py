@@ -1,16 +1,35 @@
 """Scanning a table that is indexed by `k`, to learn what it holds over one tile of keys."""
 
+from collections.abc import Container
+
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir import integers
 from attnc.codegen.ir.expressions import POSITION, Scope, is_distance
 from attnc.codegen.ir.values import Axis, Prim, Value, make
-from attnc.dsl.ir import COMPARISONS, INT_MAX, Apply, Builtin, Const, Expr, Op, Read, Type, operands
+from attnc.dsl.ir import (
+    COMPARISONS,
+    INT_MAX,
+    Apply,
+    Builtin,
+    Const,
+    Expr,
+    Op,
+    Read,
+    Type,
+    operands,
+    walk,
+)
 
-# Scanning a table that differs by row at a finer step would cost about as much as masking.
-_LEAST_STEP_BY_ROW = 8
+# At a finer step a summary is quicker, and a table that differs by row costs as much as masking.
+_LEAST_STEP = 8
 
 
-def step_for(expr: Expr, scope: Scope) -> int | None:
+def looks_up(expr: Expr, scope: Scope) -> bool:
+    """Whether it reads a table at an index that moves."""
+    return any(isinstance(node, Read) and scope.moves(node) for node in walk(expr))
+
+
+def step_for(expr: Expr, scope: Scope, summarised: Container[Expr]) -> int | None:
     """How far apart samples of `expr` may lie and miss none of its values.
 
     None unless it is a look-up, or a comparison of float look-ups, that is worth scanning.
@@ -22,11 +41,9 @@ def step_for(expr: Expr, scope: Scope) -> int | None:
         return None
 
     runs: dict[Value, int] = {}
-    looks_up = False
     seen, stack = {expr}, [expr]
     while stack:
         node = stack.pop()
-        looks_up |= isinstance(node, Read)
         if length := _run_length(node, scope):
             runs[scope.lower(node)] = length
             continue
@@ -35,8 +52,9 @@ def step_for(expr: Expr, scope: Scope) -> int | None:
         stack += moving
     # The runs of two different pieces may be offset, and overlap in a single key.
     step = next(iter(runs.values())) if len(runs) == 1 else 1
-    worthwhile = step >= _LEAST_STEP_BY_ROW or not scope.reads_row(expr)
-    return step if looks_up and worthwhile else None
+    has_summary = any(node in summarised for node in seen)
+    worthwhile = step >= _LEAST_STEP or not (has_summary or scope.reads_row(expr))
+    return step if worthwhile and looks_up(expr, scope) else None
 
 
 def _run_length(expr: Expr, scope: Scope) -> int | None:

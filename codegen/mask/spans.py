@@ -1,21 +1,37 @@
 """Interval arithmetic: what an expression can be while a scope's variable runs over a range.
 
 Every answer errs outward. A span holds each value that the expression takes, wrapped ones too. A
-condition's span runs from "true of every key" to "true of some key".
+condition's span runs from "true of every key" to "true of some key". Floats that may be NaN span
+from -inf to inf, unless one row's value is both ends.
 """
 
 import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir import integers
-from attnc.codegen.ir.expressions import Scope, apply, is_distance
+from attnc.codegen.ir.expressions import Scope, apply, is_distance, read
 from attnc.codegen.ir.values import Prim, Value
 from attnc.codegen.mask import scans
-from attnc.dsl.ir import COMPARISONS, INT_MAX, INT_MIN, Apply, Builtin, Const, Expr, Op, Read, Type
+from attnc.codegen.mask.extremes import Extremes
+from attnc.codegen.mask.tables import Summaries
+from attnc.dsl.ir import (
+    COMPARISONS,
+    INT_MAX,
+    INT_MIN,
+    Apply,
+    Builtin,
+    Const,
+    Expr,
+    Op,
+    Read,
+    Type,
+)
 
 # A tile is at least this wide, so a shorter period always runs through all of its values.
-_LEAST_TILE = 16
+_LEAST_TILE = 8
+_BY_A_FACTOR = Op.MUL, Op.SHL, Op.SHR, Op.FLOORDIV, Op.MOD
 
 
 class Span(NamedTuple):
@@ -24,6 +40,7 @@ class Span(NamedTuple):
 
 
 UNDECIDED = Span(b.FALSE, b.TRUE)
+_ANY_FLOAT = Span(b.const(-math.inf), b.const(math.inf))
 
 
 def _choose(condition: Value, if_true: Span, if_false: Span) -> Span:
@@ -42,15 +59,40 @@ def _compare(op: Op, x: Span, y: Span) -> Span:
         equal = Span(same, b.both(b.le(x.lo, y.hi), b.le(y.lo, x.hi)))
         return equal if op is Op.EQ else _opposite(equal)
     below = b.lt if op in (Op.LT, Op.GT) else b.le
-    return Span(below(x.hi, y.lo), below(x.lo, y.hi))
+    every = below(x.hi, y.lo)
+    if x.lo.type is Type.F32 and below is b.le:  # an infinite end may stand for a NaN
+        every = b.both(every, b.lt(x.hi, math.inf), b.lt(-math.inf, y.lo))
+    return Span(every, below(x.lo, y.hi))
 
 
+def _finite(lo: Value, hi: Value) -> Span:
+    return _choose(b.both(b.lt(-math.inf, lo), b.lt(hi, math.inf)), Span(lo, hi), _ANY_FLOAT)
+
+
+def _within_a_period(x: Span, period: Value, otherwise: Span) -> Span:
+    first, last = (integers.floor_div(end, period) for end in x)
+    within = Span(*(integers.floor_mod(end, period) for end in x))
+    return _choose(b.both(b.lt(0, period), b.eq(first, last)), within, otherwise)
+
+
+def period_of(expr: Expr) -> int | None:
+    """n, if this is `x % n` for a constant n above 1, however it is written."""
+    if isinstance(expr, Apply) and expr.type is Type.I32 and isinstance(n := expr.args[-1], Const):
+        period = int(n.value) + (expr.op is Op.BITAND)
+        if period > 1 and (expr.op is Op.MOD or (expr.op is Op.BITAND and period.bit_count() == 1)):
+            return period if period <= INT_MAX else None
+    return None
+
+
+@dataclass
 class Spans:
-    """Spans over `keys`. Tables are scanned only if `width` bounds the number of those keys."""
-
-    def __init__(self, scope: Scope, keys: Span, width: Value | None = None) -> None:
-        self._scope, self._keys, self._width = scope, keys, width
-        self._known: dict[Expr, Span | None] = {}
+    scope: Scope
+    keys: Span
+    width: Value | None = None  # bounds the number of those keys, so that tables can be scanned
+    summaries: Summaries = field(default_factory=dict)
+    rows: Extremes | None = None  # to span all the rows of a tile, and not one
+    stride: int = 1  # between the keys, from the first
+    _known: dict[Expr, Span | None] = field(default_factory=dict)
 
     def of(self, expr: Expr) -> Span:
         """Of an int or a bool."""
@@ -65,16 +107,22 @@ class Spans:
         return self._known[expr]
 
     def _derive(self, expr: Expr) -> Span | None:
-        if not self._scope.moves(expr):
-            value = self._scope.lower(expr, exact=True)
-            return Span(value, value)
-        if isinstance(expr, Builtin):
-            return Span(*(self._scope.position(expr.name, end) for end in self._keys))
-        if self._width is not None and (step := scans.step_for(expr, self._scope)):
-            return Span(*scans.extremes(expr, self._scope, *self._keys, self._width, step))
+        if not self.scope.moves(expr):
+            value = self.scope.lower(expr, exact=True)
+            if self.rows is None or not self.scope.reads_row(expr):
+                return Span(value, value)
+            if self.rows.has_room_for(value):
+                return Span(*self.rows.of(value))
+        elif isinstance(expr, Builtin):
+            return Span(*(self.scope.position(expr.name, end) for end in self.keys))
+        elif self.width is not None and (step := scans.step_for(expr, self.scope, self.summaries)):
+            return Span(*scans.extremes(expr, self.scope, *self.keys, self.width, step))
         if isinstance(expr, Read):
-            return self._widest(expr)
+            return self._read(expr)
         assert isinstance(expr, Apply)
+        if (period := period_of(expr)) and self.stride % period == 0:
+            if residue := self._residue(expr.args[0], period):
+                return residue
         args = [span for arg in expr.args if (span := self._of(arg)) is not None]
         if len(args) < len(expr.args):
             return self._widest(expr)
@@ -84,13 +132,43 @@ class Spans:
             return self._float(expr, args)
         return self._int(expr, args) or self._if_fixed(expr, args)
 
+    def _read(self, expr: Read) -> Span | None:
+        summary = self.summaries.get(expr)
+        if not summary and not any(scans.looks_up(x, self.scope) for x in expr.indices):
+            return self._widest(expr)
+        indices, span = [self.of(index) for index in expr.indices], self._widest(expr) or _ANY_FLOAT
+        firsts, fixed = [each.lo for each in indices], [b.eq(*each) for each in indices]
+        if summary:
+            del fixed[summary.axis]
+            least, most, holds = summary.between(firsts, indices[summary.axis].hi)
+            return _choose(b.both(holds, *fixed), Span(least, most), span)
+        value = read(expr.input, firsts)
+        return _choose(b.both(*fixed, b.eq(value, value)), Span(value, value), span)
+
+    def _residue(self, x: Expr, period: int) -> Span | None:
+        """Of `x % period`, where every key leaves the same remainder as the first."""
+        if isinstance(x, Builtin):
+            value = self.scope.at(self.keys.lo).lower(x)
+            value = integers.floor_mod(value, period)
+            by_row = self.rows is not None and not self.scope.moves(x)
+            return Span(*self.rows.of(value)) if self.rows and by_row else Span(value, value)
+        whole = Span(b.ZERO, b.const(period - 1))
+        if isinstance(x, Apply) and is_distance(x):
+            left, right = (self._residue(arg, period) or whole for arg in x.args)
+            apart = Span(b.sub(left.lo, right.hi), b.sub(left.hi, right.lo))
+            return _within_a_period(apart, b.const(period), whole)
+        if isinstance(x, Apply) and x.op is Op.ABS and is_distance(x.args[0]):
+            lo, hi = self._residue(x.args[0], period) or whole
+            return Span(b.minimum(lo, 1), b.select(b.eq(hi, 0), 0, whole.hi))
+        return None
+
     def _widest(self, expr: Expr) -> Span | None:
         if expr.type is Type.F32:
             return None
         return UNDECIDED if expr.type is Type.BOOL else self._static(expr)
 
     def _static(self, expr: Expr) -> Span:
-        return Span(*map(b.const, self._scope.lower(expr).range))
+        return Span(*map(b.const, self.scope.lower(expr).range))
 
     def _truth(self, expr: Apply, args: list[Span]) -> Span:
         if expr.op in (Op.AND, Op.OR):
@@ -115,9 +193,15 @@ class Spans:
             expr.op is Op.DIV and isinstance(expr.args[1], Const)
         )
         tame = bool(constants) and constants[0] != 0 and math.isfinite(constants[0])
-        if expr.op not in (Op.FLOAT, Op.NEG) and not (linear and tame):
-            return None
-        return self._monotone(expr, args)
+        if expr.op in (Op.FLOAT, Op.NEG) or (linear and tame):
+            return self._monotone(expr, args)
+        x, y = args[0], args[-1]
+        if expr.op in (Op.ADD, Op.SUB):
+            y = y if expr.op is Op.ADD else Span(y.hi, y.lo)
+            return _finite(*(apply(expr, list(end), exact=True) for end in zip(x, y, strict=True)))
+        if expr.op is Op.ABS:
+            return _finite(b.maximum(x.lo, b.neg(x.hi), 0.0), b.maximum(b.neg(x.lo), x.hi))
+        return None
 
     def _monotone(self, expr: Apply, args: list[Span]) -> Span:
         """For an operator that only rises, or only falls, in its one moving operand."""
@@ -127,6 +211,10 @@ class Spans:
     def _int(self, expr: Apply, args: list[Span]) -> Span | None:
         x, y = args[0], args[-1]
         fixed = y.lo is y.hi
+        if expr.op in _BY_A_FACTOR and not (fixed or self.scope.moves(expr.args[1])):
+            # A factor that could differ by row often does not.
+            if span := self._int(expr, [x, Span(y.lo, y.lo)]):
+                return _choose(b.eq(*y), span, self._static(expr))
         match expr.op:
             case Op.SUB if is_distance(expr):
                 return Span(apply(expr, [x.lo, y.hi], True), apply(expr, [x.hi, y.lo], True))
@@ -181,9 +269,7 @@ class Spans:
         steady = isinstance(moving, Builtin) or is_distance(moving)
         if steady and period.lo > 0 and period.hi <= _LEAST_TILE:
             return self._static(expr)
-        first, last = (integers.floor_div(end, period) for end in x)
-        within = Span(*(integers.floor_mod(end, period) for end in x))
-        return _choose(b.both(b.lt(0, period), b.eq(first, last)), within, self._static(expr))
+        return _within_a_period(x, period, self._static(expr))
 
     def _if_fixed(self, expr: Apply, args: list[Span]) -> Span:
         """Any operator is exact where none of its operands moves."""

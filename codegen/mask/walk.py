@@ -15,6 +15,7 @@ from attnc.codegen.ir.statements import Function, function
 from attnc.codegen.ir.values import Axis, Prim, Value
 from attnc.codegen.mask.keysets import Interval, KeySet, without_empty_ends
 from attnc.codegen.mask.spans import Span, Spans
+from attnc.codegen.mask.tables import Summaries
 from attnc.dsl.ir import INT_MAX, Expr
 
 TILE_KEYS = b.param("TILE_KEYS", (16, 1024))
@@ -43,6 +44,11 @@ def _named(prefix: str, parts: Sequence[Interval]) -> tuple[dict[str, Value], li
         results |= {lo: part.lo, hi: part.hi}
         params.append(Interval(b.param(lo, LENGTH), b.param(hi)))
     return results, params
+
+
+def may_parameters(keys: KeySet) -> list[Interval]:
+    """The results of `Walk.bounds`, as a later function takes them."""
+    return _named("may", keys.may or [Interval(b.ZERO, b.ZERO)])[1]
 
 
 def _for_some_row(part: Interval) -> Interval:
@@ -141,18 +147,20 @@ def _tile() -> Span:
     return Span(first, b.add(first, b.sub(TILE_KEYS, 1), (15, LENGTH[1])))
 
 
-def tile_spans(scope: Scope) -> Spans:
+def tile_spans(scope: Scope, summaries: Summaries) -> Spans:
     first, last = _tile()
     last_candidate = b.minimum(last, b.maximum(b.sub(CANDIDATES.hi, 1), 0))
-    return Spans(scope, Span(first, last_candidate), TILE_KEYS)
+    return Spans(scope, Span(first, last_candidate), TILE_KEYS, summaries)
 
 
-def tile_test(mask: Expr, scope: Scope, open_terms: Sequence[Expr]) -> Function | None:
+def tile_test(
+    mask: Expr, scope: Scope, open_terms: Sequence[Expr], summaries: Summaries
+) -> Function | None:
     """A finer verdict on each key tile of the walk; None if it could add nothing.
 
     `open_terms` are the conditions within `mask` that have no closed form.
     """
-    spans = tile_spans(scope)
+    spans = tile_spans(scope, summaries)
     if all(end.is_const for term in open_terms for end in spans.of(term)):
         return None
     return verdict(*spans.of(mask))

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from attnc.codegen.ir.statements import Function, function
 from attnc.codegen.ir.values import Value
+from attnc.codegen.mask import Analysis
 from attnc.codegen.mask.keysets import KeySet
 from attnc.codegen.work import listing, machine, requests, room, splitting, survey
 from attnc.codegen.work.listing import BUCKETS, FIELDS
@@ -76,12 +77,13 @@ def _of_requests(variant: Variant, row_keys: Value, has_pieces: bool) -> dict[st
     }
 
 
-def work(variant: Variant, keys: KeySet, tile_test: Function | None) -> Work:
-    row_keys = survey.row_keys(variant, keys)
+def work(variant: Variant, mask: Analysis) -> Work:
+    row_keys = survey.row_keys(variant, mask.keys)
     common = _of_requests(variant, row_keys, has_pieces=not variant.batch_invariant)
-    by_head = any("h" in each.names for each in (common["row_keys"], tile_test) if each)
+    skipping = common["row_keys"], mask.tile_test, mask.search and mask.search.extremes
+    by_head = any("h" in each.names for each in skipping if each)
     tiles = Tiles(variant, by_head and variant.group > 1 and not variant.keys)
-    rules = splitting.Splitting(tiles, skips=tile_test is not None)
+    rules = splitting.Splitting(tiles, skips=bool(mask.tile_test or mask.search))
     own = rules.own() if variant.batch_invariant else None
     return Work(
         **common,

@@ -12,16 +12,18 @@ from hypothesis import strategies as st
 from attnc import dsl
 from attnc.codegen.ir.evaluate import bind_inputs, run
 from attnc.codegen.ir.expressions import Scope, builtins
-from attnc.codegen.mask.intervals import solve
-from attnc.codegen.mask.walk import tile_test
-from attnc.codegen.mask.walk import walk as walk_of
+from attnc.codegen.mask import analyse, visits
 from attnc.codegen.program import lower
 from attnc.dsl import reference
 from support.plans import numbers
-from support.random_masks import HEADER, HEADS, KV_HEADS, Grammar, input_values
+from support.random_masks import HEADER, HEADS, KV_HEADS, SEARCHED, Grammar, input_values
 
 SEEDED = settings(
-    max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=150,
+    derandomize=True,
+    deadline=None,
+    phases=["generate"],
+    suppress_health_check=list(HealthCheck),
 )
 SEEDS = st.integers(0, 2**32 - 1)
 BY_BLOCKS = {
@@ -48,13 +50,17 @@ def block_masks(**kind):
     return SEEDS.map(lambda seed: Grammar(random.Random(seed), BY_BLOCKS, **kind)["by_blocks"])
 
 
+def searched_masks(**kind):
+    return SEEDS.map(lambda seed: Grammar(random.Random(seed), SEARCHED, **kind)["searched"])
+
+
 def lowered_mask(mask):
     return lower(dsl.parse(f"attention drawn {{{HEADER}  mask = {mask}\n}}").variant(lenient=True))
 
 
 @dataclass
 class Tile:
-    """Some consecutive rows of one request, and a range of its keys."""
+    """The rows of one tile of a request, and a range of its keys."""
 
     names: dict
     keys: np.ndarray
@@ -79,10 +85,11 @@ def draw_tile(lowered, rng, extreme=False):
     row = np.minimum(
         rng.integers(q_len * group) + np.arange(rng.choice([1, 16, 64])), q_len * group - 1
     )
+    tokens = visits.in_order(lowered.runs, np.int32(row // group), q_len).astype(np.int64)
     given = {
-        "q": kv_len - q_len + row // group,
+        "q": kv_len - q_len + tokens,
         "h": g * group + row % group,
-        "t": rng.integers(5) + row // group,
+        "t": rng.integers(5) + tokens,
         "r": rng.integers(3),
         "q_len": q_len,
         "kv_len": kv_len,
@@ -97,6 +104,8 @@ def draw_tile(lowered, rng, extreme=False):
     )
     given |= {"g": g, "k_start": k_start, "k_stop": k_stop, "TILE_KEYS": rng.choice([16, 64])}
     names = {name: np.int32(value) for name, value in given.items()} | bind_inputs(inputs)
+    for summary in lowered.summaries:
+        names |= visits.summarise(summary, names)
     return Tile(names, keys, np.broadcast_to(seen.numpy(), (len(row), len(keys))))
 
 
@@ -126,6 +135,43 @@ def judged_by_blocks(test, tile, firsts):
         np.broadcast_to(v, (1, len(firsts)))[0] for v in run(test.rest, names).values()
     )
     return some[speakers].any(0) & wanted, every[speakers].all(0) & whole
+
+
+def columns(tile, keys):
+    """Whether each row sees these keys, [rows, *keys.shape]. None sees one that is no candidate."""
+    at = keys.astype(np.int64) - tile.names["k_start"]
+    padded = np.pad(tile.seen, ((0, 0), (0, 1)))
+    return padded[:, np.where((at >= 0) & (at < len(tile.keys)), at, -1)]
+
+
+def check_search(lowered, tile, bounds):
+    search, runs = lowered.search, lowered.runs
+    if not search or not len(tile.keys):
+        return
+    names = visits.with_extremes(search, tile.names | bounds)
+    for width in 1, 8, 100, 1024:
+        firsts = np.clip(tile.keys[::7].astype(np.int64) - width // 2, 0, 2**31 - 1 - width)
+        ends = {"k_first": np.int32(firsts), "k_last": np.int32(firsts + width - 1)}
+        wanted, whole = run(search.test, names | ends).values()
+        seen = columns(tile, firsts[:, None] + np.arange(width))
+        assert (wanted | ~seen.any((0, 2))).all(), "the search passes a visible key"
+        assert (~whole | seen.all((0, 2))).all(), "a range that is called whole has a hidden key"
+    if runs and tile.names["k_stop"] <= lowered.work.most:
+        firsts, whole = map(np.array, visits.gathered(search, runs, tile.names | bounds))
+        keys = firsts.reshape(-1, 1) + runs.stride * np.arange(runs.keys)
+        assert len(np.unique(keys)) == keys.size, "a key is in two runs"
+        assert np.isin(tile.keys[tile.seen.any(0)], keys).all(), "no run has a visible key"
+        assert columns(tile, keys[whole.astype(bool)].astype(int)).all(), "a run is not whole"
+
+
+def check_bits(lowered, tile):
+    for stride, row_bits in lowered.row_bits.items():
+        firsts = np.clip(tile.keys[::9].astype(np.int64) - 5, 0, 2**31 - 1 - 32 * stride)
+        found = run(row_bits, tile.by_key | {"k_first": np.int32(firsts)[None, :]})
+        seen = columns(tile, firsts[:, None] + stride * np.arange(32))
+        bits = (np.asarray(found["bits"])[..., None] >> np.arange(32) & 1).astype(bool)
+        assert (bits | ~seen).all(), "a row's bits lack a key that it sees"
+        assert (~found["decided"] | (bits == seen).all(-1)).all(), "decided bits have a hidden key"
 
 
 def check_tile(lowered, tile):
@@ -161,6 +207,9 @@ def check_tile(lowered, tile):
         wanted, unmasked = judged_by_blocks(lowered.block_test, tile, firsts)
         assert np.isin(some_row // width * width, firsts[wanted]).all(), "blocks skip a wanted tile"
         assert whole(firsts[unmasked]), "a tile that is whole by blocks holds a hidden key"
+
+    check_search(lowered, tile, bounds)
+    check_bits(lowered, tile)
 
     if lowered.row_intervals:
         ends = list(run(lowered.row_intervals, tile.by_key).values())
@@ -202,6 +251,15 @@ def test_one_row_speaks_for_its_block_of_queries(mask, seed):
 
 @pytest.mark.lengthy
 @SEEDED
+@given(searched_masks() | searched_masks(extreme=True), SEEDS)
+def test_the_same_for_digits_and_comparisons_of_tables(mask, seed):
+    lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
+    for draw in range(6):
+        check_tile(lowered, draw_tile(lowered, rng, extreme=draw > 3))
+
+
+@pytest.mark.lengthy
+@SEEDED
 @given(masks(closed_form=True), SEEDS)
 def test_a_closed_form_without_gaps_reads_only_visible_keys(mask, seed):
     lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
@@ -231,7 +289,7 @@ def test_a_closed_form_without_gaps_reads_only_visible_keys(mask, seed):
 def test_common_masks_cost_only_their_visible_keys(mask):
     lowered, rng = lowered_mask(mask), np.random.default_rng(0)
     assert not lowered.has_gaps
-    assert lowered.tile_test is None
+    assert lowered.tile_test is None and lowered.search is None
     assert lowered.row_intervals or "k + 30" in mask  # which may wrap
     for _ in range(60):
         tile = draw_tile(lowered, rng)
@@ -263,10 +321,14 @@ def test_tile_tests_decide_what_has_no_closed_form(mask):
         firsts = (
             np.arange(-(-tile.names["k_start"] // width), tile.names["k_stop"] // width) * width
         )
-        verdict = run(lowered.tile_test, tile.by_key | {"k_first": np.int32(firsts)[None, :]})
-        columns = [tile.seen[:, (tile.keys >= k) & (tile.keys - width < k)] for k in firsts]
-        assert list(verdict["wanted"].ravel()) == [column.any() for column in columns]
-        assert list(verdict["whole"].ravel()) == [column.all() for column in columns]
+        names = tile.names | run(lowered.walk.bounds, tile.names)
+        names = visits.with_extremes(lowered.search, names) if lowered.search else names
+        ends = {"k_first": np.int32(firsts)[None, :], "k_last": np.int32(firsts + width - 1)}
+        verdict = run(lowered.tile_test or lowered.search.test, names | tile.by_key | ends)
+        seen = columns(tile, firsts[:, None] + np.arange(width))
+        if width >= 32 or not lowered.summaries:  # which tell no finer
+            assert list(verdict["wanted"].ravel()) == list(seen.any((0, 2)))
+            assert list(verdict["whole"].ravel()) == list(seen.all((0, 2))) or lowered.summaries
 
 
 def test_cost_grows_with_the_length_of_a_mask_not_with_its_normal_form():
@@ -298,15 +360,15 @@ def test_work_is_counted_in_visible_keys():
 
 def along_queries(variant):
     scope = Scope(builtins(variant, "q"), "q")
-    tokens, open_terms = solve(variant.mask, scope)
-    return walk_of(tokens, scope), tile_test(variant.mask, scope, open_terms), open_terms
+    return analyse(variant.mask, scope, 1, is_listed=False, gathers=True)
 
 
 @SEEDED
-@given(masks(), SEEDS)
+@given(masks() | searched_masks(), SEEDS)
 def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, seed):
     variant, rng = lowered_mask(mask).variant, np.random.default_rng(seed)
-    found, test, _ = along_queries(variant)
+    analysis = along_queries(variant)
+    found, search, test = analysis.walk, analysis.search, analysis.tile_test
     q_len, kv_len, h = int(rng.choice([1, 40, 200])), int(rng.integers(1, 300)), rng.integers(HEADS)
     keys = np.minimum(rng.integers(kv_len) + np.arange(rng.choice([1, 16, 64])), kv_len - 1)
     tokens, inputs = np.arange(q_len), input_values(rng, False)
@@ -321,17 +383,24 @@ def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, s
     given |= {"k_start": 0, "k_stop": q_len}
     names = {name: np.int32(value) for name, value in given.items()} | bind_inputs(inputs)
     names |= run(found.bounds, names)
+    for summary in analysis.summaries.values():
+        names |= visits.summarise(summary, names)
+    if analysis.runs:
+        runs = np.array(visits.gathered(search, analysis.runs, names)[0]).reshape(-1, 1)
+        assert np.isin(tokens[seen.any(0)], runs + analysis.runs.stride * np.arange(32)).all()
     live = np.broadcast_to(run(found.reached, names | {"token": np.int32(tokens)})["live"], q_len)
     assert live[seen.any(0)].all()
 
     firsts = np.arange(0, q_len, 16, dtype=np.int32)
-    names |= {"k": names["k"][:, None], "k_first": firsts[None, :]}
-    verdicts = run(test, names).values() if test else (True, run(found.interior, names)["interior"])
-    for first, wanted, whole in zip(
-        *np.broadcast_arrays(firsts, *map(np.ravel, verdicts)), strict=True
-    ):
-        tile = seen[:, first : first + 16]
-        assert (wanted or not tile.any()) and (not whole or (tile.all() and tile.shape[1] == 16))
+    names = visits.with_extremes(search, names) if search else names
+    names |= {"k": names["k"][:, None], "k_first": firsts[None, :], "k_last": firsts[None, :] + 15}
+    stages = [run(each, names).values() for each in (search and search.test, test) if each]
+    for verdicts in (True, run(found.interior, names)["interior"]), *stages:
+        judged = np.broadcast_arrays(firsts, *map(np.ravel, verdicts))
+        for first, wanted, whole in zip(*judged, strict=True):
+            tile = seen[:, first : first + 16]
+            assert wanted or not tile.any()
+            assert not whole or (tile.all() and tile.shape[1] == 16)
 
 
 @pytest.mark.parametrize(
@@ -340,7 +409,7 @@ def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, s
 )
 def test_a_walk_along_queries_is_tight(mask, tokens):
     """Key 300, of a request whose 900 tokens follow 100 cached ones."""
-    found, _, open_terms = along_queries(lowered_mask(mask).variant)
+    found = along_queries(lowered_mask(mask).variant)
     given = {"k": [300], "q_len": 900, "kv_len": 1000, "k_start": 0, "k_stop": 900}
-    bounds = run(found.bounds, {name: np.int32(value) for name, value in given.items()})
-    assert tuple(bounds.values()) == tokens * 2 and not open_terms
+    bounds = run(found.walk.bounds, {name: np.int32(value) for name, value in given.items()})
+    assert tuple(bounds.values()) == tokens * 2 and not found.open_terms

@@ -11,6 +11,7 @@ HEADER = f"""
 """
 
 EXTREMES = [-(2**31), 1 - 2**31, -(2**30), 2**24 + 1, 2**30, 2**31 - 2, 2**31 - 1]
+FLOATS = [0.0, 1.0, 20.0, 200.0, np.nan, np.inf, -np.inf]
 
 # A grammar is, for each symbol, its plain forms and the forms that hold the symbol again.
 # `bound` is an int that does not read `k`, and `moving` is one that does.
@@ -84,6 +85,39 @@ OPEN = {
         ],
     ),
 }
+# Masks whose keys are searched for: by digits, by tables, and past the intervals that a walk keeps.
+SEARCHED = {
+    "searched": (
+        [
+            *["{digits}", "{digits} and {digits}", "{digits} and {term}", "{digits} or {term}"],
+            *["{tables}", "{tables} and {term}", "({tables} or {digits})", "(not {tables})"],
+            " or ".join(f"{50 * n} <= q - k < {50 * n} + {{size}} // 4" for n in range(6)),
+        ],
+        [],
+    ),
+    "digits": (
+        [
+            *["(abs(q{digit} - k{digit}) <= {reach})", "(k{digit} {compare} {reach})"],
+            *[f"(abs(q % {n} - k % {n}) <= {{reach}})" for n in (14, 48, 64)],
+            *[f"(abs(q // {n} - k // {n}) <= {{reach}})" for n in (14, 48)],
+            *["((q - k) % {period} {compare} {reach})", "((k - q) % {period} == 0)"],
+            *["(abs(q - k) % {period} == 0)", "(q % 4 == k % 4)", "(k & 7 {compare} h)"],
+        ],
+        ["(not {digits})"],
+    ),
+    "digit": ([" % {period}", " // {period}", " // {period} % {period}", " % 96 // {period}"], []),
+    "period": (["2", "3", "4", "8", "14", "16", "24", "32", "48", "100"], []),
+    "reach": (["0", "1", "2", "5", "9"], []),
+    "tables": (
+        [
+            *["(ids[q] {compare} ids[k])", "(ids[k] <= ids[q] < start[k])", "flag[q - k]"],
+            *["(merit[q] {compare} merit[k])", "(abs(merit[q] - merit[k]) {compare} x)"],
+            *["(merit[k] + x {compare} h)", "(k - start[ids[k] // 9] {compare} {bound})"],
+            *["blocks[q, k]", "blocks[k, h]", "(ids[k // 3] == ids[t])", "(flag[k] == flag[q])"],
+        ],
+        [],
+    ),
+}
 
 
 class Grammar:
@@ -129,6 +163,6 @@ def input_values(rng, extreme=False):
         "start": np.repeat(ints(30), rng.integers(1, 4)),
         "by_head": ints(HEADS),
         "ids": np.repeat(ints(12), rng.integers(1, 50)),
-        "merit": rng.choice([0.0, 1.0, 20.0, 200.0, np.nan], 40).astype(np.float32),
+        "merit": np.repeat(np.float32(rng.choice(FLOATS, 40)), rng.choice([1, 1, 50])),
         "blocks": rng.random((40, 40)) < rng.choice([0.1, 0.5, 0.95]),
     }

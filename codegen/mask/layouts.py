@@ -1,0 +1,73 @@
+"""Choosing `Runs` for a mask: each order that its digits suggest is tried on a few tiles."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from math import gcd
+
+import numpy as np
+
+from attnc.codegen.ir.evaluate import run
+from attnc.codegen.ir.expressions import Scope
+from attnc.codegen.ir.statements import Function
+from attnc.codegen.mask import visits
+from attnc.codegen.mask.runs import MOST_STRIDE, Runs
+from attnc.codegen.mask.search import Search
+from attnc.codegen.mask.spans import period_of
+from attnc.dsl.ir import Apply, Const, Expr, Op, walk
+
+# The tiles that are tried, the most lines that a box has, and the most periods tried.
+_ROWS, _SAMPLES, _TALLEST, _MOST_PERIODS = 128, (0.19, 0.43, 0.71), 128, 4
+_LONGEST = 1 << 16
+# Beside a run of consecutive keys, one that is copied key by key costs this much. So does a box.
+_STRIDE_COST, _BOX_COST = 1.3, 1.1
+
+
+def _periods(mask: Expr) -> list[int]:
+    """Of the positions: `q // 48 % 16` has 768."""
+    found = set()
+    for node in walk(mask):
+        if (period := period_of(node)) and isinstance(node, Apply):
+            x = node.args[0]
+            if isinstance(x, Apply) and x.op is Op.FLOORDIV and isinstance(x.args[1], Const):
+                period *= abs(int(x.args[1].value))
+            found.add(period)
+    return sorted(period for period in found if 1 < period <= _LONGEST // 4)[:_MOST_PERIODS]
+
+
+def _options(periods: list[int], tokens: int) -> Iterator[Runs]:
+    for period in periods:
+        heights = (1 << n for n in range(1, _TALLEST.bit_length()))
+        yield from (Runs(1, period, height) for height in heights if height < tokens)
+        if period <= MOST_STRIDE:
+            yield Runs(period)
+            yield Runs(period, period, _TALLEST)
+    if len(periods) > 1 and 1 < (shared := gcd(*periods)) < periods[0]:
+        yield Runs(min(shared, MOST_STRIDE), shared, _TALLEST)
+
+
+def choose(
+    mask: Expr, scope: Scope, bounds: Function, searching: Callable[[int], Search], group: int
+) -> Runs:
+    """`searching` takes a stride, and a token has `group` rows. Inputs count as unknown."""
+    searching, periods, tokens = cache(searching), _periods(mask), max(_ROWS // group, 1)
+    length = min(max([4096, *(16 * period for period in periods)]), _LONGEST)
+    sizes = {"q_len": length, "kv_len": length, "k_stop": length}
+
+    def cost(runs: Runs) -> float:
+        search, count = searching(runs.stride), 0
+        functions = [bounds, search.test, *filter(None, [search.extremes, search.strided_test])]
+        # With sizes of 0, a read gives 0.
+        names = {name: np.int32(sizes.get(name, 0)) for each in functions for name in each.names}
+        names |= {"k_start": np.int32(0)}
+        for table in (table for each in functions for table in each.tables):
+            shape = [dim if isinstance(dim, int) else 0 for dim in table.dims]
+            names[f"in_{table.name}"] = np.broadcast_to(np.zeros((), table.type.element), shape)
+        for part in _SAMPLES:
+            places = np.arange(tokens, dtype=np.int32) + int(part * length) // tokens * tokens
+            rows = visits.in_order(runs, places, length)
+            given = names | dict.fromkeys(("q", "t") if scope.along == "k" else ("k",), rows)
+            given["h"] = np.zeros_like(rows) if scope.along == "k" else np.int32(0)
+            count += len(visits.gathered(search, runs, given | run(bounds, given))[0])
+        return count * _STRIDE_COST ** (runs.stride > 1) * _BOX_COST ** (runs.height > 1)
+
+    return min([Runs(), *_options(periods, tokens)], key=cost) if periods else Runs()
