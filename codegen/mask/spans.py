@@ -120,9 +120,9 @@ class Spans:
         if isinstance(expr, Read):
             return self._read(expr)
         assert isinstance(expr, Apply)
-        if (period := period_of(expr)) and self.stride % period == 0:
-            if residue := self._residue(expr.args[0], period):
-                return residue
+        period = period_of(expr)
+        if period and self.stride % period == 0 and (span := self._residue(expr.args[0], period)):
+            return span
         args = [span for arg in expr.args if (span := self._of(arg)) is not None]
         if len(args) < len(expr.args):
             return self._widest(expr)
@@ -211,10 +211,10 @@ class Spans:
     def _int(self, expr: Apply, args: list[Span]) -> Span | None:
         x, y = args[0], args[-1]
         fixed = y.lo is y.hi
-        if expr.op in _BY_A_FACTOR and not (fixed or self.scope.moves(expr.args[1])):
-            # A factor that could differ by row often does not.
-            if span := self._int(expr, [x, Span(y.lo, y.lo)]):
-                return _choose(b.eq(*y), span, self._static(expr))
+        # A factor that could differ by row often does not.
+        by_row = expr.op in _BY_A_FACTOR and not (fixed or self.scope.moves(expr.args[1]))
+        if by_row and (span := self._int(expr, [x, Span(y.lo, y.lo)])):
+            return _choose(b.eq(*y), span, self._static(expr))
         match expr.op:
             case Op.SUB if is_distance(expr):
                 return Span(apply(expr, [x.lo, y.hi], True), apply(expr, [x.hi, y.lo], True))

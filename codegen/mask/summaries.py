@@ -26,7 +26,7 @@ MOST_JOBS = INT_MAX // JOB_WORDS
 
 @dataclass(frozen=True)
 class Summary:
-    """Functions read it as the dense input `words`: f32 for a table of floats, and otherwise i32."""
+    """Functions read it as the dense input `words`: f32 for a table of floats, or else i32."""
 
     table: Input
     axis: int
