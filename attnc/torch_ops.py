@@ -16,7 +16,9 @@ from attnc.call.attention import Attention
 from attnc.call.index import Index
 from attnc.call.torch.tensors import TORCH_DTYPES, no_gradient
 from attnc.call.tracing import PLANS, keyed_target
+from attnc.call.wording import wrong_shape
 from attnc.dsl import parse
+from attnc.targets.views import dense_results
 
 _library = torch.library.Library("attnc", "DEF")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -112,6 +114,26 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _attention_into(*arguments: Any) -> Tensor:
     _, lse = _attend(*arguments[:-2], return_lse=arguments[-2], out=arguments[-1])
     return lse.contiguous()
+
+
+def _new_dense(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    variant, q = _op(given["spec"], given["target"]).variant, given["q"]
+    if q.ndim != 4:
+        raise wrong_shape("q", q.shape, "batch", "heads", "q_len", "head_dim")
+    out, lse = dense_results(variant, q)
+    return out, lse if given["return_lse"] else lse.new_empty(0)
+
+
+@_operator(
+    f"dense({_OP}, Tensor q, Tensor k, Tensor? v, {_KEYWORDS}, bool return_lse) "
+    "-> (Tensor, Tensor)",
+    _new_dense,
+)
+def _dense(spec: str, target: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Without `return_lse`, the lse has no elements."""
+    q, k, v, *keywords, return_lse = arguments
+    result = _op(spec, target).dense(q, k, v, return_lse=return_lse, **_keywords(*keywords))
+    return result if return_lse else (result, result.new_empty(0, dtype=torch.float32))
 
 
 @_operator(

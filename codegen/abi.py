@@ -186,15 +186,26 @@ def _ints(name: str, note: str, *dims: Dim, optional: bool = False) -> Tensor:
 
 
 def operations(variant: Variant) -> dict[str, Operation]:
-    """The order of arguments is that of SYCL's structs, which users fill by position."""
+    """The order of arguments is that of SYCL's structs, which users fill by position.
+
+    A dense variant reads no metadata: its lengths are numbers, and its tables are always null.
+    """
     dtype, heads, top = variant.dtype, ("heads", variant.heads), ("top", variant.top or 0)
-    batch = (
+    batch: tuple[Argument, ...] = (
         Count("requests", Type.I32, ""),
         Count("tokens", Type.I32, "The rows of q, padding included"),
         _ints("cu_q_lens", "from 0, never falling; later rows are padding", "requests + 1"),
         _ints("kv_lens", "counting the new tokens, which are cached", "requests"),
     )
     q = _rows("q", dtype, "requests packed end to end", "q", heads, ("head_dim", variant.head_dim))
+    if variant.dense:
+        batch = (
+            *batch[:2],
+            Count("cu_q_lens", Type.I32, "The step between offsets: every request's rows"),
+            Count("kv_lens", Type.I32, "Every request's keys, which lie in the page of its number"),
+        )
+        strides = "q_request_stride", *q.strides
+        q = Tensor("q", dtype, "", ("requests", "q_len", *q.dims[1:]), strides)
     columns = ("requests", "_"), ("table_stride",), ((1, "table_width"),)
     table = Tensor("block_table", Type.I32, "", *columns, optional=not variant.is_indexer)
     inputs = tuple(map(of_input, variant.read_inputs))

@@ -5,7 +5,7 @@ exponential time.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum
 from typing import Literal
 
@@ -88,6 +88,8 @@ class Layout(StrEnum):
 # A fused cache fills the 32-bit words and the 128 lanes of a TPU's registers.
 WORD_BYTES = 4
 LANES = 128
+# The page of a dense call's variant, and so the most keys of one row of its batch.
+DENSE_PAGE = 2**30
 
 
 class Op(Enum):
@@ -227,6 +229,14 @@ class Variant:
     key_block: int = 1  # an entry `e` of `keys` lists the positions from `e * key_block`
     batch_invariant: bool = False
     top: int | None = None
+    # Whether this serves `op.dense`. Request `r` then has all its keys in page `r`, which ends with
+    # them, and all requests have one `q_len` and one `kv_len`. No spec can say so.
+    dense: bool = False
+
+    def for_dense(self) -> "Variant":
+        """Expressions that read `page` keep the spec's value, as they are already folded."""
+        plain = replace(self, kv_dtype=self.dtype, layout=Layout.SPLIT, page=DENSE_PAGE)
+        return replace(plain, name=f"{self.name}_dense", dense=True)
 
     @property
     def is_indexer(self) -> bool:

@@ -77,6 +77,18 @@ class Kernels(Protocol):
     ) -> tuple[Tensor, Tensor | None]: ...
 
 
+class DenseKernels(Protocol):
+    """What a target's kernels have for a variant that is `dense`.
+
+    They may also have `dense_like`, which is to `dense` what `attention_like` is to `attention`.
+    """
+
+    def dense(
+        self, q: Tensor, k: Tensor, v: Tensor | None, /, *, return_lse: bool = False, **inputs: Any
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """`q` has rows, but `k` may have none. Results are laid out as `views.dense_layouts` says."""
+
+
 class IndexKernels(Protocol):
     """What an indexer's source has in place of `plan` and `attention`. Its `append` is that of
     any latent variant.
@@ -167,7 +179,7 @@ class Target(Protocol):
     def kernels(self, variant: Variant, on: device) -> Kernels:
         """Raises TargetError where the target cannot run on that device.
 
-        For an indexer the result is an `IndexKernels`.
+        For an indexer the result is an `IndexKernels`, and for a dense variant a `DenseKernels`.
         """
 
     def shared_kernels(self, on: device) -> SharedKernels: ...

@@ -6,6 +6,7 @@ from typing import Any
 
 from attnc.call.adapt import arrays_of
 from attnc.call.arrays import Arrays
+from attnc.call.dense import Dense
 from attnc.call.entry import Entry
 from attnc.call.metadata import check_metadata
 from attnc.call.plan import Plan
@@ -32,6 +33,7 @@ class Attention(Entry):
             SCALE_BYTES if variant.kv_dtype.holds_scales else 1
         )
         self._plan_inputs: dict[Arrays, tuple[str, ...]] = {}
+        self.dense = Dense(self.checks, self.named).attend
 
     def attend(
         self,

@@ -17,8 +17,9 @@ from attnc.call.wording import (
     wrong_shape,
 )
 from attnc.codegen import abi
+from attnc.codegen.work.machine import MOST
 from attnc.dsl.errors import InputError, did_you_mean
-from attnc.dsl.ir import INT_MAX, INT_MIN, LANES, WORD_BYTES, DType, Type, Variant
+from attnc.dsl.ir import DENSE_PAGE, INT_MAX, INT_MIN, LANES, WORD_BYTES, DType, Type, Variant
 
 _SLOT_DTYPES: DTypes = ("int32", "int64")
 _LATENT = "a latent variant's values lie in its keys"
@@ -77,6 +78,26 @@ class Checks:
             _rows(table["picks" if self.variant.is_indexer else "out"], out, sizes, arrays, "out")
             writable("out", out)
         return sizes["tokens"], sizes["requests"]
+
+    def dense(self, q: Any, k: Any, v: Any, arrays: Arrays) -> tuple[int, int]:
+        """Returns the rows of the batch, and `q_len`."""
+        variant, sizes = self.variant, dict[str, int]()
+
+        def check(name: str, value: Any, *dims: abi.Dim) -> None:
+            _rows(abi.Tensor(name, variant.dtype, "", ("batch", *dims)), value, sizes, arrays)
+
+        keys = ("kv_heads", variant.kv_heads), "kv_len"
+        check("q", q, ("heads", variant.heads), "q_len", ("head_dim", variant.head_dim))
+        check("k", k, *keys, ("head_dim", variant.head_dim))
+        if variant.latent:
+            _absent("v", v, self._no_values)
+        else:
+            check("v", v, *keys, ("value_dim", variant.value_dim))
+        if sizes["kv_len"] > DENSE_PAGE:
+            raise wrong("k", f"a kv_len of at most {DENSE_PAGE}", str(sizes["kv_len"]))
+        if (rows := sizes["batch"] * variant.heads * sizes["q_len"]) > MOST:
+            raise wrong("q", f"batch * heads * q_len of at most {MOST}", str(rows))
+        return sizes["batch"], sizes["q_len"]
 
     def batch(self, cu_q_lens: Any, kv_lens: Any, key_range: Any, arrays: Arrays) -> int:
         """Returns the number of requests."""

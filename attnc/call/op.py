@@ -77,6 +77,40 @@ class Op:
             return TracedOp(self.identity)(*positional, **keywords)
         return self._entry.attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords)
 
+    @overload
+    def dense(
+        self, /, q: Array, k: Array, v: Array | None, *, return_lse: Literal[True], **inputs: Any
+    ) -> tuple[Array, Array]: ...
+
+    @overload
+    def dense(
+        self,
+        /,
+        q: Array,
+        k: Array,
+        v: Array | None,
+        *,
+        return_lse: Literal[False] = False,
+        **inputs: Any,
+    ) -> Array: ...
+
+    def dense(self, /, q: Array, k: Array, *v: Array | None, **keywords: Any) -> Any:  # type: ignore[misc]
+        """Attention on `[batch, heads, length, dim]`, as `scaled_dot_product_attention` takes it.
+
+        It gives `out[batch, heads, q_len, value_dim]`, and with `return_lse` also
+        `lse[batch, heads, q_len]`. Each row of the batch is a request, whose queries are its last
+        positions. `v` is None for a latent variant. The other keywords are the spec's inputs.
+        """
+        if len(v) > 1:
+            raise InputError("`dense` takes `q`, `k` and `v`, and then only keywords")
+        # A spec may have an input named `v`.
+        values = v[0] if v else keywords.pop("v", None)
+        if is_traced(q):
+            from attnc.call.torch.recording import TracedOp
+
+            return TracedOp(self.identity).dense(q, k, values, **keywords)
+        return self._entry.dense(q, k, values, **keywords)
+
     def plan(self, /, cu_q_lens: Array, kv_lens: Array, *, tokens: int, **keywords: Any) -> Plan:
         """Plan a step once for all its layers. A plan changes a call's speed, never its result.
 
@@ -146,6 +180,11 @@ class Indexer(Op):
 
             return index(self.identity, *positional, **keywords)
         return self._entry.index(*positional, **keywords)
+
+    def dense(self, /, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InputError(
+            f"`{self.variant.name}` is an indexer, which has no dense call; page its keys"
+        )
 
     def plan(self, /, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError(f"`{self.variant.name}` is an indexer, which takes no plan; just call it")

@@ -1,5 +1,6 @@
 """What a variant means: its IR, evaluated in float64 on the tensors' own device."""
 
+from attnc.dsl.reference.dense import dense
 from attnc.dsl.reference.expressions import evaluate, visible
 from attnc.dsl.reference.indexer import index, index_sums
 from attnc.dsl.reference.operations import append, merge_states, to_slots, unfused
@@ -8,6 +9,7 @@ from attnc.dsl.reference.paged import attention, listed_keys
 __all__ = [
     "append",
     "attention",
+    "dense",
     "evaluate",
     "index",
     "index_sums",

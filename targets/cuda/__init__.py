@@ -62,7 +62,8 @@ class CudaTarget:
             return cast(Kernels, index_kernels.IndexKernels(variant, index_tiles(variant), module))
         chosen = self.schedule(variant)
         tiles = chosen.on(self.architecture(on))
-        return kernels.Kernels(variant, tiles, self.module(self.sources(variant), on), chosen.box)
+        kind = kernels.DenseKernels if variant.dense else kernels.Kernels
+        return kind(variant, tiles, self.module(self.sources(variant), on), chosen.box)
 
     def shared_kernels(self, on: device) -> SharedKernels:
         from attnc.targets.cuda import shared_kernels

@@ -15,7 +15,7 @@ from attnc.targets.cuda.appending import Appender
 from attnc.targets.cuda.tensor_maps import TensorMaps
 from attnc.targets.cuda.tiles import Limits, Tiles
 from attnc.targets.cuda.workspace import Plan, Sizes
-from attnc.targets.views import cache_views
+from attnc.targets.views import cache_views, dense_arguments, dense_layouts
 
 if TYPE_CHECKING:
     from attnc.targets.cuda.driver import Kernel, Module
@@ -115,7 +115,7 @@ class Kernels(Appender):
             caches["v_cache"].storage_offset() - k_cache.storage_offset() if variant.fused else 0
         )
         fused = int(fused) * variant.kv_dtype.bytes
-        pages, paged = like[places["pages"]], block_table is not None
+        pages, slots = like[places["pages"]], 0 if block_table is None else variant.page
         # The fast kernels need every row on 16 bytes: no address or stride may have a low bit.
         # Records that do not start there reach the tensor cores a word at a time.
         cache_bits = 0 if variant.kv_dtype.holds_scales else 15
@@ -134,7 +134,7 @@ class Kernels(Appender):
         def maps_of(k_at: int, v_at: int) -> bytes:
             """They hold only addresses and shapes, so they serve whatever cache has the same."""
             keys, values = (k_at, *k_strides), v_strides and (v_at, *v_strides)
-            return self._maps(keys, values, pages, paged) if self._maps else self._no_maps
+            return self._maps(keys, values, pages, slots) if self._maps else self._no_maps
 
         def attend(
             q: Tensor,
@@ -191,6 +191,60 @@ class Kernels(Appender):
             else:
                 maps, launches = maps_of(k_at, v_at), self._lean if room.lean else self._aligned
             self._module.launch(pack(*values) + maps, planning + launches)
+            return (out, lse) if return_lse else out
+
+        return attend
+
+
+class DenseKernels(Kernels):
+    def dense(self, q: Tensor, k: Tensor, v: Tensor | None, /, **keywords: Any) -> Result:
+        return self.dense_like(q, k, v)(q, k, v, **keywords)
+
+    def dense_like(self, q: Tensor, k: Tensor, v: Tensor | None) -> Callable[..., Result]:
+        """`dense` for tensors with the shapes and strides of these, none of which it keeps."""
+        variant, given = self._variant, dense_arguments(q, k, v)
+        fill, places, pack = self._calling.fill, self._calling.places, self._calling.struct.pack
+        requests, q_len, kv_len = given["requests"], given["cu_q_lens"], given["kv_lens"]
+        room = self._room(given["tokens"], requests, 0, q_len)
+        like = [*self._calling.values(given, []), 0, 0, self._blocks, room.parts, room.lean, 0, 1]
+        out_layout, lse_layout = dense_layouts(variant, requests, q_len)
+        _, like[places["out_head_stride"]], like[places["out_token_stride"]], _ = out_layout[1]
+
+        k_strides, v_strides = (given[x].stride()[:3] if x in given else () for x in _CACHES)
+        strides = *given["q"].stride()[:3], *k_strides, *v_strides, variant.value_dim
+        odd_strides = any(stride * variant.dtype.bytes & 15 for stride in strides)
+        q_place, out_place, k_place = places["q"], places["out"], places["k_cache"]
+        v_place, lse_place = places.get("v_cache", k_place), places["lse"]
+        fast = self._planning + (self._lean if room.lean else self._aligned)
+        words, encode = room.plan + room.counters + room.scratch, self._maps if kv_len else None
+
+        @lru_cache(maxsize=1024)
+        def maps_of(k_at: int, v_at: int) -> bytes:
+            keys, values = (k_at, *k_strides), v_strides and (v_at, *v_strides)
+            return encode(keys, values, requests, kv_len) if encode else self._no_maps
+
+        def attend(
+            q: Tensor, k: Tensor, v: Tensor | None, /, *, return_lse: bool = False, **inputs: Any
+        ) -> Result:
+            out, memory = q.new_empty_strided(*out_layout), q.new_empty(words, dtype=torch.int32)
+            values = like.copy()
+            q_at = values[q_place] = q.data_ptr()
+            k_at = values[k_place] = k.data_ptr()
+            v_at = values[v_place] = k_at if v is None else v.data_ptr()
+            values[out_place], values[0] = out.data_ptr(), memory.data_ptr()
+            values[_COUNTERS] = counters_at = values[0] + 4 * room.plan
+            values[_SCRATCH] = counters_at + 4 * room.counters
+            if return_lse:
+                lse = q.new_empty_strided(*lse_layout, dtype=torch.float32)
+                values[lse_place] = lse.data_ptr()
+            held: list[Any] = []
+            if inputs:
+                fill(values, inputs, held)
+            if odd_strides or (q_at | k_at | v_at) & 15:
+                values[_PLAIN] = True
+                self._module.launch(pack(*values) + self._no_maps, self._planning + self._unaligned)
+            else:
+                self._module.launch(pack(*values) + maps_of(k_at, v_at), fast)
             return (out, lse) if return_lse else out
 
         return attend

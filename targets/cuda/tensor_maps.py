@@ -29,13 +29,13 @@ class TensorMaps:
         # A map holds only addresses and shapes, so it is good for whatever tensor has the same.
         self.of = lru_cache(maxsize=1024)(self._encode)
 
-    def _encode(self, keys: CacheFields, values: CacheFields, pages: int, paged: bool) -> bytes:
+    def _encode(self, keys: CacheFields, values: CacheFields, pages: int, slots: int) -> bytes:
+        """`slots` is a page's, past which a copy gives zeros. Unpaged it is 0."""
         variant, maps = self._variant, []
         for cache, dim in (keys, variant.head_dim), (values, variant.value_dim):
             if cache:
                 start, page, slot, head = cache
-                slots, count = (variant.page, pages) if paged else (pages, 1)
-                strides = 2 * slot, 2 * head, 2 * (page if paged else slot)
-                sizes = dim, slots, variant.kv_heads, count
+                strides = 2 * slot, 2 * head, 2 * (page if slots else slot)
+                sizes = dim, slots or pages, variant.kv_heads, pages if slots else 1
                 maps.append(self._module.tensor_map(start, sizes, strides, (64, self._box, 1, 1)))
         return self._flag.pack(1) + b"".join(maps) if all(maps) else self.absent

@@ -10,6 +10,7 @@ from typing import Any
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, require_known
+from attnc.targets.pallas.dense import as_packed
 from attnc.targets.pallas.libtpu import Died, Server
 from attnc.targets.pallas.packing import device_shape
 from attnc.targets.pallas.source import shared_source, variant_source
@@ -94,4 +95,4 @@ def build(variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
     """A binary's assembly is its compiled XLA program, and its shared bytes are its VMEM."""
     if variant is None:
         return compile_calls(shared_source(), _shared_calls(), architecture)
-    return compile_calls(variant_source(variant), variant_calls(variant), architecture)
+    return compile_calls(variant_source(variant), variant_calls(as_packed(variant)), architecture)

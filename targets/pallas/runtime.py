@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import INT_MAX
 from attnc.targets.cache import cached, import_file
+from attnc.targets.pallas import dense
 
 _first_caller = cache(os.getpid)
 
@@ -48,6 +50,9 @@ class EntryPoints:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(call, self._module, getattr(self._module, name))
+
+    def dense(self, /, *arrays: Any, **keywords: Any) -> Any:
+        return dense.attend(self.attention, partial(jnp.array, dtype="int32"), *arrays, **keywords)
 
     def append(self, k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, *scales: Any) -> Any:
         if slots.dtype == "int64":

@@ -12,6 +12,7 @@ from attnc.codegen.work.survey import is_tall
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.pallas import dialect, schedule
+from attnc.targets.pallas.dense import as_packed
 from attnc.targets.pallas.packing import by_head, device_shape, packing, remedy_for_copying
 
 POSITIONAL = ("q", "k_cache", "v_cache", "cu_q_lens", "kv_lens", "block_table")
@@ -74,6 +75,7 @@ def variant_source(variant: Variant) -> str:
             f"`{variant.name}` uses f16, which a TPU cannot load; for the pallas target set "
             "`dtype` and `kv_dtype` to bf16 or f32"
         )
+    is_dense, variant = variant.dense, as_packed(variant)
     program, packed = lower(variant), packing(variant)
     score_reads = None
     if variant.is_indexer and program.score is not None:
@@ -94,6 +96,7 @@ def variant_source(variant: Variant) -> str:
         "pallas",
         "module.py.j2",
         **facts(program),
+        is_dense=is_dense,
         passed=passed,
         keywords=[name for name in passed if name not in POSITIONAL],
         readable=readable,

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from attnc.codegen import abi
 from attnc.dsl.ir import INT_MAX, Type, Variant
-from attnc.targets.pallas import runtime, source
+from attnc.targets.pallas import dense, runtime, source
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _LEAST_REQUESTS, _LEAST_COLUMNS, _LEAST_ENTRIES = 32, 256, 256
@@ -74,6 +74,7 @@ class _VariantKernels:
 
     def __init__(self, variant: Variant) -> None:
         module = runtime.load(source.variant_source(variant), True)
+        variant = dense.as_packed(variant)
         self._variant, self._module = variant, module
         self._operation = abi.operations(variant)["index" if variant.is_indexer else "attention"]
         self._append = _on_cpu(module, "append")
@@ -181,6 +182,10 @@ class TorchKernels(_VariantKernels):
         result, lse = map(_tensor, self._attention(*static, True, plan, *call))
         out = _into(out, result[:tokens])
         return (out, lse[:, :tokens].contiguous()) if return_lse else out
+
+    def dense(self, /, *tensors: Tensor | None, **keywords: Any) -> Any:
+        ints = partial(torch.tensor, dtype=torch.int32, device="cpu")
+        return dense.attend(self.attention, ints, *tensors, **keywords)
 
 
 class TorchIndexKernels(_VariantKernels):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnc.dsl import reference
 from attnc.dsl.ir import Variant
+from attnc.targets.views import dense_results
 
 _OF_THE_CACHE = "kv_starts", "k_scale", "v_scale", "key_range"
 
@@ -35,6 +36,13 @@ class ReferenceKernels:
         exact, lse = reference.attention(self.variant, q, *caches, *batch, **own, inputs=keywords)
         out = _stored(exact, q.dtype, out)
         return (out, _stored(lse, torch.float32, None)) if return_lse else out
+
+    def dense(
+        self, q: Tensor, k: Tensor, v: Tensor | None, /, *, return_lse: bool = False, **inputs: Any
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        exact, exact_lse = reference.dense(self.variant, q, k, v, inputs=inputs)
+        out, lse = dense_results(self.variant, q)
+        return (out.copy_(exact), lse.copy_(exact_lse)) if return_lse else out.copy_(exact)
 
     def index(self, q: Tensor, k_cache: Tensor, /, *batch: Tensor, **keywords: Any) -> Tensor:
         out, k_scale = keywords.pop("out", None), keywords.pop("k_scale", None)

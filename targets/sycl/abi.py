@@ -136,7 +136,11 @@ def fields(argument: table.Argument) -> tuple[Field, ...]:
     if argument in table.SCALES:
         return (Field(SCALE, argument.name),)
     if isinstance(argument.type, DType):
-        return (Field(CACHE if argument.kind == "cache" else ROWS, argument.name),)
+        if argument.kind == "cache":
+            return (Field(CACHE, argument.name),)
+        # A dense call's queries have one stride more than rows do.
+        outer = argument.strides[:-2] if isinstance(argument, table.Tensor) else ()
+        return Field(ROWS, argument.name), *_int64s(*outer)
     element, name = _ELEMENTS[argument.type], argument.name
     const = "" if isinstance(argument, table.Tensor) and argument.written else "const "
     types = {"address": f"{const}{element}*", "size": "int32_t", "stride": "int64_t"}

@@ -13,7 +13,7 @@ from attnc.codegen.work.room import layout
 from attnc.dsl.ir import INT_MAX, DType, Variant
 from attnc.targets.sycl import abi
 from attnc.targets.sycl.runtime import Module
-from attnc.targets.views import unfused
+from attnc.targets.views import dense_arguments, dense_results, unfused
 
 _MERGE_DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _LAYOUT = on_host(layout())
@@ -38,7 +38,8 @@ class Packer:
         value = (self._inputs if argument.input else self._given).get(argument.name)
         if isinstance(argument.type, DType):
             pack = _cache if argument.kind == "cache" else _rows
-            return (() if value is None else pack(value),)
+            outer = value.stride()[:-3] if value is not None and pack is _rows else ()
+            return () if value is None else pack(value), *outer
         if isinstance(value, Tensor):
             value = value.to(getattr(torch, argument.type.element))
             if isinstance(argument, table.Tensor) and not argument.input and not argument.written:
@@ -67,7 +68,7 @@ def _word(value: Any, field: table.Field) -> Any:
 
 
 def _rows(tensor: Tensor) -> ctypes.Structure:
-    return abi.ROWS(tensor.data_ptr(), *tensor.stride()[:2])
+    return abi.ROWS(tensor.data_ptr(), *tensor.stride()[-3:-1])
 
 
 def _cache(cache: Tensor) -> ctypes.Structure:
@@ -133,11 +134,22 @@ class Kernels:
             out=out,
             lse=lse,
         )
+        self._attend(pack, plan, q)
+        return out if lse is None else (out, lse)
+
+    def dense(
+        self, q: Tensor, k: Tensor, v: Tensor | None, /, *, return_lse: bool = False, **inputs: Any
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        out, lse = dense_results(self._variant, q)
+        results = {"out": out.transpose(1, 2).flatten(0, 1), "lse": lse if return_lse else None}
+        self._attend(Packer(inputs, **dense_arguments(q, k, v), **results), None, q)
+        return (out, lse) if return_lse else out
+
+    def _attend(self, pack: Packer, plan: Plan | None, q: Tensor) -> None:
         batch = pack(self._c.batch)
         scratch = self._scratch("plan_bytes", batch, q)
         structs = *batch, *pack(self._c.call), *pack(self._c.inputs)
         self._call("attend", *structs, plan and _address(plan.memory), _address(scratch))
-        return out if lse is None else (out, lse)
 
     def index(self, /, *tensors: Tensor, out: Tensor | None = None, **keywords: Any) -> Tensor:
         q, k_cache, *requests = tensors

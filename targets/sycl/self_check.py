@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Input, Type, Variant
-from attnc.targets.base import IndexKernels, Kernels
+from attnc.targets.base import DenseKernels, IndexKernels, Kernels
 
 # A decode and a prefill, so both tilings run, each over several tiles of keys and a partial one.
 _Q_LENS, _KV_LENS = (1, 70), (150, 201)
@@ -61,14 +61,26 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
         _ints(device, *_KV_LENS),
         None,
     )
+
+    def results(kernels: Kernels, fill: int) -> list[Tensor]:
+        """out [tokens, heads, dim] and lse [heads, tokens]. Dense requests take a call each."""
+        given = {i.name: _input(variant, i, fill, device, keys) for i in variant.read_inputs}
+        given["return_lse"] = True
+        if not variant.dense:
+            both = kernels.attention(*arguments, kv_starts=_ints(device, 0, 0), splits=1, **given)
+            return [part.float().cpu() for part in both]
+        outs, lses = [], []
+        for rows, kv_len in zip(q.split(list(_Q_LENS)), _KV_LENS, strict=True):
+            tensors: Any = rows, *(x if x is None else x[:kv_len] for x in arguments[1:3])
+            batch: Any = [x if x is None else x.transpose(0, 1)[None] for x in tensors]
+            out, lse = cast(DenseKernels, kernels).dense(*batch, **given)
+            outs.append(out[0].transpose(0, 1))
+            lses.append(lse[0])
+        return [torch.cat(outs).float().cpu(), torch.cat(lses, 1).cpu()]
+
     saw_keys = [False] * len(_Q_LENS)
     for fill in _FILLS:
-        given = {i.name: _input(variant, i, fill, device, keys) for i in variant.read_inputs}
-        given |= {"kv_starts": _ints(device, 0, 0), "splits": 1, "return_lse": True}
-        (out, lse), (got, got_lse) = (
-            [part.float().cpu() for part in kernels.attention(*arguments, **given)]
-            for kernels in (portable, xmx)
-        )
+        (out, lse), (got, got_lse) = results(portable, fill), results(xmx, fill)
         # XMX rounds its weights, and the keys and values of a wider cache, to `dtype`.
         slack = 4 * torch.finfo(q.dtype).eps
         size = float(out.nan_to_num(0, 0, 0).abs().max())

@@ -61,7 +61,9 @@ def variant_sources(variant: Variant) -> dict[str, str]:
         "variant.cpp.j2",
         **facts(program),
         indexer=variant.is_indexer,
-        digest=hashlib.sha256(variant.listing.encode()).hexdigest()[:12],
+        digest=hashlib.sha256((variant.listing + "dense" * variant.dense).encode()).hexdigest()[
+            :12
+        ],
         numbers=(*table.NUMBERS, *(number for number in program.operation.numbers if number.input)),
         structs=interface.by_guard(variant.is_indexer),
         inputs=interface.inputs,

@@ -53,7 +53,7 @@ def _kernels(program: Program) -> dict[str, tuple[abi.Argument, ...]]:
         listed = program.operations[operation]
         if names:
             return tuple(listed[name] for name in names)
-        counts = "tokens", "requests"
+        counts = "tokens", "requests", "cu_q_lens", "kv_lens"
         return tuple(x for x in listed if not isinstance(x, abi.Count) or x.name in counts)
 
     batch = "requests", "tokens", "cu_q_lens"

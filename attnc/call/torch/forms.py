@@ -64,7 +64,9 @@ def _like(arguments: Arguments) -> Callable[[Arguments], bool] | None:
     for at, value in enumerate(arguments):
         if value is not None and (first := firsts.setdefault(id(value), at)) != at:
             repeats.append((at, first))
-    pick: Callable[[Arguments], Any] = itemgetter(*firsts.values())
+    # With one place, `itemgetter` gives no tuple. That tensor is `q`.
+    places = firsts.values() if len(firsts) > 1 else [slice(1)]
+    pick: Callable[[Arguments], Any] = itemgetter(*places)
     same = guards(*pick(arguments), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     has_gradients = any(tensor.requires_grad for tensor in pick(arguments))
 

@@ -47,6 +47,13 @@ class TracedOp:
         )
         return both if return_lse else both[0]
 
+    def dense(
+        self, q: Array, k: Array, v: Array | None, /, *, return_lse: bool = False, **inputs: Any
+    ) -> Array | tuple[Array, Array]:
+        flag("return_lse", return_lse)
+        both: tuple[Array, Array] = _ops.dense(*self.identity, q, k, v, *_flat(inputs), return_lse)
+        return both if return_lse else both[0]
+
     def append(
         self,
         k: Array,

@@ -1,0 +1,54 @@
+"""An eager dense call: on [batch, heads, length, dim], with no cache and no metadata."""
+
+from collections.abc import Callable
+from typing import Any
+
+from attnc.call.adapt import arrays_of
+from attnc.call.arrays import Arrays
+from attnc.call.checks import Checks
+from attnc.call.torch.forms import Forms
+from attnc.call.wording import flag
+from attnc.targets.base import Target
+
+# What a form has beside `q`, `k` and `v`.
+_NO_METADATA = (None,) * 6
+
+
+class Dense:
+    def __init__(self, checks: Checks, named: Target | None) -> None:
+        self._checks, self._named, self._variant = checks, named, checks.variant.for_dense()
+        self._kernels: dict[Arrays, Any] = {}
+        # A form of call gives its arrays, batch, q_len and entry point.
+        self._forms = Forms[tuple[Arrays, int, int, Callable[..., Any]]](1)
+
+    def attend(self, q: Any, k: Any, v: Any, /, *, return_lse: bool = False, **inputs: Any) -> Any:
+        checks, given = self._checks, (q, k, v, *_NO_METADATA)
+        # A scalar's value is checked, and so on every call.
+        tables = {} if checks.has_scalars else inputs
+        if known := self._forms.find(given, tables):
+            arrays, batch, q_len, attend = known
+        else:
+            tables, arrays = dict(tables), arrays_of("q", q)
+            batch, q_len = checks.dense(q, k, v, arrays)
+        if not known or checks.has_scalars:
+            checks.inputs(inputs, checks.required, ("return_lse",), batch * q_len, batch, arrays)
+        for name in checks.unread:
+            inputs.pop(name, None)
+        if return_lse is not False:
+            flag("return_lse", return_lse)
+
+        if not known:
+            if arrays not in self._kernels:
+                self._kernels.setdefault(arrays, arrays.kernels(self._named, self._variant))
+            if not batch * q_len:
+                return self._empty((batch, self._variant.heads, q_len), return_lse, arrays)
+            kernels = self._kernels[arrays]
+            like = getattr(kernels, "dense_like", None)
+            attend = like(q, k, v) if like else kernels.dense
+            if arrays.device is not None:
+                self._forms.add(given, tables, (arrays, batch, q_len, attend))
+        return attend(q, k, v, return_lse=return_lse, **inputs)
+
+    def _empty(self, rows: tuple[int, ...], return_lse: bool, arrays: Arrays) -> Any:
+        out = arrays.full((*rows, self._variant.value_dim), 0, self._variant.dtype.element)
+        return (out, arrays.full(rows, 0, "float32")) if return_lse else out
