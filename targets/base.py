@@ -86,7 +86,7 @@ class DenseKernels(Protocol):
     def dense(
         self, q: Tensor, k: Tensor, v: Tensor | None, /, *, return_lse: bool = False, **inputs: Any
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """`q` has rows, but `k` may have none. Results are laid out as `views.dense_layouts` says."""
+        """`q` has rows, but `k` may have none. Results lie as `views.dense_layouts` says."""
 
 
 class IndexKernels(Protocol):

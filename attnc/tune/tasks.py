@@ -28,7 +28,7 @@ class Task:
         if self.architecture:
             tuned.build(program.variant(None), self.architecture)
             return None
-        failure = verify(program, target=tuned, device=self.device).failure
+        failure = verify(program, target=tuned, device=self.device, dense=False).failure
         return Failure(f"case {failure.case}: {failure.message}") if failure else None
 
 

@@ -14,7 +14,7 @@ from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
 from attnc.dsl.ir import DType, Variant
 from attnc.dsl.reference import records
-from attnc.verify.batch import Arguments, Batch
+from attnc.verify.batch import SPACING, Arguments, Batch
 from attnc.verify.case import Case
 from attnc.verify.inputs import are_long_enough
 from attnc.verify.layouts import bits, place, poison, wrote_outside
@@ -36,7 +36,7 @@ class Outcome:
 
 
 def check_batch(op: Op, batch: Batch) -> Outcome:
-    variant, case, device = op.variant, batch.case, batch.device
+    variant, case, device = batch.variant, batch.case, batch.device
     hostile = batch.hostile()
     dtype = TORCH_DTYPES[variant.dtype]
     shape = case.tokens, variant.heads, variant.value_dim
@@ -89,6 +89,8 @@ def _with_rounded_cache(variant: Variant, call: Arguments) -> tuple[Tensor, Tens
 
 
 def _call(op: Op, case: Case, arguments: Arguments, out: Tensor) -> tuple[Tensor, Tensor]:
+    if case.dense:
+        return _dense_call(op, case, arguments)
     options: dict[str, Any] = {
         "splits": case.splits or None,
         "max_q_len": max(request.q_len for request in case.requests) if case.max_q_len else None,
@@ -111,6 +113,21 @@ def _call(op: Op, case: Case, arguments: Arguments, out: Tensor) -> tuple[Tensor
             **arguments.inputs,
         )
     return out, lse
+
+
+def _dense_call(op: Op, case: Case, arguments: Arguments) -> tuple[Tensor, Tensor]:
+    """On views of an unpaged call's tensors, with the results as that call would give them."""
+    q, k, v = arguments.positional[:3]
+    batch, kv_len = len(case.requests), case.longest
+
+    def keys(rows: Any) -> Any:
+        return rows[SPACING:].unflatten(0, (batch, -1))[:, :kv_len].transpose(1, 2)
+
+    assert q is not None
+    views = q.unflatten(0, (batch, -1)).transpose(1, 2), keys(k), v if v is None else keys(v)
+    with poisoned_allocations():
+        out, lse = op.dense(*views, return_lse=True, **arguments.inputs)
+    return out.transpose(1, 2).flatten(0, 1), lse.transpose(0, 1).flatten(1)
 
 
 @contextmanager

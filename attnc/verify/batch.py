@@ -1,6 +1,6 @@
 """The tensors of one case."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -24,6 +24,8 @@ _CHUNK = 1 << 24
 # Rows of a request whose edges are probed. More would mark every key of a long prefill.
 _PROBED_ROWS = 8
 _TIED_KEYS = 5
+# Unused rows before and after each request of an unpaged cache.
+SPACING = 3
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Batch:
     """
 
     def __init__(self, variant: Variant, case: Case, seed: int, device: torch.device) -> None:
+        if case.dense:
+            variant, case = variant.for_dense(), replace(case, unpaged=True)
         self.variant, self.case, self.device = variant, case, device
         self.rng = np.random.default_rng(seed)
         self.generator = torch.Generator(device).manual_seed(seed)
@@ -131,11 +135,11 @@ class Batch:
         lengths = np.array([request.kv_len for request in self.case.requests])
         positions = [np.arange(length) for length in lengths]
         if self.case.unpaged:
-            order = self.rng.permutation(len(lengths))
+            order = (np.arange if self.case.dense else self.rng.permutation)(len(lengths))
             starts = np.empty_like(lengths)
-            starts[order] = np.cumsum(lengths[order] + 3) - lengths[order]
+            starts[order] = np.cumsum(lengths[order] + SPACING) - lengths[order]
             slots = [self._ints(s + k).long() for s, k in zip(starts, positions, strict=True)]
-            return starts, slots, (int((lengths + 3).sum()) + 3,)
+            return starts, slots, (int((lengths + SPACING).sum()) + SPACING,)
         page = self.variant.page
         counts = -(-lengths // page)
         # Page 0 stays unused: a kernel that clamps a freed page to it must still ignore it.

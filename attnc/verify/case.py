@@ -49,6 +49,8 @@ class Case:
     unpaged: bool = False
     plan: bool = False
     max_q_len: bool = False
+    # `op.dense`, on requests that are all alike.
+    dense: bool = False
 
     @property
     def tokens(self) -> int:

@@ -44,25 +44,31 @@ def verify(
     case: str | None = None,
     progress: Callable[[int, int], None] | None = None,
     tuned: bool = True,
+    dense: bool = True,
 ) -> Report:
     """Run cases made from the spec, up to the first that disagrees with the reference.
 
     `device` is a GPU if the target can use one. `case` runs that case alone and does not shrink it.
     `progress` is told how many cases are done, and of how many. With `tuned`, what runs is the
-    schedule that `attnc.load` would take: a stored one, if there is one.
+    schedule that `attnc.load` would take: a stored one, if there is one. `dense` includes
+    `op.dense`, whose kernels are another build.
     """
     started = time.perf_counter()
     block = _Block(spec, name, overrides)
     named = dispatch.named(target)
     on = choose_device(device, named)
     chosen = named or dispatch.fastest(on, block.variant())
-    tuning = None
+    # No stored schedule is for the dense call.
+    tuning, dense_runner = None, _Runner(block, chosen, on, seed)
     if tuned and (tuning := stored.for_device(chosen, block.variant(), on)):
         chosen = stored.applied(tuning, chosen, block.variant())
     elif not tuned and isinstance(chosen, Tunable) and targets.is_listed(chosen):
         chosen = chosen.tuned({})
     runner = _Runner(block, chosen, on, seed)
     variant = runner.op(0).variant
+
+    def run(each: Case | str) -> Outcome:
+        return (dense_runner if isinstance(each, Case) and each.dense else runner).run(each)
 
     cases: list[Case | str]
     large: list[Case] = []
@@ -71,6 +77,8 @@ def verify(
         calls = suite.make_cases(variant, tiles, runner.budget, seed, runner.drops_heads)
         large = large_cases(variant, tiles, runner.budget, runner.drops_heads)
         cases = [*calls, *OPERATIONS, *large]
+        if dense:
+            cases += suite.dense_cases(variant, tiles, runner.budget, runner.drops_heads)
         notes = suite.limits(variant, calls + large, runner.budget)
     else:
         cases, notes = [parse_case(case)], []
@@ -83,7 +91,7 @@ def verify(
         if progress:
             progress(done, len(cases))
         try:
-            outcome = runner.run(each)
+            outcome = run(each)
         except TargetError as error:
             if each not in (*large, "append_large"):
                 raise
@@ -92,7 +100,7 @@ def verify(
         done += 1
         if outcome.fault:
             if case is None and isinstance(each, Case):
-                each, outcome = shrink(each, outcome, runner.run)
+                each, outcome = shrink(each, outcome, run)
             options = "--device", str(on), "--seed", str(seed), "--case", str(each)
             failure = Failure(str(each), outcome.fault, block.command(chosen, *options))
             break

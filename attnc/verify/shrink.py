@@ -56,4 +56,5 @@ def _simpler(case: Case, outcome: Outcome) -> Iterator[tuple[str, Case]]:
         "one key fewer": Request(q_len, max(kv_len - 1, 0)),
     }
     for name, request in smaller.items():
-        yield name, replace(case, requests=(*requests[:index], request, *requests[index + 1 :]))
+        changed = *requests[:index], request, *requests[index + 1 :]
+        yield name, replace(case, requests=(request,) * len(requests) if case.dense else changed)

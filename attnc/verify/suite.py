@@ -113,10 +113,29 @@ def make_cases(
     ]
 
 
+def dense_cases(
+    variant: Variant, tiles: Sequence[TileShape], budget: Budget, drop_heads: bool
+) -> list[Case]:
+    """Only the addressing differs from the packed call's. Both cases take the same build."""
+    if variant.is_indexer:
+        return []
+    tile = largest(tiles)
+    rows = 2 if budget.small and variant.keys is not None else tile.rows // variant.group + 3
+    wanted = (rows, tile.keys + rows + 5, "strided"), (1, 3 * tile.keys + 7, "dense")
+    options: dict[str, Any] = {"dense": True, "kv_heads": 2 * (drop_heads and variant.kv_heads > 2)}
+    cases = (Case((Request(n, keys),) * 2, layout=layout, **options) for n, keys, layout in wanted)
+    return [next(cuts(variant, case, LARGEST_TABLE)) for case in cases]
+
+
 def require_meaningful(variant: Variant, case: Case | str) -> None:
     if variant.is_indexer and isinstance(case, Case):
         for name in case.options().keys() - {"data", "layout", "scales", "padding", "pages", "gap"}:
             raise InputError(f"`case`: expected options that an indexer has, got {name!r}")
+    if isinstance(case, Case) and case.dense:
+        for name in case.options().keys() - {"dense", "data", "layout", "kv_heads"}:
+            raise InputError(f"`case`: expected options that a dense call has, got {name!r}")
+        if len(set(case.requests)) > 1 or not case.tokens:
+            raise InputError(f"`case`: expected like requests with rows, as in 4:9x2, got {case}")
 
 
 def limits(variant: Variant, cases: Sequence[Case], budget: Budget) -> list[str]:

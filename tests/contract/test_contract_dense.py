@@ -10,10 +10,14 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnc
+from attnc import targets
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
+from attnc.targets.reference.kernels import ReferenceKernels
+from attnc.verify import verify
 from attnc.verify.tolerance import compare
 from support.calls import SINK, assert_same_bits, misaligned
+from support.toolchains import require
 
 GROUPED = {"heads": 4, "kv_heads": 2}
 # It reads every built-in name that the dense call defines.
@@ -158,7 +162,7 @@ def test_nothing_is_read_past_the_last_key(kit, q_len):
     "fields",
     [
         {"latent": "true", "kv_heads": 1, "head_dim": 192, "value_dim": 128},
-        {"dtype": "f32", "head_dim": 20, "value_dim": 6},
+        {"dtype": "f32", "head_dim": 20, "value_dim": 10},
         {"kv_dtype": "fp8_e4m3", "layout": "interleaved", "page": 5, "mask": "k % page != 2"},
         {"mask": "causal and (window(9) or first(2))", "batch_invariant": "true"},
     ],
@@ -222,7 +226,7 @@ def test_under_torchs_tracers(kit, way):
     for batch, q_len in (2, 5), (3, 7):
         given = tensors(kit, layer.op, batch, q_len, 11)
         inputs = inputs_of_everything(kit, batch, q_len)
-        run = traced or torch.export.export(layer, given, inputs).module()
+        run = torch.export.export(layer, given, inputs).module() if traced is None else traced
         assert_same_bits(run(*given, **inputs), layer(*given, **inputs))
 
 
@@ -313,5 +317,44 @@ def test_what_has_no_dense_call_is_refused(kit):
 def test_inputs_may_have_the_names_of_its_arguments(kit):
     op = kit.op("input v: f32; input dense: f32; score = s * v + dense", heads=2)
     q, k, v = tensors(kit, op, 2, 3, 4)
-    out, lse = op.dense(q, k, v, v=0.0, dense=1.0, return_lse=True)
+    _, lse = op.dense(q, k, v, v=0.0, dense=1.0, return_lse=True)
     torch.testing.assert_close(lse, 1 + kit.floats([2, 3, 4]).log().expand(2, 2, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt_oss_local", "deepseek_v32_sparse"])
+def test_bundled_variants_verify(target, device, name):
+    for case in "3:140x2/dense/layout=strided", "1:300x3/dense/data=edges":
+        shard = {"heads": 8, "kv_heads": 1}
+        report = verify(name, target=target, device=device, overrides=shard, case=case)
+        assert report.passed, report
+
+
+def test_verify_finds_and_shrinks_a_fault_of_the_dense_call_alone(monkeypatch):
+    right = ReferenceKernels.dense
+    monkeypatch.setattr(
+        ReferenceKernels,
+        "dense",
+        lambda self, q, *rest, **more: right(self, q.flip(0), *rest, **more),
+    )
+    failure = verify(
+        attnc.dsl.parse("attention a { heads = 1; head_dim = 8 }"), target="reference", device="cpu"
+    ).failure
+    assert failure.case.startswith("1:") and failure.case.endswith("x2/dense")
+
+
+@pytest.mark.parametrize("case", ["1:3,1:4/dense", "0:3/dense", "1:3/dense/splits=2"])
+def test_verify_refuses_a_dense_case_that_means_nothing(case):
+    with pytest.raises(attnc.InputError, match="`case`"):
+        verify("smollm2", target="reference", case=case)
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "architecture"), [("cuda", "sm_90a"), ("cuda", "sm_80"), ("triton", "sm_90")]
+)
+def test_it_builds_for_a_device(name, architecture):
+    require(targets.get(name).toolchain)
+    built = targets.get(name).build(attnc.load("gpt_oss_local").variant.for_dense(), architecture)
+    assert any("attend" in binary.kernel for binary in built)

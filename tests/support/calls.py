@@ -239,5 +239,6 @@ def assert_verifies(text, target, device):
         with pytest.raises(attnc.TargetError, match="f16"):
             verify(program, target=target, device=device)
         overrides["dtype"] = "bf16"
-    report = verify(program, target=target, device=device, overrides=overrides)
+    on_gpu = device.type != "cpu"  # the dense call is one more build
+    report = verify(program, target=target, device=device, overrides=overrides, dense=on_gpu)
     assert report.passed, report

@@ -37,7 +37,7 @@ def test_a_bundled_variant_verifies(name, target, device, monkeypatch):
         monkeypatch.setattr(suite, "CPU", replace(suite.CPU, tiles=suite.CPU.tiles // 3))
     # `verify` drops only whole KV heads, and an interpreter takes minutes over a group of 128.
     shard = {"heads": 16} if device.type == "cpu" and variant(name).group > 16 else {}
-    report = verify(name, target=target, device=device, overrides=shard)
+    report = verify(name, target=target, device=device, overrides=shard, dense=device.type != "cpu")
     assert report.passed, report
 
 
