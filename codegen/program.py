@@ -11,6 +11,7 @@ from attnc.codegen.ir.statements import Function, function
 from attnc.codegen.mask import intervals
 from attnc.codegen.mask.blocks import BlockTest, block_test
 from attnc.codegen.mask.walk import Walk, listed_key, row_intervals, tile_test, walk
+from attnc.codegen.score import Staged, stage
 from attnc.codegen.work import IndexWork, Work, index_work, work
 from attnc.dsl.ir import Input, Variant
 
@@ -34,6 +35,7 @@ class Program:
     listed_key: Function | None = None  # None unless `keys` lists blocks
     row_intervals: Function | None = None  # None unless they are exact, and all keys are walked
     block_test: BlockTest | None = None  # may take the place of `tile_test`
+    staged: Staged | None = None  # may take the place of an attention block's `score`
 
     def inputs_of(self, *functions: Function | None) -> tuple[Input, ...]:
         """The inputs that these functions read, in the spec's order."""
@@ -84,10 +86,13 @@ def lower(variant: Variant) -> Program:
     scale = b.mul(abi.parameter("k_scale"), scope.lower(variant.scale))
     has_gaps = keys.coarse or not all(part.gapless for part in keys.may)
     exact = row_intervals(keys)
+    is_plain = score is scope.names["s"] or variant.is_indexer
+    staged = None if is_plain else stage(variant, score, scope.names)
+    apart = staged is not None and staged.needs_one_head
     return Program(
         variant=variant,
         operations=abi.operations(variant),
-        work=index_work(variant, keys) if variant.is_indexer else work(variant, keys, test),
+        work=index_work(variant, keys) if variant.is_indexer else work(variant, keys, test, apart),
         dot_scale=function("dot_scale", "Multiplies a product with a stored key.", scale=scale),
         visible=None if mask is b.TRUE else visible,
         score=None if score is scope.names["s"] else logit,
@@ -99,4 +104,5 @@ def lower(variant: Variant) -> Program:
         listed_key=listed_key(variant.key_block) if variant.key_block > 1 else None,
         row_intervals=None if variant.keys else exact,
         block_test=block_test(variant.mask, scope, open_terms) if test else None,
+        staged=staged,
     )

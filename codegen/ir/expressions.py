@@ -108,13 +108,17 @@ def apply(expr: Apply, args: list[Value], exact: bool) -> Value:
     return b.real(Prim[op.name], *args, exact=exact)
 
 
+def size_of(input: Input, axis: int) -> Value:
+    dim = input.dims[axis]
+    return b.const(dim) if isinstance(dim, int) else b.param(input_name(input, f"len{axis}"), LENGTH)
+
+
 def read(input: Input, indices: list[Value]) -> Value:
     if not input.dims:
         return b.param(input_name(input), type=input.type)
     inside = []
-    for axis, (index, dim) in enumerate(zip(indices, input.dims, strict=True)):
-        size = dim if isinstance(dim, int) else b.param(input_name(input, f"len{axis}"), LENGTH)
-        inside += [b.le(0, index), b.lt(index, size)]
+    for axis, index in enumerate(indices):
+        inside += [b.le(0, index), b.lt(index, size_of(input, axis))]
     in_bounds = b.both(*inside)
     if in_bounds is b.FALSE:
         return b.const({Type.BOOL: False, Type.I32: 0, Type.F32: 0.0}[input.type])

@@ -35,11 +35,11 @@ def substitute(root: Value, names: Mapping[str, Value]) -> Value:
         if v.prim is Prim.PARAM:
             new[v] = names.get(str(v.data), v)
         else:
-            new[v] = v if args == v.args else _folded(b.rebuild(v, args))
+            new[v] = v if args == v.args else folded(b.rebuild(v, args))
     return new[root]
 
 
-def _folded(v: Value) -> Value:
+def folded(v: Value) -> Value:
     """A dialect that prints Python would work out an int of literals without wrapping."""
     of_literals = v.args and all(arg.is_const for arg in v.args)
     if of_literals and v.type is Type.I32 and v.prim is not Prim.LOAD:

@@ -44,6 +44,7 @@ class Function:
     tables: tuple[Input, ...]  # the tensor inputs that it reads
     body: tuple[Let | Loop, ...]
     results: Mapping[str, Value]
+    feeds_decision: bool = False  # in another function, which takes the result
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -56,8 +57,14 @@ class Function:
     @property
     def exact(self) -> bool:
         """Whether a float decides something, so that a multiply and an add must not fuse."""
-        decided = [v for v in self.values if v.prim in _DECISIONS and v.args[0].type is Type.F32]
-        return any(v.prim in _PRODUCTS and v.type is Type.F32 for v in ordered(*decided))
+        deciding = self.values if self.feeds_decision else decided(*self.results.values())
+        return any(v.prim in _PRODUCTS and v.type is Type.F32 for v in deciding)
+
+
+def decided(*roots: Value) -> set[Value]:
+    """The decisions on floats beneath `roots`, and all that they are made from."""
+    decisions = (v for v in ordered(*roots) if v.prim in _DECISIONS and v.args[0].type is Type.F32)
+    return set(ordered(*decisions))
 
 
 def function(name: str, summary: str, **results: Value) -> Function:

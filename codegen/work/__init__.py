@@ -76,11 +76,12 @@ def _of_requests(variant: Variant, row_keys: Value, has_pieces: bool) -> dict[st
     }
 
 
-def work(variant: Variant, keys: KeySet, tile_test: Function | None) -> Work:
+def work(variant: Variant, keys: KeySet, tile_test: Function | None, apart: bool) -> Work:
+    """`apart` asks for tiles of one head, whatever the mask."""
     row_keys = survey.row_keys(variant, keys)
     common = _of_requests(variant, row_keys, has_pieces=not variant.batch_invariant)
     by_head = any("h" in each.names for each in (common["row_keys"], tile_test) if each)
-    tiles = Tiles(variant, by_head and variant.group > 1 and not variant.keys)
+    tiles = Tiles(variant, (by_head or apart) and variant.group > 1 and not variant.keys)
     rules = splitting.Splitting(tiles, skips=tile_test is not None)
     own = rules.own() if variant.batch_invariant else None
     return Work(

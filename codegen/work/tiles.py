@@ -13,7 +13,7 @@ from attnc.dsl.ir import INT_MAX, Variant
 @dataclass(frozen=True)
 class Tiles:
     variant: Variant
-    # Whether heads skip different keys, so that those with enough tokens do not share tiles.
+    # Whether heads with enough tokens do not share tiles: they skip, or score, keys differently.
     heads_apart: bool
 
     def count(self, tokens: Term, rows: Term) -> Term:

@@ -5,8 +5,8 @@ from itertools import product
 from math import ceil
 
 from attnc.codegen.program import lower
+from attnc.codegen.score.terms import hoist_reads
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
-from attnc.targets.cuda.hoisting import hoist
 from attnc.targets.cuda.tiles import LEAST_SHARED, PANEL, round_up
 
 # What a thread can spare for its heads' queries, products and inputs.
@@ -57,7 +57,7 @@ def index_tiles(variant: Variant) -> IndexTiles:
 
 def _group_registers(variant: Variant) -> int:
     """Of 8 heads, a thread has a quarter of one's query, and the scores of two for two keys."""
-    score, reads = hoist(lower(variant).score)
+    score, reads = hoist_reads(lower(variant).score)
     by_head = sum("h" in read.names for read in reads.values())
     # A table that is read by key has a value in flight for every score.
     by_key = bool(score and score.tables)

@@ -5,16 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from attnc.codegen.ir import cpp_forms
-from attnc.codegen.ir.capping import cap_of
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
+from attnc.codegen.score.terms import hoist_reads
 from attnc.codegen.work import IndexWork, Work
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.ampere import AmpereTiles
 from attnc.targets.cuda.dialect import Functions, gather
-from attnc.targets.cuda.hoisting import hoist
 from attnc.targets.cuda.hopper import HopperTiles
 from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles
 from attnc.targets.cuda.schedule import PLAIN, Schedule, append_lanes
@@ -101,6 +100,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     more = [masks_quickly] if tiled and masks_quickly else []
     more += work.unpaged_capacity, work.survey, work.split_short, work.split_tall
     more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item
+    more += program.staged.functions if tiled and program.staged else ()
     masking = program.visible, program.walk.bounds, program.tile_test
     by_blocks = program.block_test
     return _block_files(
@@ -116,14 +116,15 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         families=schedule.families or (PLAIN,),
         boxes=schedule.box > 0,  # the copy engine brings the Hopper kernel's keys
         teamed=teamed,  # and it gives short items to teams
-        cap=cap_of(program.score),
+        staged=program.staged,
+        type_of=lambda term: cpp_forms.TYPES[term.type],
         mask_reads_head=any("h" in function.names for function in masking if function),
         blocks_read_head=bool(by_blocks and "h" in by_blocks.blocks.names and variant.group > 1),
     )
 
 
 def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
-    score, reads = hoist(lower(variant).score)
+    score, reads = hoist_reads(lower(variant).score)
     program = replace(lower(variant), score=score, block_test=None)
     work = program.work
     assert isinstance(work, IndexWork)

@@ -93,6 +93,8 @@ def buffer_bytes(variant: Variant, tiles: Tiles) -> int:
 
 def reads_tables_by_key(variant: Variant) -> bool:
     """Such loads take registers of their own, for every score that is in flight."""
-    scope = Scope(builtins(variant))
-    nodes = walk(variant.mask, variant.score)
+    scope, staged = Scope(builtins(variant)), lower(variant).staged
+    if staged and staged.reads_by_pair:
+        return True
+    nodes = walk(variant.mask)
     return any(isinstance(node, Read) and scope.moves(node) for node in nodes)
