@@ -16,6 +16,8 @@ from attnc.codegen.score.line import fit
 from attnc.codegen.score.rewriting import moves, names_of, outermost, replaced
 from attnc.dsl.ir import Input, Type, Variant
 
+_MOST_HEIGHT = 1e3
+
 
 @dataclass(frozen=True)
 class Term:
@@ -50,6 +52,13 @@ class Line:
     @property
     def always(self) -> bool:
         return self.fit.results["holds"] is b.TRUE
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether `factor * core` is never so large that its rounding could show in a weight."""
+        squashes = self.core is not None and self.core.results["core"].prim is Prim.TANH
+        factor = self.fit.results["factor"].data
+        return self.always and squashes and isinstance(factor, float) and factor <= _MOST_HEIGHT
 
     @property
     def tilts(self) -> bool:
