@@ -110,7 +110,9 @@ def apply(expr: Apply, args: list[Value], exact: bool) -> Value:
 
 def size_of(input: Input, axis: int) -> Value:
     dim = input.dims[axis]
-    return b.const(dim) if isinstance(dim, int) else b.param(input_name(input, f"len{axis}"), LENGTH)
+    return (
+        b.const(dim) if isinstance(dim, int) else b.param(input_name(input, f"len{axis}"), LENGTH)
+    )
 
 
 def read(input: Input, indices: list[Value]) -> Value:

@@ -97,7 +97,9 @@ class Staged:
     @property
     def reads_by_pair(self) -> bool:
         """Whether, even with `tables`, each logit has a read of its own."""
-        return bool(self.gather) or any(v.prim is Prim.LOAD and moves(v) for v in self.tabled.values)
+        return bool(self.gather) or any(
+            v.prim is Prim.LOAD and moves(v) for v in self.tabled.values
+        )
 
 
 def stage(variant: Variant, logit: Value, names: Mapping[str, Value]) -> Staged:
@@ -111,7 +113,9 @@ def stage(variant: Variant, logit: Value, names: Mapping[str, Value]) -> Staged:
     fitted = fit(logit, names["s"], distance)
     if fitted and not is_free and fitted.results["holds"] is not b.TRUE:
         fitted = None
-    of_line = [*fitted.results.values(), *[fitted.core] * (fitted.core is not None)] if fitted else []
+    of_line = (
+        [*fitted.results.values(), *[fitted.core] * (fitted.core is not None)] if fitted else []
+    )
     if variant.keys and any(name.startswith("k_") for v in of_line for name in names_of(v)):
         fitted, of_line = None, []
 

@@ -99,7 +99,9 @@ def _regions(logit: Value, s: Value, distance: Distance) -> dict[Range, _Form]:
         if form := between(span):
             return {span: form}
     found: dict[Range, _Form] = {}
-    for side in (lambda end: (-_FAR, -end), lambda end: (end, _FAR)) * ("distance" in names_of(logit)):
+    for side in (lambda end: (-_FAR, -end), lambda end: (end, _FAR)) * (
+        "distance" in names_of(logit)
+    ):
         ends = range(-_NEAR, _NEAR)
         if between(side(ends[-1])):
             end = ends[bisect_left(ends, True, key=lambda end: bool(between(side(end))))]
@@ -116,7 +118,9 @@ def _results(form: _Form, s: Value, span: Range, distance: Distance) -> dict[str
     anchor = b.minimum(b.maximum(distance.at(ANCHOR), span[0]), span[1])
     at_anchor = {b.param("distance", span, distance.param.axes): anchor, distance.k: ANCHOR}
     offset, is_level = replaced(form.bias, at_anchor), form.slope is _ZERO
-    inside = b.both(b.le(span[0], first), b.le(first, b.sub(span[1], b.minimum(keys, 2 * _FAR + 1))))
+    inside = b.both(
+        b.le(span[0], first), b.le(first, b.sub(span[1], b.minimum(keys, 2 * _FAR + 1)))
+    )
     holds = b.both(
         b.TRUE if span == distance.param.range else inside,
         b.le(_FACTORS[0], factor),

@@ -14,7 +14,9 @@ from attnc.dsl.ir import Type
 _MOST_STEADY, _MOST_TABLES = 4, 3
 # In simple instructions on floats. A table's term costs each pair of a row and a key about two.
 _DEAR, _WORTH_A_TABLE = 8, 6
-_DEAR_PRIMS = frozenset({Prim.LOAD, Prim.DIV, Prim.POW, Prim.SQRT, Prim.FLOORDIV, Prim.MOD, *SMOOTH})
+_DEAR_PRIMS = frozenset(
+    {Prim.LOAD, Prim.DIV, Prim.POW, Prim.SQRT, Prim.FLOORDIV, Prim.MOD, *SMOOTH}
+)
 
 
 def _cost(value: Value) -> int:

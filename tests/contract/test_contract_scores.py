@@ -1,9 +1,10 @@
-"""Logits so large that f32 drops the logarithm of a count beside them."""
+"""Scores from papers, and logits so large that f32 drops the logarithm of a count beside them."""
 
 import pytest
 import torch
 
 from support.calls import SINK, assert_rows
+from support.scores import SCORES
 
 F32 = torch.finfo(torch.float32)
 each_path = pytest.mark.parametrize(
@@ -57,3 +58,34 @@ def test_a_sink_as_large_as_the_logits(kit, splits):
 @pytest.mark.emulated
 def test_a_scale_that_is_nan_gives_nan(kit):
     assert kit.call(kit.op(), [1, 70], [9, 70]).run(k_scale=torch.nan)[0].isnan().all()
+
+
+@pytest.mark.kernels_only
+@pytest.mark.slow(but={"name": ["clamped"], "kv_heads": [1]})
+@pytest.mark.emulated("sm_90a", only={"name": ["clamped"], "kv_heads": [1]})
+@pytest.mark.parametrize("kv_heads", [1, 2])
+@pytest.mark.parametrize("name", SCORES)
+def test_a_score_from_a_paper(kit, name, kv_heads):
+    """Heads of a long request get their own tiles, and share those of the others."""
+    op = kit.op(SCORES[name], heads=2, kv_heads=kv_heads, mask="k < 450")
+    inputs = {
+        each.name: kit.normal(*(dim if isinstance(dim, int) else 420 for dim in each.dims))
+        for each in op.variant.inputs
+    }
+    kit.call(op, [390, 21, 2], [401, 470, 333], **inputs).check()
+
+
+@pytest.mark.slow(but={"slope": [1e9]})
+@pytest.mark.parametrize("slope", [3.9, 4.1, 1e4, 1e9, 1e30, 0.0])
+def test_a_steep_bias_leaves_the_logit_of_a_rows_own_key(kit, slope):
+    op = kit.op("input slope: f32", score="s - slope * (q - k)")
+    kit.call(op, [70, 1], [300, 290], slope=slope).check()
+
+
+@pytest.mark.slow(but={"hidden": [torch.nan]})
+@pytest.mark.parametrize("hidden", [torch.nan, torch.inf])
+def test_what_a_hidden_pair_would_add_is_dropped(kit, hidden):
+    op = kit.op("input bias: f32[_]", score="s + bias[k - q + 299]")
+    bias = kit.normal(600)
+    bias[300:], bias[100:200] = hidden, -torch.inf
+    assert kit.call(op, [70, 1], [300, 290], bias=bias).check()[0].isfinite().all()

@@ -16,6 +16,7 @@ SCORES = {
             *["softcap({score}, {cap})", "({score} + {bias})", "({score} - {bias})"] * 2,
             *["({score} * gain)", "({score} / (1 + weights[h]))", "max({score}, {bias})"],
             *["({score} if {term} else {score})", "({score} if {term} else -inf)"],
+            *["({score} * (1 + {row} / 8))", "({score} + {bias} if k <= q else {score})"],
             *["abs({score})", "(-{score})", "log(1 + exp(min({score}, 8)))"],
         ],
     ),
@@ -24,10 +25,15 @@ SCORES = {
             *["slopes[h] * abs(q - k)", "abs(q - k) / (40 + h)", "exp2(-1 - h) * (k % 7)"],
             *["table[h, min(abs(q - k), 31)]", "weights[k // {divisor}]", "log2(2 + k) / 4"],
             *["({moving} % 5) * 0.5", "(1.5 if {term} else 0)", "sqrt(abs(q) + 1) / 8", "{row}"],
+            *["slopes[h] * {gap} / 8", "{row} * min(abs({gap}), 90) / 64", "(k - 1.0 * q) / 32"],
+            *["table[h, min(max({gap}, -15), 16) + 15]", "log(1 + abs(slopes[h] * {gap}))"],
+            *["table[h, min(floor(log2(1 + abs({gap})) * 1.3), 9) + (9 if k > q else 0)]"],
+            *["(table[h, q] - table[h, k])", "table[q % 3, k]", "table[h, q % 16 - k % 16 + 15]"],
         ],
         [],
     ),
     "row": (["weights[t]", "gain", "h % 3", "({bound} % 4)", "(g - 1.5)", "0.25"], []),
+    "gap": (["(q - k)", "(k - q)", "(k + 3 - q)", "(q - kv_len + q_len - k)", "(q + r - k)"], []),
     "cap": (["2.5", "20", "50.0"], []),
     "sink": (["sinks[h]", "sinks[h]", "{row}", "sinks[h] if flag[t] else -inf"], []),
 }
@@ -71,6 +77,12 @@ def draw_spec(seed, lacks=None):
             return text
 
 
+def draw_score(rng):
+    """The statements of a score alone."""
+    body = [f"score = {Grammar(rng, SCORES, extreme=rng.random() < 0.3)['score']}"]
+    return "\n".join([*_inputs(rng, body), *body])
+
+
 def _draw(rng, seed, lacks):
     grammar = Grammar(rng, SCORES, extreme=rng.random() < 0.3, closed_form=rng.random() < 0.4)
     fields = _shapes(rng) | _storage(rng, lacks)
@@ -83,14 +95,16 @@ def _draw(rng, seed, lacks):
         fields["scale"] = rng.choice(["factor", "-factor", "0.07", "1 / head_dim"])
     kind = "indexer" if rng.random() < 0.12 else "attention"
     body = _indexer(rng, fields) if kind == "indexer" else _attention(rng, grammar, fields)
+    return "\n  ".join([f"{kind} seed_{seed} {{", *_inputs(rng, body), *body]) + "\n}\n"
 
+
+def _inputs(rng, body):
     read = set(re.findall(r"\w+", " ".join(body))) | {rng.choice(list(INPUTS))}
-    inputs = [
+    return [
         f"input {name}: {type}{rng.choice(dims)}"
         for name, (type, dims) in INPUTS.items()
         if name in read
     ]
-    return "\n  ".join([f"{kind} seed_{seed} {{", *inputs, *body]) + "\n}\n"
 
 
 def _attention(rng, grammar, fields):
