@@ -77,12 +77,13 @@ def _of_requests(variant: Variant, row_keys: Value, has_pieces: bool) -> dict[st
     }
 
 
-def work(variant: Variant, mask: Analysis) -> Work:
+def work(variant: Variant, mask: Analysis, apart: bool) -> Work:
+    """`apart` asks for tiles of one head, whatever the mask."""
     row_keys = survey.row_keys(variant, mask.keys)
     common = _of_requests(variant, row_keys, has_pieces=not variant.batch_invariant)
     skipping = common["row_keys"], mask.tile_test, mask.search and mask.search.extremes
     by_head = any("h" in each.names for each in skipping if each)
-    tiles = Tiles(variant, by_head and variant.group > 1 and not variant.keys)
+    tiles = Tiles(variant, (by_head or apart) and variant.group > 1 and not variant.keys)
     rules = splitting.Splitting(tiles, skips=bool(mask.tile_test or mask.search))
     own = rules.own() if variant.batch_invariant else None
     return Work(
