@@ -54,7 +54,8 @@ def search(mask: Expr, scope: Scope, keys: KeySet, summaries: Summaries, stride:
     tests = [test("range_test", "Whether a row may see one of some keys, and all see all.", 1)]
     if stride > 1:
         tests += [test("strided_test", f"The same, of keys that lie {stride} apart.", stride)]
-    used = {name: x for name, x in rows.results.items() if any(name in t.names for t in tests)}
+    terms = {name[len("row_lo") :] for test in tests for name in test.names if name in rows.results}
+    used = {name: x for name, x in rows.results.items() if name[len("row_lo") :] in terms}
     summary = "The least and the greatest, over a tile's rows, of the terms that they decide."
     return Search(function("extremes", summary, **used) if used else None, *tests)
 

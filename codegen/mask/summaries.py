@@ -8,7 +8,7 @@ A target asks `Summary.leaf` for the leaves, and joins them in pairs.
 
 import math
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import LENGTH, input_name
@@ -49,7 +49,7 @@ class Summary:
     def _jobs_a_line(self) -> Value:
         return b.add(floor_div(b.maximum(b.sub(self._sizes[self.axis], 1), 0), JOB_ENTRIES), 1)
 
-    @property
+    @cached_property
     def jobs(self) -> Function:
         others = (b.maximum(size, 1) for n, size in enumerate(self._sizes) if n != self.axis)
         is_filled = b.both(*(b.lt(0, size) for size in self._sizes))
@@ -57,7 +57,7 @@ class Summary:
         summary = f"The jobs that summarise `{self.table.name}`."
         return function(input_name(self.words, "jobs"), summary, jobs=count)
 
-    @property
+    @cached_property
     def leaf(self) -> Function:
         """Of a `job`, with `leaf` from 0 to 31 across rows. A line's last entry fills its tree."""
         job = b.param("job", (0, MOST_JOBS))

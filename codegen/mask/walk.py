@@ -33,6 +33,9 @@ class Walk:
     interior: Function  # of a key tile: whether a must interval holds all of it
     may_count: int
     must_count: int
+    # Of a tile's rows: the keys that all share, in each may interval whose ends both move. If none
+    # is empty, the may intervals have no gaps. None if that cannot be told so.
+    common: Function | None
 
 
 def _named(prefix: str, parts: Sequence[Interval]) -> tuple[dict[str, Value], list[Interval]]:
@@ -110,6 +113,9 @@ def walk(keys: KeySet, scope: Scope) -> Walk:
     summary = "The keys that some row of a tile may see, and those that every row must."
     bounds = function("bounds", summary, **may_results, **must_results)
 
+    loose = [part for part in keys.may if not (part.fixed_ends or keys.coarse)]
+    common, _ = _named("common", [_for_every_row(part) for part in loose])
+
     k = scope.index
     reached = b.either(*(b.both(b.le(part.lo, k), b.lt(k, part.hi)) for part in may))
     first, last = _tile()
@@ -121,6 +127,7 @@ def walk(keys: KeySet, scope: Scope) -> Walk:
         function("interior", "Whether every row sees a whole key tile.", interior=inside),
         len(may),
         len(must),
+        function("common", "The keys that all rows may see.", **common) if common else None,
     )
 
 

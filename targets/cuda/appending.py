@@ -12,6 +12,7 @@ from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.packing import Packer
 from attnc.targets.cuda.schedule import append_lanes
+from attnc.targets.cuda.summaries import Summaries
 from attnc.targets.views import cache_views
 
 if TYPE_CHECKING:
@@ -27,7 +28,12 @@ class Appender:
 
     def _packer(self, operation: str, derived: str = "") -> Packer:
         table = lower(self._variant).operations[operation]
-        return Packer(records.of(self._variant, operation), table, derived)
+        summaries = len(lower(self._variant).summaries) if derived else 0
+        return Packer(records.of(self._variant, operation), table, summaries, derived)
+
+    def _summariser(self, packer: Packer) -> Summaries | None:
+        program = lower(self._variant)
+        return Summaries(program, self._module, packer.places) if program.summaries else None
 
     def append(
         self,

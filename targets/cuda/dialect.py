@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from attnc.codegen import abi
 from attnc.codegen.ir import cpp_forms
 from attnc.codegen.ir.cpp_forms import CppDialect
-from attnc.codegen.ir.printer import Dialect, Form, address, by_name
+from attnc.codegen.ir.printer import UNARY, Dialect, Form, address, by_name
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import SMOOTH, Prim
 from attnc.dsl.ir import DType, Input, Type, Variant
@@ -27,6 +27,8 @@ _FLOAT_FORMS = {
     **by_name("NAMEf({0})", Prim.SQRT, Prim.FLOOR, *SMOOTH),
     Prim.ABS: Form("fabsf({0})"),
     Prim.POW: Form("powf({0}, {1})"),
+    Prim.ROW_MIN: Form("-greatest(-({0}))", UNARY),
+    Prim.ROW_MAX: Form("greatest({0})"),
 }
 
 # Good to 11 bits or more: enough beside 16-bit probabilities, but not for f32.
@@ -51,6 +53,7 @@ _OWNERS = {
     "item": "r|g|q_len|kv_len|k_start|k_stop|split|splits|piece",
     "call": "tokens|requests|pages|table_width",
     "bounds": r"(may|must)_(lo|hi)\d+",
+    "extremes": r"row_(lo|hi)\d+",
     "steps": r"(skipped|from_step)\d+",
 }
 # How the templates say what the work rules ask of the machine.
@@ -88,7 +91,9 @@ class Functions:
                 for each in self._numbers(function)
             )
             text = cpp_forms.define(function, self._dialect(function), head, numbers, structs)
-            tables = "|".join(input.name for input in self.variant.inputs if input.dims)
+            tables = "|".join(
+                input.name for input in (*self.variant.inputs, *function.tables) if input.dims
+            )
             text = re.sub(rf"\b(in|len\d+|stride\d+)_({tables})\b", r"call.\g<0>", text)
             # One kernel may walk tiles of two sizes, so the constant's name is left to the caller.
             yield re.sub(r"\bTILE_KEYS\b", "tile_keys", text)

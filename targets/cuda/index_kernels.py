@@ -25,6 +25,7 @@ class IndexKernels(Appender):
         assert isinstance(work, IndexWork)
         self._capacity, self._slices = on_host(work.paged_capacity), on_host(work.slices)
         self._tiles, self._calling = tiles, self._packer("index", "iiii")
+        self._summaries = self._summariser(self._calling)
 
         prefix, threads = records.prefix(variant), 32 * IndexLimits.rows
         self._plan, self._select = (
@@ -67,13 +68,14 @@ class IndexKernels(Appender):
             page, slot, *_ = k_cache.stride()
             bits |= k_cache.data_ptr() | (page | slot) * variant.kv_dtype.bytes
         score = self._plain if bits & 15 else self._fast
+        before = self._summaries.launches(values, q, held) if self._summaries else ()
         for first in range(0, tokens, most):
             count = min(most, tokens - first)
             programs = items_wanted(count, self._module.cores)
             # A block for each item that there can be. Those with none leave at once.
             blocks = count // IndexLimits.rows + min(requests, count) + programs
             arguments = self._calling.struct.pack(*values, first, first + count, width, programs)
-            self._module.launch(
-                arguments, ((self._plan, 1), (score, blocks), (self._select, count))
-            )
+            launches = *before, (self._plan, 1), (score, blocks), (self._select, count)
+            self._module.launch(arguments, launches)
+            before = ()
         return picks

@@ -31,6 +31,7 @@ class Kernels(Appender):
         """`box` is that of the Hopper kernel, whose source has one struct for every device."""
         super().__init__(variant, module, Limits.threads)
         self._calling = self._packer("attention", "PPiiiii")
+        self._summaries = self._summariser(self._calling)
         maps = TensorMaps(variant, box, module, self._calling.struct.size)
         # With no maps, the struct ends in four bytes of padding.
         self._no_maps = maps.absent if box else bytes(4)
@@ -127,7 +128,7 @@ class Kernels(Appender):
         q_place, out_place, k_place = places["q"], places["out"], places["k_cache"]
         v_place, lse_place = places.get("v_cache", k_place), places["lse"]
         offsets_place, lengths_place, table_place = map(places.__getitem__, lengths)
-        splits_place, latent = places["splits"], variant.latent
+        splits_place, latent, summaries = places["splits"], variant.latent, self._summaries
         like += 0, 0, self._blocks, 0, 0, 0, 0
 
         @lru_cache(maxsize=1024)
@@ -186,6 +187,8 @@ class Kernels(Appender):
                 room, planning, values[0] = plan.room, (), plan.address
                 values[_COUNTERS], values[_SCRATCH] = plan.written(self._module.place(), held)
             values[_PARTS], values[_LEAN] = room.parts, room.lean
+            if summaries:
+                planning = summaries.launches(values, q, held) + planning
             if odd_strides or (q_at | out_at | (k_at | v_at) & cache_bits) & 15:
                 values[_PLAIN], maps, launches = True, self._no_maps, self._unaligned
             else:
@@ -216,6 +219,7 @@ class DenseKernels(Kernels):
         q_place, out_place, k_place = places["q"], places["out"], places["k_cache"]
         v_place, lse_place = places.get("v_cache", k_place), places["lse"]
         fast = self._planning + (self._lean if room.lean else self._aligned)
+        slow = self._planning + self._unaligned
         words, encode = room.plan + room.counters + room.scratch, self._maps if kv_len else None
 
         @lru_cache(maxsize=1024)
@@ -240,11 +244,12 @@ class DenseKernels(Kernels):
             held: list[Any] = []
             if inputs:
                 fill(values, inputs, held)
+            first = self._summaries.launches(values, q, held) if self._summaries else ()
             if odd_strides or (q_at | k_at | v_at) & 15:
                 values[_PLAIN] = True
-                self._module.launch(pack(*values) + self._no_maps, self._planning + self._unaligned)
+                self._module.launch(pack(*values) + self._no_maps, first + slow)
             else:
-                self._module.launch(pack(*values) + maps_of(k_at, v_at), fast)
+                self._module.launch(pack(*values) + maps_of(k_at, v_at), first + fast)
             return (out, lse) if return_lse else out
 
         return attend

@@ -17,10 +17,11 @@ _Filler = Callable[[list[Any], Any], Tensor | None]
 
 
 class Packer:
-    def __init__(self, record: Record, operation: abi.Operation, derived: str = "") -> None:
-        self.struct = record.packer(derived)
+    def __init__(self, record: Record, operation: abi.Operation, more: int, derived: str) -> None:
+        """The record is followed by `more` addresses, and then by members with these codes."""
+        self.struct = record.packer("P" * more + derived)
         self.places = {field.name: at for at, field in enumerate(record.fields)}
-        self._defaults = [field.default for field in record.fields]
+        self._defaults = [field.default for field in record.fields] + [0] * more
         self._fillers = {
             each.name: _filler(each, self.places[each.fields[0].name]) for each in operation
         }

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from attnc.codegen.ir import cpp_forms
+from attnc.codegen.ir.build import TRUE
 from attnc.codegen.ir.statements import Function
+from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
 from attnc.codegen.score.terms import hoist_reads
@@ -39,10 +41,11 @@ def _functions(program: Program, more: Iterable[Function]) -> list[Function]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
     variant, walk, work = program.variant, program.walk, program.work
     by_blocks = program.block_test
-    tests = (
-        [by_blocks.blocks, by_blocks.rest] if by_blocks else [program.tile_test or walk.interior]
-    )
-    dense = walk.steps, walk.tile_start, *tests
+    tests = [by_blocks.blocks, by_blocks.rest] if by_blocks else [program.tile_test]
+    if search := program.search:
+        tests += search.extremes, search.test, program.runs and search.strided_test
+    tests += (f for summary in program.summaries for f in (summary.jobs, summary.leaf))
+    dense = walk.steps, walk.tile_start, *(tests if any(tests) else [walk.interior])
     candidates = (
         *(program.dot_scale, program.visible, program.score, program.sink),
         *(walk.bounds, walk.reached),
@@ -66,6 +69,7 @@ def _block_files(
 ) -> dict[str, str]:
     variant, printer = program.variant, Functions(program.variant, program.operation)
     functions = _functions(program, (*more, *on_host))
+    on_host = *on_host, *(summary.jobs for summary in program.summaries)
     definitions = list(printer.define(functions, on_host))
     printed = "".join(definitions)
     return _files(
@@ -75,6 +79,11 @@ def _block_files(
         types=_types(variant),
         reads_tables=any(function.tables for function in functions),
         fast_tanh="fast_tanh(" in printed,
+        compares_float_rows="greatest(" in printed,
+        skips=bool(program.search or program.tile_test),
+        job_words=JOB_WORDS,
+        most_jobs=MOST_JOBS,
+        type_of=lambda each: cpp_forms.TYPES[each.type],
         indexes=variant.is_indexer,
         prefix=records.prefix(variant),
         caches=records.caches(variant),
@@ -96,16 +105,21 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     program, tiled = lower(variant), bool(schedule.families)
     work, teamed = program.work, any(each.team_keys for each in schedule.families)
     assert isinstance(work, Work)
+    if not all(each.can_gather for each in schedule.families):
+        program = replace(program, runs=None)
+    runs, is_open = program.runs, bool(program.visible and not program.row_intervals)
+    by_bits, has_gaps = (not variant.keys and x for x in (tiled and is_open, program.has_gaps))
+    row_bits = program.row_bits[runs.stride if runs else 1] if by_bits or has_gaps else None
     masks_quickly = program.walk.interior if variant.keys else program.row_intervals
-    more = [masks_quickly] if tiled and masks_quickly else []
+    more = [tiled and masks_quickly, row_bits, has_gaps and program.walk.common]
+    more += (runs.token, runs.first_key) if runs else ()
     more += work.unpaged_capacity, work.survey, work.split_short, work.split_tall
     more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item
     more += program.staged.functions if tiled and program.staged else ()
-    masking = program.visible, program.walk.bounds, program.tile_test
     by_blocks = program.block_test
     return _block_files(
         program,
-        more,
+        filter(None, more),
         (work.layout, work.room),
         limits=Limits(),
         unpacks_codes=tiled and variant.kv_dtype.holds_scales,  # fp8 is loaded in words
@@ -117,8 +131,11 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         boxes=schedule.box > 0,  # the copy engine brings the Hopper kernel's keys
         teamed=teamed,  # and it gives short items to teams
         staged=program.staged,
-        type_of=lambda term: cpp_forms.TYPES[term.type],
-        mask_reads_head=any("h" in function.names for function in masking if function),
+        mask_reads_head=bool(program.visible and "h" in program.visible.names),
+        boxed=runs and runs.token,
+        row_bits=row_bits,
+        masks_by_bits=by_bits,
+        leaves_bits_open=by_bits and row_bits and row_bits.results["decided"] is not TRUE,
         blocks_read_head=bool(by_blocks and "h" in by_blocks.blocks.names and variant.group > 1),
     )
 
@@ -137,7 +154,6 @@ def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
         pairs_codes=False,
         hopper=None,
         reads=reads,
-        type_of=lambda read: cpp_forms.TYPES[read.results["given"].type],
         tiles=tiles,
         scaled_keys=variant.kv_dtype.holds_scales,
     )

@@ -50,6 +50,11 @@ class Tiles:
         return self.box or self.keys
 
     @property
+    def can_gather(self) -> bool:
+        """From runs of 32 keys, within which each warp's share of a tile must lie."""
+        return self.keys in (32, 64, 128) and self.team_keys in (0, 32)
+
+    @property
     def least_keys(self) -> int:
         return 128 if self.teams > 1 else 256
 
@@ -78,10 +83,13 @@ def suits_tensor_cores(variant: Variant) -> bool:
 
 
 def bookkeeping_bytes(variant: Variant, tiles: Tiles) -> int:
-    found = lower(variant).walk
-    intervals = found.may_count + found.must_count
+    program = lower(variant)
+    extremes = program.search and program.search.extremes
+    intervals = program.walk.may_count + program.walk.must_count + program.has_gaps
+    intervals += len(extremes.results) // 2 if extremes else 0
+    runs = 16 * tiles.stages if program.runs else 0
     listed = tiles.stages * (4 * tiles.keys + 8) if variant.keys else 0
-    return _BOOKKEEPING + _FOR_AN_INTERVAL * intervals + listed
+    return _BOOKKEEPING + _FOR_AN_INTERVAL * intervals + runs + listed
 
 
 def buffer_bytes(variant: Variant, tiles: Tiles) -> int:
@@ -96,5 +104,6 @@ def reads_tables_by_key(variant: Variant) -> bool:
     scope, staged = Scope(builtins(variant)), lower(variant).staged
     if staged and staged.reads_by_pair:
         return True
-    nodes = walk(variant.mask)
+    # Other masks are read as bits, a few keys at a time.
+    nodes = walk(variant.mask) if variant.keys else ()
     return any(isinstance(node, Read) and scope.moves(node) for node in nodes)

@@ -62,7 +62,7 @@ def ways(program, names):
     if staged.gather:
         parts, table = run(staged.gather.parts, names), names[f"in_{staged.gather.input.name}"]
         at = [np.int64(parts[f"of_row{n}"]) + parts[f"of_key{n}"] for n in range(table.ndim)]
-        if all(np.all((0 <= index) & (index < parts[f"size{n}"])) for n, index in enumerate(at)):
+        if all(np.all((index >= 0) & (index < parts[f"size{n}"])) for n, index in enumerate(at)):
             yield "gather", run(staged.direct, names | {"read0": table[tuple(at)]})["logit"]
     if (line := staged.line) and np.all((fit := run(line.fit, names))["holds"]):
         gained = {"s": names["s"] * np.float32(line.gain)}

@@ -15,8 +15,7 @@ from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
 from attnc.targets.reference.kernels import ReferenceKernels
 from attnc.verify import verify
-from attnc.verify.tolerance import compare
-from support.calls import SINK, assert_same_bits, misaligned
+from support.calls import SINK, assert_same_bits, check_dense, misaligned
 from support.toolchains import require
 
 GROUPED = {"heads": 4, "kv_heads": 2}
@@ -44,20 +43,6 @@ def inputs_of_everything(kit, batch, q_len):
     return {"skip": skip, "gain": kit.normal(batch * q_len, 4), "cap": 1.5, "sinks": kit.normal(4)}
 
 
-def check(op, q, k, v, /, **inputs):
-    def packed(out, lse):
-        return out.transpose(1, 2).flatten(0, 1), lse.transpose(0, 1).flatten(1)
-
-    result = op.dense(q, k, v, return_lse=True, **inputs)
-    exact = reference.dense(op.variant, q, k, v, inputs=inputs)
-    plain = reference.dense(op.variant, q, k, v, inputs=inputs, precision=q.dtype)
-    assert [x.shape for x in result] == [x.shape for x in exact]
-    assert [x.dtype for x in result] == [q.dtype, torch.float32]
-    comparison = compare(op.variant, packed(*result), packed(*exact), packed(*plain))
-    assert comparison.passed, str(comparison)
-    return result
-
-
 def test_the_reference_is_torchs_attention_with_the_last_positions_as_queries():
     q, k, v = (torch.randn(2, heads, n, 8).double() for heads, n in ((4, 3), (2, 7), (2, 7)))
     op = attnc.compile("attention a { heads = 4; kv_heads = 2; head_dim = 8; dtype = f32 }")
@@ -77,7 +62,9 @@ def test_the_reference_is_torchs_attention_with_the_last_positions_as_queries():
 )
 def test_any_lengths(kit, batch, q_len, kv_len):
     op = kit.op(*EVERYTHING, **GROUPED)
-    check(op, *tensors(kit, op, batch, q_len, kv_len), **inputs_of_everything(kit, batch, q_len))
+    check_dense(
+        op, *tensors(kit, op, batch, q_len, kv_len), **inputs_of_everything(kit, batch, q_len)
+    )
 
 
 @pytest.mark.slow("triton", "pallas", "sycl")
@@ -118,7 +105,7 @@ def odd_batch_of_queries(q, k, v):
 )
 def test_any_strides(kit, layout):
     op = kit.op(**GROUPED)
-    check(op, *layout(*tensors(kit, op, 2, 41, 41)))
+    check_dense(op, *layout(*tensors(kit, op, 2, 41, 41)))
 
 
 @pytest.mark.slow("triton", "sycl")
@@ -136,7 +123,7 @@ def test_batch_strides_past_32_bits(kit):
         memory.as_strided(x.shape, (step, *x.stride()[1:]), n * 2**14).copy_(x)
         for n, x in enumerate(near)
     ]
-    assert_same_bits(op.dense(*far, return_lse=True), check(op, *near))
+    assert_same_bits(op.dense(*far, return_lse=True), check_dense(op, *near))
 
 
 def before_a_wall(x):
@@ -154,7 +141,7 @@ def test_nothing_is_read_past_the_last_key(kit, q_len):
     if kit.device.type != "cpu":
         pytest.skip("needs the host's page protection")
     op = kit.op(**GROUPED)
-    check(op, *map(before_a_wall, tensors(kit, op, 2, q_len, 67)))
+    check_dense(op, *map(before_a_wall, tensors(kit, op, 2, q_len, 67)))
 
 
 @pytest.mark.slow("triton", "pallas", "sycl")
@@ -170,14 +157,14 @@ def test_nothing_is_read_past_the_last_key(kit, q_len):
 )
 def test_kinds_of_variant(kit, fields):
     op = kit.op(**GROUPED | fields)
-    check(op, *tensors(kit, op, 2, 19, 140))
+    check_dense(op, *tensors(kit, op, 2, 19, 140))
 
 
 @pytest.mark.slow("triton", "pallas", "sycl")
 def test_listed_keys(kit):
     op = kit.op("input picks: i32[tokens, 3]; keys = picks", **GROUPED)
     picks = kit.ints([[0, 4, 5], [-1, 7, 9], [2, 1, 300], [8, -1, -1]])
-    check(op, *tensors(kit, op, 2, 2, 9), picks=picks)
+    check_dense(op, *tensors(kit, op, 2, 2, 9), picks=picks)
 
 
 @pytest.mark.slow("triton", "pallas", "sycl")
@@ -185,7 +172,7 @@ def test_like_calls_read_their_own_tensors(kit):
     op = kit.op(heads=2)
     q, k, v = tensors(kit, op, 2, 5, 5)
     for each in (q, q, q), (k, k, k), (q, k, v), (v, q, k), (q, k, k):
-        assert_same_bits(check(op, *each)[0], op.dense(*each))
+        assert_same_bits(check_dense(op, *each)[0], op.dense(*each))
 
 
 @pytest.mark.cuda_only
@@ -252,7 +239,7 @@ def test_a_first_shape_can_be_captured_and_runs_on_any_stream(kit):
     graph.replay()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        assert_same_bits(captured, check(op, q, k, v))
+        assert_same_bits(captured, check_dense(op, q, k, v))
 
 
 @pytest.mark.lengthy

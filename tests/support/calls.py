@@ -186,6 +186,20 @@ class Call:
                 bits(stored)[at] = -1
 
 
+def check_dense(op, q, k, v, /, **inputs):
+    def packed(out, lse):
+        return out.transpose(1, 2).flatten(0, 1), lse.transpose(0, 1).flatten(1)
+
+    result = op.dense(q, k, v, return_lse=True, **inputs)
+    exact = reference.dense(op.variant, q, k, v, inputs=inputs)
+    plain = reference.dense(op.variant, q, k, v, inputs=inputs, precision=q.dtype)
+    assert [x.shape for x in result] == [x.shape for x in exact]
+    assert [x.dtype for x in result] == [q.dtype, torch.float32]
+    comparison = compare(op.variant, packed(*result), packed(*exact), packed(*plain))
+    assert comparison.passed, str(comparison)
+    return result
+
+
 def bits(tensor):
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import product
 
+from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda.tiles import (
     LEAST_SHARED,
@@ -27,6 +28,8 @@ def tiles(variant: Variant) -> AmpereTiles | None:
         return None
     # Best first. Four warps take 32 rows each, or 16, or share rows and divide the channels.
     for rows, keys in product((128, 64, 32, 16), (64, 48, 32, 16)):
+        if keys == 48 and lower(variant).runs:
+            continue
         parts = max(64 // rows, 1)
         width = round_up(-(-variant.value_dim // parts), 32 if parts == 1 else PANEL)
         fragments = max(rows // 64, 1)

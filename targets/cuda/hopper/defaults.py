@@ -5,10 +5,9 @@ from itertools import product
 import numpy as np
 
 from attnc.codegen.ir import evaluate
-from attnc.codegen.mask.blocks import grain
 from attnc.codegen.program import lower
-from attnc.dsl.ir import Read, Variant, walk
-from attnc.targets.cuda.hopper.schedule import fit
+from attnc.dsl.ir import Variant
+from attnc.targets.cuda.hopper.schedule import fit, searches
 from attnc.targets.cuda.tiles import PANEL, reads_tables_by_key, round_up
 
 Knobs = dict[str, int]
@@ -38,18 +37,16 @@ def _most_keys(variant: Variant, width: int, lean: bool) -> int:
     """What the registers hold beside the sums, and beside the values of any table."""
     program = lower(variant)
     if reads_tables_by_key(variant):
-        tables = (node for node in walk(variant.mask, variant.score) if isinstance(node, Read))
-        one_entry_a_tile = program.tile_test and grain("k", *tables) >= 128
-        return 128 if one_entry_a_tile and width <= 128 else 64
+        return 64
     if width <= 128:
         return 128
-    if width > 256 or program.has_gaps:
+    if width > 256 or program.has_gaps or program.runs:
         return 64
     return 112 if width <= 192 and lean else 80
 
 
 def _fitting(variant: Variant, knobs: Knobs) -> Knobs | None:
-    for query_stages, team_keys in product((2, 1), (32, 16, 0)):
+    for query_stages, team_keys in product((2, 1), (32, 0) if lower(variant).runs else (32, 16, 0)):
         found = knobs | {"query_stages": query_stages, "team_keys": team_keys}
         if fit(variant, found):
             return found
@@ -87,7 +84,8 @@ def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | Non
     # to one. Only the narrowest heads repay that.
     is_short = is_brief or (seen is not None and seen * variant.group < _MANY_ROWS)
     widest = 64 if is_bounded and (is_short or program.walks_one_interval) else 128
-    consumers = consumers or (3 if lean and max(width, variant.head_dim) <= widest else 2)
+    is_plain = lean and not searches(variant)
+    consumers = consumers or (3 if is_plain and max(width, variant.head_dim) <= widest else 2)
     knobs = {
         "consumers": consumers,
         "stages": 4,
@@ -98,7 +96,11 @@ def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | Non
         "spare_team": int(width <= 128 and (is_brief or variant.kv_dtype.bytes == 1)),
     }
     most = _most_keys(variant, width, lean)
-    widths = (keys for keys in (most, 80, 64, 32, 16) if keys <= most)
+    widths = (
+        keys
+        for keys in (most, 80, 64, 32, 16)
+        if keys <= most and not (keys == 80 and program.runs)
+    )
     found = next(filter(None, (_fitting(variant, knobs | {"keys": n}) for n in widths)), None)
     if found and seen and is_bounded and program.walks_one_interval and lean and width <= 128:
         return _fitted_to_window(variant, found, seen)

@@ -71,13 +71,19 @@ def _can_team(variant: Variant) -> bool:
     return variant.kv_dtype is variant.dtype
 
 
+def searches(variant: Variant) -> bool:
+    """Whether those who copy evaluate some of the mask, for which they need registers."""
+    program = lower(variant)
+    return bool(program.search or program.tile_test or (program.has_gaps and not variant.keys))
+
+
 def _registers(variant: Variant, consumers: int, parts: int, boxes: bool) -> tuple[int, ...]:
     if parts > 1:
         # A thread that copies records holds its part of two.
         return (104, 224, 176) if variant.kv_dtype.holds_scales else (72, 232, 200)
     if consumers == 3:
         return 32, 160
-    if boxes and variant.value_dim <= 192 and not lower(variant).tile_test:
+    if boxes and variant.value_dim <= 192 and not searches(variant):
         return 40, 232
     if variant.kv_dtype is not variant.dtype and variant.value_dim <= 128:
         return 104, 200
@@ -91,6 +97,9 @@ def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
         return None
     width = round_up(variant.value_dim, PANEL if parts > 1 else 32) // parts
     box = gcd(variant.page, keys, knobs["box"])
+    if (runs := lower(variant).runs) and keys <= 128:
+        # A run may start anywhere in a page, and a box holds consecutive keys.
+        box = 0 if runs.stride > 1 else box if variant.dense else gcd(box, runs.grain)
     if not knobs["box"] or box < 8 or variant.keys or variant.kv_dtype is not variant.dtype:
         box = 0
     team_keys = knobs["team_keys"]

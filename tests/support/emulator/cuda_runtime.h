@@ -82,6 +82,12 @@ inline int __reduce_min_sync(unsigned, int x) {
     return x;
 }
 
+inline unsigned __reduce_or_sync(unsigned, unsigned x) {
+    const auto lanes = emulator::exchange(x);
+    for (int lane = 0; lane < 32; ++lane) x |= lanes[lane];
+    return x;
+}
+
 inline int __reduce_max_sync(unsigned mask, int x) { return ~__reduce_min_sync(mask, ~x); }
 
 template <class Arguments>
