@@ -27,13 +27,7 @@ __all__ = [
 ]
 
 # These import NumPy, which checking a spec and generating source do not need.
-_HOMES = {
-    "Indexer": "call.op",
-    "Op": "call.op",
-    "Plan": "call.plan",
-    "merge_states": "call.op",
-    "to_slots": "call.op",
-}
+_HOMES = {"call.op": ("Indexer", "Op", "merge_states", "to_slots"), "call.plan": ("Plan",)}
 
 if not TYPE_CHECKING:
     __getattr__ = on_first_use(__name__, _HOMES, ("compat", "integrations", "parallel"))

@@ -7,16 +7,16 @@ from typing import Any
 
 
 def on_first_use(
-    package: str, homes: Mapping[str, str], submodules: Collection[str] = ()
+    package: str, homes: Mapping[str, Collection[str]], submodules: Collection[str] = ()
 ) -> Callable[[str], Any]:
-    """The package's `__getattr__`. `homes` gives the submodule that defines each name."""
+    """The package's `__getattr__`. `homes` gives the names that each submodule defines."""
 
     def find(name: str) -> Any:
         if name in submodules:
             return import_module(f"{package}.{name}")
-        if name not in homes:
+        if not (home := next((each for each in homes if name in homes[each]), None)):
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        value = getattr(import_module(f"{package}.{homes[name]}"), name)
+        value = getattr(import_module(f"{package}.{home}"), name)
         setattr(sys.modules[package], name, value)
         return value
 

@@ -10,11 +10,22 @@ import jinja2
 
 from attnc import templates
 from attnc.codegen.program import Program
-from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType
+from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, Layout
 
 WIDTH = 100
-_INDENT = "    "
+INDENT = "    "
 _OPENERS, _CLOSERS = "([{", ")]}"
+# What every target's manual says.
+_CACHE_FORMATS: dict[str, str] = {
+    DType.FP8_DS_MLA: "A token is 512 e4m3 channels, an f32 scale for each 128, then 64 in bf16.",
+    DType.FP8_DS_INDEX: "A page is one run of bytes: its keys in e4m3, then an f32 scale for each.",
+    Layout.INTERLEAVED: "A token's row 2g is the key of KV head g, and row 2g + 1 its value.",
+    Layout.CONCAT: "A token's row g is the key of KV head g, and then its value.",
+}
+_PICKING = """\
+A row picks the visible positions whose score, summed over the heads, is highest: in rising
+order, then -1s. A tie goes to the lower position. A sum of -inf or NaN is never picked, nor is
+a key outside the cache's pages. Padding, and a request with wrong lengths, pick nothing."""
 
 
 @cache
@@ -35,11 +46,14 @@ def render(target: str, template: str, /, **variables: Any) -> str:
 
 def facts(program: Program) -> dict[str, Any]:
     """The variables that every target's templates have."""
+    variant = program.variant
     return {
         "program": program,
-        "variant": program.variant,
+        "variant": variant,
         "work": program.work,
-        "record": MLA_RECORD if program.variant.kv_dtype is DType.FP8_DS_MLA else None,
+        "record": MLA_RECORD if variant.kv_dtype is DType.FP8_DS_MLA else None,
+        "cache_format": _CACHE_FORMATS.get(variant.layout if variant.fused else variant.kv_dtype),
+        "picking": _PICKING,
         "e4m3_max": E4M3_MAX,
         "least_magnitude": LEAST_MAGNITUDE,
     }
@@ -72,13 +86,13 @@ def _broken(line: str, bracketed: bool = False) -> Iterator[str]:
     elif groups := _outer_brackets(line):
         opens, closes = max(groups, key=lambda group: group[1] - group[0])
         yield from _broken(line[: opens + 1])
-        yield from _broken(indent + _INDENT + line[opens + 1 : closes], bracketed=True)
+        yield from _broken(indent + INDENT + line[opens + 1 : closes], bracketed=True)
         yield indent + line[closes:]
     else:
         yield line
 
 
-def _depths(text: str) -> Iterator[tuple[int, str, int]]:
+def depths(text: str) -> Iterator[tuple[int, str, int]]:
     """Each character, with its index and the number of brackets around it."""
     depth = 0
     for index, character in enumerate(text):
@@ -88,13 +102,13 @@ def _depths(text: str) -> Iterator[tuple[int, str, int]]:
 
 
 def _outer_brackets(line: str) -> list[tuple[int, int]]:
-    outer = [at for at, c, depth in _depths(line) if not depth and c in _OPENERS + _CLOSERS]
+    outer = [at for at, c, depth in depths(line) if not depth and c in _OPENERS + _CLOSERS]
     return [(a, z) for a, z in zip(outer[::2], outer[1::2], strict=False) if z > a + 1]
 
 
 def _items(text: str) -> list[str]:
     """Cut after the outermost commas or, if there are none, before the outermost operators."""
-    outer = [at for at, _, depth in _depths(text.rstrip(",")) if not depth]
+    outer = [at for at, _, depth in depths(text.rstrip(",")) if not depth]
     cuts = [at + 2 for at in outer if text[at] == ","]
     cuts = cuts or [at + 1 for at in outer if text[at : at + 3] in (" + ", " & ", " | ")]
     return [text[a:z] for a, z in zip([0, *cuts], [*cuts, len(text)], strict=True)]

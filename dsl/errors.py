@@ -63,3 +63,7 @@ def did_you_mean(name: str, candidates: Iterable[str], otherwise: str) -> str:
 
 def quoted(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
+
+
+def count(number: int, one: str, many: str = "") -> str:
+    return f"{number} {one if number == 1 else many or one + 's'}"

@@ -7,7 +7,7 @@ exponential time.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, StrEnum
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from attnc.dsl.source import Span
 
@@ -270,7 +270,7 @@ class Variant:
 
     @property
     def mask_reads_head(self) -> bool:
-        return any(isinstance(e, Builtin) and e.name in ("h", "g") for e in walk(self.mask))
+        return mentions(self.mask, "h", "g")
 
     @property
     def read_inputs(self) -> tuple[Input, ...]:
@@ -296,3 +296,11 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             seen.add(expr)
             yield expr
             stack.extend(operands(expr))
+
+
+def is_builtin(expr: Expr | None, *names: str) -> TypeGuard[Builtin]:
+    return isinstance(expr, Builtin) and expr.name in names
+
+
+def mentions(expr: Expr, *names: str) -> bool:
+    return any(is_builtin(node, *names) for node in walk(expr))

@@ -50,17 +50,9 @@ def overruns(variant: Variant, only: Input | None = None) -> Overruns | None:
     return Overruns(condition, (finder.number(0), *inner, finder.number(INT_MAX)), finder.sizes)
 
 
-def _is(expr: Expr, name: str) -> bool:
-    return isinstance(expr, Builtin) and expr.name == name
-
-
-def _reads(expr: Expr, name: str) -> bool:
-    return any(_is(node, name) for node in ir.walk(expr))
-
-
 def _terms(expr: Expr, sign: int) -> Iterator[tuple[Expr, int]]:
     """The parts of a sum that read `k`, each with its sign, and the largest parts that do not."""
-    if isinstance(expr, Apply) and expr.op in (Op.ADD, Op.SUB, Op.NEG) and _reads(expr, "k"):
+    if isinstance(expr, Apply) and expr.op in (Op.ADD, Op.SUB, Op.NEG) and ir.mentions(expr, "k"):
         for arg in expr.args[:-1]:
             yield from _terms(arg, sign)
         yield from _terms(expr.args[-1], sign if expr.op is Op.ADD else -sign)
@@ -125,14 +117,14 @@ class _Finder:
         if not isinstance(node, Apply) or node.op not in ir.COMPARISONS:
             return []
         terms = [*_terms(node.args[0], 1), *_terms(node.args[1], -1)]
-        keyed = [term for term in terms if _reads(term[0], "k")]
-        if len(keyed) != 1 or not _is(keyed[0][0], "k"):
+        keyed = [term for term in terms if ir.mentions(term[0], "k")]
+        if len(keyed) != 1 or not ir.is_builtin(keyed[0][0], "k"):
             return []
         sign, others = keyed[0][1], [term for term in terms if term not in keyed]
         offsets = [-1] if (node.op in (Op.LT, Op.GE)) == (sign > 0) else [0]
         if node.op in (Op.EQ, Op.NE):
             offsets = [-1, 0]
-        elif offsets == [0] and len(others) == 1 and _is(others[0][0], "q"):
+        elif offsets == [0] and len(others) == 1 and ir.is_builtin(others[0][0], "q"):
             return []  # the last key, which is tried anyway
         keys = list(map(self.number, offsets))
         for term, its_sign in others:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from attnc.dsl.errors import SpecWarning
 from attnc.dsl.folding import ARITHMETIC
-from attnc.dsl.ir import INT_MAX, Apply, Builtin, Const, Expr, Op, Read, Type, walk
+from attnc.dsl.ir import INT_MAX, Apply, Builtin, Const, Expr, Op, Read, Type, mentions, walk
 from attnc.dsl.source import Span
 
 # A row in the middle of a very long request, where no constant of a real spec is near an end.
@@ -25,11 +25,10 @@ def hides_every_key(mask: Expr) -> bool:
     near = _near(mask)
     if near is None:
         return False
-    reads_length = any(isinstance(x, Builtin) and x.name == "kv_len" for x in walk(mask))
     q = np.append(near, _MIDDLE)[:, None]
     return not any(
         np.any(_sees(mask, q, k, later, exact=False)[1])
-        for later in (near[:: len(near) // 32 + 1] if reads_length else [0])
+        for later in (near[:: len(near) // 32 + 1] if mentions(mask, "kv_len") else [0])
         for k in (q - near, near, q + near)
     )
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from attnc.dsl import limits, names, slips, syntax
 from attnc.dsl.builder import A_TYPE, COMPARE_IT, Builder, check_divisors
-from attnc.dsl.errors import SpecError, quoted
+from attnc.dsl.errors import SpecError, count, quoted
 from attnc.dsl.flatten import Statements, default
 from attnc.dsl.ir import Builtin, Const, Dim, Expr, Input, Op, Type
 from attnc.dsl.library import NOT_IN_A_DEF, PRELUDE_NAME
@@ -249,7 +249,7 @@ class Scope:
             remedy = "only an input with dimensions can be, such as `input x: f32[heads]`"
             raise SpecError(f"`{name}` cannot be indexed", span, remedy)
         if len(node.args) != len(tensor.dims):
-            message = f"`{name}` takes {_count(len(tensor.dims), 'index', 'indices')}"
+            message = f"`{name}` takes {count(len(tensor.dims), 'index', 'indices')}"
             remedy = f"it is declared as `{tensor.type}[{', '.join(map(str, tensor.dims))}]`"
             raise SpecError(f"{message}, not {len(node.args)}", span, remedy)
         return self.builder.read(tensor, [self._operand(arg, frame) for arg in node.args], span)
@@ -276,10 +276,6 @@ def _input_type(word: syntax.Name) -> Type:
 
 def _check_arity(name: str, parameters: list[str], given: int, span: Span) -> None:
     if given != len(parameters):
-        message = f"`{name}` takes {_count(len(parameters), 'argument', 'arguments')}, not {given}"
+        message = f"`{name}` takes {count(len(parameters), 'argument')}, not {given}"
         usage = f"{name}({', '.join(parameters)})" if parameters else name
         raise SpecError(message, span, f"write `{usage}`")
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number} {one if number == 1 else many}"

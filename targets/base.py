@@ -19,25 +19,14 @@ if TYPE_CHECKING:
 class Kernels(Protocol):
     """The entry points of one variant's generated source. They trust their arguments' shapes.
 
+    Keywords are the other arguments of `codegen/abi.py`'s table, the spec's inputs and `plan`.
     A scale or a scalar input is a Python number or a one-element tensor on the call's device.
 
     Kernels may also have `attention_like`, which takes `attention`'s six tensors and its `out`, and
     gives a quicker `attention` for others of their shapes and strides. An op keeps that.
     """
 
-    def plan(
-        self,
-        cu_q_lens: Tensor,
-        kv_lens: Tensor,
-        /,
-        *,
-        tokens: int,
-        max_q_len: int | None = None,
-        key_range: Tensor | None = None,
-        splits: int | None = None,
-        out: Any = None,
-        **inputs: Any,
-    ) -> Any:
+    def plan(self, cu_q_lens: Tensor, kv_lens: Tensor, /, *, tokens: int, **keywords: Any) -> Any:
         """`out` is an earlier plan of the same tokens, requests, `max_q_len` and `splits`."""
 
     def attention(
@@ -50,16 +39,8 @@ class Kernels(Protocol):
         block_table: Tensor | None,
         /,
         *,
-        kv_starts: Tensor | None = None,
-        k_scale: Tensor | float | None = None,
-        v_scale: Tensor | float | None = None,
-        key_range: Tensor | None = None,
-        out: Tensor | None = None,
-        plan: Any = None,
-        max_q_len: int | None = None,
-        splits: int | None = None,
         return_lse: bool = False,
-        **inputs: Any,
+        **keywords: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """A `plan` has the call's tokens and requests, and its `max_q_len` and `splits` hold. It
         may be of any other lengths, and calls on several streams may share it.
@@ -90,12 +71,9 @@ class IndexKernels(Protocol):
         kv_lens: Tensor,
         block_table: Tensor,
         /,
-        *,
-        k_scale: Tensor | float | None = None,
-        out: Tensor | None = None,
-        **inputs: Any,
+        **keywords: Any,
     ) -> Tensor:
-        """i32[tokens, top]: each row's picks in rising order of position, then -1s."""
+        """i32[tokens, top], in `out` if given: each row's picks in rising order, then -1s."""
 
 
 class SharedKernels(Protocol):
@@ -158,6 +136,9 @@ class Target(Protocol):
 
     def plan_inputs(self, variant: Variant) -> tuple[str, ...]:
         """The inputs that `Kernels.plan` reads; it ignores the others."""
+        from attnc.codegen.program import lower
+
+        return tuple(input.name for input in lower(variant).plan_inputs)
 
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]: ...
 
@@ -208,9 +189,9 @@ def require_known(target: str, architecture: str, known: Collection[str]) -> Non
         raise TargetError(f"the {target} target cannot build for `{architecture}`; {remedy}")
 
 
-def required(target: str, package: str) -> ModuleType:
+def required(user: str, module: str, extra: str, package: str = "") -> ModuleType:
     try:
-        return import_module(package)
+        return import_module(module)
     except ImportError as error:
-        remedy = f"install attnc with its `{target}` extra, or run `pip install {package}`"
-        raise TargetError(f"the {target} target needs {package} ({error}); {remedy}") from error
+        remedy = f"install attnc with its `{extra}` extra, or run `pip install {package or module}`"
+        raise TargetError(f"{user} needs {package or module} ({error}); {remedy}") from error

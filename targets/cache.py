@@ -9,7 +9,7 @@ import importlib.util
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
@@ -57,8 +57,23 @@ def cached(key: Sequence[str], build: Callable[[Path], None]) -> Path:
     return entry
 
 
-def import_file(path: Path) -> ModuleType:
-    """From its text alone: Python would trust bytecode beside it, which no manifest covers."""
+def with_files(
+    key: Sequence[str], files: Mapping[str, str], then: Callable[[Path], object] | None = None
+) -> Path:
+    """The folder that holds these texts, and whatever `then` has made of them."""
+
+    def build(folder: Path) -> None:
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        if then:
+            then(folder)
+
+    return cached([*key, *files, *files.values()], build)
+
+
+def import_source(key: Sequence[str], text: str) -> ModuleType:
+    """From a file's text alone: Python would trust bytecode beside it, which no manifest covers."""
+    path = with_files(key, {"kernels.py": text}) / "kernels.py"
     spec = importlib.util.spec_from_file_location(f"attnc_{path.parent.name}", path)
     assert spec is not None
     module = importlib.util.module_from_spec(spec)

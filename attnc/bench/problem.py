@@ -10,8 +10,9 @@ from torch import Tensor
 
 from attnc.bench.suite import Batch
 from attnc.call.torch.tensors import TORCH_DTYPES
+from attnc.compat.rows import positions, request_of_row
 from attnc.dsl.ir import Const, Read, Type, Variant
-from attnc.dsl.reference import unfused
+from attnc.dsl.reference import to_slots, unfused
 from attnc.verify.case import Case, Request
 from attnc.verify.inputs import make_inputs
 from attnc.verify.layouts import stored
@@ -58,10 +59,9 @@ class Problem:
     def picked_slots(self) -> Tensor:
         """The listed keys as slots of the cache, i32[tokens, N], with -1 for a hole."""
         assert self.variant.keys is not None
-        picks, page = self.inputs[self.variant.keys.name], self.variant.page
-        request, _ = _rows(self.cu_q_lens, self.kv_lens)
-        pages = self.block_table[request[:, None], picks.clamp(min=0) // page]
-        return torch.where(picks >= 0, pages * page + picks % page, -1)
+        request = request_of_row(self.cu_q_lens, len(self.q))
+        picks = self.inputs[self.variant.keys.name]
+        return to_slots(picks, request, self.block_table, self.variant.page)
 
 
 def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int = 0) -> Problem:
@@ -92,7 +92,7 @@ def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int
     inputs = {}
     if variant.keys is not None:
         count = variant.keys.dims[-1]
-        _, places = _rows(cu_q_lens, kv_lens)
+        _, places = positions(cu_q_lens, kv_lens, len(q))
         count = count if isinstance(count, int) else FREE_PICKS
         lists = [
             _picks(places // variant.key_block, count, generator)
@@ -108,13 +108,6 @@ def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int
     for name, values in make_inputs(others, lengths, np.random.default_rng(seed)).items():
         inputs[name] = torch.from_numpy(values).to(device)
     return Problem(variant, batch, q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, inputs)
-
-
-def _rows(cu_q_lens: Tensor, kv_lens: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's request, and its place in that request's cache."""
-    request = torch.repeat_interleave(cu_q_lens.diff().long())
-    row = torch.arange(len(request), device=request.device)
-    return request, row + (kv_lens - cu_q_lens[1:])[request]
 
 
 def _picks(places: Tensor, count: int, generator: torch.Generator) -> Tensor:

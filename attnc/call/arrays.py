@@ -49,24 +49,30 @@ class Arrays(Protocol):
 
     def scalar(self, value: Any, dtype: str) -> Any:
         """An argument that may stand for one number of `dtype`, in the form that kernels take."""
+        return value
 
     def channels(self, name: str, value: Any) -> None:
         """Kernels read a head's channels as one run of memory."""
+        return
 
     def rows(self, name: str, cache: Any) -> None:
         """Kernels step through the two axes before a fused cache's lanes with one stride."""
+        return
 
     def words(self, name: str, cache: Any, whole_pages: bool) -> None:
         """Kernels read f32 scales from a cache of bytes; with `whole_pages`, a page as one run."""
+        return
 
     def in_place(self, name: str) -> None:
         """Raises if a result cannot be written into an argument."""
+        return
 
     def replaceable(self, k_cache: Any, v_cache: Any) -> None:
         """Raises if `append` cannot change these caches."""
 
     def turns(self) -> Turns:
         """For a new plan."""
+        return Turns()
 
     def full(self, shape: tuple[int, ...], value: float, dtype: str) -> Any: ...
 

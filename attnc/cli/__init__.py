@@ -1,20 +1,18 @@
 """The `attnc` command. Only the subcommands that run kernels import torch."""
 
 from importlib import metadata
-from importlib.util import find_spec
 
 import typer
 
 from attnc.cli import bench, check, doctor, explain, gen, new, runs, tune, verify
 from attnc.cli.options import option
 from attnc.cli.output import reporting_errors
-from attnc.dsl.errors import TargetError
+from attnc.targets.base import required
 
 
 def lsp() -> None:
     """Serve diagnostics and hover to an editor, over stdin and stdout. Needs pygls."""
-    if find_spec("pygls") is None:
-        raise TargetError("the language server needs pygls; install attnc with its `lsp` extra")
+    required("the language server", "pygls", "lsp")
     from attnc.editor.server import SERVER
 
     SERVER.start_io()

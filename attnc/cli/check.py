@@ -6,9 +6,10 @@ from typing import Any
 
 from attnc.cli import options
 from attnc.cli.options import option
-from attnc.cli.output import count, finish
+from attnc.cli.output import finish
 from attnc.cli.selection import Selected, select_variants, show_doubts
 from attnc.codegen.program import lower
+from attnc.dsl.errors import count
 from attnc.dsl.ir import Variant
 from attnc.proof import Proof, Verdict
 from attnc.proof import prove as prove_lowered

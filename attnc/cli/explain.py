@@ -9,7 +9,7 @@ import typer
 
 from attnc import targets
 from attnc.cli import options
-from attnc.cli.options import option
+from attnc.cli.options import option, refuse
 from attnc.cli.output import finish
 from attnc.cli.selection import require_variants, select_targets
 from attnc.cli.writing import require_room
@@ -44,11 +44,10 @@ def explain(
     """Show a mask, the tiles that its kernels skip, and what keeps them from skipping more."""
     cuda = targets.get("cuda")
     given = None if tile in cuda.architectures else _tile(tile, cuda.architectures)
-    if output and output.suffix.lower() not in _FORMATS:
-        raise typer.BadParameter("its name must end in .svg or .png", param_hint="--output")
+    is_unknown = output and output.suffix.lower() not in _FORMATS
+    refuse("--output", is_unknown, "its name must end in .svg or .png")
     selected = require_variants(specs, name, settings, as_json)
-    if output and len(selected) > 1:
-        raise typer.BadParameter("it takes one variant: add --name", param_hint="--output")
+    refuse("--output", output and len(selected) > 1, "it takes one variant: add --name")
 
     explained = []
     for variant in (each.variant for each in selected):

@@ -30,10 +30,6 @@ def progress_bar() -> Progress:
     )
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def finish(
     as_json: bool, errors: Sequence[Exception] = (), *, passed: bool = True, **results: Any
 ) -> NoReturn:

@@ -14,10 +14,10 @@ from attnc.call.dispatch import AUTO
 from attnc.call.loading import require_torch
 from attnc.cli import options
 from attnc.cli.options import argument, blaming, option, refuse
-from attnc.cli.output import count, finish
+from attnc.cli.output import finish
 from attnc.cli.selection import require_variants, select_targets
 from attnc.dsl import parse
-from attnc.dsl.errors import TargetError
+from attnc.dsl.errors import TargetError, count
 from attnc.dsl.ir import Variant
 from attnc.tune.results import Result
 from attnc.tuned import store

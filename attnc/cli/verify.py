@@ -12,11 +12,12 @@ from attnc.call.dispatch import takes_jax
 from attnc.call.loading import require_torch
 from attnc.cli import options
 from attnc.cli.options import blaming, option, refuse
-from attnc.cli.output import console, count, finish, progress_bar
+from attnc.cli.output import console, finish, progress_bar
 from attnc.cli.selection import require_variants, select_targets, show_skipped
 from attnc.cli.verify_jobs import Job, record_run, run_all
 from attnc.cli.verify_places import Places, require_known
-from attnc.dsl.errors import AttncError
+from attnc.cli.writing import require_room
+from attnc.dsl.errors import AttncError, count
 from attnc.targets.base import Reach
 from attnc.verify import Report, device_runs
 
@@ -48,7 +49,9 @@ def verify(
     )
     if record:
         refuse("--record", architectures or case, "it takes whole runs: drop --arch and --case")
-        device_runs.require_room(record)
+        if record.exists():
+            device_runs.read(record)  # so that no run is made in vain
+        require_room(record, mark=b"")
     # JAX's interpreter is the slowest, so its report comes last.
     chosen = select_targets(target_names)
     chosen = chosen if target_names else sorted(chosen, key=takes_jax)

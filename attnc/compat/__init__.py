@@ -20,12 +20,9 @@ __all__ = [
 
 # Two of these import torch, which a user of the third need not have.
 _HOMES = {
-    "flash_attn_varlen_func": "vllm",
-    "merge_attn_states": "vllm",
-    "paged_attention": "onnxruntime",
-    "ragged_paged_attention": "tpu_inference",
-    "ragged_paged_attention_hd64": "tpu_inference",
-    "reshape_and_cache_flash": "vllm",
+    "onnxruntime": ("paged_attention",),
+    "tpu_inference": ("ragged_paged_attention", "ragged_paged_attention_hd64"),
+    "vllm": ("flash_attn_varlen_func", "merge_attn_states", "reshape_and_cache_flash"),
 }
 
 if not TYPE_CHECKING:

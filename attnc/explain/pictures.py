@@ -7,8 +7,8 @@ from itertools import groupby
 
 import numpy as np
 
-from attnc.dsl.errors import TargetError
 from attnc.explain.survey import PIXELS, Cell, Survey
+from attnc.targets.base import required
 
 _LEGEND = {
     Cell.SKIPPED: ("·", "#e9ecef", "skipped"),
@@ -83,12 +83,9 @@ def as_svg(survey: Survey) -> bytes:
 
 
 def as_png(survey: Survey) -> bytes:
-    try:
-        from PIL import Image, ImageDraw, PngImagePlugin
-    except ImportError:
-        raise TargetError(
-            "a PNG needs Pillow; install attnc with its `png` extra, or ask for an SVG"
-        ) from None
+    required("a PNG", "PIL", "png", "Pillow")
+    from PIL import Image, ImageDraw, PngImagePlugin
+
     image = Image.new("RGB", (2 * _SIZE[0], 2 * _SIZE[1]))
     draw = ImageDraw.Draw(image)
     for x, y, width, height, colour in _boxes(survey):

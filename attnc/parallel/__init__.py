@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["HeadShard", "MeshOp", "gather_heads", "merge_contexts", "split_context"]
 
 # One imports JAX and the other torch, and a user may have either alone.
-_HOMES = dict.fromkeys(("gather_heads", "merge_contexts", "split_context"), "processes")
+_HOMES = {"mesh": ("MeshOp",), "processes": ("gather_heads", "merge_contexts", "split_context")}
 
 if not TYPE_CHECKING:
-    __getattr__ = on_first_use(__name__, _HOMES | {"MeshOp": "mesh"})
+    __getattr__ = on_first_use(__name__, _HOMES)

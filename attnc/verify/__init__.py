@@ -9,6 +9,6 @@ if TYPE_CHECKING:
     from attnc.verify.run import build, verify
 else:
     # These import torch, which making cases and inputs does not need.
-    __getattr__ = on_first_use(__name__, {"build": "run", "verify": "run"})
+    __getattr__ = on_first_use(__name__, {"run": ("build", "verify")})
 
 __all__ = ["Failure", "Report", "build", "verify"]

@@ -5,21 +5,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
 
-from attnc.dsl.ir import (
-    COMPARISONS,
-    INT_MAX,
-    Apply,
-    Builtin,
-    Const,
-    Expr,
-    Input,
-    Op,
-    Read,
-    Type,
-    Variant,
-    operands,
-    walk,
-)
+from attnc.dsl import ir
+from attnc.dsl.ir import Apply, Builtin, Const, Expr, Input, Op, Read, Type, Variant, walk
 
 _SUMS = (Op.ADD, Op.SUB)
 LABELS = 4
@@ -37,11 +24,11 @@ def constants(variant: Variant) -> list[int]:
             return 1
         if expr.op in (Op.FLOORDIV, Op.SHR) and isinstance(by := expr.args[1], Const):
             size = abs(int(by.value)) if expr.op is Op.FLOORDIV else 2 ** (int(by.value) % 32)
-            return min(unit(expr.args[0]) * size, INT_MAX)
+            return min(unit(expr.args[0]) * size, ir.INT_MAX)
         return max(map(unit, expr.args))
 
     for expr in walk(variant.mask, *decisions):
-        if isinstance(expr, Apply) and expr.op in {*COMPARISONS, Op.MOD, Op.BITAND}:
+        if isinstance(expr, Apply) and expr.op in {*ir.COMPARISONS, Op.MOD, Op.BITAND}:
             counts = (
                 int(a.value) for a in expr.args if isinstance(a, Const) and a.type is Type.I32
             )
@@ -52,13 +39,15 @@ def constants(variant: Variant) -> list[int]:
             found.add(2 ** (int(expr.args[1].value) % 32))
     for read in _reads(*variant.expressions):
         sizes = zip(read.input.dims, read.indices, strict=True)
-        found |= {n for n, i in sizes if isinstance(n, int) and _mentions(i, "q", "k")}
+        found |= {n for n, i in sizes if isinstance(n, int) and ir.mentions(i, "q", "k")}
     return sorted({int(value) for value in found if value >= 2}, reverse=True)
 
 
 def treats_heads_alike(variant: Variant) -> bool:
     """Whether `h` and `g` only index inputs, so that a few heads can stand for all."""
-    return not any(_is(arg, "h", "g") for e in _applied(*variant.expressions) for arg in e.args)
+    return not any(
+        ir.is_builtin(arg, "h", "g") for e in _applied(*variant.expressions) for arg in e.args
+    )
 
 
 def closed_form(variant: Variant) -> Variant:
@@ -80,7 +69,7 @@ def closed_form(variant: Variant) -> Variant:
 
 
 def _bounds_k(expr: Expr) -> bool:
-    if not isinstance(expr, Apply) or expr.op not in COMPARISONS - {Op.NE}:
+    if not isinstance(expr, Apply) or expr.op not in ir.COMPARISONS - {Op.NE}:
         return False
     side = _side_with_k(expr)
     if side is None or side.type is not Type.I32:
@@ -89,18 +78,18 @@ def _bounds_k(expr: Expr) -> bool:
         return expr.op is not Op.EQ and _is_shifted_k(side.args[0])
     if isinstance(side, Apply) and side.op is Op.FLOORDIV:
         dividend, divisor = side.args
-        return isinstance(divisor, Const) and divisor.value > 0 and _is(dividend, "k")
+        return isinstance(divisor, Const) and divisor.value > 0 and ir.is_builtin(dividend, "k")
     return _is_shifted_k(side)
 
 
 def _is_shifted_k(expr: Expr | None) -> bool:
     while isinstance(expr, Apply) and expr.op in _SUMS:
         expr = _side_with_k(expr)
-    return expr is not None and _is(expr, "k")
+    return ir.is_builtin(expr, "k")
 
 
 def _side_with_k(expr: Apply) -> Expr | None:
-    sides = [arg for arg in expr.args if _mentions(arg, "k")]
+    sides = [arg for arg in expr.args if ir.mentions(arg, "k")]
     return sides[0] if len(sides) == 1 else None
 
 
@@ -155,7 +144,7 @@ def _int_use(declared: Input, operators: list[Apply]) -> Use:
         if expr.op in (Op.FLOORDIV, Op.MOD) and declared in _terms(expr.args[1]):
             return Use(Role.DISTANCE)
     for expr in operators:
-        terms = _terms(expr) if expr.op in COMPARISONS else set()
+        terms = _terms(expr) if expr.op in ir.COMPARISONS else set()
         if declared in terms and terms & {"q", "k"}:
             by = (e.args[1] for e in _applied(expr) if e.op is Op.FLOORDIV)
             units = [int(c.value) for c in by if isinstance(c, Const) and 1 <= c.value < math.inf]
@@ -214,14 +203,6 @@ def _terms(expr: Expr) -> set[str | Input]:
         if isinstance(node, Builtin | Read):
             terms.add(node.name if isinstance(node, Builtin) else node.input)
         else:
-            stack.extend(set(operands(node)) - seen)
-            seen.update(operands(node))
+            stack.extend(set(ir.operands(node)) - seen)
+            seen.update(ir.operands(node))
     return terms
-
-
-def _is(expr: Expr, *names: str) -> bool:
-    return isinstance(expr, Builtin) and expr.name in names
-
-
-def _mentions(expr: Expr, *names: str) -> bool:
-    return any(_is(node, *names) for node in walk(expr))

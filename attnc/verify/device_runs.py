@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -50,14 +49,6 @@ def read(path: Path) -> list[DeviceRun]:
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is not a file of runs from `attnc verify --record`") from None
     raise InputError(f"{path} has format {stored['format']}; a newer attnc can read it")
-
-
-def require_room(path: Path) -> None:
-    """Raises if `add` would, so that no run is made in vain."""
-    if path.exists():
-        read(path)
-    if not os.access(path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: its folder is missing or read-only")
 
 
 def add(path: Path, runs: Iterable[DeviceRun]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnc.dsl.ir import Builtin, DType, Variant
+from attnc.dsl.ir import DType, Variant, is_builtin
 
 # f32 kernels use the hardware's exp2 and sum in another order.
 F32_SLACK = 1e-5
@@ -81,7 +81,7 @@ def compare_lse(got: Tensor, exact: Tensor, plain: Tensor, slack: float = LSE_SL
 
 
 def lse_slack(variant: Variant) -> float:
-    plain_score = isinstance(variant.score, Builtin) and variant.score.name == "s"
+    plain_score = is_builtin(variant.score, "s")
     return LSE_SLACK if plain_score or variant.dtype is DType.F32 else APPROXIMATE_LSE_SLACK
 
 

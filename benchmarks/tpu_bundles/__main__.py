@@ -6,6 +6,7 @@ These are counts from the compiler's listings, not times. It needs no TPU.
 import argparse
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -86,10 +87,11 @@ def _compile(variant: Variant, side: str) -> tuple[dict[str, str], list[Any]]:
         (folder / "kernels.py").write_text(source.variant_source(variant), encoding="utf-8")
         (folder / "job.json").write_text(json.dumps(_job(variant, side)))
         flags = "to=" + name, "llo_text=true", "llo_pass_label_regex=final_bundles"
-        done = libtpu.run_with_libtpu(
+        command = libtpu.offline(
             [str(Path(__file__).with_name("compile_child.py")), name],
             {"LIBTPU_INIT_ARGS": " ".join(f"--xla_jf_dump_{flag}" for flag in flags)},
         )
+        done = subprocess.run(**command, capture_output=True)
         if done.returncode:
             sys.exit(f"{side} did not compile:\n{done.stderr[-3000:]}")
         batches = json.loads((folder / "scalars.json").read_text())

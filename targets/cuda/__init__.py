@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape, require_known
+from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape, Tunable, require_known
 from attnc.targets.cuda import ampere, compiler, hopper, machine_code, records, source
 from attnc.targets.cuda.index_schedule import IndexLimits, index_tiles
 from attnc.targets.cuda.schedule import Schedule
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 PATH_VARIABLE = "ATTNC_CUDA_PATH"
 
 
-class CudaTarget:
+class CudaTarget(Tunable):
     """Generating source needs neither torch nor NVRTC, so they are imported on first use."""
 
     name = "cuda"
@@ -45,9 +45,6 @@ class CudaTarget:
     def shared_sources(self) -> Mapping[str, str]:
         return source.shared_sources()
 
-    def plan_inputs(self, variant: Variant) -> tuple[str, ...]:
-        return tuple(input.name for input in lower(variant).plan_inputs)
-
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
         return self._shapes(variant, self.architecture(on))
 
@@ -55,19 +52,19 @@ class CudaTarget:
         return {name: self._shapes(variant, name) for name in self.architectures}
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
+        module = self.module(self.sources(variant), on)
         from attnc.targets.cuda import index_kernels, kernels
 
         if variant.is_indexer:
-            module = self.module(self.sources(variant), on)
             return cast(Kernels, index_kernels.IndexKernels(variant, index_tiles(variant), module))
         chosen = self.schedule(variant)
-        tiles = chosen.on(self.architecture(on))
-        return kernels.Kernels(variant, tiles, self.module(self.sources(variant), on), chosen.box)
+        return kernels.Kernels(variant, chosen.on(self.architecture(on)), module, chosen.box)
 
     def shared_kernels(self, on: device) -> SharedKernels:
+        module = self.module(self.shared_sources(), on)
         from attnc.targets.cuda import shared_kernels
 
-        return shared_kernels.SharedKernels(self.module(self.shared_sources(), on))
+        return shared_kernels.SharedKernels(module)
 
     def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
         require_known("cuda", architecture, self.architectures)

@@ -1,8 +1,6 @@
 """What attention and indexers share: `append`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +8,10 @@ from torch import Tensor
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
+from attnc.targets.cuda.driver import Module
 from attnc.targets.cuda.packing import Packer
 from attnc.targets.cuda.schedule import append_lanes
 from attnc.targets.views import cache_views
-
-if TYPE_CHECKING:
-    from attnc.targets.cuda.driver import Module
 
 
 class Appender:

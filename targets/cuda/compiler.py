@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from attnc.dsl.errors import TargetError
-from attnc.targets.cache import cached
+from attnc.targets.cache import cached, with_files
 
 CUBIN, LOG = "kernels.cubin", "compiler.log"
 
@@ -32,13 +32,8 @@ def version() -> str:
 
 def keep(sources: Mapping[str, str]) -> Path:
     """The path of the `.cu` file. It is kept apart from its builds, so it outlives a failed one."""
-
-    def write(folder: Path) -> None:
-        for name, text in sources.items():
-            (folder / name).write_text(text, encoding="utf-8")
-
     (main,) = (name for name in sources if name.endswith(".cu"))
-    return cached(["cuda source", *sources, *sources.values()], write) / main
+    return with_files(["cuda source"], sources) / main
 
 
 def build(source: Path, architecture: str) -> Path:

@@ -1,8 +1,6 @@
 """An indexer's entry points on torch tensors. templates/cuda/index/host.j2 is the same in C++."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -12,10 +10,8 @@ from attnc.codegen.work import IndexWork
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.appending import Appender
+from attnc.targets.cuda.driver import Module
 from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles, items_wanted
-
-if TYPE_CHECKING:
-    from attnc.targets.cuda.driver import Module
 
 
 class IndexKernels(Appender):

@@ -1,10 +1,8 @@
 """A variant's entry points on torch tensors. templates/cuda/parts/host.j2 is the same in C++."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +10,11 @@ from torch import Tensor
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.appending import Appender
+from attnc.targets.cuda.driver import Kernel, Module
 from attnc.targets.cuda.tensor_maps import TensorMaps
 from attnc.targets.cuda.tiles import Limits, Tiles
 from attnc.targets.cuda.workspace import Plan, Sizes
 from attnc.targets.views import cache_views
-
-if TYPE_CHECKING:
-    from attnc.targets.cuda.driver import Kernel, Module
 
 Result = Tensor | tuple[Tensor, Tensor]
 _CACHES = "k_cache", "v_cache"

@@ -1,18 +1,12 @@
 """`merge_states` and `to_slots` on torch tensors."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from attnc.dsl.ir import DType
 from attnc.targets.cuda import records
+from attnc.targets.cuda.driver import Module
 from attnc.targets.cuda.tiles import Limits
-
-if TYPE_CHECKING:
-    from attnc.targets.cuda.driver import Module
 
 _DTYPES = {torch.float32: DType.F32, torch.float16: DType.F16, torch.bfloat16: DType.BF16}
 _ROW_LANES = 8

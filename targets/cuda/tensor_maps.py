@@ -3,17 +3,12 @@
 templates/cuda/hopper/host_maps.j2 is the same in C++.
 """
 
-from __future__ import annotations
-
 import struct
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from attnc.dsl.ir import Variant
+from attnc.targets.cuda.driver import Module
 from attnc.targets.cuda.records import caches
-
-if TYPE_CHECKING:
-    from attnc.targets.cuda.driver import Module
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 # An address, and the strides of pages, slots and heads. Empty for the values of a latent variant.

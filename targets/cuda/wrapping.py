@@ -3,9 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from attnc.codegen.render import WIDTH
-
-_INDENT = "    "
+from attnc.codegen.render import INDENT, WIDTH, depths
 
 
 def wrap(source: str) -> str:
@@ -26,7 +24,8 @@ def _pieces(line: str) -> list[str]:
     """Empty if the line has no good place to break."""
     text = line.lstrip()
     indent = line[: len(line) - len(text)]
-    inner, outline = indent + _INDENT, _outline(text)
+    inner = indent + INDENT
+    outline = "".join(" " if depth else character for _, character, depth in depths(text))
     if body := re.fullmatch(r"(.*\) (?:const )?\{) *\}(;?)", outline):
         statements = text[body.end(1) : body.start(2) - 1].strip()
         return [indent + text[: body.end(1)], inner + statements, f"{indent}}}{body[2]}"]
@@ -39,13 +38,3 @@ def _pieces(line: str) -> list[str]:
         test, *arms = (text[slice(*choice.span(n))] for n in (1, 2, 3))
         return [indent + test, *(inner + arm for arm in arms)]
     return []
-
-
-def _outline(text: str) -> str:
-    """With spaces in place of all that lies within brackets."""
-    depth, kept = 0, []
-    for character in text:
-        depth -= character in ")]}"
-        kept.append(character if depth == 0 else " ")
-        depth += character in "([{"
-    return "".join(kept)

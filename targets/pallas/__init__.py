@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _require_jax() -> str:
-    return str(required("pallas", "jax").__version__)
+    return str(required("the pallas target", "jax", "pallas").__version__)
 
 
 def _with_jax(module: str) -> Any:

@@ -53,7 +53,8 @@ def _without_network() -> tuple[str, ...]:
     return ()
 
 
-def _offline(arguments: Sequence[str], variables: Mapping[str, str]) -> dict[str, Any]:
+def offline(arguments: Sequence[str], variables: Mapping[str, str]) -> dict[str, Any]:
+    """`subprocess`'s keywords for a Python that can load libtpu, which then stays offline."""
     path = os.pathsep.join(filter(None, [str(libtpu_folder()), os.environ.get("PYTHONPATH")]))
     # No device is opened, so several compilers may run at once.
     own = {"PYTHONPATH": path, "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
@@ -64,13 +65,6 @@ def _offline(arguments: Sequence[str], variables: Mapping[str, str]) -> dict[str
         "env": {**os.environ, **own, **variables, **_OFFLINE},
         "text": True,
     }
-
-
-def run_with_libtpu(
-    arguments: Sequence[str], variables: Mapping[str, str] | None = None
-) -> subprocess.CompletedProcess[str]:
-    """Run Python with these arguments, where it can load libtpu and libtpu stays offline."""
-    return subprocess.run(**_offline(arguments, variables or {}), capture_output=True)
 
 
 class Died(Exception):
@@ -108,7 +102,7 @@ class Server:
         if self._process is None or self._started_for != wanted or self._process.poll() is not None:
             self._stop()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
-            pipe, command = subprocess.PIPE, _offline([str(self._script)], {})
+            pipe, command = subprocess.PIPE, offline([str(self._script)], {})
             self._process = subprocess.Popen(**command, stdin=pipe, stdout=pipe, stderr=self._log)
             self._started_for = wanted
         return self._process

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import INT_MAX
-from attnc.targets.cache import cached, import_file
+from attnc.targets.cache import import_source
 
 _first_caller = cache(os.getpid)
 
@@ -18,11 +17,7 @@ _first_caller = cache(os.getpid)
 @cache
 def load(source: str, interpreted: bool = False) -> Any:
     """With `interpreted`, a copy of the module that leaves a TPU alone even if there is one."""
-
-    def write(folder: Path) -> None:
-        (folder / "kernels.py").write_text(source, encoding="utf-8")
-
-    module: Any = import_file(cached(["pallas", source], write) / "kernels.py")
+    module: Any = import_source(["pallas"], source)
     if interpreted:
         module.SETTINGS = module.INTERPRETED
     return module

@@ -34,7 +34,7 @@ def _shapes(variant: Variant, body: Body) -> tuple[TileShape, ...]:
 
 
 @dataclass(unsafe_hash=True)
-class SyclTarget:
+class SyclTarget(Target):
     """Generating source needs neither torch nor icpx, so `runtime` is imported on first use."""
 
     body: Body | None = None  # None: as ATTNC_SYCL_BODY says, or else the best for the device
@@ -48,9 +48,6 @@ class SyclTarget:
 
     def shared_sources(self) -> Mapping[str, str]:
         return source.shared_sources()
-
-    def plan_inputs(self, variant: Variant) -> tuple[str, ...]:
-        return tuple(input.name for input in lower(variant).plan_inputs)
 
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
         shapes = (shape for body in self._bodies(variant, on) for shape in _shapes(variant, body))

@@ -8,7 +8,7 @@ precompiled header, and the host code as plain C++; a fixed launcher joins them 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from attnc.targets.cache import cached
+from attnc.targets.cache import cached, with_files
 from attnc.targets.sycl.source import jit_source
 from attnc.targets.sycl.toolchain import Toolchain
 
@@ -31,13 +31,8 @@ def built(
     sources: Mapping[str, str], key: Sequence[str], compile: Callable[[Path, str], object]
 ) -> Path:
     """The cache's folder for `sources`, after `compile` has had it and the name of their .cpp."""
-
-    def build(folder: Path) -> None:
-        for name, text in sources.items():
-            (folder / name).write_text(text, encoding="utf-8")
-        compile(folder, next((name for name in sources if name.endswith(".cpp")), ""))
-
-    return cached([*key, *sources, *sources.values()], build)
+    (file,) = (name for name in sources if name.endswith(".cpp"))
+    return with_files(key, sources, lambda folder: compile(folder, file))
 
 
 def whole(toolchain: Toolchain, sources: Mapping[str, str], flags: Sequence[str]) -> Path:
@@ -74,7 +69,7 @@ def plain(toolchain: Toolchain, file: str, *flags: str) -> Path:
 def _headers() -> Path:
     """An entry of their own, because a precompiled header records their path."""
     files = {name: jit_source(name) for name in ("program.hpp", "host.hpp", "device.hpp")}
-    return built(files, ["sycl"], lambda folder, file: None)
+    return with_files(["sycl"], files)
 
 
 def _with_header(toolchain: Toolchain, header: Path, flags: tuple[str, ...]) -> tuple[str, ...]:

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 
 def _runtime() -> ModuleType:
     for package in "torch", "triton":
-        required("triton", package)
+        required("the triton target", package, "triton")
     return importlib.import_module("attnc.targets.triton.runtime")
 
 
-class TritonTarget:
+class TritonTarget(Tunable):
     """Generating source needs neither torch nor Triton, so `runtime` is imported on first use."""
 
     name = "triton"
@@ -37,9 +37,6 @@ class TritonTarget:
 
     def shared_sources(self) -> Mapping[str, str]:
         return {f"{source.SHARED_MODULE}.py": source.shared_source()}
-
-    def plan_inputs(self, variant: Variant) -> tuple[str, ...]:
-        return tuple(input.name for input in lower(variant).plan_inputs)
 
     def tile_shapes(self, variant: Variant, on: device) -> tuple[TileShape, ...]:
         return self.schedules(variant)[self.architecture(on)]

@@ -2,7 +2,6 @@
 
 import threading
 from functools import cache
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +10,7 @@ import triton
 
 from attnc.dsl.errors import TargetError
 from attnc.targets.base import Binary
-from attnc.targets.cache import cached, import_file
+from attnc.targets.cache import import_source
 
 VERSIONS = f"Triton {triton.__version__}, torch {torch.__version__}"
 # The interpreter replaces functions of `triton.language` for the whole process while it runs, so
@@ -22,15 +21,10 @@ _LANGUAGE_LOCK = threading.RLock()
 @cache
 def _module(source: str, interpret: bool) -> ModuleType:
     """Triton reads a kernel's text from its file. Its own cache holds the machine code."""
-
-    def write(folder: Path) -> None:
-        (folder / "kernels.py").write_text(source, encoding="utf-8")
-
-    folder = cached(["triton", triton.__version__, source], write)
     # Functions are interpreted or compiled as they are decorated, whatever the environment says.
     with _LANGUAGE_LOCK, triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = interpret
-        module = import_file(folder / "kernels.py")
+        module = import_source(["triton", triton.__version__], source)
     # The source stands alone, so it cannot name the error that attnc's callers expect.
     vars(module)["TooLarge"] = TargetError
     return module

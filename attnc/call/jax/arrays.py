@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from attnc import targets
 from attnc.call import dispatch
-from attnc.call.arrays import Arrays, DTypes, Turns
+from attnc.call.arrays import Arrays, DTypes
 from attnc.call.plan import STATIC_FIELDS, Plan
 from attnc.call.wording import wrong, wrong_kind
 from attnc.dsl.errors import InputError, TargetError
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 jax.tree_util.register_dataclass(Plan, data_fields=["work"], meta_fields=STATIC_FIELDS)
 
 
-class JaxArrays:
-    """`Arrays` for JAX."""
+class JaxArrays(Arrays):
+    """They are dense, so no rule on strides can fail."""
 
     device = None
     # Not bytes: JAX has no view of them that is sure to spare a copy.
@@ -59,15 +59,6 @@ class JaxArrays:
             value = value.astype(dtype)
         return value.reshape(()) if value.ndim else value
 
-    def channels(self, name: str, value: jax.Array) -> None:
-        """An array is dense."""
-
-    def rows(self, name: str, cache: jax.Array) -> None:
-        """An array is dense."""
-
-    def words(self, name: str, cache: jax.Array, whole_pages: bool) -> None:
-        """An array is dense."""
-
     def in_place(self, name: str) -> None:
         raise wrong(name, "None, as JAX arrays cannot be written to", "a value", "use the result")
 
@@ -75,9 +66,6 @@ class JaxArrays:
         # A tracer is a value, and owns no memory that could be donated twice.
         if v_cache is k_cache and not isinstance(k_cache, jax.core.Tracer):
             raise wrong("v_cache", "memory of its own", "the array that is `k_cache` too")
-
-    def turns(self) -> Turns:
-        return Turns()
 
     def full(self, shape: tuple[int, ...], value: float, dtype: str) -> jax.Array:
         return jnp.full(shape, value, dtype)

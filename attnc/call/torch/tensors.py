@@ -28,7 +28,7 @@ _STRIDED = torch.strided
 _is_grad_enabled = torch.is_grad_enabled
 
 
-class Tensors:
+class Tensors(Arrays):
     """`Arrays` for the tensors of one device."""
 
     # Engines often hold it as bytes.
@@ -58,9 +58,6 @@ class Tensors:
             no_gradient(name, value)
         return value.shape
 
-    def scalar(self, value: Any, dtype: str) -> Any:
-        return value
-
     def channels(self, name: str, value: Tensor) -> None:
         if value.stride()[-1] != 1 and value.shape[-1] > 1 and value.numel():
             raise wrong(name, "a last stride of 1", f"strides {list(value.stride())}")
@@ -81,9 +78,6 @@ class Tensors:
         if cache.data_ptr() % SCALE_BYTES or any(step % SCALE_BYTES for step in steps):
             expected = f"an address and strides that are multiples of {SCALE_BYTES}, for its scales"
             raise wrong(name, expected, f"strides {list(strides)} from {cache.data_ptr():#x}")
-
-    def in_place(self, name: str) -> None:
-        """Any tensor can be written to."""
 
     def replaceable(self, k_cache: Tensor, v_cache: Tensor | None) -> None:
         writable("k_cache", k_cache)
