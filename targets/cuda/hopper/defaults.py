@@ -79,6 +79,7 @@ def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | Non
     program, width, seen = lower(variant), round_up(variant.value_dim, PANEL), far_keys(variant)
     is_bounded, is_brief = (seen is not None and seen <= most for most in (_BOUNDED, _BRIEF))
     lean = not (variant.keys or reads_tables_by_key(variant)) and variant.kv_dtype is variant.dtype
+    lean &= bool(program.row_intervals or not program.visible)
     # A third consumer hides more of the exponentials, and shares each tile of keys among more rows.
     # Its taller tiles waste more at a short window's edges, and leave no registers for tiles fitted
     # to one. Only the narrowest heads repay that.
@@ -96,11 +97,8 @@ def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | Non
         "spare_team": int(width <= 128 and (is_brief or variant.kv_dtype.bytes == 1)),
     }
     most = _most_keys(variant, width, lean)
-    widths = (
-        keys
-        for keys in (most, 80, 64, 32, 16)
-        if keys <= most and not (keys == 80 and program.runs)
-    )
+    sizes = (most, 64, 32, 16) if program.runs else (most, 80, 64, 32, 16)
+    widths = (keys for keys in sizes if keys <= most)
     found = next(filter(None, (_fitting(variant, knobs | {"keys": n}) for n in widths)), None)
     if found and seen and is_bounded and program.walks_one_interval and lean and width <= 128:
         return _fitted_to_window(variant, found, seen)
