@@ -17,7 +17,7 @@ from attnc.targets.views import cache_views
 
 class Appender:
     def __init__(self, variant: Variant, module: Module, threads: int) -> None:
-        self._variant, self._module = variant, module
+        self._variant, self._module, self._threads = variant, module, threads
         self._appending = self._packer("append")
         self._append = module.kernel(f"{records.prefix(variant)}_append_kernel", threads)
         self._block_rows = threads // append_lanes(variant)
@@ -29,7 +29,11 @@ class Appender:
 
     def _summariser(self, packer: Packer) -> Summaries | None:
         program = lower(self._variant)
-        return Summaries(program, self._module, packer.places) if program.summaries else None
+        return (
+            Summaries(program, self._module, packer.places, self._threads)
+            if program.summaries
+            else None
+        )
 
     def append(
         self,

@@ -12,17 +12,18 @@ from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program
 from attnc.dsl.errors import InputError
 from attnc.targets.cuda import records
-from attnc.targets.cuda.tiles import Limits
 
 if TYPE_CHECKING:
     from attnc.targets.cuda.driver import Kernel, Module
 
 
 class Summaries:
-    def __init__(self, program: Program, module: Module, places: Mapping[str, int]) -> None:
+    def __init__(
+        self, program: Program, module: Module, places: Mapping[str, int], threads: int
+    ) -> None:
         """`places` are those of the arguments' fields, which the summaries' addresses follow."""
         name = f"{records.prefix(program.variant)}_summarise_kernel"
-        self._kernel, self._first = module.kernel(name, Limits.threads), len(places)
+        self._kernel, self._first = module.kernel(name, threads), len(places)
         self._tables = ", ".join(f"`{each.table.name}`" for each in program.summaries)
         counting = [each.jobs for each in program.summaries]
         self._jobs = [(on_host(f), {name: places[name] for name in f.names}) for f in counting]
@@ -40,4 +41,4 @@ class Summaries:
         address = held[-1].data_ptr()
         for place, count in enumerate(jobs, self._first):
             values[place], address = address, address + 4 * JOB_WORDS * count
-        return ((self._kernel, -(-32 * total // Limits.threads)),) if total else ()
+        return ((self._kernel, -(-32 * total // self._kernel.threads)),) if total else ()
