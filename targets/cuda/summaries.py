@@ -24,6 +24,7 @@ class Summaries:
         """`places` are those of the arguments' fields, which the summaries' addresses follow."""
         name = f"{records.prefix(program.variant)}_summarise_kernel"
         self._kernel, self._first = module.kernel(name, threads), len(places)
+        self._threads = threads
         self._tables = ", ".join(f"`{each.table.name}`" for each in program.summaries)
         counting = [each.jobs for each in program.summaries]
         self._jobs = [(on_host(f), {name: places[name] for name in f.names}) for f in counting]
@@ -41,4 +42,4 @@ class Summaries:
         address = held[-1].data_ptr()
         for place, count in enumerate(jobs, self._first):
             values[place], address = address, address + 4 * JOB_WORDS * count
-        return ((self._kernel, -(-32 * total // self._kernel.threads)),) if total else ()
+        return ((self._kernel, -(-32 * total // self._threads)),) if total else ()
