@@ -94,7 +94,7 @@ class Op:
         **inputs: Any,
     ) -> Array: ...
 
-    def dense(self, /, q: Array, k: Array, *v: Array | None, **keywords: Any) -> Any:  # type: ignore[misc]
+    def dense(self, /, q: Array, k: Array, *v: Array | None, **keywords: Any) -> Any:
         """Attention on `[batch, heads, length, dim]`, as `scaled_dot_product_attention` takes it.
 
         It gives `out[batch, heads, q_len, value_dim]`, and with `return_lse` also

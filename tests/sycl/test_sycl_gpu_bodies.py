@@ -116,7 +116,7 @@ def test_split_requests_of_both_heights_keep_their_bits(gpu_body, body):
 @pytest.mark.parametrize("body", ["portable", "xmx"])
 @pytest.mark.parametrize("name", bundled())
 def test_a_bundled_variant_on_a_gpu_schedule(gpu_body, name, body):
-    report = verify(name, target=gpu_body(body), device="cpu")
+    report = verify(name, target=gpu_body(body), device="cpu", dense=False)
     assert report.passed, report
 
 
@@ -186,3 +186,13 @@ def test_the_self_check_proves_nothing_when_no_key_is_seen():
     same = attnc.targets.get("reference").kernels(hidden, CPU)
     with pytest.warns(RuntimeWarning, match="no inputs under which the mask shows a key"):
         self_check.trusted(hidden, same, lambda: same, CPU)
+
+
+@pytest.mark.exhaustive
+def test_the_self_check_judges_the_dense_calls_build(gpu_body, variant):
+    dense = variant.for_dense()
+    portable, xmx = (gpu_body(body).kernels(dense, CPU) for body in ("portable", "xmx"))
+    assert self_check.trusted(dense, portable, lambda: xmx, CPU) is xmx
+    faulty = gpu_body("xmx", "-DMODEL_UNPACKED").kernels(dense, CPU)
+    with pytest.warns(RuntimeWarning, match="runs without XMX.*`out` differed"):
+        assert self_check.trusted(dense, portable, lambda: faulty, CPU) is portable

@@ -225,3 +225,11 @@ def test_a_device_whose_name_is_part_of_another_s_can_be_picked(file, tmp_path, 
     line = ["gen", str(tmp_path / "a.attn"), "--target", "triton", "-o", str(tmp_path), "--json"]
     result = CliRunner().invoke(app, [*line, "--tuned", "--device", asked])
     assert [each["device"] for each in json.loads(result.stdout)["tuned"]] == [device]
+
+
+@pytest.mark.triton
+def test_a_stored_schedule_is_not_the_dense_calls(file, loaded):
+    store.put(file, TUNING)
+    assert verify(parse(SPEC), device="cpu", case="1:3/dense").passed
+    attnc.compile(SPEC, target="triton").dense(*torch.zeros(3, 0, 2, 1, 16, dtype=torch.bfloat16))
+    assert [TUNED in source for source in loaded] == [False, False]
