@@ -71,7 +71,8 @@ def test_the_reference_is_torchs_attention_with_the_last_positions_as_queries():
 
 
 @pytest.mark.emulated("sm_90a", only={"q_len": [70]})
-@pytest.mark.slow("triton", "pallas", "sycl", but={"q_len": [70]})
+@pytest.mark.slow("pallas")
+@pytest.mark.slow("triton", "sycl", but={"q_len": [70]})
 @pytest.mark.parametrize(
     ("batch", "q_len", "kv_len"), [(2, 70, 150), (3, 1, 1300), (2, 37, 5), (2, 3, 0), (1, 256, 256)]
 )
@@ -217,7 +218,7 @@ class Layer(torch.nn.Module):
 @pytest.mark.lengthy
 @pytest.mark.slow("triton", "pallas", "sycl")
 @pytest.mark.parametrize(
-    "way", ["export", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    "way", ["export", "aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
 )
 def test_under_torchs_tracers(kit, way):
     layer = Layer(kit.op(*EVERYTHING, **GROUPED))
@@ -330,6 +331,7 @@ def test_bundled_variants_verify(target, device, name):
         assert report.passed, report
 
 
+@pytest.mark.lengthy
 def test_verify_finds_and_shrinks_a_fault_of_the_dense_call_alone(monkeypatch):
     right = ReferenceKernels.dense
     monkeypatch.setattr(
