@@ -12,10 +12,11 @@ from attnc.codegen.ir.statements import Function, decided, function
 from attnc.codegen.ir.values import Axis, Prim, Value, ordered
 from attnc.codegen.score import terms
 from attnc.codegen.score.distance import find_distance
-from attnc.codegen.score.line import fit
-from attnc.codegen.score.rewriting import moves, names_of, outermost, replaced
+from attnc.codegen.score.line import Fit, fit
+from attnc.codegen.score.rewriting import moves, names_of, replaced
 from attnc.dsl.ir import Input, Type, Variant
 
+# Up to this, a capped logit is too small for its rounding to show in a weight.
 _MOST_HEIGHT = 1e3
 
 
@@ -24,8 +25,7 @@ class Term:
     name: str
     type: Type
     function: Function
-    # Whether rows have their own. In a table of one head's rows, the term is then of the distance.
-    by_row: bool
+    by_row: bool  # whether rows have their own; for a table, whether it is of the distance
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,16 @@ class Line:
     gain: float
 
     @property
+    def functions(self) -> list[Function]:
+        return [self.fit, self.core] if self.core else [self.fit]
+
+    @property
     def always(self) -> bool:
         return self.fit.results["holds"] is b.TRUE
 
     @property
     def is_bounded(self) -> bool:
-        """Whether `factor * core` is never so large that its rounding could show in a weight."""
+        """Whether no logit is huge."""
         squashes = self.core is not None and self.core.results["core"].prim is Prim.TANH
         factor = self.fit.results["factor"].data
         return self.always and squashes and isinstance(factor, float) and factor <= _MOST_HEIGHT
@@ -67,39 +71,46 @@ class Line:
 
 @dataclass(frozen=True)
 class Staged:
-    """`direct` and `tabled` may take `k_anchor`, a key nearby, and `onward`, `k` less that."""
+    """A target takes the stages that pay on it."""
 
-    steady: tuple[Term, ...]  # once an item
-    tables: tuple[Term, ...]  # once a tile, for each key or each distance
+    steady: tuple[Term, ...]  # once an item; each may take earlier ones
+    direct: Function  # the logit, from `steady`
     gather: Gather | None
-    direct: Function  # the logit, from `steady` and `gather`
-    tabled: Function  # and from `tables` too
+    # The logit, from `gather` too. It converts no distance, but may take `k_anchor`, a position
+    # near the key or else `anchor`'s, and the float `onward`, which is `k` less that.
+    ramped: Function
+    anchor: Function
+    tables: tuple[Term, ...]  # once a tile, for each key or each distance
+    tabled: Function  # `ramped`, from `tables` too
     line: Line | None
 
-    @property
-    def functions(self) -> list[Function]:
-        found = [term.function for term in (*self.steady, *self.tables)]
-        found += [self.gather.term.function, self.gather.parts] if self.gather else []
-        found += filter(None, (self.line.fit, self.line.core)) if self.line else []
-        if self.line and self.line.always:
-            return found
-        return [*found, self.direct, *[self.tabled] * bool(self.tables)]
+    def with_steady(self, *functions: Function) -> list[Function]:
+        """The functions of the steady terms that these need, and then these."""
+        found = list(functions)
+        for term in reversed(self.steady):
+            if any(term.name in each.names for each in found):
+                found.insert(0, term.function)
+        return found
 
     @property
     def needs_one_head(self) -> bool:
         """Whether `tables` are right only for rows that are all of one head."""
-        return any(term.by_row or "h" in term.function.names for term in self.tables) or any(
-            term.name in table.function.names and term.by_row
-            for table in self.tables
-            for term in self.steady
-        )
+        needed = self.with_steady(*(term.function for term in self.tables))
+        return any(term.by_row for term in self.tables) or any("h" in f.names for f in needed)
 
     @property
     def reads_by_pair(self) -> bool:
         """Whether, even with `tables`, each logit has a read of its own."""
-        return bool(self.gather) or any(
-            v.prim is Prim.LOAD and moves(v) for v in self.tabled.values
-        )
+        reads = (v for v in self.tabled.values if v.prim is Prim.LOAD)
+        return self.gather is not None or any(map(moves, reads))
+
+
+def _is_usable(fitted: Fit, variant: Variant) -> bool:
+    holds = fitted.results["holds"]
+    if variant.batch_invariant:
+        # Which way a tile takes depends on all its rows, and the ways round differently.
+        return holds is b.TRUE
+    return not variant.keys or not any(name.startswith("k_") for name in names_of(holds))
 
 
 def stage(variant: Variant, logit: Value, names: Mapping[str, Value]) -> Staged:
@@ -107,77 +118,64 @@ def stage(variant: Variant, logit: Value, names: Mapping[str, Value]) -> Staged:
     if variant.group == 1:
         logit = replaced(logit, {names["h"]: names["g"]})
     logit, distance = find_distance(logit, names)
-    # Which way a tile takes depends on all its rows, and the ways round differently.
-    is_free = not variant.batch_invariant
-
     fitted = fit(logit, names["s"], distance)
-    if fitted and not is_free and fitted.results["holds"] is not b.TRUE:
-        fitted = None
-    of_line = (
-        [*fitted.results.values(), *[fitted.core] * (fitted.core is not None)] if fitted else []
-    )
-    if variant.keys and any(name.startswith("k_") for v in of_line for name in names_of(v)):
-        fitted, of_line = None, []
+    fitted = fitted if fitted and _is_usable(fitted, variant) else None
 
-    shared, read, parts = [], None, None
-    if not variant.keys:
-        shared = terms.table_terms(logit, is_free, is_free or variant.group == 1)
-        for load in outermost([logit], lambda v: v in shared or _is_read_by_pair(v)):
-            if load not in shared and (parts := terms.index_parts(load, distance)):
-                read = load
-                break
+    # Whether a request's heads get their own tiles depends on its length.
+    by_head = variant.group == 1 or not variant.batch_invariant
+    shared = [] if variant.keys else terms.table_terms(logit, by_head)
+    read, parts = (None, []) if variant.keys else terms.gathered(logit, shared, distance)
     as_read = _parameters("read", [] if read is None else [read])
-    shared = [v for v in shared if v in ordered(replaced(logit, as_read))]
-    as_tables = _parameters("table", shared)
-    indices = [part for pair in parts or () for part in pair]
-    as_steady = _parameters("steady", terms.steady_terms([logit, *of_line, *indices]))
+    as_tables = _parameters("table", [v for v in shared if v in ordered(replaced(logit, as_read))])
+    roots = [logit, *(fitted.values if fitted else ()), *(x for pair in parts for x in pair)]
+    as_steady = _parameters("steady", terms.steady_terms(roots))
     deciding = decided(logit)
 
-    def staged(name: str, summary: str, given: Mapping[Value, Value], **results: Value) -> Function:
+    def staged(name: str, summary: str, but: Value | None = None, **results: Value) -> Function:
+        given = {value: param for value, param in as_steady.items() if value is not but}
         found = {n: distance.spelled(replaced(v, given)) for n, v in results.items()}
         feeds = not deciding.isdisjoint(results.values())
-        return replace(function(name, summary, **found), feeds_decision=feeds)
+        return replace(function(f"score_{name}", summary, **found), feeds_decision=feeds)
 
-    def term(value: Value, param: Value, summary: str, given: Mapping[Value, Value]) -> Term:
+    def term(value: Value, param: Value, summary: str) -> Term:
         name, by_row = str(param.data), Axis.ROW in value.axes
-        given = {other: by for other, by in given.items() if other is not value}
-        if param in as_tables.values():
-            by_row = "distance" in names_of(value)
-        return Term(name, value.type, staged(f"score_{name}", summary, given, term=value), by_row)
+        by_row = "distance" in names_of(value) if value in as_tables else by_row
+        return Term(name, value.type, staged(name, summary, value, term=value), by_row)
 
-    def whole(name: str, summary: str, given: Mapping[Value, Value]) -> Function:
-        return staged(name, summary, {}, logit=distance.ramped(replaced(logit, given)))
+    def ramped(name: str, summary: str, given: Mapping[Value, Value]) -> Function:
+        return staged(name, summary, logit=distance.ramped(replaced(logit, {**as_steady, **given})))
 
     gather = line = None
-    if read is not None and parts and isinstance(input := read.data, Input):
-        results = {}
+    if read is not None and isinstance(input := read.data, Input):
+        split: dict[str, Value] = {}
         for n, (of_row, of_key) in enumerate(parts):
-            results |= {f"of_row{n}": of_row, f"of_key{n}": of_key, f"size{n}": size_of(input, n)}
+            split |= {f"of_row{n}": of_row, f"of_key{n}": of_key, f"size{n}": size_of(input, n)}
         gather = Gather(
-            term(read, as_read[read], "What the score reads for a row and a key.", as_steady),
+            term(read, as_read[read], "What the score reads for a row and a key."),
             input,
-            staged("score_indices", "Each index of that read, in two parts.", as_steady, **results),
+            staged("indices", "Each index of that read, in two parts.", None, **split),
             tuple(n for n, (_, of_key) in enumerate(parts) if of_key is not b.ZERO),
         )
     if fitted:
         summary, core = "What is left of the score on a line.", fitted.core
         line = Line(
-            staged("score_line", "The score as a line over a tile.", as_steady, **fitted.results),
-            None if core is None else staged("score_core", summary, as_steady, core=core),
+            staged("line", "The score as a line over a tile.", None, **fitted.results),
+            None if core is None else staged("core", summary, core=core),
             fitted.gain,
         )
+    first = b.over_rows(Prim.ROW_MIN, b.maximum(distance.origin, 0))
     return Staged(
-        steady=tuple(term(*x, "A term that no key changes.", as_steady) for x in as_steady.items()),
-        tables=tuple(term(*x, "A term that pairs share.", as_steady) for x in as_tables.items()),
+        steady=tuple(term(*each, "A term that no key changes.") for each in as_steady.items()),
+        direct=staged("direct", "The logit, from the scaled dot product.", logit=logit),
         gather=gather,
-        direct=whole("score_direct", "The logit, given those terms.", as_steady | as_read),
-        tabled=whole("score_tabled", "The logit, given tables.", as_steady | as_read | as_tables),
+        ramped=ramped("ramped", "The logit, from the scaled dot product.", as_read),
+        anchor=function("score_anchor", "A position near the tile's rows.", k_anchor=first),
+        tables=tuple(term(*each, "A term that pairs share.") for each in as_tables.items()),
+        tabled=ramped(
+            "tabled", "The logit, given the terms that pairs share.", as_read | as_tables
+        ),
         line=line,
     )
-
-
-def _is_read_by_pair(value: Value) -> bool:
-    return value.prim is Prim.LOAD and Axis.ROW | Axis.KEY in value.axes
 
 
 def _parameters(prefix: str, values: list[Value]) -> dict[Value, Value]:

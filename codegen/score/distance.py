@@ -16,7 +16,7 @@ from attnc.dsl.ir import COMPARISONS, Type
 Sum = dict[Value, int]
 
 _ORDERS = frozenset(Prim[op.name] for op in COMPARISONS if op.name in Prim.__members__)
-# A key near the one in hand, and how far on that one is. A kernel makes the second a literal.
+# A position near the key or the row, and how far beyond it the key is.
 ANCHOR = b.param("k_anchor", POSITION)
 ONWARD = b.param("onward", axes=Axis.KEY, type=Type.F32)
 
@@ -71,17 +71,16 @@ class Distance:
         return replaced(root, {self.param: self.at(self.k)})
 
     def ramped(self, root: Value) -> Value:
-        """`root` with floats of the distance, and of the key, counted on from ANCHOR.
+        """`root` with floats of the distance counted on from ANCHOR.
 
         They are the same below 2**24 and a rounding apart beyond, so those that decide stay.
         """
-        starts = {self.k: ANCHOR}
-        if self.param.range != ANY_INT:
-            starts[self.param] = self.at(ANCHOR)
+        if self.param.range == ANY_INT:
+            return root
 
         def as_float(x: Value) -> Value | None:
-            if x in starts:
-                return b.add(b.to_float(starts[x]), ONWARD)
+            if x is self.param:
+                return b.add(b.to_float(self.at(ANCHOR)), ONWARD)
             if not moves(x):
                 return b.to_float(x)
             if x.prim in (Prim.NEG, Prim.ABS, Prim.MIN, Prim.MAX) and x.range != ANY_INT:

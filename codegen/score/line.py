@@ -42,6 +42,10 @@ class Fit:
     gain: float
     results: dict[str, Value]  # holds, factor, tilt and offset
 
+    @property
+    def values(self) -> list[Value]:
+        return [*self.results.values(), *([] if self.core is None else [self.core])]
+
 
 def _plus(x: Value, y: Value) -> Value:
     return y if x is _ZERO else x if y is _ZERO else b.add(x, y)

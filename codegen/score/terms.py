@@ -10,6 +10,8 @@ from attnc.codegen.score.distance import Distance, sums, total
 from attnc.codegen.score.rewriting import moves, names_of, outermost
 from attnc.dsl.ir import Type
 
+Parts = list[tuple[Value, Value]]
+
 # Each takes registers for as long as an item, or a tile, lasts. Further terms stay in the score.
 _MOST_STEADY, _MOST_TABLES = 4, 3
 # In simple instructions on floats. A table's term costs each pair of a row and a key about two.
@@ -40,20 +42,36 @@ def steady_terms(roots: Iterable[Value]) -> list[Value]:
     return outermost(roots, is_steady)[:_MOST_STEADY]
 
 
-def table_terms(logit: Value, by_head: bool, by_distance: bool) -> list[Value]:
-    """The dear ones of the key alone or the distance alone, and, if `by_head`, of the head too."""
+def table_terms(logit: Value, by_head: bool) -> list[Value]:
+    """The dear ones of the key alone or the distance alone, and of the head.
+
+    Without `by_head`, a tile's rows may be of several heads, and only terms of the key are shared.
+    """
 
     def is_shared(value: Value) -> bool:
         varying = {str(v.data) for v in ordered(value) if v.prim is Prim.PARAM and v.axes}
         varying -= {"h"} if by_head else set()
-        if varying != {"k"} and not (by_distance and varying == {"distance"}):
+        if varying != {"k"} and not (by_head and varying == {"distance"}):
             return False
         return sum(_cost(v) for v in ordered(value) if moves(v)) >= _WORTH_A_TABLE
 
     return outermost([logit], is_shared)[:_MOST_TABLES]
 
 
-def index_parts(load: Value, distance: Distance) -> list[tuple[Value, Value]] | None:
+def gathered(logit: Value, shared: list[Value], distance: Distance) -> tuple[Value | None, Parts]:
+    """The first read by row and key, outside the `shared` terms, whose indices come apart."""
+
+    def is_read_by_pair(value: Value) -> bool:
+        by_pair = value.prim is Prim.LOAD and Axis.ROW | Axis.KEY in value.axes
+        return by_pair and "s" not in names_of(value)
+
+    for load in outermost([logit], lambda value: value in shared or is_read_by_pair(value)):
+        if load not in shared and (parts := _index_parts(load, distance)):
+            return load, parts
+    return None, []
+
+
+def _index_parts(load: Value, distance: Distance) -> Parts:
     """Each index of a read, unless it is negative, as a part by row plus a part by key."""
     parts = []
     for index in load.args[1:]:
@@ -63,7 +81,7 @@ def index_parts(load: Value, distance: Distance) -> list[tuple[Value, Value]] | 
         terms = sums(index)[index]
         by_key = {term: n for term, n in terms.items() if moves(term)}
         if any(Axis.ROW in term.axes for term in by_key):
-            return None
+            return []
         parts.append((total({t: n for t, n in terms.items() if t not in by_key}), total(by_key)))
     return parts
 

@@ -54,6 +54,19 @@ def _functions(program: Program, more: Iterable[Function]) -> list[Function]:
     return [function for function in candidates if function is not None]
 
 
+def _scoring(program: Program) -> list[Function]:
+    """The stages of a score, which the kernels for tensor cores call."""
+    if (staged := program.staged) is None:
+        return []
+    found = staged.line.functions if staged.line else []
+    if not (staged.line and staged.line.always):
+        found += [staged.gather.term.function, staged.gather.parts] if staged.gather else []
+        found += [term.function for term in staged.tables]
+        found += [staged.direct if program.variant.keys else staged.ramped]
+        found += [staged.tabled] if staged.tables else []
+    return [*(term.function for term in staged.steady), *found]
+
+
 def _files(name: str, template: str, /, **variables: Any) -> dict[str, str]:
     def text(suffix: str) -> str:
         return render("cuda", f"{template}.{suffix}.j2", element=_element, **variables)
@@ -100,7 +113,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     more = [masks_quickly] if tiled and masks_quickly else []
     more += work.unpaged_capacity, work.survey, work.split_short, work.split_tall
     more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item
-    more += program.staged.functions if tiled and program.staged else ()
+    more += _scoring(program) if tiled else ()
     masking = program.visible, program.walk.bounds, program.tile_test
     by_blocks = program.block_test
     return _block_files(

@@ -1,13 +1,16 @@
 """The text of a variant's module, and of the shared one."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from attnc.codegen import abi
 from attnc.codegen.ir.hoisting import steady_reads, with_parameters
 from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Axis, Prim
 from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
+from attnc.codegen.score import Line
 from attnc.codegen.work.survey import is_tall
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
@@ -37,10 +40,25 @@ def _has_interior(variant: Variant) -> bool:
     return variant.keys is None and not variant.batch_invariant and not variant.is_indexer
 
 
+def _line(program: Program) -> Line | None:
+    """It pays where it spares a tile a gather, which visits every line of words that it touches."""
+    if (staged := program.staged) is None or program.variant.keys:
+        return None
+    gathers = any(v.prim is Prim.LOAD and Axis.KEY in v.axes for v in staged.direct.values)
+    return staged.line if gathers else None
+
+
+def _scoring(program: Program) -> Sequence[Function | None]:
+    if (staged := program.staged) is None:
+        return [program.score]
+    line = _line(program)
+    return staged.with_steady(staged.direct, *(line.functions if line else ()))
+
+
 def _functions(program: Program, score_reads: Function | None) -> tuple[Function, ...]:
     """Those that the module calls: a sparse row walks its list."""
     walk, work, variant = program.walk, program.work, program.variant
-    spec = program.dot_scale, program.visible, score_reads, program.score, program.sink
+    spec = program.dot_scale, program.visible, score_reads, *_scoring(program), program.sink
     keys = (walk.steps, walk.tile_start) if variant.keys is None else (program.listed_key,)
     interior = walk.interior if _has_interior(variant) else None
     unpaged = None if variant.is_indexer else work.unpaged_capacity
@@ -114,6 +132,7 @@ def variant_source(variant: Variant) -> str:
         functions=functions,
         is_tall=is_tall(variant),
         score_reads=score_reads,
+        line=_line(program),
         helpers=_helpers(variant, "".join(map(printer.define, functions))),
         planned_fields=_planned_fields(program),
         has_gaps=has_gaps,

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from attnc.codegen.program import lower
 from attnc.codegen.schedule import next_power_of_two
+from attnc.codegen.score import Term
 from attnc.dsl.ir import DType, Variant
 
 LANES = 16  # of a sub-group
@@ -47,6 +49,13 @@ def _padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
+def steady_terms(variant: Variant) -> list[Term]:
+    """What the score takes that no key changes. Local memory holds them for each row."""
+    if (staged := lower(variant).staged) is None:
+        return []
+    return [term for term in staged.steady if term.function in staged.with_steady(staged.direct)]
+
+
 def local_bytes(variant: Variant, body: Body, tiling: Tiling) -> int:
     """At least the size of a kernel's local memory; the source asserts that it fits."""
     rows, keys = tiling.rows, tiling.keys
@@ -56,7 +65,7 @@ def local_bytes(variant: Variant, body: Body, tiling: Tiling) -> int:
     sharers = tiling.sub_groups * tiling.band // rows if body is Body.XMX else 1
     head, value = _padded(variant.head_dim, LANES), _padded(variant.value_dim, LANES * sharers)
     operands, sums = rows * head + keys * max(head, value), rows * value
-    notes = 20 * keys + 12 * rows + 128
+    notes = 20 * keys + 4 * (3 + len(steady_terms(variant))) * rows + 128
     if body is Body.XMX:
         return max(2 * operands + 6 * rows * keys, 4 * sums) + notes
     return 4 * (operands + rows * keys + sums) + notes

@@ -26,7 +26,9 @@ _MACHINE = (
 def _functions(program: Program) -> tuple[list[Function], list[Function]]:
     """The host's and the kernels'. A sparse row walks its list, and a tile test knows interiors."""
     walk, work = program.walk, program.work
-    called = [program.dot_scale, program.visible, program.score, program.sink]
+    staged = program.staged
+    scoring = staged.with_steady(staged.direct) if staged else filter(None, [program.score])
+    called = [program.dot_scale, program.visible, *scoring, program.sink]
     called += [walk.bounds, walk.reached, program.listed_key]
     if program.variant.keys is None:
         called += [walk.steps, walk.tile_start, program.tile_test or walk.interior]
@@ -69,6 +71,7 @@ def variant_sources(variant: Variant) -> dict[str, str]:
         data=_ELEMENTS[variant.dtype],
         stored=_ELEMENTS[stored[0]],
         schedules={body: schedule.tilings(variant, body) for body in schedule.bodies(variant)},
+        steady=schedule.steady_terms(variant),
         local_bytes=schedule.LOCAL_BYTES,
         host_rules=host_rules,
         helpers=tuple(cpp_forms.helpers(printed, "inline", floor="__builtin_floor")),

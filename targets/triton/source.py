@@ -21,10 +21,19 @@ _HELPERS = ("_tanh", "_fast_tanh", "_pow", "_divmod")
 INTERPRETER = {"cores": 4, "shared_bytes": schedule.SHARED_BYTES["sm_90"]}
 
 
+def _scoring(program: Program) -> list[Function | None]:
+    """A line would put a branch around the tile's loads, and Triton shares a key's terms itself."""
+    if (staged := program.staged) is None:
+        return [program.score]
+    reads = [staged.gather.term.function] if staged.gather else []
+    anchor = [staged.anchor] if "k_anchor" in staged.ramped.names else []
+    return [*anchor, *staged.with_steady(*reads, staged.ramped)]
+
+
 def _meaning(program: Program) -> list[Function]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
     walk, dense = program.walk, program.variant.keys is None
-    functions = [program.dot_scale, program.visible, program.score, program.sink, walk.bounds]
+    functions = [program.dot_scale, program.visible, *_scoring(program), program.sink, walk.bounds]
     functions += [walk.steps, walk.tile_start] if dense else [program.listed_key]
     functions += [walk.reached]
     # An indexer masks sums, which are few beside their terms, so it needs no interiors.
@@ -110,9 +119,10 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         walk=_walk(program),
         intervals=program.walk.may_count,
         # Such a score lacks a tile's shape.
-        score_ignores_dot=program.score is not None and "s" not in program.score.names,
+        score_ignores_dot=bool(program.staged and "s" not in program.staged.ramped.names),
         # Whether one multiply-add takes a dot product to its exponent.
         in_base_2=program.score is None and variant.dtype is not DType.F32,
+        scoring=_scoring(program),
         kernels=_kernels(program),
         meaning=meaning,
         rules=rules,

@@ -61,6 +61,7 @@ def test_a_scale_that_is_nan_gives_nan(kit):
 
 
 @pytest.mark.kernels_only
+@pytest.mark.slow("sycl", "triton")
 @pytest.mark.slow(but={"name": ["clamped"], "kv_heads": [1]})
 @pytest.mark.emulated("sm_90a", only={"name": ["clamped"], "kv_heads": [1]})
 @pytest.mark.parametrize("kv_heads", [1, 2])
@@ -75,14 +76,15 @@ def test_a_score_from_a_paper(kit, name, kv_heads):
     kit.call(op, [390, 21, 2], [401, 470, 333], **inputs).check()
 
 
-@pytest.mark.slow(but={"slope": [1e9]})
+@pytest.mark.slow("sycl", "pallas", "triton")
+@pytest.mark.emulated("sm_90a")
 @pytest.mark.parametrize("slope", [3.9, 4.1, 1e4, 1e9, 1e30, 0.0])
 def test_a_steep_bias_leaves_the_logit_of_a_rows_own_key(kit, slope):
     op = kit.op("input slope: f32", score="s - slope * (q - k)")
     kit.call(op, [70, 1], [300, 290], slope=slope).check()
 
 
-@pytest.mark.slow(but={"hidden": [torch.nan]})
+@pytest.mark.slow("sycl", "pallas", "triton")
 @pytest.mark.parametrize("hidden", [torch.nan, torch.inf])
 def test_what_a_hidden_pair_would_add_is_dropped(kit, hidden):
     op = kit.op("input bias: f32[_]", score="s + bias[k - q + 299]")

@@ -11,6 +11,7 @@ import pytest
 from attnc import TargetError, dsl, targets
 from attnc.specs import bundled, bundled_blocks
 from attnc.targets.cuda import compiler, machine_code
+from support.scores import SCORES
 
 ROOT = Path(__file__).parents[2]
 PRODUCTS = {"sm_80": "HMMA.16816", "sm_90a": "HGMMA.64x"}
@@ -57,6 +58,14 @@ def test_a_bundled_variant_builds_for_tensor_cores(name, architecture):
     if name in TUNED_ON[architecture]:
         assert " 0 bytes spill stores" in code
     assert_no_warning(built, architecture)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", PRODUCTS)
+@pytest.mark.parametrize("name", SCORES)
+def test_a_score_from_a_paper_builds_with_no_warning(name, architecture):
+    text = f"attention a {{ heads = 8; kv_heads = 2; head_dim = 128\n{SCORES[name]} }}"
+    assert_no_warning(dsl.parse(text).variant(), architecture)
 
 
 @pytest.mark.parametrize("architecture", PRODUCTS)

@@ -3,7 +3,7 @@
 SLOPES = "input a: f32[heads]"
 RELATIVE = "input bias: f32[heads, 81]"
 # FlexAttention counts queries from a request's first new token, and an index from a table's end.
-FLEX = "let q_idx = q - (kv_len - q_len); def index(i, n) = i + n if i < 0 else i"
+FLEX = "let q_idx = q - (kv_len - q_len)"
 BUCKETS = """input bias: f32[32, heads]; let n = abs(k - q)
 let bucket = n if n < 8 else min(8 + floor(log(n / 8) / log(128 / 8) * 8), 15)"""
 
@@ -23,8 +23,9 @@ SCORES = {
     "by_pair": "input bias: f32[2, heads, _, _]; score = s + bias[r, h, q, k]",
     "hiding": f"{SLOPES}; score = s - abs(a[h]) * (q - k) if k <= q else -inf",
     "flex_alibi": f"{SLOPES}; {FLEX}; score = s + a[h] / 16 * (k - q_idx)",
-    "flex_clamped": f"""{RELATIVE}; {FLEX}
-        score = s + bias[h, index(min(max(q_idx - k, -40), 40), 81)]""",
+    "flex_clamped": f"""{RELATIVE}; {FLEX}; let i = min(max(q_idx - k, -40), 40)
+        score = s + bias[h, i + 81 if i < 0 else i]""",
     "flex_digits": f"""input bias: f32[47, 47]; {FLEX}
-        score = s + bias[index(q_idx // 24 - k // 24, 47), index(q_idx % 24 - k % 24 + 23, 47)]""",
+        let y = q_idx // 24 - k // 24; let x = q_idx % 24 - k % 24 + 23
+        score = s + bias[y + 47 if y < 0 else y, x + 47 if x < 0 else x]""",
 }
