@@ -5,9 +5,9 @@ exponential time.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from attnc.dsl.source import Span
 
@@ -88,6 +88,8 @@ class Layout(StrEnum):
 # A fused cache fills the 32-bit words and the 128 lanes of a TPU's registers.
 WORD_BYTES = 4
 LANES = 128
+# The page of a dense call's variant, and so the most keys of one row of its batch.
+DENSE_PAGE = 2**30
 
 
 class Op(Enum):
@@ -227,6 +229,14 @@ class Variant:
     key_block: int = 1  # an entry `e` of `keys` lists the positions from `e * key_block`
     batch_invariant: bool = False
     top: int | None = None
+    # Whether this serves `op.dense`. Request `r` then has all its keys in page `r`, which ends with
+    # them, and all requests have one `q_len` and one `kv_len`. No spec can say so.
+    dense: bool = False
+
+    def for_dense(self) -> "Variant":
+        """Expressions that read `page` keep the spec's value, as they are already folded."""
+        plain = replace(self, kv_dtype=self.dtype, layout=Layout.SPLIT, page=DENSE_PAGE)
+        return replace(plain, name=f"{self.name}_dense", dense=True)
 
     @property
     def is_indexer(self) -> bool:
@@ -270,7 +280,7 @@ class Variant:
 
     @property
     def mask_reads_head(self) -> bool:
-        return any(isinstance(e, Builtin) and e.name in ("h", "g") for e in walk(self.mask))
+        return mentions(self.mask, "h", "g")
 
     @property
     def read_inputs(self) -> tuple[Input, ...]:
@@ -296,3 +306,11 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             seen.add(expr)
             yield expr
             stack.extend(operands(expr))
+
+
+def is_builtin(expr: Expr | None, *names: str) -> TypeGuard[Builtin]:
+    return isinstance(expr, Builtin) and expr.name in names
+
+
+def mentions(expr: Expr, *names: str) -> bool:
+    return any(is_builtin(node, *names) for node in walk(expr))

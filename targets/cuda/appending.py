@@ -1,8 +1,6 @@
 """What attention and indexers share: `append`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,24 +8,32 @@ from torch import Tensor
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
+from attnc.targets.cuda.driver import Module
 from attnc.targets.cuda.packing import Packer
 from attnc.targets.cuda.schedule import append_lanes
+from attnc.targets.cuda.summaries import Summaries
 from attnc.targets.views import cache_views
-
-if TYPE_CHECKING:
-    from attnc.targets.cuda.driver import Module
 
 
 class Appender:
     def __init__(self, variant: Variant, module: Module, threads: int) -> None:
-        self._variant, self._module = variant, module
+        self._variant, self._module, self._threads = variant, module, threads
         self._appending = self._packer("append")
         self._append = module.kernel(f"{records.prefix(variant)}_append_kernel", threads)
         self._block_rows = threads // append_lanes(variant)
 
     def _packer(self, operation: str, derived: str = "") -> Packer:
         table = lower(self._variant).operations[operation]
-        return Packer(records.of(self._variant, operation), table, derived)
+        summaries = len(lower(self._variant).summaries) if derived else 0
+        return Packer(records.of(self._variant, operation), table, summaries, derived)
+
+    def _summariser(self, packer: Packer) -> Summaries | None:
+        program = lower(self._variant)
+        return (
+            Summaries(program, self._module, packer.places, self._threads)
+            if program.summaries
+            else None
+        )
 
     def append(
         self,

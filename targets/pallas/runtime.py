@@ -3,14 +3,15 @@
 import os
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import INT_MAX
-from attnc.targets.cache import cached, import_file
+from attnc.targets.cache import import_source
+from attnc.targets.pallas import dense
 
 _first_caller = cache(os.getpid)
 
@@ -18,11 +19,7 @@ _first_caller = cache(os.getpid)
 @cache
 def load(source: str, interpreted: bool = False) -> Any:
     """With `interpreted`, a copy of the module that leaves a TPU alone even if there is one."""
-
-    def write(folder: Path) -> None:
-        (folder / "kernels.py").write_text(source, encoding="utf-8")
-
-    module: Any = import_file(cached(["pallas", source], write) / "kernels.py")
+    module: Any = import_source(["pallas"], source)
     if interpreted:
         module.SETTINGS = module.INTERPRETED
     return module
@@ -48,6 +45,9 @@ class EntryPoints:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(call, self._module, getattr(self._module, name))
+
+    def dense(self, /, *arrays: Any, **keywords: Any) -> Any:
+        return dense.attend(self.attention, partial(jnp.array, dtype="int32"), *arrays, **keywords)
 
     def append(self, k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, *scales: Any) -> Any:
         if slots.dtype == "int64":
