@@ -71,8 +71,8 @@ FAULTS = {
     ),
     "a slope is that of head h % 8": (
         "bloom",
-        r"(?<!def )\b_score\(([^\n]*?)h\[",
-        r"_score(\1(h % 8)[",
+        r"= _score_steady0\(g\b",
+        "= _score_steady0(g % 8",
     ),
 }
 
