@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from attnc.dsl import ir, limits
 from attnc.dsl.errors import SpecError
-from attnc.dsl.folding import constant, fold, wrap
+from attnc.dsl.folding import SMOOTH, constant, fold, wrap
 from attnc.dsl.ir import COMPARISONS, INT_MAX, INT_MIN, Apply, Const, Expr, Op, Type
 from attnc.dsl.source import Span
 from attnc.dsl.syntax_errors import too_deep
@@ -15,7 +15,7 @@ A_TYPE = {Type.BOOL: "a bool", Type.I32: "an int", Type.F32: "a float"}
 COMPARE_IT = "compare it, as in `x != 0`"
 CHOOSE_A_NUMBER = "a bool is not a number; write `1 if x else 0`"
 
-_ON_FLOATS = frozenset({Op.DIV, Op.SQRT, Op.EXP, Op.EXP2, Op.LOG, Op.LOG2, Op.TANH})
+_ON_FLOATS = frozenset({Op.DIV, Op.SQRT, *SMOOTH})
 _ON_INTS = frozenset({Op.BITAND, Op.BITOR, Op.BITXOR, Op.SHL, Op.SHR})
 _BITWISE_ON_BOOLS = {Op.BITAND: Op.AND, Op.BITOR: Op.OR}
 

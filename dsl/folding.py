@@ -32,9 +32,17 @@ _INTS: _Table = ARITHMETIC | {
     Op.SHL: lambda a, b: a << (b % 32),
     Op.SHR: lambda a, b: a >> (b % 32),
 }
+# The functions of one float that hardware only approximates.
+SMOOTH: _Table = {
+    **{op: getattr(np, op.value) for op in (Op.EXP, Op.EXP2, Op.LOG, Op.LOG2)},
+    **{op: getattr(np, op.value) for op in (Op.TANH, Op.SIN, Op.COS)},
+    Op.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
+    Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+}
 # On numpy's floats, which give infinities and NaN where Python's raise.
 _FLOATS: _Table = ARITHMETIC | {
-    **{op: getattr(np, op.value) for op in (Op.SQRT, Op.EXP, Op.EXP2, Op.LOG, Op.LOG2, Op.TANH)},
+    **SMOOTH,
+    Op.SQRT: np.sqrt,
     Op.FLOORDIV: lambda a, b: np.floor(a / b),
     Op.MOD: lambda a, b: a - np.floor(a / b) * b,
     Op.DIV: operator.truediv,

@@ -116,6 +116,10 @@ class Op(Enum):
     LOG = "log"
     LOG2 = "log2"
     TANH = "tanh"
+    SIGMOID = "sigmoid"
+    SIN = "sin"
+    COS = "cos"
+    ERF = "erf"
     # Two ints (on bools, `& | ^` become AND, OR and NE). Counts are modulo 32; `>>` keeps the sign.
     BITAND = "&"
     BITOR = "|"

@@ -1,6 +1,7 @@
 """The names that the language itself gives meaning to."""
 
 from attnc.dsl.errors import did_you_mean
+from attnc.dsl.folding import SMOOTH
 from attnc.dsl.ir import DType, Layout, Op, Type
 
 # Each field, with its default written in the language; None where it is required.
@@ -30,10 +31,9 @@ BUILTINS = {
     **dict.fromkeys(("q", "k", "h", "g", "r", "t", "q_len", "kv_len"), Type.I32),
     "s": Type.F32,
 }
-FUNCTIONS = {
-    op.value: op
-    for op in (Op.MIN, Op.MAX, Op.ABS, Op.SQRT, Op.EXP, Op.EXP2, Op.LOG, Op.LOG2, Op.TANH, Op.FLOOR)
-}
+FUNCTIONS = {op.value: op for op in (Op.MIN, Op.MAX, Op.ABS, Op.SQRT, *SMOOTH, Op.FLOOR)}
+# A `def`, a `let` or an input may take these names, and then hides the function.
+YIELDING = ("sigmoid", "sin", "cos", "erf")
 OPEN_DIMS = ("requests", "tokens", "_")
 
 # What a field of these may be set to. Like `inf`, they yield to a spec's own names.
@@ -90,6 +90,6 @@ def reserved_as(name: str) -> str | None:
     """What a name already is, if no `def`, `let` or input may take it."""
     if name in FIELDS:
         return "a field"
-    if name in BUILTINS or name in FUNCTIONS or name in OPEN_DIMS:
+    if name in BUILTINS or name in OPEN_DIMS or (name in FUNCTIONS and name not in YIELDING):
         return "a built-in"
     return None

@@ -168,7 +168,7 @@ class Scope:
             return frame.arguments[name]
         if name in names.BUILTINS:
             return Builtin(names.BUILTINS[name], span, name)
-        if name in self._defs or name in names.FUNCTIONS:
+        if self._is_function(name, frame):
             return self._call(node, (), frame, span)
         if name in names.FIELDS:
             value = self.value(name, span) if name in names.CONSTANT_FIELDS else None
@@ -185,6 +185,10 @@ class Scope:
         if name == "inf":
             return self.builder.literal(math.inf, span)
         raise self._unknown(node, frame)
+
+    def _is_function(self, name: str, frame: _Frame) -> bool:
+        hidden = name in self._statements and not frame.in_def
+        return name in self._defs or (name in names.FUNCTIONS and not hidden)
 
     def _readable(self, name: str, value: Value, span: Span) -> Value:
         """A field's value as an expression sees it."""
@@ -218,7 +222,7 @@ class Scope:
         self, callee: syntax.Name, args: tuple[syntax.Node, ...], frame: _Frame, span: Span
     ) -> Value:
         name = callee.text
-        if name in frame.arguments or not (name in self._defs or name in names.FUNCTIONS):
+        if name in frame.arguments or not self._is_function(name, frame):
             value = self._name(callee, frame)
             remedy = f"write `{name}[...]`" if isinstance(value, Input) else "is a `*` missing?"
             raise SpecError(f"`{name}` is not a function", frame.at(callee), remedy)

@@ -45,6 +45,7 @@ class Checks:
         self.required = tuple(declared.name for declared in variant.read_inputs)
         # These never reach a target, which might know such a name as an argument of its own.
         self.unread = tuple(each.name for each in variant.inputs if each.name not in self.required)
+        self.ints = tuple(each.name for each in variant.inputs if each.type is Type.I32)
         self.has_scalars = any(isinstance(each, abi.Number) for each in self._further.values())
 
     def call(

@@ -13,11 +13,13 @@ from attnc.codegen.ir.values import SMOOTH, Prim
 from attnc.dsl.ir import Type
 
 _ELEMENTS = {Type.BOOL: "np.bool_", Type.I32: "np.int32", Type.F32: "np.float32"}
+_SMOOTH = {prim.name.lower(): function for prim, function in SMOOTH.items()}
 
 _NUMPY = Dialect(
     forms={
         **OPERATORS,
-        **by_name("np.float32(np.NAME(np.float64({0})))", Prim.SQRT, *SMOOTH),
+        **by_name("np.float32(smooth['NAME'](np.float64({0})))", *SMOOTH),
+        Prim.SQRT: Form("np.float32(np.sqrt(np.float64({0})))"),
         **by_name("np.NAME({0})", Prim.ABS, Prim.FLOOR),
         **by_name("np.fNAME({0}, {1})", Prim.MIN, Prim.MAX),
         Prim.POW: Form("np.float32(np.power(np.float64({0}), {1}))"),
@@ -78,6 +80,7 @@ def run(function: Function, names: Mapping[str, Any]) -> dict[str, Any]:
     """
     printed = print_function(function, _NUMPY)
     scope = {"np": np, "divide": _divide, "load": _load, "inf": np.inf, "nan": np.nan, **names}
+    scope["smooth"] = _SMOOTH
     with np.errstate(all="ignore"):
         exec("\n".join(printed.lines), scope)
         results = [eval(result, scope) for result in printed.results]

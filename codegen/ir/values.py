@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from weakref import WeakValueDictionary
 
+from attnc.dsl import folding
 from attnc.dsl.ir import INT_MAX, INT_MIN, Type
 
 
@@ -45,6 +46,10 @@ class Prim(Enum):
     LOG = auto()
     LOG2 = auto()
     TANH = auto()
+    SIGMOID = auto()
+    SIN = auto()
+    COS = auto()
+    ERF = auto()
 
     # Floats, toward minus infinity. The quotient is floored before it is rounded to f32.
     FLOORDIV = auto()
@@ -75,8 +80,8 @@ class Prim(Enum):
     STEP = auto()
 
 
-# The functions of one float that hardware only approximates.
-SMOOTH = (Prim.EXP, Prim.EXP2, Prim.LOG, Prim.LOG2, Prim.TANH)
+# The functions of one float that hardware only approximates, each as it is in float64.
+SMOOTH = {Prim[op.name]: function for op, function in folding.SMOOTH.items()}
 
 
 class Axis(Flag):

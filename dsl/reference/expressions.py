@@ -28,7 +28,9 @@ def _or_zero(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Te
     return lambda a, b: torch.where(b == 0, 0, divide(a, torch.where(b == 0, 1, b)))
 
 
-_NAMED_AS_IN_TORCH = "add sub mul div pow neg abs sqrt exp exp2 log log2 tanh lt le gt ge eq ne"
+_NAMED_AS_IN_TORCH = (
+    "add sub mul div pow neg abs sqrt exp exp2 log log2 tanh sigmoid sin cos erf lt le gt ge eq ne"
+)
 _OPERATORS: dict[Op, Callable[..., Tensor]] = {
     **{Op[name.upper()]: getattr(torch, name) for name in _NAMED_AS_IN_TORCH.split()},
     Op.FLOORDIV: lambda a, b: torch.floor(a / b),

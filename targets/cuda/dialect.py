@@ -25,6 +25,7 @@ _FORMS = {
 _FLOAT_FORMS = {
     **by_name("fNAMEf({0}, {1})", Prim.MIN, Prim.MAX),
     **by_name("NAMEf({0})", Prim.SQRT, Prim.FLOOR, *SMOOTH),
+    Prim.SIGMOID: Form("(1.0f / (1.0f + expf(-({0}))))"),
     Prim.ABS: Form("fabsf({0})"),
     Prim.POW: Form("powf({0}, {1})"),
 }
@@ -32,6 +33,7 @@ _FLOAT_FORMS = {
 # Good to 11 bits or more: enough beside 16-bit probabilities, but not for f32.
 _FAST_FORMS = {
     Prim.TANH: Form("fast_tanh({0})"),
+    Prim.SIGMOID: Form("__fdividef(1.0f, 1.0f + __expf(-({0})))"),
     **by_name("__NAMEf({0})", Prim.EXP, Prim.LOG, Prim.LOG2),
 }
 
@@ -40,6 +42,7 @@ _EXACT_FORMS = {
     Prim.SQRT: Form("__fsqrt_rn({0})"),
     Prim.POW: Form("float(pow(double({0}), double({1})))"),
     **by_name("float(NAME(double({0})))", *SMOOTH),
+    Prim.SIGMOID: Form("float(1.0 / (1.0 + exp(-double({0}))))"),
 }
 
 # The compiler never fuses this product with a sum.

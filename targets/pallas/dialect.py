@@ -17,6 +17,8 @@ _FORMS = {
     Prim.REM: Form("lax.rem({0}, {1})"),
     Prim.NOT: Form("jnp.logical_not({0})"),
     **by_name("jnp.NAME({0})", Prim.ABS, Prim.SQRT, Prim.FLOOR, *SMOOTH),
+    Prim.SIGMOID: Form("lax.logistic({0})"),
+    Prim.ERF: Form("lax.erf({0})"),
     Prim.MIN: Form("jnp.minimum({0}, {1})"),
     Prim.MAX: Form("jnp.maximum({0}, {1})"),
     Prim.POW: Form("jnp.power({0}, {1})"),

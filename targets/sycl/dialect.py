@@ -16,6 +16,7 @@ DIALECT = cpp_forms.CppDialect(
     float_forms={
         **by_name("sycl::fNAME({0}, {1})", Prim.MIN, Prim.MAX),
         **by_name("sycl::NAME({0})", Prim.SQRT, Prim.FLOOR, *SMOOTH),
+        Prim.SIGMOID: Form("(1.0f / (1.0f + sycl::exp(-({0}))))"),
         Prim.ABS: Form("sycl::fabs({0})"),
         Prim.POW: Form("sycl::pow({0}, {1})"),
     },
@@ -23,6 +24,7 @@ DIALECT = cpp_forms.CppDialect(
     exact_forms={
         Prim.POW: Form("float(sycl::pow(double({0}), double({1})))"),
         **by_name("float(sycl::NAME(double({0})))", Prim.SQRT, *SMOOTH),
+        Prim.SIGMOID: Form("float(1.0 / (1.0 + sycl::exp(-double({0}))))"),
     },
 )
 

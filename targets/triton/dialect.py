@@ -18,6 +18,7 @@ _FORMS = {
     Prim.MAX: Form("tl.maximum({0}, {1})"),
     Prim.POW: Form("_pow({0}, {1}, tl.float32)"),
     Prim.TANH: Form("_tanh({0})"),
+    Prim.SIGMOID: Form("(1.0 / (1.0 + tl.exp(-({0}))))"),
     Prim.FLOORDIV: Form("_divmod({0}, {1})[0]"),
     Prim.MOD: Form("_divmod({0}, {1})[1]"),
     Prim.TO_INT: Form("tl.cast({0}, tl.int32)"),
@@ -35,6 +36,7 @@ _EXACT_FORMS = {
     Prim.POW: Form("_pow({0}, {1}, tl.float64)"),
     **by_name("tl.NAME(tl.cast({0}, tl.float64)).to(tl.float32)", *SMOOTH),
     Prim.TANH: Form("_tanh(tl.cast({0}, tl.float64)).to(tl.float32)"),
+    Prim.SIGMOID: Form("(1.0 / (1.0 + tl.exp(-tl.cast({0}, tl.float64)))).to(tl.float32)"),
 }
 
 

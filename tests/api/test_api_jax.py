@@ -84,6 +84,8 @@ def test_a_program_may_have_64_bit_types(op):
         caches = op.append(new, new, call["k_cache"], call["v_cache"], slots)
         call["k_cache"], call["v_cache"] = caches
         assert_means(jax.jit(op)(**call, v_scale=2.0), [18, 28, 30])
+        assert_means(jax.jit(op)(**call | {"span": jnp.array([3])}), [9, 14, 15])
+        assert jnp.isnan(jax.jit(op)(**call | {"span": jnp.array([2**32 + 3])})).all()
         assert [x.dtype for x in attnc.merge_states(*states)] == [jnp.float32] * 2
         found = attnc.to_slots(*picks, page=4)
         assert (found.dtype, found.tolist()) == (jnp.int32, [[9]])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from attnc import InputError
 from support.random_masks import EXTREMES
 
 pytestmark = pytest.mark.kernels_only
@@ -18,6 +19,8 @@ EXPRESSIONS = [
     ["floor(x)", "floor(x / y)", "floor(x * y + 0.1)", "floor(x // y)", "floor(x % y * 64)"],
     ["floor(log2(x))", "floor(log(x) * 100)", "floor(exp(x))", "floor(exp2(x))", "floor(sqrt(x))"],
     ["floor(tanh(x) * 1000)", "floor(x ** y)", "floor(min(x, y))", "floor(a / 3)", "floor(abs(x))"],
+    ["floor(sin(x) * 2**30)", "floor(cos(y) * 2**30)", "floor(sigmoid(x) * 2**30)"],
+    ["floor(erf(x) * 2**30)", "floor(erf(x / 3 + y) * 2**30)"],
 ]
 
 
@@ -49,6 +52,7 @@ SCORES = [
     "h * 0.5",
     "max(s, 1e-40) + (0 if k % 5 != 0 else -3.4028235e38)",
     "s + tanh(h // 8 + 1) + min(1 / (h // 8), 2) + floor(h // 8 + 1.5)",
+    "4 * sigmoid(s) + erf(s / 2) + sin(q - k) * cos(k / 3 + h) + sigmoid(-100.0 * k)",
 ]
 
 
@@ -78,3 +82,16 @@ def test_masks_at_the_edge_of_a_known_range(kit, mask, heads):
 def test_a_scale_that_is_not_positive(kit, scale):
     op = kit.op("input factor: f32; scale = factor")
     kit.call(op, [1, 20], [200, 150], factor=scale).check()
+
+
+@pytest.mark.slow("pallas", "sycl")
+def test_an_i32_input_takes_int64_and_a_value_that_would_wrap_gives_nan(kit):
+    op = kit.op("input ids: i32[_]; input n: i32; mask = ids[k] == ids[q] or k < n")
+    ids, n = kit.ints(range(40)) // 7 - 2, kit.ints([3])[0]
+    call = kit.call(op, [1, 20], [40, 30], ids=ids, n=n)
+    expected, _ = call.run()
+    for _ in range(2):
+        assert torch.equal(call.run(ids=ids.long(), n=n.long())[0], expected)
+    assert call.run(ids=ids.long() + 2**32)[0].isnan().all()
+    with pytest.raises(InputError, match=r"`n`.*fit in an i32.*4294967299"):
+        call.run(n=n.long() + 2**32, check=True)

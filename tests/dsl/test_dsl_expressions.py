@@ -181,3 +181,18 @@ def test_visible_broadcasts_and_derives_the_kv_head():
     mask = visible(compiled("mask", "k == g"), h=heads, k=keys, **place)
     assert mask.int().tolist() == [[1, 0], [1, 0], [0, 1], [0, 1]]
     assert visible(compiled("mask", "true"), h=heads, k=keys, **place).shape == (4, 2)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "sin", "cos", "erf"])
+def test_a_specs_own_name_hides_a_smooth_function(name):
+    def score(statements, before="", **inputs):
+        text = f"{before}\nattention a {{ heads = 1; head_dim = 8; {statements} }}"
+        return float(evaluate(parse(text).variant().score, {"s": 0.5}, inputs))
+
+    built_in = float(getattr(torch, name)(torch.tensor(0.5, dtype=torch.float64)))
+    assert score(f"score = {name}(s)") == built_in
+    assert score(f"score = {name}(0.5)") == pytest.approx(built_in, rel=1e-15)
+    assert score(f"score = {name}(s)", f"def {name}(x) = 4 * x") == 2
+    assert score(f"let {name} = 6; score = {name} * s") == 3
+    assert score(f"input {name}: f32[1]; score = {name}[0] * s", **{name: torch.tensor([8.0])}) == 4
+    assert score(f"let {name} = 2; score = {name} * f(s)", f"def f(x) = {name}(x)") == 2 * built_in

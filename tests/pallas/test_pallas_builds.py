@@ -211,6 +211,13 @@ def test_every_kind_of_expression_compiles(libtpu):
     check_build(op.variant, "v6e")
 
 
+@pytest.mark.exhaustive
+def test_waves_and_sigmoids_compile(libtpu):
+    terms = "sin(k) + cos(q - k) + sigmoid(k - 9) + erf(k / 7) + erf(r) + sin(r)"
+    op = KIT.op(f"mask = {terms} < 2; score = s + {terms}", heads=2, kv_heads=1)
+    check_build(op.variant, "v6e")
+
+
 def test_the_shared_operations_compile(libtpu):
     assert [binary.kernel for binary in PALLAS.build(None, "v6e")] == ["merge_states", "to_slots"]
 

@@ -34,6 +34,7 @@ inline float __fmul_rn(float x, float y) { return x * y; }
 inline float __fdiv_rn(float x, float y) { return x / y; }
 inline float __fsqrt_rn(float x) { return sqrtf(x); }
 #define __expf expf
+#define __fdividef(x, y) ((x) / (y))
 #define __logf logf
 #define __log2f log2f
 

@@ -23,6 +23,7 @@ SCORES = {
         [
             *["slopes[h] * abs(q - k)", "abs(q - k) / (40 + h)", "exp2(-1 - h) * (k % 7)"],
             *["table[h, min(abs(q - k), 31)]", "weights[k // {divisor}]", "log2(2 + k) / 4"],
+            *["sin(k / 5) * cos(q - k)", "sigmoid(weights[k]) + erf((q - k) / 50)"],
             *["({moving} % 5) * 0.5", "(1.5 if {term} else 0)", "sqrt(abs(q) + 1) / 8", "{row}"],
         ],
         [],
