@@ -34,6 +34,7 @@ _FLOAT_FORMS = {
 _FAST_FORMS = {
     Prim.TANH: Form("fast_tanh({0})"),
     Prim.SIGMOID: Form("__fdividef(1.0f, 1.0f + __expf(-({0})))"),
+    **by_name("__NAMEf(fast_turn({0}))", Prim.SIN, Prim.COS),
     **by_name("__NAMEf({0})", Prim.EXP, Prim.LOG, Prim.LOG2),
 }
 
@@ -43,6 +44,8 @@ _EXACT_FORMS = {
     Prim.POW: Form("float(pow(double({0}), double({1})))"),
     **by_name("float(NAME(double({0})))", *SMOOTH),
     Prim.SIGMOID: Form("float(1.0 / (1.0 + exp(-double({0}))))"),
+    Prim.SIN: Form("exact_wave({0}, 0.0)"),
+    Prim.COS: Form("exact_wave({0}, 0.5)"),
 }
 
 # The compiler never fuses this product with a sum.

@@ -76,6 +76,7 @@ def _block_files(
         types=_types(variant),
         reads_tables=any(function.tables for function in functions),
         fast_tanh="fast_tanh(" in printed,
+        waves=[name for name in ("fast_turn", "exact_wave") if f"{name}(" in printed],
         indexes=variant.is_indexer,
         prefix=records.prefix(variant),
         caches=records.caches(variant),

@@ -35,6 +35,9 @@ inline float __fdiv_rn(float x, float y) { return x / y; }
 inline float __fsqrt_rn(float x) { return sqrtf(x); }
 #define __expf expf
 #define __fdividef(x, y) ((x) / (y))
+#define __sinf sinf
+#define __cosf cosf
+#define sinpi(x) sin(M_PI * (x))
 #define __logf logf
 #define __log2f log2f
 
