@@ -12,8 +12,10 @@ OLDEST = $(shell sed -n '/^triton = /{s/.*\[//;s/[]",]//g;s/>=/==/g;p;}' pyproje
 TOOLS := $(abspath $(VENV))/tools
 LIBTPU := libtpu==0.0.42.*
 TPU_INFERENCE := tpu-inference==0.32.0
+ATTN_GYM := attn-gym==0.0.17
 export ATTNC_LIBTPU ?= $(TOOLS)/libtpu
 export ATTNC_TPU_INFERENCE ?= $(TOOLS)/tpu-inference
+export ATTNC_ATTN_GYM ?= $(TOOLS)/attn-gym
 export ATTNC_VLLM ?= $(TOOLS)/vllm
 export ATTNC_NVRTC_12 ?= $(TOOLS)/nvrtc
 # The releases in torch's builds for CUDA 12.
@@ -31,7 +33,7 @@ ONLY := $(if $(TARGET), and $(TARGET))
 NEEDS_cuda := nvrtc-12
 NEEDS_pallas := $(TOOLS)/tpu-inference/.ready libtpu-if-served
 NEEDS_sycl := oneapi
-NEEDS_ := $(NEEDS_cuda) $(NEEDS_pallas) $(NEEDS_sycl) $(TOOLS)/vllm/.ready
+NEEDS_ := $(NEEDS_cuda) $(NEEDS_pallas) $(NEEDS_sycl) $(TOOLS)/vllm/.ready $(TOOLS)/attn-gym/.ready
 $(if $(filter-out cuda triton pallas sycl,$(TARGET)),$(error TARGET is cuda, triton, pallas or sycl))
 DEMO ?= gpt_oss_local
 SHOWCASE := gpt_oss_local llama3 llama4_chunk deepseek_v3_mla deepseek_v32_sparse
@@ -105,8 +107,9 @@ nvrtc-12: $(if $(filter Linux,$(shell uname -s)),$(NVRTC_12))
 
 $(TOOLS)/libtpu/.ready: PACKAGES = '$(LIBTPU)'
 $(TOOLS)/tpu-inference/.ready: PACKAGES = '$(TPU_INFERENCE)'
+$(TOOLS)/attn-gym/.ready: PACKAGES = '$(ATTN_GYM)'
 $(NVRTC_12): PACKAGES = 'nvidia-cuda-nvrtc-cu12==$(notdir $(@D)).*' cuda-bindings==12.9.4
-$(TOOLS)/libtpu/.ready $(TOOLS)/tpu-inference/.ready $(NVRTC_12): Makefile | $(READY)
+$(patsubst %,$(TOOLS)/%/.ready,libtpu tpu-inference attn-gym) $(NVRTC_12): Makefile | $(READY)
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) $(PACKAGES)
 	touch $@

@@ -9,7 +9,7 @@ from attnc.call.arrays import Arrays
 from attnc.call.dense import Dense
 from attnc.call.entry import Entry
 from attnc.call.metadata import check_metadata
-from attnc.call.narrowing import narrow
+from attnc.call.narrowing import checked_lengths
 from attnc.call.plan import Plan
 from attnc.call.torch.forms import Forms
 from attnc.call.torch.overlap import apart
@@ -61,7 +61,7 @@ class Attention(Entry):
         """`keywords` starts as the inputs, and gathers all that the kernels are to be told."""
         checks = self.checks
         if checks.ints:
-            kv_lens = narrow(checks.ints, keywords, kv_lens, check)
+            kv_lens = checked_lengths(checks.ints, keywords, kv_lens, check)
         given = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, kv_starts, key_range, out
         # A scalar's value is checked, and so on every call.
         tables = {} if checks.has_scalars else keywords
@@ -158,7 +158,7 @@ class Attention(Entry):
         if arrays not in self._plan_inputs:
             self._plan_inputs[arrays] = arrays.target(self.named).plan_inputs(self.variant)
         needed = self._plan_inputs[arrays]
-        kv_lens = narrow(checks.ints, inputs, kv_lens, False)
+        kv_lens = checked_lengths(checks.ints, inputs, kv_lens, False)
         checks.inputs(inputs, needed, _PLAN_KEYWORDS, tokens, requests, arrays)
         sizes = {"tokens": tokens, "requests": requests, "max_q_len": max_q_len, "splits": splits}
         if out is None:

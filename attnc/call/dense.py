@@ -6,6 +6,7 @@ from typing import Any
 from attnc.call.adapt import arrays_of
 from attnc.call.arrays import Arrays
 from attnc.call.checks import Checks
+from attnc.call.narrowing import narrow, spoiled
 from attnc.call.torch.forms import Forms
 from attnc.call.wording import flag
 from attnc.targets.base import Target
@@ -23,6 +24,7 @@ class Dense:
 
     def attend(self, q: Any, k: Any, v: Any, /, *, return_lse: bool = False, **inputs: Any) -> Any:
         checks, given = self._checks, (q, k, v, *_NO_METADATA)
+        lost = narrow(checks.ints, inputs, q, getattr(q, "is_cpu", False)) if checks.ints else None
         # A scalar's value is checked, and so on every call.
         tables = {} if checks.has_scalars else inputs
         if known := self._forms.find(given, tables):
@@ -47,7 +49,8 @@ class Dense:
             attend = like(q, k, v) if like else kernels.dense
             if arrays.device is not None:
                 self._forms.add(given, tables, (arrays, batch, q_len, attend))
-        return attend(q, k, v, return_lse=return_lse, **inputs)
+        result = attend(q, k, v, return_lse=return_lse, **inputs)
+        return result if lost is None else spoiled(result, lost)
 
     def _empty(self, rows: tuple[int, ...], return_lse: bool, arrays: Arrays) -> Any:
         out = arrays.full((*rows, self._variant.value_dim), 0, self._variant.dtype.element)

@@ -5,7 +5,7 @@ from typing import Any
 from attnc.call.adapt import arrays_of
 from attnc.call.entry import Entry
 from attnc.call.metadata import check_metadata
-from attnc.call.narrowing import narrow
+from attnc.call.narrowing import checked_lengths
 from attnc.call.torch.overlap import apart
 from attnc.call.wording import flag, wrong
 
@@ -31,7 +31,7 @@ class Index(Entry):
         if block_table is None:
             raise wrong("block_table", "a block table, as an indexer's cache is paged", "None")
         k_cache = _with_head_axis(k_cache, 4)
-        kv_lens = narrow(checks.ints, inputs, kv_lens, check)
+        kv_lens = checked_lengths(checks.ints, inputs, kv_lens, check)
         metadata = cu_q_lens, kv_lens, block_table, None, None
         tokens, requests = checks.call(q, k_cache, None, *metadata, out, arrays)
         if k_scale is not None:

@@ -14,6 +14,7 @@ from attnc.cli import options
 from attnc.cli.options import blaming, option, refuse
 from attnc.cli.output import console, count, finish, progress_bar
 from attnc.cli.selection import require_variants, select_targets, show_skipped
+from attnc.cli.verify_against import verify_against
 from attnc.cli.verify_jobs import Job, record_run, run_all
 from attnc.cli.verify_places import Places, require_known
 from attnc.dsl.errors import AttncError
@@ -41,8 +42,17 @@ def verify(
     record: Path | None = option(
         "--record FILE", "Add what passes on a device to this file, for `attnc runs`."
     ),
+    against: str | None = option(
+        "--against FILE", "Only compare the spec with this Python file's own mask or attention."
+    ),
 ) -> None:
     """Build and run kernels on cases made from the spec, and compare with the reference."""
+    if against is not None:
+        others = target_names or device or architectures or case or record
+        refuse("--against", others, "it runs no kernel: drop the options that choose one")
+        selected = require_variants(specs, name, settings, as_json)
+        require_torch()
+        return verify_against(selected, against, seed, as_json)
     refuse(
         "--arch", architectures and (device or case), "it runs nothing: drop --device and --case"
     )

@@ -5,12 +5,18 @@ from typing import TYPE_CHECKING
 from attnc.lazy import on_first_use
 
 if TYPE_CHECKING:
+    from attnc.compat.block_masks import create_block_mask
+    from attnc.compat.flex import flex_attention
+    from attnc.compat.flex_text import flex_spec
     from attnc.compat.onnxruntime import paged_attention
     from attnc.compat.tpu_inference import ragged_paged_attention, ragged_paged_attention_hd64
     from attnc.compat.vllm import flash_attn_varlen_func, merge_attn_states, reshape_and_cache_flash
 
 __all__ = [
+    "create_block_mask",
     "flash_attn_varlen_func",
+    "flex_attention",
+    "flex_spec",
     "merge_attn_states",
     "paged_attention",
     "ragged_paged_attention",
@@ -18,9 +24,12 @@ __all__ = [
     "reshape_and_cache_flash",
 ]
 
-# Two of these import torch, which a user of the third need not have.
+# Most of these import torch, which a user of tpu-inference need not have.
 _HOMES = {
+    "create_block_mask": "block_masks",
     "flash_attn_varlen_func": "vllm",
+    "flex_attention": "flex",
+    "flex_spec": "flex_text",
     "merge_attn_states": "vllm",
     "paged_attention": "onnxruntime",
     "ragged_paged_attention": "tpu_inference",

@@ -25,7 +25,7 @@ def op_for(like: Any, target: Any, *statements: str, **values: Any) -> Any:
 
         numbers = static(*values.values())
         return TracedOp(constant(_identity, target, statements, tuple(values), numbers))
-    return _op(target, statements, tuple(values), tuple(values.values()))
+    return compiled(target, statements, tuple(values), tuple(values.values()))
 
 
 def band(left: int, right: int) -> tuple[str, dict[str, int]]:
@@ -40,11 +40,11 @@ def band(left: int, right: int) -> tuple[str, dict[str, int]]:
 
 
 def _identity(*key: Any) -> tuple[str, str]:
-    return _op(*key).identity
+    return compiled(*key).identity
 
 
 @cache
-def _op(target: Any, statements: tuple[str, ...], names: tuple[str, ...], values: Any) -> Op:
+def compiled(target: Any, statements: tuple[str, ...], names: tuple[str, ...], values: Any) -> Op:
     lines = [
         f"{name} = {str(value).lower()}" if name in FIELDS else f"let {name} = {value}"
         for name, value in zip(names, values, strict=True)

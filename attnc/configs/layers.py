@@ -1,21 +1,32 @@
 """From what a layer computed to its statements. What matches nothing here is refused."""
 
 import math
+import re
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 
 from attnc.configs.reading import ConfigError
 from attnc.configs.tracing import Value
+from attnc.dsl.errors import InputError
 from attnc.dsl.fields import MAX_WIDTH, MIN_WIDTH
-from attnc.integrations.transformers.predicates import recognise
+from attnc.mods.recording import BATCH, KEY, QUERY, ZERO, Recording
+from attnc.mods.translation import Frame
 
 # Each statement by what stands before its `=`; an input's has none.
 Statements = dict[str, object]
 # The `op` of a mask that transformers built. Its operand is the model's predicate.
 MASK = "mask"
 OWN_CODE = "its attention does not go through transformers' attention interface"
+# Parts of a mask as they are traced for a padded batch, and as they are said for one whole request.
+_PHRASES = {
+    r"k <= q(?! [-+])": "causal",
+    r"k > q - (?P<span>\d+)": "q - k < span",
+    r"\(k - x\[r\]\) // (?P<span>\d+) == \(q - x\[r\]\) // (?P=span)": "q // span == k // span",
+    r"\(?x\[r, q\] == x\[r, k\] and x\[r, q\] >= 0\)?": "start[t] <= k < stop[t]",
+}
 
 
 def shape(query: Value, key: Value, value: Value, scale: float | None) -> Statements:
@@ -59,7 +70,16 @@ def mask(given: Value | None) -> Statements:
     if given is None or given.op != MASK:
         raise ConfigError("its mask is not one that transformers' mask builders made")
     statements: Statements = {}
-    text = _rule(given.operands[0], statements)
+    text = _traced(given.operands[0], given.tensor.shape[-1])
+    for pattern, phrase in _PHRASES.items():
+        if (found := re.search(pattern, text)) and not ("span" in phrase and "let span" in statements):
+            text = text.replace(found[0], phrase)
+            statements |= {"let span": int(found["span"])} if "span" in phrase else {}
+    if "start[t]" in text:
+        statements |= dict.fromkeys(("input start: i32[tokens]", "input stop: i32[tokens]"))
+    rest = re.sub(r"and|or|[() ]", "", reduce(lambda x, y: x.replace(y, ""), _PHRASES.values(), text))
+    if rest or "causal" not in text:
+        raise ConfigError(f"its mask is `{text}`, and only causal decoders are understood")
     if text in ("q - k < span and causal", "causal and q - k < span"):
         text = "window(span)"
     elif text == "q // span == k // span and causal":
@@ -67,27 +87,17 @@ def mask(given: Value | None) -> Statements:
     return statements if text == "causal" else statements | {"mask": text}
 
 
-def _rule(predicate: Callable[..., Any], statements: Statements) -> str:
-    """For one whole request, where the integration's `translate` is for a padded batch."""
-    kind, cells = recognise(predicate)
-    match kind:
-        case "causal":
-            return kind
-        case "and_masks" | "or_masks":
-            terms = [_rule(term, statements) for term in cells["mask_functions"]]
-            if kind == "and_masks":
-                terms = [f"({term})" if " or " in term else term for term in terms]
-            return f" {kind.removesuffix('_masks')} ".join(terms)
-        case "sliding_window_overlay" if "let span" not in statements:
-            statements["let span"] = int(cells["sliding_window"])
-            return "q - k < span"
-        case "chunked_overlay" if "let span" not in statements:
-            statements["let span"] = int(cells["chunk_size"])
-            return "q // span == k // span"
-        case "blockwise_overlay":
-            statements |= dict.fromkeys(("input start: i32[tokens]", "input stop: i32[tokens]"))
-            return "start[t] <= k < stop[t]"
-    raise ConfigError(f"its mask has `{kind}`, and only causal decoders are understood")
+def _traced(predicate: Callable[..., Any], length: int) -> str:
+    """With each `let` put in its place, and `x` for any input."""
+    recording = Recording(torch.device("cpu"))
+    try:
+        recording.run("mask", predicate, BATCH, ZERO, QUERY, KEY)
+        *others, text = recording.translated(Frame((1, 1, length, length))).statements
+    except InputError as error:
+        raise ConfigError(str(error)) from None
+    for name, value in reversed(re.findall(r"let (\w+) = (.*)", "\n".join(others))):
+        text = re.sub(rf"\b{name}\b", value if " " not in value.replace(", ", "") else f"({value})", text)
+    return re.sub(r"\bt\d+\[", "x[", text.removeprefix("mask = "))
 
 
 def written_out(softmax: Value, values: Value) -> Statements:

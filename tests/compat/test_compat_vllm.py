@@ -245,9 +245,9 @@ def test_arguments_come_in_the_original_s_order_and_out_is_written():
 def test_new_values_compile_no_new_spec():
     given = with_options(KIT, batch(), EVERYTHING)
     attend(given)
-    before = ops._op.cache_info().misses
+    before = ops.compiled.cache_info().misses
     attend(given | {"softmax_scale": 0.7, "s_aux": given["s_aux"] + 1, "max_seqlen_q": 99})
-    assert ops._op.cache_info().misses == before
+    assert ops.compiled.cache_info().misses == before
 
 
 SOME = torch.ones(4, dtype=torch.int32)

@@ -31,15 +31,15 @@ LOCAL = {"sliding_window": SPAN, "layer_types": ["sliding_attention", "full_atte
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 # A model's type, its settings, and what the spec of its first layer must hold.
 MODELS = {
-    "gpt_oss": (LOCAL | EXPERTS, ["< 6", "sink"]),
+    "gpt_oss": (LOCAL | EXPERTS, ["- 6", "sink"]),
     "llama4_text": (
         EXPERTS
         | {"attention_chunk_size": SPAN, "no_rope_layer_interval": 2, "intermediate_size_mlp": 32},
         ["// 6"],
     ),
     "gemma2": (LOCAL | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9}, ["softcap"]),
-    "gemma3_text": (LOCAL | {"query_pre_attn_scalar": 9}, ["< 6"]),
-    "mistral": ({"sliding_window": SPAN}, ["< 6"]),
+    "gemma3_text": (LOCAL | {"query_pre_attn_scalar": 9}, ["- 6"]),
+    "mistral": ({"sliding_window": SPAN}, ["- 6"]),
 }
 PADDINGS = {
     "none": None,
@@ -273,15 +273,20 @@ def test_training_and_other_dtypes_are_refused():
         model.float().train()(**inputs)
 
 
-def test_a_mask_function_of_a_model_s_own_is_refused_by_name():
-    def strided(batch, head, q, k):
-        return (q - k) % 2 == 0
+def test_a_mask_function_of_a_model_s_own_is_traced_or_refused_by_name(device):
+    def outputs(predicate):
+        for model in pair(small("mistral"), device):
+            embeds = model.model.embed_tokens(torch.arange(2, 12, device=device)[None])
+            mask = masking_utils.create_causal_mask(
+                model.config, embeds, None, None, and_mask_function=predicate
+            )
+            places = model.model.rotary_emb(embeds, torch.arange(10, device=device)[None])
+            yield model.model.layers[0].self_attn(embeds, places, mask)[0]
 
-    config = pair(small("mistral"), "cpu")[0].config
-    with pytest.raises(InputError, match="strided"):
-        masking_utils.create_causal_mask(
-            config, torch.zeros(1, 5, 1), None, None, and_mask_function=strided
-        )
+    ours, eager = outputs(lambda batch, head, q, k: (q - k) % 2 == 0)
+    assert (ours - eager).abs().max() < F32
+    with pytest.raises(InputError, match="`atan`"):
+        next(outputs(lambda batch, head, q, k: torch.atan(k) > 1))
 
 
 def test_a_model_with_its_own_attention_code_is_refused():

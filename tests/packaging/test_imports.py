@@ -12,7 +12,7 @@ LAYERS = [
     "lazy dsl templates",
     "specs codegen",
     "targets workers",
-    "tuned",
+    "tuned mods",
     "call torch_ops",
     "compat parallel integrations proof",
     "verify configs",

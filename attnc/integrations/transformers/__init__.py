@@ -21,6 +21,6 @@ def register(target: str | Target = dispatch.AUTO) -> None:
     from attnc.integrations.transformers.attention import attention
     from attnc.integrations.transformers.masks import describe_mask
 
-    # Reading closures and compiling specs are no work for torch.compile to trace.
+    # Tracing predicates and compiling specs are no work for torch.compile to trace.
     AttentionInterface.register(NAME, partial(disable(attention), target))
     AttentionMaskInterface.register(NAME, disable(describe_mask))

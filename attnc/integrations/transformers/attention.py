@@ -142,6 +142,6 @@ def _step(
     """The arguments that are the same for every layer that has one mask and one op."""
     numbers = torch.arange(batch + 1, dtype=torch.int32, device=device)
     cu_q_lens, kv_lens = numbers * q_len, numbers.new_full((batch,), kv_len)
-    inputs: dict[str, Any] = {name: value.to(device) for name, value in mask.inputs.items()}
+    inputs = {n: x.to(device) if isinstance(x, Tensor) else x for n, x in mask.inputs.items()}
     plan = op.plan(cu_q_lens, kv_lens, tokens=batch * q_len, max_q_len=q_len, **inputs)
     return (cu_q_lens, kv_lens), {"kv_starts": numbers[:-1] * pitch, "plan": plan, **inputs}

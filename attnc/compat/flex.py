@@ -1,0 +1,182 @@
+"""torch's `flex_attention`. Its mods are traced into a spec, which runs as the dense call."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as theirs
+
+from attnc.call.dispatch import AUTO
+from attnc.call.op import Op
+from attnc.call.torch.tensors import no_gradient
+from attnc.call.tracing import is_traced, keyed_target, target_key
+from attnc.call.wording import describe, number, wrong, wrong_shape
+from attnc.compat import block_masks, ops
+from attnc.compat.refusals import FLOATS, dtype_of, renamed, unsupported
+from attnc.dsl.errors import InputError
+from attnc.mods.compiling import CompiledRecording
+from attnc.mods.recording import BATCH, HEAD, KEY, QUERY, SCORE, ZERO, Mod, Recording, forms_of
+from attnc.mods.translation import Frame, Steps, translate
+from attnc.targets.views import dense_results
+
+# Flex counts queries from 0, and a spec from the first of its last `q_len` positions.
+FROM_ZERO = "q - (kv_len - q_len)"
+_THEIR_NAMES = {"q": "query", "k": "key", "v": "value"}
+# The block of torch's mask for no mask, which suits any length.
+_WHOLE = 1 << 30
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Mod | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: Any = None,
+    target: Any = AUTO,
+) -> Any:
+    """`block_mask` comes from attnc's `create_block_mask` or torch's. Options tune only torch."""
+    query, key, value = _prepared(query, key, value, enable_gqa)
+    if return_aux is not None and return_lse:
+        raise wrong("return_lse", "False beside `return_aux`", "True")
+    if return_aux is not None and return_aux.max_scores:
+        raise unsupported("return_aux", "`max_scores`")
+    wants_lse = bool(return_lse if return_aux is None else return_aux.lse)
+
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    recording = (CompiledRecording if is_compiling else Recording)(query.device)
+    _record_mask(recording, block_mask, query.shape, key.shape[2])
+    if score_mod is not None:
+        recording.run("score", score_mod, SCORE, BATCH, HEAD, QUERY, KEY)
+    steps, tensors = tuple(recording.steps), recording.tensors
+    for tensor in tensors:
+        no_gradient("a tensor that a mod captures", tensor)
+
+    if is_traced(query):
+        from attnc.call.torch.recording import constant
+
+        for name, tensor in ("query", query), ("key", key), ("value", value):
+            no_gradient(name, tensor)
+        texts = constant(_as_text, steps), constant(target_key, target)
+        out, lse = torch.ops.attnc.flex(*texts, query, key, value, tensors, scale, wants_lse)
+    else:
+        out, lse = _attend(steps, target, query, key, value, tensors, scale, wants_lse)
+    if return_aux is not None:
+        return out, theirs.AuxOutput(lse=lse if wants_lse else None)
+    return (out, lse) if wants_lse else out
+
+
+def _prepared(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> list[Tensor]:
+    for name, x in ("query", query), ("key", key), ("value", value):
+        if not isinstance(x, Tensor) or x.ndim != 4 or x.is_nested:
+            raise wrong(name, "a tensor of [batch, heads, length, dim]", describe(x))
+    batch, heads = query.shape[:2]
+    if key.shape[1] != heads and not enable_gqa:
+        raise wrong("key", f"{heads} heads", str(key.shape[1]), "pass enable_gqa=True")
+    if key.shape[0] == 1 and value.shape[0] == 1 and batch != 1:
+        key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
+    tensors, kind = [query, key, value], query.device.type
+    if torch.is_autocast_enabled(kind):
+        tensors = [x.to(torch.get_autocast_dtype(kind)) for x in tensors]
+    return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
+
+
+def _record_mask(recording: Recording, mask: Any, shape: torch.Size, kv_len: int) -> None:
+    if mask is None:
+        recording.note("mask", "True")
+        return
+    if not isinstance(mask, block_masks.BlockMask | theirs.BlockMask):
+        raise wrong("block_mask", "a mask from `create_block_mask`", describe(mask))
+    batch, heads, *lengths = (1, 1, *mask.shape)[-4:]
+    suits = lengths == [shape[2], kv_len] or mask.BLOCK_SIZE[0] == _WHOLE
+    if not (suits and (batch == 1 or batch >= shape[0]) and (heads == 1 or heads == shape[1])):
+        dims = f"1 or {shape[0]}", f"1 or {shape[1]}", ("q_len", shape[2]), ("kv_len", kv_len)
+        raise wrong_shape("block_mask", mask.shape, *dims)
+    if isinstance(mask, theirs.BlockMask):
+        recording.run("mask", block_masks.with_tables(mask, kv_len), BATCH, HEAD, QUERY, KEY)
+    else:
+        # One table would serve every row of the batch, or every head.
+        b, h = BATCH if batch > 1 else ZERO, HEAD if heads > 1 else ZERO
+        recording.run("mask", mask.mask_mod, b, h, QUERY, KEY)
+
+
+def _attend(
+    steps: Steps,
+    target: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tensors: list[Tensor],
+    scale: float | None,
+    wants_lse: bool,
+) -> tuple[Tensor, Any]:
+    forms = query.shape, value.shape, query.dtype, forms_of(tensors)
+    op, translation = _resolved(steps, target, scale is not None, *forms)
+    inputs = translation.inputs(tensors, query.device, wait=False)
+    if scale is not None:
+        inputs["dot_scale"] = number("scale", scale)
+    try:
+        result = op.dense(query, key, value, return_lse=wants_lse, **inputs)
+    except InputError as error:
+        raise renamed(error, _THEIR_NAMES) from None
+    return result if wants_lse else (result, None)
+
+
+@lru_cache(maxsize=1024)
+def _resolved(
+    steps: Steps, target: Any, is_scaled: bool, q_shape: Any, v_shape: Any, dtype: Any, forms: Any
+) -> Any:
+    (batch, heads, q_len, _), kv_len = q_shape, v_shape[2]
+    frame = Frame((batch, heads, q_len, kv_len), "q" if q_len == kv_len else FROM_ZERO)
+    translation = translate(steps, forms, frame)
+    statements = *translation.statements, *[ops.SCALE] * is_scaled
+    return _op(target, statements, q_shape, v_shape, dtype), translation
+
+
+def _op(target: Any, statements: tuple[str, ...], q_shape: Any, v_shape: Any, dtype: Any) -> Op:
+    sizes = q_shape[1], v_shape[1], q_shape[3], v_shape[3]
+    names = "heads", "kv_heads", "head_dim", "value_dim", "dtype"
+    word = dtype_of("query", torch.empty(0, dtype=dtype, device="meta"), FLOATS)
+    return ops.compiled(target, statements, names, (*map(int, sizes), word))
+
+
+def _as_text(steps: Steps) -> str:
+    return json.dumps(steps)
+
+
+@lru_cache(maxsize=1024)
+def _from_text(text: str) -> Steps:
+    def tuples(value: Any) -> Any:
+        return tuple(map(tuples, value)) if isinstance(value, list) else value
+
+    steps: Steps = tuples(json.loads(text))
+    return steps
+
+
+def _run(steps: str, target: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """A graph holds steps and not a spec, which follows from the shapes that it is run on."""
+    out, lse = _attend(_from_text(steps), keyed_target(target), *arguments)
+    return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def _results(steps: str, target: str, query: Tensor, _: Tensor, value: Tensor, *rest: Any) -> Any:
+    variant = _op(keyed_target(target), (), query.shape, value.shape, query.dtype).variant
+    out, lse = dense_results(variant, query)
+    return out, lse if rest[-1] else lse.new_empty(0)
+
+
+_library = torch.library.Library("attnc", "FRAGMENT")
+_library.define(
+    "flex(str steps, str target, Tensor query, Tensor key, Tensor value, Tensor[] tensors, "
+    "float? scale, bool return_lse) -> (Tensor, Tensor)",
+    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
+)
+_library.impl("flex", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("attnc::flex", _results, lib=_library)
