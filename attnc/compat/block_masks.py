@@ -51,7 +51,9 @@ def create_block_mask(
     if not callable(mask_mod):
         raise wrong("mask_mod", "a function of (b, h, q_idx, kv_idx)", describe(mask_mod))
     blocks = BLOCK_SIZE if isinstance(BLOCK_SIZE, tuple) else (BLOCK_SIZE, BLOCK_SIZE)
-    return BlockMask(mask_mod, (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN), blocks)
+    return BlockMask(
+        mask_mod, (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN), blocks
+    )
 
 
 def with_tables(given: Any, kv_len: int) -> Mod:

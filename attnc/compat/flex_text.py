@@ -59,7 +59,9 @@ def _widest(recording: Recording, q: str, inputs: tuple[str, ...]) -> tuple[Tran
         limits = [f"heads up to {heads}"] * (heads < _HEADS[0])
         limits += [f"lengths up to {length}"] * (length < _LENGTHS[0])
         try:
-            return recording.translated(Frame((_ROWS, heads, length, length), q, "k", inputs)), limits
+            return recording.translated(
+                Frame((_ROWS, heads, length, length), q, "k", inputs)
+            ), limits
         except Overflowing as error:
             last = error
     raise last

@@ -72,12 +72,16 @@ def mask(given: Value | None) -> Statements:
     statements: Statements = {}
     text = _traced(given.operands[0], given.tensor.shape[-1])
     for pattern, phrase in _PHRASES.items():
-        if (found := re.search(pattern, text)) and not ("span" in phrase and "let span" in statements):
+        if (found := re.search(pattern, text)) and not (
+            "span" in phrase and "let span" in statements
+        ):
             text = text.replace(found[0], phrase)
             statements |= {"let span": int(found["span"])} if "span" in phrase else {}
     if "start[t]" in text:
         statements |= dict.fromkeys(("input start: i32[tokens]", "input stop: i32[tokens]"))
-    rest = re.sub(r"and|or|[() ]", "", reduce(lambda x, y: x.replace(y, ""), _PHRASES.values(), text))
+    rest = re.sub(
+        r"and|or|[() ]", "", reduce(lambda x, y: x.replace(y, ""), _PHRASES.values(), text)
+    )
     if rest or "causal" not in text:
         raise ConfigError(f"its mask is `{text}`, and only causal decoders are understood")
     if text in ("q - k < span and causal", "causal and q - k < span"):
@@ -96,7 +100,9 @@ def _traced(predicate: Callable[..., Any], length: int) -> str:
     except InputError as error:
         raise ConfigError(str(error)) from None
     for name, value in reversed(re.findall(r"let (\w+) = (.*)", "\n".join(others))):
-        text = re.sub(rf"\b{name}\b", value if " " not in value.replace(", ", "") else f"({value})", text)
+        text = re.sub(
+            rf"\b{name}\b", value if " " not in value.replace(", ", "") else f"({value})", text
+        )
     return re.sub(r"\bt\d+\[", "x[", text.removeprefix("mask = "))
 
 

@@ -4,16 +4,22 @@ Dynamo follows few operators on a class of ours. So here the stand-ins are tenso
 the compiler drops as dead code. It guards on whatever the mod captures, as for any other function.
 """
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.overrides import TorchFunctionMode
 
-from attnc.mods.recording import SCORE, Mod, Recording, operator_of
+from attnc.mods.recording import SCORE, Mod, Recording, operator_of, refuse
 
 _OF_A_FORM = ("get", "dim", "size", "numel", "len")
+# Dynamo may put these in its graph without showing them to a mode.
+_UNSEEN = (operator.abs, operator.neg, operator.pos, operator.invert, operator.getitem)
+# From `_look_up` to `_found`. Dynamo traces one frame at a time.
+_answers: list[str] = []
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -21,15 +27,46 @@ def _operator_of(function: Any) -> tuple[str, bool]:
     return operator_of(function)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _found() -> str:
+    return _answers.pop()
+
+
+def _look_up(frame: Any) -> None:
+    node, unseen = frame.get_local("value").as_proxy().node, []
+    nodes = [proxy.node for proxy in frame.get_local("stand_ins").as_proxy()]
+    while node not in nodes and node.target in _UNSEEN and {*map(type, node.args[1:])} <= {int}:
+        step = ",".join([node.target.__name__, *map(str, node.args[1:])])
+        node, unseen = node.args[0], [step, *unseen]
+    if node in nodes:
+        return _answers.append(" ".join([str(nodes.index(node)), *unseen]))
+    derived, pending = set(), nodes
+    while pending:
+        derived |= set(pending)
+        pending = [user for each in pending for user in each.users if user not in derived]
+    _answers.append(f"? {getattr(node.target, '__name__', node.target)}" if node in derived else "")
+
+
+def _origin(value: Tensor, stand_ins: list[Tensor]) -> list[str]:
+    """The place of the stand-in that `value` is, and the unseen operators on the way from it.
+
+    It is empty for a captured tensor, and starts with `?` if an operator is unknown.
+    """
+    comptime(_look_up)
+    words: list[str] = _found().split()
+    return words
+
+
 class CompiledRecording(Recording):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stand_ins: list[tuple[Tensor, int]] = []
+        self._stand_ins: list[Tensor] = []
+        self._places: list[int] = []
 
     def run(self, field: str, mod: Mod, *parameters: int) -> None:
         dtypes = [torch.float32 if at == SCORE else torch.int64 for at in parameters]
         given = [torch.ones((), dtype=dtype, device=self.device) for dtype in dtypes]
-        self._stand_ins = list(zip(given, parameters, strict=True))
+        self._stand_ins, self._places = list(given), list(parameters)
         with _Watch(self):
             result = mod(*given)
         self.note(field, self.encode(result))
@@ -37,32 +74,31 @@ class CompiledRecording(Recording):
     def encode(self, value: Any) -> Any:
         if isinstance(value, int | float):
             return repr(guard_scalar(value))
-        at = self._number(value)
-        return super().encode(value) if at is None else at
-
-    def _number(self, value: Any) -> int | None:
-        if isinstance(value, Tensor):
-            for known, at in self._stand_ins:
-                if known is value:
-                    return at
-        return None
+        if not isinstance(value, Tensor) or not (origin := _origin(value, self._stand_ins)):
+            return super().encode(value)
+        if origin[0] == "?":
+            refuse(origin[1])
+        at = self._places[int(origin[0])]
+        for step in origin[1:]:
+            name, *constants = step.split(",")
+            at = self.note(name, at, *constants)
+        return at
 
     def _depends(self, value: Any) -> bool:
         if isinstance(value, tuple | list):
             return any([self._depends(each) for each in value])  # noqa: C419
-        return self._number(value) is not None
+        return isinstance(value, Tensor) and len(_origin(value, self._stand_ins)) > 0
 
     def apply(self, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
         name, is_swapped = _operator_of(function)
         if name in _OF_A_FORM or not self._depends([*args, *keywords.values()]):
             return function(*args, **keywords)
-        at = self.call_torch((name, is_swapped), args, keywords)
+        self._places.append(self.call_torch((name, is_swapped), args, keywords))
         if name == "getitem":  # an index of no dimensions would be asked for its value
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
             args = args[0], tuple([0 if isinstance(x, Tensor) and not x.ndim else x for x in key])
-        result = torch.ones_like(function(*args, **keywords))
-        self._stand_ins.append((result, at))
-        return result
+        self._stand_ins.append(torch.ones_like(function(*args, **keywords)))
+        return self._stand_ins[-1]
 
 
 class _Watch(TorchFunctionMode):

@@ -148,7 +148,9 @@ class Traced:
 
     def __iter__(self) -> Iterator["Traced"]:
         recording = self.recording
-        return (Traced(recording, recording.call("getitem", (self, n))) for n in range(self.shape[0]))
+        return (
+            Traced(recording, recording.call("getitem", (self, n))) for n in range(self.shape[0])
+        )
 
     def __bool__(self) -> NoReturn:
         raise InputError(

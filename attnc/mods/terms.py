@@ -252,7 +252,9 @@ def fmod(x: Operand, y: Operand) -> Term:
 def power(x: Operand, y: Operand) -> Term:
     a, b = promoted(x, y, least=torch.int64)
     if a.is_float:
-        return _infix("**", p.POWER, (0 if a.lo >= 0 or b.value == 2 else -math.inf, math.inf), a, b)
+        return _infix(
+            "**", p.POWER, (0 if a.lo >= 0 or b.value == 2 else -math.inf, math.inf), a, b
+        )
     if a.value == 2 and b.lo >= 0:
         return shift_left(1, b)
     if b.value is None or not 0 <= b.value <= EXPONENT:
@@ -309,7 +311,9 @@ def invert(x: Operand) -> Term:
 def bitwise(symbol: str, x: Operand, y: Operand) -> Term:
     a, b = promoted(x, y)
     if a.is_bool:
-        return compare("!=", a, b) if symbol == "^" else logic({"&": "and", "|": "or"}[symbol], a, b)
+        return (
+            compare("!=", a, b) if symbol == "^" else logic({"&": "and", "|": "or"}[symbol], a, b)
+        )
     if a.is_float:
         raise Untraceable("it takes ints or bools, and got a float")
     ones = 2 ** max(a.hi, b.hi, ~a.lo, ~b.lo).bit_length() - 1

@@ -61,7 +61,9 @@ def compare(variant: Variant, code: OwnCode, seed: int) -> Outcome:
     sizes = dict(_sizes(variant, inputs))
     batch = code.batch or sizes.get("r", 1)
     outcome = Outcome(variant.name, list(code.functions))
-    fitting = min(sizes.get("q", math.inf), sizes.get("k", math.inf), sizes.get("t", math.inf) / batch)
+    fitting = min(
+        sizes.get("q", math.inf), sizes.get("k", math.inf), sizes.get("t", math.inf) / batch
+    )
     longest = _LONG
     if is_eager:
         room = math.isqrt(4 * _MOST_PAIRS // (batch * variant.heads))
@@ -95,7 +97,8 @@ def _sizes(variant: Variant, inputs: dict[str, Any]) -> list[tuple[str, int]]:
     found = [
         (index.name, inputs[node.input.name].shape[axis])
         for node in walk(*variant.expressions)
-        if isinstance(node, Read) and getattr(inputs[node.input.name], "ndim", 0) == len(node.indices)
+        if isinstance(node, Read)
+        and getattr(inputs[node.input.name], "ndim", 0) == len(node.indices)
         for axis, index in enumerate(node.indices)
         if isinstance(index, Builtin)
     ]
@@ -134,7 +137,13 @@ class _Trial:
     def _found(self, at: list[int], what: str, ours: Any, theirs: Any) -> dict[str, Any]:
         (b, h, q_idx, k), (_, q_len, kv_len) = at, self.sizes
         place = {"r": b, "h": h, "q": q_idx + kv_len - q_len, "k": k, "q_idx": q_idx}
-        return place | {"q_len": q_len, "kv_len": kv_len, "what": what, "spec": ours, "file": theirs}
+        return place | {
+            "q_len": q_len,
+            "kv_len": kv_len,
+            "what": what,
+            "spec": ours,
+            "file": theirs,
+        }
 
     def pairs(self) -> dict[str, Any] | None:
         _, q_len, kv_len = self.sizes
@@ -174,7 +183,9 @@ class _Trial:
         env: dict[str, Any] = {"r": r, "h": h, "g": h // variant.group, "t": r * q_len + i, "k": k}
         s = 4 * self._normal(len(rows), kv_len, stream=1)
         env |= {"q": i + kv_len - q_len, "q_len": q_len, "kv_len": kv_len, "s": s}
-        seen, score = (reference.evaluate(x, env, self.inputs) for x in (variant.mask, variant.score))
+        seen, score = (
+            reference.evaluate(x, env, self.inputs) for x in (variant.mask, variant.score)
+        )
         their_seen, their_score = seen, score
         if "mask_mod" in functions:
             their_seen = _collapsed(self.code.call("mask_mod", over_pairs, indices, None)) != 0

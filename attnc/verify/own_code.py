@@ -30,7 +30,9 @@ class OwnCode:
         with self._running():
             exec(compile(self.path.read_bytes(), self.path, "exec"), vars(module))
         self._names = names = vars(module)
-        self.functions = {kind: names[kind] for kind in _KINDS.values() if callable(names.get(kind))}
+        self.functions = {
+            kind: names[kind] for kind in _KINDS.values() if callable(names.get(kind))
+        }
         if name:
             self.functions = {self._kind(name): names[name]}
         if not self.functions:

@@ -3,10 +3,8 @@
 import math
 import warnings
 
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.nn.attention import flex_attention as theirs
 
 import attnc
@@ -237,9 +235,16 @@ def test_a_spec_s_text_runs_as_it_is():
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
-)
+def test_torch_compile_sees_an_operator_that_a_mode_does_not():
+    def mod(s, b, h, q, k):
+        return s - abs(q - k)
+
+    given, call = tensors(), torch.compile(flex_attention, fullgraph=True, backend="eager")
+    torch.testing.assert_close(call(*given, mod, target="reference"), plainly(*given, None, mod)[0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_under_torch_compile(backend, device):
     target, own_bias = "auto" if device.type == "cuda" else "reference", bias.to(device)
 
@@ -268,3 +273,14 @@ def test_under_torch_compile(backend, device):
     mask = theirs.create_block_mask(mask_mod, B, None, L, L, device, 8)
     got = compiled(*given, block_mask=mask, return_lse=True, target=target)
     torch.testing.assert_close(got, plainly(*given, mask_mod), rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("text", EXPRESSIONS)
+def test_an_expression_is_the_same_under_torch_compile(text):
+    mod = eval(f"lambda s, b, h, q, k: {text.replace('np.int64', 'int')}")
+    given = tensors()
+    torch._dynamo.reset()
+    call = torch.compile(flex_attention, fullgraph=True, backend="eager")
+    got, expected = (f(*given, mod, target="reference") for f in (call, flex_attention))
+    assert torch.equal(got, expected)
