@@ -8,7 +8,7 @@ from attnc.codegen import abi
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import Scope, builtins, input_name
 from attnc.codegen.ir.statements import Function, function
-from attnc.codegen.mask import analyse
+from attnc.codegen.mask import Analysis, analyse
 from attnc.codegen.mask.bits import row_bits
 from attnc.codegen.mask.blocks import BlockTest, block_test
 from attnc.codegen.mask.runs import Runs
@@ -24,7 +24,7 @@ from attnc.dsl.ir import Input, Variant
 class Program:
     variant: Variant
     operations: Mapping[str, abi.Operation]
-    work: Work | IndexWork
+    analysis: Analysis
     dot_scale: Function
     visible: Function | None  # None if every key is visible
     score: Function | None  # None if the logit is the scaled dot product
@@ -51,6 +51,11 @@ class Program:
             for input in self.variant.inputs
             if any(input in fn.tables or input_name(input) in fn.names for fn in present)
         )
+
+    @cached_property
+    def work(self) -> Work | IndexWork:
+        variant, found = self.variant, self.analysis
+        return index_work(variant, found.keys) if variant.is_indexer else work(variant, found)
 
     @cached_property
     def summaries(self) -> tuple[Summary, ...]:
@@ -115,7 +120,7 @@ def lower(variant: Variant) -> Program:
     return Program(
         variant=variant,
         operations=abi.operations(variant),
-        work=index_work(variant, keys) if variant.is_indexer else work(variant, found),
+        analysis=found,
         dot_scale=function("dot_scale", "Multiplies a product with a stored key.", scale=scale),
         visible=None if mask is b.TRUE else visible,
         score=None if score is scope.names["s"] else logit,

@@ -54,13 +54,12 @@ def _divide(x: Any, y: Any) -> tuple[Any, Any]:
     return (x - remainder) // y, remainder
 
 
-def _load(table: Any, *arguments: Any) -> Any:
-    inside, *indices = np.broadcast_arrays(*arguments)
-    for index, size in zip(indices, table.shape, strict=True):
-        assert np.all(~inside | ((index >= 0) & (index < size))), "a read outside its table"
+def _load(table: Any, inside: Any, *indices: Any) -> Any:
     if not table.size:
-        return np.zeros(inside.shape, table.dtype)
-    found = table[tuple(np.where(inside, index, 0) for index in indices)]
+        assert not np.any(inside), "a read outside its table"
+        return np.zeros(np.broadcast(inside, *indices).shape, table.dtype)
+    # NumPy refuses an index past the end, and so a negative one once it is unsigned.
+    found = table[tuple(np.where(inside, index, 0).astype(np.uint32) for index in indices)]
     return np.where(inside, found, table.dtype.type(0))
 
 

@@ -131,7 +131,8 @@ def make(
     if axes is None:
         axes = Axis.NONE
         for arg in args:
-            axes |= arg.axes
+            if arg.axes is not axes and arg.axes is not Axis.NONE:  # a Flag's `|` is slow
+                axes |= arg.axes
     # repr tells 0.0 from -0.0, and lets a NaN equal itself.
     key = (prim, type, args, repr(data) if isinstance(data, float) else data, within, axes)
     return _interned.setdefault(key, Value(prim, type, args, data, axes, *within))

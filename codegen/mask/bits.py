@@ -4,7 +4,8 @@ A word costs about as much as the mask does for a few keys. Terms are solved whe
 for `k`, for a digit of it, or once for each stretch in which they cannot change.
 """
 
-from functools import reduce
+from dataclasses import replace
+from functools import cache, reduce
 from math import gcd
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from attnc.codegen.mask.runs import GRAIN, RUN
 from attnc.codegen.mask.spans import Span, Spans, period_of
 from attnc.codegen.mask.tables import Summaries
 from attnc.codegen.mask.walk import CANDIDATES
-from attnc.dsl.ir import INT_MAX, Apply, Builtin, Const, Expr, Op, Read, Type, operands, walk
+from attnc.dsl.ir import INT_MAX, Apply, Builtin, Const, Expr, Op, Read, Type, operands
 
 _ALL = b.const(-1)
 
@@ -81,6 +82,12 @@ class _Words:
         run = Span(self.first, b.add(self.first, (RUN - 1) * stride))
         self._spans = Spans(scope, run, summaries=summaries, stride=stride)
         self._known: dict[Expr, _Bits] = {}
+        # Many terms may share a long `let`, which is then looked at once.
+        self._steps: dict[Expr, int] = {}
+        self._digits: dict[Expr, Apply | None] = {}
+        self._rewritten: dict[Expr, Expr] = {}
+        self._at = cache(scope.at)
+        self._digit_solver = cache(lambda period: Solver(scope.over_digit(period)))
 
     def of(self, expr: Expr) -> _Bits:
         if expr not in self._known:
@@ -119,41 +126,55 @@ class _Words:
 
     def _stepwise(self, expr: Expr) -> _Bits | None:
         """If it changes only at multiples of some step, as what reads `k // 48` does."""
-        step = _step(expr, self._scope)
+        step = self._step(expr)
         if step < GRAIN or (step < RUN and self._digit(expr)):
             return None
         word, passed = b.ZERO, floor_mod(self.first, step)
         for start in range(0, RUN - 1 + step, step):
             offset = b.maximum(b.sub(start, passed), 0)
             at = b.add(self.first, min(start, RUN - 1))
-            holds, earlier = _filled(self._scope.at(at).lower(expr)), _first(offset)
+            holds, earlier = _filled(self._at(at).lower(expr)), _first(offset)
             word = _or(_and(word, earlier), _and(holds, _not(earlier)))
         return _Bits(word, word)
 
+    def _step(self, expr: Expr) -> int:
+        """`expr` keeps its value from one multiple of this to the next."""
+        if expr not in self._steps:
+            moving = map(self._step, filter(self._scope.moves, operands(expr)))
+            self._steps[expr] = _divisor(expr, self._scope) or gcd(*moving)
+        return self._steps[expr]
+
     def _digit(self, expr: Expr) -> Apply | None:
         """The `x % n` through which alone `expr` moves, if `x` goes up or down by one a key."""
-        scope, found, pending = self._scope, set(), [expr]
-        for node in pending:
-            if isinstance(node, Builtin):
-                return None
-            if period_of(node):
-                found.add(node)
-            else:
-                pending += (x for x in operands(node) if scope.moves(x) and x not in pending)
-        if len({scope.lower(node) for node in found}) != 1:
-            return None
-        digit = found.pop()
-        assert isinstance(digit, Apply)
-        return digit if isinstance(digit.args[0], Builtin) or is_distance(digit.args[0]) else None
+        if expr not in self._digits:
+            found: Apply | None = None
+            if isinstance(expr, Apply) and period_of(expr):
+                is_steady = isinstance(expr.args[0], Builtin) or is_distance(expr.args[0])
+                found = expr if is_steady else None
+            elif inner := [self._digit(x) for x in operands(expr) if self._scope.moves(x)]:
+                found = inner[0] if len({x and self._scope.lower(x) for x in inner}) == 1 else None
+            self._digits[expr] = found
+        return self._digits[expr]
+
+    def _with_digit(self, expr: Expr) -> Expr:
+        """Of one that has a `_digit`."""
+        if not self._scope.moves(expr):
+            return expr
+        if expr not in self._rewritten:
+            new: Expr = Builtin(Type.I32, expr.span, "digit")
+            if isinstance(expr, Read):
+                new = replace(expr, indices=tuple(map(self._with_digit, expr.indices)))
+            elif isinstance(expr, Apply) and not period_of(expr):
+                new = replace(expr, args=tuple(map(self._with_digit, expr.args)))
+            self._rewritten[expr] = new
+        return self._rewritten[expr]
 
     def _periodic(self, expr: Expr) -> _Bits | None:
         if not (digit := self._digit(expr)) or not (period := period_of(digit)):
             return None
-        scope, value = self._scope, self._scope.lower(digit)
-        inner = _with_digit(expr, {x for x in walk(expr) if scope.lower(x) is value})
-        solver = Solver(scope.over_digit(period))
-        keys, now = solver.where(inner, True), scope.at(self.first).lower(digit)
-        if solver.open_terms or period > INT_MAX // 2:
+        scope, solver, inner = self._scope, self._digit_solver(period), self._with_digit(expr)
+        keys, now = solver.where(inner, True), self._at(self.first).lower(digit)
+        if solver.is_open(inner) or period > INT_MAX // 2:
             return None
         falls = is_distance(x := digit.args[0]) and scope.moves(operands(x)[1])
         now = b.sub(period - 1, now) if falls else now
@@ -171,20 +192,6 @@ class _Words:
         return _Bits(*words)
 
 
-def _step(expr: Expr, scope: Scope) -> int:
-    """`expr` keeps its value from one multiple of this to the next. 0 if it never moves."""
-    steps: dict[Expr, int] = {}
-
-    def of(node: Expr) -> int:
-        if node not in steps:
-            steps[node] = _divisor(node, scope) or gcd(
-                *map(of, filter(scope.moves, operands(node)))
-            )
-        return steps[node]
-
-    return of(expr)
-
-
 def _divisor(node: Expr, scope: Scope) -> int | None:
     if isinstance(node, Builtin):
         return 1
@@ -198,18 +205,3 @@ def _divisor(node: Expr, scope: Scope) -> int | None:
         x, divisor = operands(x)[0], gcd(period, divisor) * (divisor > 0)
     is_index = isinstance(x, Builtin) and scope.origins.get(x.name) is b.ZERO
     return divisor if is_index and 0 < divisor <= INT_MAX // 2 else None
-
-
-def _with_digit(expr: Expr, digits: set[Expr]) -> Expr:
-    new: dict[Expr, Expr] = dict.fromkeys(digits, Builtin(Type.I32, expr.span, "digit"))
-
-    def of(node: Expr) -> Expr:
-        if node not in new:
-            args = tuple(map(of, operands(node)))
-            if isinstance(node, Apply):
-                new[node] = Apply(node.type, node.span, node.op, args)
-            elif isinstance(node, Read):
-                new[node] = Read(node.type, node.span, node.input, args)
-        return new.get(node, node)
-
-    return of(expr)

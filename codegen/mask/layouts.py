@@ -18,14 +18,16 @@ from attnc.dsl.ir import Apply, Const, Expr, Op, walk
 # The tiles that are tried, the most lines that a box has, and the most periods tried.
 _ROWS, _SAMPLES, _TALLEST, _MOST_PERIODS = 128, (0.19, 0.43, 0.71), 128, 4
 _LONGEST = 1 << 16
+# Each trial runs the whole mask on thousands of keys, so one of more terms keeps the plain order.
+_MOST_TERMS = 400
 # Beside a run of consecutive keys, one that is copied key by key costs this much. So does a box.
 _STRIDE_COST, _BOX_COST = 1.3, 1.1
 
 
 def _periods(mask: Expr) -> list[int]:
     """Of the positions: `q // 48 % 16` has 768."""
-    found = set()
-    for node in walk(mask):
+    found, nodes = set(), list(walk(mask))
+    for node in nodes if len(nodes) <= _MOST_TERMS else ():
         if (period := period_of(node)) and isinstance(node, Apply):
             x = node.args[0]
             if isinstance(x, Apply) and x.op is Op.FLOORDIV and isinstance(x.args[1], Const):

@@ -30,9 +30,11 @@ def summarise(summary: Summary, names: Names) -> dict[str, Any]:
     found = run(summary.leaf, {**names, "job": jobs[:, None], "leaf": leaves[None, :]})
     words = np.zeros((len(jobs), JOB_WORDS // 2, 2), summary.words.type.element)
     words[:, len(leaves) :] = np.stack(list(found.values()), -1)
-    for node in reversed(leaves[1:]):
-        below = words[:, 2 * node : 2 * node + 2]
-        words[:, node, 0], words[:, node, 1] = below[..., 0].min(1), below[..., 1].max(1)
+    level = len(leaves)
+    while level := level // 2:
+        left, right = (words[:, 2 * level + side : 4 * level : 2] for side in (0, 1))
+        words[:, level : 2 * level, 0] = np.minimum(left, right)[..., 0]
+        words[:, level : 2 * level, 1] = np.maximum(left, right)[..., 1]
     return bind_inputs({summary.words.name: words.ravel()})
 
 
