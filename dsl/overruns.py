@@ -68,13 +68,13 @@ def _terms(expr: Expr, sign: int) -> Iterator[tuple[Expr, int]]:
         yield expr, sign
 
 
-def _position(index: Expr) -> tuple[str, int] | None:
+def position_of(index: Expr) -> tuple[str, int] | None:
     """The name and the block size, if `index` is `q` or `k`, or one of them over a constant."""
     if isinstance(index, Builtin):
         return (index.name, 1) if index.name in ("q", "k") else None
     if isinstance(index, Apply) and index.op in (Op.FLOORDIV, Op.SHR):
         inner, by = index.args
-        if isinstance(inner, Builtin) and isinstance(by, Const) and _position(inner):
+        if isinstance(inner, Builtin) and isinstance(by, Const) and position_of(inner):
             block = int(by.value) if index.op is Op.FLOORDIV else 1 << int(by.value) % 32
             return (inner.name, block) if 0 < block <= INT_MAX else None
     return None
@@ -110,7 +110,7 @@ class _Finder:
             return []
         bounded: list[tuple[Expr, Expr]] = []
         for axis, index in enumerate(node.indices):
-            if position := _position(index):
+            if position := position_of(index):
                 name, dim = f"size {axis} of {node.input.name}", node.input.dims[axis]
                 self.sizes[name] = node.input, axis
                 size = Builtin(Type.I32, self._span, name)

@@ -15,13 +15,16 @@ from attnc.cli.selection import require_variants, select_targets
 from attnc.cli.writing import require_room
 from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
-from attnc.explain import account, pictures
-from attnc.explain.survey import MOST_KEYS, survey, telling_length, tile_for
+from attnc.explain import account, given, pictures
+from attnc.explain.advice import advice
+from attnc.explain.lengths import MOST_KEYS, requests
+from attnc.explain.survey import survey, tile_for
 from attnc.targets.base import TileShape
 from attnc.targets.files import write
-from attnc.verify.case import Request
 
 _FORMATS = {".svg": pictures.as_svg, ".png": pictures.as_png}
+# Tiles of rows that are sampled for a figure with no picture.
+_COSTED_LINES = 96
 
 
 def explain(
@@ -29,9 +32,16 @@ def explain(
     name: str | None = options.NAME,
     settings: list[str] | None = options.SET,
     context: int | None = option(
-        "--context", "The request's keys. Default: to suit the mask.", min=1, max=MOST_KEYS
+        "--context",
+        "The request's keys. Default: as the inputs imply, or to suit the mask.",
+        min=1,
+        max=MOST_KEYS,
     ),
     tokens: int | None = option("--tokens", "Its new tokens. Default: all.", min=1, max=MOST_KEYS),
+    file: Path | None = option(
+        "--inputs FILE",
+        "The inputs that the mask reads: .npz, .safetensors or .pt. Default: random.",
+    ),
     tile: str = option(
         "--tile ROWSxKEYS",
         "A row is one query head of one token. A cuda architecture, such as sm_90a, "
@@ -43,19 +53,23 @@ def explain(
 ) -> None:
     """Show a mask, the tiles that its kernels skip, and what keeps them from skipping more."""
     cuda = targets.get("cuda")
-    given = None if tile in cuda.architectures else _tile(tile, cuda.architectures)
+    asked = None if tile in cuda.architectures else _tile(tile, cuda.architectures)
     if output and output.suffix.lower() not in _FORMATS:
         raise typer.BadParameter("its name must end in .svg or .png", param_hint="--output")
     selected = require_variants(specs, name, settings, as_json)
     if output and len(selected) > 1:
         raise typer.BadParameter("it takes one variant: add --name", param_hint="--output")
 
-    explained = []
+    explained, found = [], given.read_file(file) if file else {}
     for variant in (each.variant for each in selected):
-        kv_len = context or max(telling_length(variant), tokens or 0)
-        request = Request(tokens or kv_len, kv_len)
-        shape = given or tile_for(cuda.schedules(variant)[tile], variant, request)
-        tiles = None if variant.keys else survey(lower(variant), request, shape)
+        tiles = cost = None
+        if variant.keys is None:
+            inputs = given.checked(variant, found, file) if file else None
+            drawn, costed = requests(variant, inputs, tokens, context)
+            shape = asked or tile_for(cuda.schedules(variant)[tile], variant, drawn)
+            tiles = cost = survey(lower(variant), drawn, shape, inputs)
+            if costed != drawn:
+                cost = survey(lower(variant), costed, shape, inputs, _COSTED_LINES)
         if output:
             if tiles is None:
                 raise TargetError(
@@ -63,9 +77,10 @@ def explain(
                 )
             require_room(output, pictures.MARK)
             write(output, _FORMATS[output.suffix.lower()](tiles))
-        explained.append(account.facts_of(variant, tiles, select_targets(None)))
+        slips = list(advice(variant, cost))
+        explained.append(account.facts_of(variant, tiles, cost, file, slips, select_targets(None)))
         if not as_json:
-            text = account.as_text(variant, tiles, explained[-1])
+            text = account.as_text(variant, tiles, slips, explained[-1])
             # A console that cannot show the blocks still gets the rest.
             encoding = sys.stdout.encoding or "utf-8"
             print(text.encode(encoding, "replace").decode(encoding))

@@ -4,29 +4,29 @@ import math
 from collections.abc import Iterator
 
 from attnc.codegen.ir.expressions import Scope, builtins
-from attnc.codegen.mask import intervals, scans
-from attnc.codegen.mask.keysets import MOST_INTERVALS
+from attnc.codegen.mask import scans
+from attnc.codegen.mask.runs import MOST_STRIDE, RUN
+from attnc.codegen.mask.spans import period_of
+from attnc.codegen.program import Program, lower
 from attnc.dsl.errors import SpecWarning
-from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, Read, Type, Variant, operands, walk
+from attnc.dsl.ir import Apply, Const, Expr, Op, Read, Type, Variant, operands, walk
 from attnc.dsl.source import Span
+from attnc.explain.blame import to_blame
+from attnc.explain.survey import Survey
 
-_PERIODIC = {Op.MOD, Op.BITAND, Op.BITOR, Op.BITXOR}
-_WIDE_RUN = 64  # the commonest width of a tile
+# Keys visited for each that is visible. A window as wide as a tile has rows costs this much.
+POOR = 2.0
+_SCATTERING = {Op.MOD, Op.BITAND, Op.BITOR, Op.BITXOR}
 _LIST_THEM = "list them in `keys`"
 
 
-def advice(variant: Variant) -> Iterator[SpecWarning]:
+def advice(variant: Variant, cost: Survey | None = None) -> Iterator[SpecWarning]:
+    if cost and cost.computed_pairs > POOR * cost.visible_pairs:
+        lowered = lower(variant)
+        if term := to_blame(variant, cost.sample, lowered.analysis.open_terms):
+            why, span, remedy = _about(term, lowered, cost)
+            yield SpecWarning(f"this term wastes the most: {why}", span, remedy)
     scope = Scope(builtins(variant))
-    keys, open_terms = intervals.solve(variant.mask, scope)
-    # A list of keys is walked whole, whatever the mask.
-    for term in dict.fromkeys(open_terms if variant.keys is None else ()):
-        yield SpecWarning(*_about(term, scope))
-    if keys.coarse and variant.keys is None:
-        yield SpecWarning(
-            f"this mask has over {MOST_INTERVALS} intervals, so the keys between some are read too",
-            variant.mask.span,
-            f"join intervals that are near each other, or {_LIST_THEM}",
-        )
     for node in walk(variant.score):
         if isinstance(node, Apply) and node.op is Op.SELECT and _hides_by_position(node, scope):
             message = "a key that `score` hides is still read and multiplied"
@@ -38,39 +38,62 @@ def _hides_by_position(choice: Apply, scope: Scope) -> bool:
     return hides and "s" not in scope.builtins_of(choice.args[0])
 
 
-def _run(term: Expr) -> int:
-    """The keys for which a term keeps one value, if it reads `k` only as `k // n` or `k >> n`."""
-    runs = []
-    for node in (node for node in walk(term) if isinstance(node, Apply)):
-        if any(isinstance(arg, Builtin) and arg.name == "k" for arg in node.args):
-            last = node.args[-1]
-            by = int(last.value) if isinstance(last, Const) else 0
-            runs.append({Op.FLOORDIV: by, Op.SHR: 2 ** (by % 32)}.get(node.op, 1))
-    return math.gcd(*runs) if all(runs) else 1
+def _about_table(read: Read, term: Expr, lowered: Program, scope: Scope) -> tuple[str, Span, str]:
+    name, summarised = read.input.name, lowered.summarised
+    if read in summarised or any(scans.step_for(x, scope, summarised) for x in walk(term)):
+        why = f"a tile is skipped only if all its entries of `{name}` rule it out for all its rows"
+        remedy = "order the tokens so that neighbours see the same keys;\n"
+        return (
+            why,
+            read.span,
+            remedy + f"if each sees a few blocks, {_LIST_THEM} with a `key_block`",
+        )
+    remedy = "index it by `k` or `k // 64`; or, if a row's keys form a run, pass its ends\n"
+    why = f"`{name}` is read at an index that no tile can be skipped by"
+    return why, read.span, remedy + "and write `start[t] <= k < stop[t]`"
 
 
-def _about(term: Expr, scope: Scope) -> tuple[str, Span, str]:
+def _about_scattering(
+    node: Apply, term: Expr, lowered: Program, cost: Survey
+) -> tuple[str, Span, str]:
+    variant, runs = lowered.variant, cost.runs
+    remedy = f"keep whole runs of keys, as `k // 128 % 4 == 0` does, or {_LIST_THEM}"
+    if variant.is_indexer or variant.batch_invariant:
+        kind = "an indexer" if variant.is_indexer else "a `batch_invariant` variant"
+        return f"it scatters a row's keys, and {kind} gathers none", node.span, remedy
+    if runs and runs.token:
+        why = f"a tile reads runs of {RUN} keys, for every row of a box of queries"
+        return why, node.span, "a tile of fewer rows wastes less"
+    is_arm = any(isinstance(x, Apply) and x.op is Op.OR for x in walk(variant.mask))
+    is_dilation = isinstance(term, Apply) and term.op is Op.EQ and node in term.args
+    if is_arm and is_dilation and (period_of(node) or MOST_STRIDE + 1) <= MOST_STRIDE:
+        why = "its keys are scattered, and one order of keys must serve the whole mask"
+        apart = "give this side of the `or` a variant of its own, less the keys of the other side,"
+        return why, node.span, f"{apart}\nand join the two with `merge_states`; or {_LIST_THEM}"
+    return "it scatters a row's keys over tiles that it hides only in part", node.span, remedy
+
+
+def _about(term: Expr, lowered: Program, cost: Survey) -> tuple[str, Span, str]:
+    scope = Scope(builtins(lowered.variant))
+    if set(lowered.analysis.open_terms).isdisjoint(walk(term)):
+        tile = f"{cost.tile.rows} rows by {cost.tile.keys} keys"
+        why = f"it is solved exactly, but leaves a row few of the keys that a tile of {tile} reads"
+        return why, term.span, "a smaller tile wastes less"
     moving = [node for node in walk(term) if scope.moves(node)]
     for read in (node for node in moving if isinstance(node, Read)):
-        name = read.input.name
-        bounds = "if a row's keys form a run, pass its ends and write `start[t] <= k < stop[t]`"
-        if any(scans.step_for(node, scope) for node in moving):
-            remedy = f"{bounds};\nif they are a few blocks, {_LIST_THEM} with a `key_block`"
-            return f"`{name}` is scanned for each tile, to learn which to skip", read.span, remedy
-        coarser = f"index it by `k // 64`, which can be scanned; or, {bounds}"
-        return f"`{name}` changes too often by row and key to skip tiles by", read.span, coarser
-    for node in (node for node in moving if isinstance(node, Apply) and node.op in _PERIODIC):
-        if (run := _run(node)) >= _WIDE_RUN:
-            message = f"this is tested for each tile, and skips whole runs of {run} keys"
-            return message, node.span, f"that suits a prefill; for long decodes, {_LIST_THEM}"
-        remedy = f"keep whole runs of keys, as `k // 128 % 4 == 0` does, or {_LIST_THEM}"
-        return "a periodic term skips only the tiles that it hides whole", node.span, remedy
+        return _about_table(read, term, lowered, scope)
+    for node in (node for node in moving if isinstance(node, Apply) and node.op in _SCATTERING):
+        return _about_scattering(node, term, lowered, cost)
     for part in moving:
         if sum(map(scope.moves, operands(part))) > 1:
             remedy = "gather `k` in one place, as in `2 * k < q` for `k < q - k`"
-            return "`k` is on both sides of this, so it gives no interval", part.span, remedy
+            return (
+                "`k` is on both sides of this, so it is only bounded, not solved",
+                part.span,
+                remedy,
+            )
     if any(node.type is Type.F32 for node in moving):
         remedy = "keep `k` an int, and do the rest on the other side, as in `k < q * 0.5`"
-        return "arithmetic on `k` in floats gives no interval", term.span, remedy
+        return "arithmetic on `k` in floats is only bounded, not solved", term.span, remedy
     remedy = "compare `k`, `k // n` or `abs(q - k)` with something that does not read `k`"
-    return "this term gives no interval", term.span, remedy
+    return "it is only bounded, not solved", term.span, remedy

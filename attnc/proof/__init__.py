@@ -2,12 +2,13 @@
 
 from attnc.codegen.program import Program
 from attnc.dsl.errors import TargetError
+from attnc.proof.stages import Stages, along_keys, along_queries
 from attnc.proof.verdict import Proof, Verdict
 
-__all__ = ["Proof", "Verdict", "prove"]
+__all__ = ["Proof", "Verdict", "along_queries", "prove"]
 
 
-def prove(lowered: Program, seconds: float = 60) -> Proof:
+def prove(lowered: Program | Stages, seconds: float = 60) -> Proof:
     """The claims are about the functions of `lowered`, which every target prints."""
     try:
         import z3  # noqa: F401
@@ -15,6 +16,8 @@ def prove(lowered: Program, seconds: float = 60) -> Proof:
         raise TargetError(
             "proofs need z3; install attnc with its `prove` extra, or run `pip install z3-solver`"
         ) from None
+    from attnc.proof.claims import claims
     from attnc.proof.search import settle
 
-    return settle(lowered, seconds)
+    stages = along_keys(lowered) if isinstance(lowered, Program) else lowered
+    return settle(claims(stages), seconds)

@@ -1,11 +1,11 @@
 """Asking z3 for a counterexample to each claim in turn."""
 
 import time
+from collections.abc import Iterable
 
 import z3
 
-from attnc.codegen.program import Program
-from attnc.proof.claims import Claim, claims
+from attnc.proof.claim import Claim
 from attnc.proof.verdict import Proof, Verdict
 
 # A counterexample is easier to read, and to try, with lengths under one of these.
@@ -14,11 +14,11 @@ _SMALL = (64, 4096, 1 << 20)
 _MOST_MILLISECONDS = 2**32 - 1
 
 
-def settle(lowered: Program, seconds: float) -> Proof:
+def settle(claims: Iterable[Claim], seconds: float) -> Proof:
     """A claim that z3 cannot settle does not hide a later one that it can refute."""
     deadline = time.monotonic() + seconds
     proved, left_open = 0, None
-    for claim in claims(lowered):
+    for claim in claims:
         verdict, detail = _settle(claim, deadline)
         if verdict is Verdict.REFUTED:
             return Proof(verdict, proved, claim.text, detail)
@@ -41,7 +41,9 @@ def _settle(claim: Claim, deadline: float) -> tuple[Verdict, str]:
     solver.add(*tile.facts(), z3.Not(claim.holds))
     answer = _check(solver, deadline)
     if answer == z3.sat and tile.definitions:
-        solver.add(*tile.definitions)
+        for define in tile.definitions:  # which may add to them
+            solver.add(define())
+        solver.add(*tile.facts())
         answer = _check(solver, deadline)
     if answer == z3.unsat:
         return Verdict.PROVED, ""

@@ -87,6 +87,7 @@ _ON_FLOATS: dict[Prim, Callable[..., Term]] = {
 }
 
 _ON_BITS = frozenset({Prim.BITAND, Prim.BITOR, Prim.BITXOR, Prim.SHL, Prim.SHR})
+_SLOW = _ON_BITS | {Prim.MUL, Prim.QUOT, Prim.REM}
 
 
 def combine(prim: Prim, type: Type, args: list[Term]) -> Term | None:
@@ -102,17 +103,22 @@ def combine(prim: Prim, type: Type, args: list[Term]) -> Term | None:
 
 
 def sketch(prim: Prim, type: Type, args: list[Term]) -> tuple[Term, Term] | None:
-    """For an operator on the bits of two unknowns, which z3 is slow at: a function of the same
-    operands, and the little that is known of it. Most claims need no more.
+    """For an operator that z3 is slow at on two unknowns: a function of the same operands, and the
+    little that is known of it. Most claims need no more.
     """
-    if type is not Type.I32 or prim not in _ON_BITS or z3.is_int_value(args[1]):
+    if type is not Type.I32 or prim not in _SLOW or z3.is_int_value(args[1]):
         return None
     x, y = args
+    if prim not in _ON_BITS and z3.is_int_value(x):
+        return None
     result = z3.Function(prim.name, *[z3.IntSort()] * 3)(x, y)
     known = [is_an_i32(result)]
     if prim is Prim.BITAND:
         known += (z3.Implies(each >= 0, z3.And(result >= 0, result <= each)) for each in args)
-    elif prim is not Prim.SHL:
+    elif prim in (Prim.QUOT, Prim.REM):
+        most = x if prim is Prim.QUOT else y - 1
+        known.append(z3.Implies(z3.And(x >= 0, y > 0), z3.And(result >= 0, result <= most)))
+    elif prim not in (Prim.SHL, Prim.MUL):
         most = x if prim is Prim.SHR else x + y
         known.append(z3.Implies(z3.And(x >= 0, y >= 0), z3.And(result >= 0, result <= most)))
     return result, z3.And(*known)

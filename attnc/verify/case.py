@@ -14,6 +14,7 @@ _CHOICES = {
     "data": ("random", "sharp", "rising", "edges"),
     "layout": ("dense", "strided", "unaligned"),
     "scales": ("none", "scalar", "heads"),
+    "tables": ("random", "sorted", "runs"),
 }
 
 
@@ -34,6 +35,8 @@ class Case:
     data: str = "random"
     layout: str = "dense"
     scales: str = "none"
+    # Of the tables that the mask reads at `q` or `k`. Only long, like stretches can be skipped.
+    tables: str = "random"
     padding: int = 0
     # 0 leaves the choice to the target.
     splits: int = 0

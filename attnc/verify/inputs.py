@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from attnc.dsl.ir import Input, Read, Variant
 from attnc.dsl.overruns import overruns
-from attnc.verify.analysis import Role, extents, use_of
+from attnc.verify.analysis import Role, extents, moving_axis, use_of
 from attnc.verify.case import Case, Request
 
 Array = NDArray[Any]
@@ -21,7 +21,7 @@ LARGEST_TABLE = 1 << 24
 def make_inputs(variant: Variant, case: Case, rng: np.random.Generator) -> dict[str, Array]:
     maker = _Maker(variant, case, rng)
     return {
-        declared.name: np.array(maker.values(declared), declared.type.element)
+        declared.name: np.array(maker.arranged(declared), declared.type.element, order="C")
         for declared in variant.inputs
     }
 
@@ -88,6 +88,15 @@ class _Maker:
         starts = (rng.random(case.tokens) < 0.2) | (np.diff(self.q, prepend=self.q[:1]) != 1)
         self.leader = np.maximum.accumulate(np.where(starts, np.arange(case.tokens), 0))
         self.blank = rng.random(case.tokens) < 0.3
+
+    def arranged(self, declared: Input) -> Array:
+        values = self.values(declared)
+        axis = None if self.case.tables == "random" else moving_axis(self.variant, declared)
+        if axis is None or declared is self.variant.keys:
+            return values
+        if self.case.tables == "sorted":
+            return np.sort(values, axis)
+        return self.runs(values.swapaxes(axis, -1), values.shape[axis] // 8).swapaxes(axis, -1)
 
     def values(self, declared: Input) -> Array:
         rng, use, shape = self.rng, use_of(self.variant, declared), self.shape(declared)

@@ -9,7 +9,7 @@ from typing import Any
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import TileShape
-from attnc.verify.analysis import constants
+from attnc.verify.analysis import constants, is_searched, periods
 from attnc.verify.case import Case, Request
 from attnc.verify.inputs import LARGEST_TABLE, cuts, free_picks
 
@@ -45,6 +45,9 @@ JAX = replace(CPU, requests=260, farthest=33_000, gap=1, entries=1 << 18, compil
 
 # Stands in for the tiles of a target that has none.
 ANY_TILE = TileShape(rows=64, keys=64)
+
+# Past two ranges of 1,024 keys, and so past two trees of a table's summary.
+_FAR_KEYS = 2300
 
 Lengths = list[tuple[int, int]]
 
@@ -90,6 +93,7 @@ def make_cases(
             case([full[1], *beyond[:1], full[0], *decoding], most_rows=1, padding=3, data="sharp"),
             case([full[2], prefills[0], *longer, *prefills], layout="strided", scales="scalar"),
             case([full[0], mixed[1], (0, 5), *near, *some], layout="unaligned", scales="heads"),
+            *suite.searches(),
         ]
     # Requests whose heads have tiles of their own, beside those whose heads share them.
     apart = [
@@ -110,6 +114,7 @@ def make_cases(
         case([*mixed[:2], (0, 5), *near, *some], layout="unaligned", scales="heads", padding=1),
         case([*mixed[:3], (1, 0), *near, *some], unpaged=True, layout="strided", scales="heads"),
         *(case(lengths, data="edges") for lengths in apart),
+        *suite.searches(splits=3),
     ]
 
 
@@ -129,7 +134,15 @@ def dense_cases(
 
 def require_meaningful(variant: Variant, case: Case | str) -> None:
     if variant.is_indexer and isinstance(case, Case):
-        for name in case.options().keys() - {"data", "layout", "scales", "padding", "pages", "gap"}:
+        for name in case.options().keys() - {
+            "data",
+            "layout",
+            "scales",
+            "tables",
+            "padding",
+            "pages",
+            "gap",
+        }:
             raise InputError(f"`case`: expected options that an indexer has, got {name!r}")
     if isinstance(case, Case) and case.dense:
         for name in case.options().keys() - {"dense", "data", "layout", "kv_heads"}:
@@ -168,6 +181,29 @@ class _Suite:
     def any_request(self, rows: int, context: int) -> tuple[int, int]:
         q_len = self.rng.choice((1, 1, 2, 5, self.rng.randint(1, 2 * rows)))
         return q_len, q_len + self.rng.randrange(context)
+
+    def searches(self, **far: Any) -> list[Case]:
+        """Keys far enough apart that a search passes wide ranges, and tokens enough for a tile of
+        rows to be a box: some lines of the mask's shortest period, and a part of one.
+        """
+        if not is_searched(self.variant):
+            return []
+        small, rows = self.budget.small, self.tokens_of(self.tile)
+        period = next(iter(periods(self.variant)), 1)
+        requests = (
+            [(3, _FAR_KEYS), (1, 70)] if small else [(rows + 1, 5 * _FAR_KEYS), (1, _FAR_KEYS)]
+        )
+        lengths = [
+            lines * period + period // 2 + 1 for lines in (1100, 261, 131, 67, 35, 19, 11, 3)
+        ]
+        # Most of such a request's tiles are skipped.
+        cost = (tiles_of(self.variant, self.tile, Request(n, n), 0) // 2 for n in lengths)
+        fitting = [n for n, tiles in zip(lengths, cost, strict=True) if tiles <= self.budget.tiles]
+        tokens = next(iter(fitting), rows + 1)
+        return [
+            self.case(requests, data="edges", tables="sorted", **far),
+            self.case([(tokens, tokens + 7), (2, 1100)], data="edges", tables="runs"),
+        ]
 
     def case(
         self, wanted: Lengths, *, most_rows: int = 0, at_least: int = 2, **options: Any

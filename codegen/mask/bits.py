@@ -79,8 +79,10 @@ class _Words:
     def __init__(self, scope: Scope, summaries: Summaries, stride: int) -> None:
         self._scope, self._stride, self._solver = scope, stride, Solver(scope)
         self.first = b.param("k_first", (0, INT_MAX - RUN * stride), Axis.KEY)
-        run = Span(self.first, b.add(self.first, (RUN - 1) * stride))
-        self._spans = Spans(scope, run, summaries=summaries, stride=stride)
+        last = b.add(self.first, (RUN - 1) * stride)
+        if scope.along == "q":  # past the request's last token, `q` could wrap
+            last = b.minimum(last, b.sub(scope.count, 1))
+        self._spans = Spans(scope, Span(self.first, last), summaries=summaries, stride=stride)
         self._known: dict[Expr, _Bits] = {}
         # Many terms may share a long `let`, which is then looked at once.
         self._steps: dict[Expr, int] = {}

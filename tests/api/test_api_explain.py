@@ -1,28 +1,35 @@
 """`attnc explain`."""
 
 import json
+import os
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from attnc import dsl, targets
 from attnc.cli import app
+from attnc.codegen.mask.runs import Runs
 from attnc.codegen.program import lower
 from attnc.explain.advice import advice
 from attnc.explain.formulas import formulas
-from attnc.explain.survey import Cell, survey, telling_length
+from attnc.explain.lengths import telling_length
+from attnc.explain.survey import Cell, survey
 from attnc.specs import bundled
 from attnc.targets.base import TileShape
 from attnc.verify.case import Request
 from attnc.verify.suite import CPU, DEVICE, make_cases
 
 ROOT = Path(__file__).parents[2]
+LONG = Request(4096, 4096)
 
 
 def variant(statements):
@@ -146,28 +153,138 @@ def test_a_mask_that_counts_blocks_is_shown_and_verified_past_its_count():
     assert any(case.data == "edges" and Request(4, 5 * 256 + 2) in case.requests for case in cases)
 
 
+def cost(statements, request=LONG, inputs=None):
+    spec = variant(statements)
+    tiles = survey(lower(spec), request, TileShape(128, 64), inputs, lines=12)
+    return tiles.visited, list(advice(spec, tiles))
+
+
 @pytest.mark.parametrize(
     ("statements", "term", "remedy"),
     [
-        ("mask = causal and (q - k) % 2 == 0", "%", "whole runs"),
-        ("mask = k // 128 % 4 == 0", "%", "suits a prefill"),
-        ("mask = (k // 128 ^ k) == 0", "^", "whole runs"),
-        ("mask = k < q - k", "<", "2 * k < q"),
-        ("mask = k * 0.5 < q", "<", "keep `k` an int"),
-        ("input ok: bool[_, _]; mask = ok[t, k]", "ok[t, k]", "k // 64"),
-        ("input doc: i32[_]; mask = doc[k] == doc[q]", "doc[k]", "start[t]"),
+        ("mask = causal and (q - k < 128 or (q - k) % 128 == 0)", "%", "`merge_states`"),
+        ("mask = causal and not (q - k >= 128 and (q - k) % 200 != 0)", "%", "whole runs"),
+        ("mask = causal and (q // 128 == k // 128 or k % 128 >= 120)", "%", "whole runs"),
+        ("mask = (q - k) % 4 == 0; batch_invariant = true", "%", "whole runs"),
+        ("mask = abs(q // 64 - k // 64) < 4 and abs(q % 64 - k % 64) < 4", "%", "fewer rows"),
+        ("mask = causal and (window(16) or first(1))", "window(16)", "smaller tile"),
+        ("mask = k + k - k - q > -9 and causal", "-", "2 * k < q"),
+        ("input ok: i32[_]; mask = ok[k * q % 999] == 1", "ok[k * q % 999]", "k // 64"),
+        ("input doc: i32[_]; mask = causal and doc[k] == doc[q]", "doc[k]", "order the tokens"),
         ("score = s if q - k < 9 else -inf", "s if q - k < 9 else -inf", "into `mask`"),
     ],
 )
-def test_a_slow_term_is_named_with_a_faster_form(statements, term, remedy):
-    (slip,) = advice(variant(statements))
+def test_the_term_to_blame_is_named_with_a_remedy(statements, term, remedy):
+    _, (slip,) = cost(statements)
     assert statements[slip.span.column - 1 :][: slip.span.length] == term
     assert remedy in slip.remedy
 
 
-@pytest.mark.parametrize("mask", ["2 * k < q", "k < q * 0.5", "start[t] <= k < stop[t]"])
-def test_the_faster_forms_are_fast(mask):
-    assert not list(advice(variant(f"input start: i32[_]; input stop: i32[_]; mask = {mask}")))
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "2 * k < q",
+        "k < q * 0.5",
+        "k // 128 % 4 == 0",
+        "window(2048) and (q - k) % 4 == 0",
+        "causal and q - k >= 128 and (q - k) % 8 == 0",
+        " or ".join(f"{600 * n} <= q - k < {600 * n + 200}" for n in range(6)),
+    ],
+)
+def test_a_mask_that_wastes_little_gets_no_advice(mask):
+    visited, slips = cost(f"mask = {mask}")
+    assert 1 <= visited <= 2 and not slips
+
+
+def test_boxes_and_runs_are_counted_and_drawn_where_their_keys_lie():
+    image = lower(variant("mask = abs(q // 16 - k // 16) <= 1 and abs(q % 16 - k % 16) <= 1"))
+    boxed = replace(image, runs=Runs(1, 16, 4))
+    tiles = survey(boxed, Request(320, 320), TileShape(16, 32))
+    q, k = np.ogrid[:320, :320]
+    seen = (abs(q // 16 - k // 16) <= 1) & (abs(q % 16 - k % 16) <= 1)
+    assert (np.isin(tiles.cells, [Cell.UNMASKED, Cell.MASKED]) == seen).all()
+    assert tiles.visible_pairs == seen.sum()
+    assert tiles.computed_pairs >= (tiles.cells != Cell.SKIPPED).sum() > seen.sum()
+
+
+DOCUMENTS = """attention a { heads = 4; kv_heads = 1; head_dim = 8
+  input doc: i32[requests, _]; input unused: f32[_]; input gate: f32[tokens]
+  mask = causal and doc[r, q] == doc[r, k] and gate[t] > 0
+}"""
+DOC, GATE = np.arange(2048)[None] // 512, np.ones(2048)
+
+
+@pytest.fixture
+def explain_with(tmp_path):
+    (tmp_path / "a.attn").write_text(DOCUMENTS)
+
+    def explained(name, *words, **tensors):
+        if tensors and name.endswith(".npz"):
+            np.savez(tmp_path / name, **tensors)
+        elif tensors:
+            save = torch.save if name.endswith(".pt") else save_file
+            save({name: torch.as_tensor(x) for name, x in tensors.items()}, tmp_path / name)
+        return explain(tmp_path / "a.attn", "--inputs", tmp_path / name, *words)
+
+    return explained
+
+
+@pytest.mark.parametrize("name", ["in.npz", "in.pt", "in.safetensors"])
+def test_a_files_inputs_give_the_length_and_the_figure(explain_with, name):
+    """A document has 16 tiles of 32 tokens, which visit 1, 1, 2, 2, ... 8 tiles of 64 keys."""
+    gate = GATE if name == "in.npz" else torch.tensor(GATE, dtype=torch.bfloat16)
+    (found,) = json.loads(explain_with(name, "--json", doc=DOC, gate=gate).stdout)["variants"]
+    visited = 72 * 32 * 64 / (512 * 513 / 2)
+    assert found["cost"] == {"q_len": 2048, "kv_len": 2048, "visited_per_visible": visited}
+    assert found["inputs"].endswith(name) and not found["advice"]
+
+
+def test_random_inputs_are_said_to_be_so_and_the_default_length_is_a_real_one(tmp_path):
+    (tmp_path / "a.attn").write_text(DOCUMENTS)
+    said = explain(tmp_path / "a.attn").stdout
+    assert "8,192 queries on 8,192 keys.\nThat is with random inputs" in said
+    assert "slow: " in said and "a.attn:3:34: " in said and "summaries of `doc`" in said
+    assert "random" not in explain("llama3", "--context", 64).stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "tensors", "said"),
+    [
+        ("", {"docs": DOC, "gate": GATE}, "did you mean `docs`"),
+        ("", {"doc": DOC[0], "gate": GATE}, "`doc`: i32[requests, _], got the shape [2048]"),
+        ("", {"doc": DOC * 0.5, "gate": GATE}, "got elements of type float64"),
+        ("", {"doc": DOC << 32, "gate": GATE}, "32 bits cannot hold"),
+        ("", {"doc": DOC, "gate": GATE[:0]}, "got 0 where 1 should be"),
+        ("", {"doc": DOC.repeat(2, 0), "gate": GATE}, "add --tokens"),
+        ("--tokens 3000", {"doc": DOC, "gate": GATE}, "the inputs have 2,048 tokens"),
+        ("--context 3000", {"doc": DOC, "gate": GATE}, "`doc` covers 2,048"),
+    ],
+)
+def test_wrong_inputs_are_refused_with_the_cause(explain_with, words, tensors, said):
+    result = explain_with("in.npz", *words.split(), **tensors)
+    assert result.exit_code == 1 and said in " ".join(result.stderr.split())
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_file_that_is_not_tensors_by_name_is_refused_and_not_run(explain_with, tmp_path):
+    code = MakesAFolder(tmp_path / "ran")
+    torch.save({"doc": code}, tmp_path / "code.pt")
+    np.savez(tmp_path / "code.npz", doc=np.array([code]))
+    torch.save(torch.tensor(DOC), tmp_path / "bare.pt")
+    (tmp_path / "cut.safetensors").write_bytes(b"\x10\0")
+    for name in "code.pt", "code.npz", "bare.pt", "cut.safetensors":
+        result = explain_with(name)
+        assert result.exit_code == 1 and "expected only tensors by name" in result.stderr
+    assert not (tmp_path / "ran").exists()
+    assert "No such file" in explain_with("absent.npz").stderr
+    assert ".npz, .safetensors, .pt" in explain_with("in.npy").stderr
 
 
 def test_every_bundled_variant_is_explained_on_every_target():
@@ -226,4 +343,5 @@ def test_a_long_mask_is_sampled_and_its_waste_is_still_near():
     lowered, started = lower(dsl.parse(spec).variant()), time.process_time()
     tiles = survey(lowered, Request(131072, 131072), TileShape(128, 64))
     assert time.process_time() - started < 15
-    assert tiles.wasted == pytest.approx(2 / 3, abs=0.02)
+    # A band of 100 keys, for 128 queries, takes 256 keys in runs. Nothing between bands is read.
+    assert tiles.visited == pytest.approx(2.56, abs=0.15)

@@ -7,7 +7,7 @@ import pytest
 from attnc import dsl
 from attnc.dsl.reference import visible
 from attnc.explain.formulas import formulas
-from attnc.explain.survey import telling_length
+from attnc.explain.lengths import telling_length
 
 
 def variant(statements):

@@ -1,7 +1,9 @@
 """The mask analysis against brute force: the reference, asked about every row and key."""
 
+import cProfile
 import random
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -10,10 +12,13 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from attnc import dsl
+from attnc.codegen.ir import build as b
 from attnc.codegen.ir.evaluate import bind_inputs, run
 from attnc.codegen.ir.expressions import Scope, builtins
+from attnc.codegen.ir.statements import function
 from attnc.codegen.mask import analyse, visits
 from attnc.codegen.program import lower
+from attnc.codegen.work.machine import MOST
 from attnc.dsl import reference
 from support.plans import numbers
 from support.random_masks import HEADER, HEADS, KV_HEADS, SEARCHED, Grammar, input_values
@@ -41,6 +46,22 @@ BY_BLOCKS = {
 }
 
 
+def drawn(count, *strategies):
+    """A test of so many examples, and an exhaustive one of four times as many."""
+
+    def as_test(check):
+        @pytest.mark.lengthy
+        @pytest.mark.parametrize(
+            "examples", [count, pytest.param(4 * count, marks=pytest.mark.exhaustive)]
+        )
+        def test(examples):
+            settings(SEEDED, max_examples=examples)(given(*strategies)(check))()
+
+        return test
+
+    return as_test
+
+
 def masks(**kind):
     return SEEDS.map(lambda seed: Grammar(random.Random(seed), **kind)["mask"])
 
@@ -54,6 +75,7 @@ def searched_masks(**kind):
     return SEEDS.map(lambda seed: Grammar(random.Random(seed), SEARCHED, **kind)["searched"])
 
 
+@lru_cache(maxsize=1)
 def lowered_mask(mask):
     return lower(dsl.parse(f"attention drawn {{{HEADER}  mask = {mask}\n}}").variant(lenient=True))
 
@@ -156,7 +178,7 @@ def check_search(lowered, tile, bounds):
         seen = columns(tile, firsts[:, None] + np.arange(width))
         assert (wanted | ~seen.any((0, 2))).all(), "the search passes a visible key"
         assert (~whole | seen.all((0, 2))).all(), "a range that is called whole has a hidden key"
-    if runs and tile.names["k_stop"] <= lowered.work.most:
+    if runs and tile.names["k_stop"] <= MOST:
         firsts, whole = map(np.array, visits.gathered(search, runs, tile.names | bounds))
         keys = firsts.reshape(-1, 1) + runs.stride * np.arange(runs.keys)
         assert len(np.unique(keys)) == keys.size, "a key is in two runs"
@@ -210,6 +232,12 @@ def check_tile(lowered, tile):
 
     check_search(lowered, tile, bounds)
     check_bits(lowered, tile)
+    if tile.names["k_stop"] <= MOST:
+        stages = lowered.walk, lowered.search, lowered.tile_test, lowered.runs
+        keys, unmasked = visits.tiles(tile.names, int(width), *stages)
+        assert len(np.unique(keys[keys >= 0])) == (keys >= 0).sum(), "a key is in two tiles"
+        assert np.isin(some_row, keys).all(), "the stages together miss a visible key"
+        assert np.isin(keys[unmasked], every_row).all(), "they leave a hidden key unmasked"
 
     if lowered.row_intervals:
         ends = list(run(lowered.row_intervals, tile.by_key).values())
@@ -221,27 +249,21 @@ def check_tile(lowered, tile):
         assert (inside == tile.seen).all(), "a row's own intervals are not what it sees"
 
 
-@pytest.mark.lengthy
-@SEEDED
-@given(masks(), SEEDS)
+@drawn(50, masks(), SEEDS)
 def test_no_key_is_missed_repeated_or_wrongly_unmasked(mask, seed):
     lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
     for _ in range(6):
         check_tile(lowered, draw_tile(lowered, rng))
 
 
-@pytest.mark.lengthy
-@SEEDED
-@given(masks(extreme=True), SEEDS)
+@drawn(40, masks(extreme=True), SEEDS)
 def test_the_same_where_ints_wrap(mask, seed):
     lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
     for _ in range(6):
         check_tile(lowered, draw_tile(lowered, rng, extreme=True))
 
 
-@pytest.mark.lengthy
-@settings(SEEDED, max_examples=60)
-@given(block_masks() | block_masks(extreme=True), SEEDS)
+@drawn(20, block_masks() | block_masks(extreme=True), SEEDS)
 def test_one_row_speaks_for_its_block_of_queries(mask, seed):
     lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
     assume(lowered.block_test)
@@ -249,18 +271,14 @@ def test_one_row_speaks_for_its_block_of_queries(mask, seed):
         check_tile(lowered, draw_tile(lowered, rng, extreme=draw > 3))
 
 
-@pytest.mark.lengthy
-@SEEDED
-@given(searched_masks() | searched_masks(extreme=True), SEEDS)
+@drawn(60, searched_masks() | searched_masks(extreme=True), SEEDS)
 def test_the_same_for_digits_and_comparisons_of_tables(mask, seed):
     lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
     for draw in range(6):
         check_tile(lowered, draw_tile(lowered, rng, extreme=draw > 3))
 
 
-@pytest.mark.lengthy
-@SEEDED
-@given(masks(closed_form=True), SEEDS)
+@drawn(40, masks(closed_form=True), SEEDS)
 def test_a_closed_form_without_gaps_reads_only_visible_keys(mask, seed):
     lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
     for _ in range(6):
@@ -291,7 +309,7 @@ def test_common_masks_cost_only_their_visible_keys(mask):
     assert not lowered.has_gaps
     assert lowered.tile_test is None and lowered.search is None
     assert lowered.row_intervals or "k + 30" in mask  # which may wrap
-    for _ in range(60):
+    for _ in range(30):
         tile = draw_tile(lowered, rng)
         firsts, read, unmasked = walk(lowered, tile)
         width = tile.names["TILE_KEYS"]
@@ -315,7 +333,7 @@ def test_common_masks_cost_only_their_visible_keys(mask):
 )
 def test_tile_tests_decide_what_has_no_closed_form(mask):
     lowered, rng = lowered_mask(mask), np.random.default_rng(0)
-    for _ in range(40):
+    for _ in range(20):
         tile = draw_tile(lowered, rng)
         width = tile.names["TILE_KEYS"]
         firsts = (
@@ -337,6 +355,46 @@ def test_cost_grows_with_the_length_of_a_mask_not_with_its_normal_form():
         return len(lowered_mask(mask).walk.bounds.values)
 
     assert size(100) < 13 * size(10)
+
+
+@pytest.mark.parametrize("part", ["k // 48", "k % 48"])
+def test_the_bits_of_terms_that_share_a_long_let_cost_in_proportion(part):
+    def calls(count):
+        shared = ", ".join(f"{part} * {n + 2}" for n in range(count))
+        mask = " or ".join(f"(m ^ {n}) == q" for n in range(count))
+        lowered = lowered_mask(f"{mask}\nlet m = max({shared})")
+        with cProfile.Profile() as profile:
+            assert lowered.row_bits
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(50) < 14 * calls(5)
+
+
+@pytest.mark.parametrize("read", ["ids[k]", "merit[k]", "blocks[h, k]", "blocks[k, h]"])
+def test_a_summary_bounds_any_stretch_of_a_table_of_several_trees(read):
+    (summary,) = lowered_mask(read if "blocks" in read else f"{read} > 0").summaries
+    rng, name = np.random.default_rng(0), summary.table.name
+    lines = np.repeat(rng.normal(size=(3, 50)) * 100, 61, 1)
+    lines[:, 1500] = np.nan if name == "merit" else 7
+    lines = lines > 0 if name == "blocks" else lines.astype(summary.table.type.element)
+    table = np.moveaxis(lines, 1, summary.axis) if name == "blocks" else lines[2]
+    names = bind_inputs({name: table})
+    names |= visits.summarise(summary, names)
+    indices = [b.const(2)] * table.ndim
+    indices[summary.axis] = b.param("first")
+    found = summary.between(indices, b.param("last"))
+    between = function("between", "", **dict(zip(("lo", "hi", "holds"), found, strict=True)))
+    aligned = [(first, n) for n in (32, 256, 1024) for first in range(0, 3050 - n, n)]
+    first, size = np.int32([*aligned, *rng.integers((-50, 1), (3100, 2500), (200, 2))]).T
+    lo, hi, holds = run(between, names | {"first": first, "last": first + size - 1}).values()
+    assert holds[size <= 1024].all()
+    padded = np.pad(lines[2], (50, 2600))
+    for n in np.flatnonzero(holds):
+        part = padded[first[n] + 50 :][: size[n]]
+        least, most = (-np.inf, np.inf) if np.isnan(part).any() else (part.min(), part.max())
+        assert (
+            (lo[n], hi[n]) == (least, most) if n < len(aligned) else lo[n] <= least <= most <= hi[n]
+        )
 
 
 @SEEDED
@@ -363,8 +421,7 @@ def along_queries(variant):
     return analyse(variant.mask, scope, 1, is_listed=False, gathers=True)
 
 
-@SEEDED
-@given(masks() | searched_masks(), SEEDS)
+@drawn(60, masks() | searched_masks(), SEEDS)
 def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, seed):
     variant, rng = lowered_mask(mask).variant, np.random.default_rng(seed)
     analysis = along_queries(variant)

@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from attnc.verify.analysis import is_searched, periods
 from attnc.verify.batch import Arguments, Batch
 from attnc.verify.case import Case, Request
 from attnc.verify.layouts import bits, poison
@@ -45,7 +46,20 @@ def draw_case(variant, seed, index, size):
     if not variant.is_indexer:
         options["splits"] = rng.choice([0, 0, 0, 1, 2, 3, 7])
         options |= {n: rng.random() < 0.25 for n in ("key_range", "unpaged", "plan", "max_q_len")}
+    if is_searched(variant):
+        options["tables"] = rng.choice(["random", "sorted", "runs"])
+        if rng.random() < 0.6:
+            requests[rng.randrange(len(requests))] = _long_request(rng, variant, rows, size)
     return Case(tuple(requests), **options)
+
+
+def _long_request(rng, variant, rows, size):
+    """Keys past a search's wide ranges, or tokens for some lines of a box."""
+    if rng.random() < 0.5 or not periods(variant):
+        return Request(rng.randint(1, min(rows, 9)), rng.randint(1000, 2300 * size))
+    period = rng.choice(periods(variant))
+    q_len = min(rng.choice([2, 3, 9, 17, 130]) * period + rng.randrange(period), 2 * rows)
+    return Request(q_len, q_len + rng.choice([0, 0, period, rng.randint(1, 100)]) % 300)
 
 
 class WildBatch(Batch):

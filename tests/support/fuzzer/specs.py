@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from attnc import SpecError, dsl
-from support.random_masks import Grammar
+from support.random_masks import SEARCHED, Grammar
 
 # A score stays small and is continuous in `s`. Otherwise the rounding of a dot product, which
 # differs rightly between kernels, would decide the result.
@@ -77,6 +77,9 @@ def _draw(rng, seed, lacks):
     # A drawn mask alone often hides every key or none.
     frames = ["{mask}", "{mask}", "causal and {mask}", "window({size}) or {mask}", "causal"]
     fields["mask"] = rng.choice(frames).format_map(grammar)
+    # Its own generator leaves the other seeds' specs as they are.
+    if (own := random.Random(f"searched {seed} {fields['mask']}")).random() < 0.3:
+        fields |= _searched(own, grammar.extreme, fields["kv_heads"])
     if rng.random() < 0.5:
         fields["score"] = grammar["score"]
     if rng.random() < 0.25:
@@ -91,6 +94,13 @@ def _draw(rng, seed, lacks):
         if name in read
     ]
     return "\n  ".join([f"{kind} seed_{seed} {{", *inputs, *body]) + "\n}\n"
+
+
+def _searched(rng, extreme, kv_heads):
+    """With few heads a tile holds many tokens, and a box is worth having."""
+    frame = rng.choice(["{searched}", "{searched}", "causal and ({searched})"])
+    mask = frame.format_map(Grammar(rng, SEARCHED, extreme=extreme))
+    return {"mask": mask, "heads": kv_heads * rng.choice([1, 1, 2, 4, 5])}
 
 
 def _attention(rng, grammar, fields):
