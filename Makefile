@@ -75,6 +75,7 @@ lint: $(READY)
 	$(BIN)/mypy -p attnc
 	$(BIN)/mypy examples benchmarks/*.py
 	$(BIN)/mypy benchmarks/tpu_bundles
+	$(BIN)/mypy benchmarks/masks
 
 format: $(READY)
 	$(BIN)/ruff check --select I --fix

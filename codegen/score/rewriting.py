@@ -31,7 +31,9 @@ _MONOTONE: dict[Prim, Callable[..., float]] = {
     Prim.NEG: np.negative,
     Prim.MIN: np.minimum,
     Prim.MAX: np.maximum,
-    **{prim: getattr(np, prim.name.lower()) for prim in (Prim.FLOOR, Prim.SQRT, *SMOOTH)},
+    Prim.FLOOR: np.floor,
+    Prim.SQRT: np.sqrt,
+    **{prim: exact for prim, exact in SMOOTH.items() if prim not in (Prim.SIN, Prim.COS)},
 }
 _UNROUNDED = frozenset({Prim.NEG, Prim.MIN, Prim.MAX, Prim.FLOOR})
 # Covers a rounding, and the absolute error of a function that hardware approximates.
