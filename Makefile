@@ -25,6 +25,10 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 WORKERS ?= auto
 PYTEST = pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
 SAMPLE := not timing and not exhaustive
+# Collecting every file would take longer than these tests do.
+TIMED = $(shell grep -rl --include='test_*.py' mark.timing tests)
+# Tests start many processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 # `make test TARGET=cuda` runs one target's tests, and installs only what those need.
 TARGET :=
 ONLY := $(if $(TARGET), and $(TARGET))
@@ -51,7 +55,7 @@ check: lint
 # Tests that measure time run afterwards, with the machine to themselves.
 test: $(READY) $(NEEDS_$(TARGET))
 	$(BIN)/$(PYTEST) -m "$(SAMPLE)$(ONLY)"
-	$(BIN)/pytest -m "timing$(ONLY)"
+	$(BIN)/pytest -m "timing$(ONLY)" $(TIMED)
 
 # Adds the cases that are marked as slow, each of which takes seconds to compile.
 test-all: test

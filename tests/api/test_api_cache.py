@@ -84,6 +84,7 @@ def test_eight_processes_at_once_share_one_build(start, tmp_path):
     assert (tmp_path / "log").read_text() == "built\n"
 
 
+@pytest.mark.lengthy
 def test_a_waiting_process_takes_over_from_a_killed_builder(start, root):
     (victim,) = start(mode="hang")
     (waiting,) = start()

@@ -97,6 +97,7 @@ def test_a_span_lies_where_the_last_row_sees_keys(mask, case, expected):
     ]
 
 
+@pytest.mark.lengthy
 def test_a_large_case_that_the_target_refuses_is_reported(monkeypatch):
     monkeypatch.setattr(suite, "CPU", replace(suite.CPU, gap=1 << 42))
     report = verify(program("mask = causal"), target="reference", device="cpu")
@@ -113,6 +114,7 @@ def test_an_input_that_is_read_by_position_is_as_long_as_the_request():
     assert all(case.longest**2 <= 2**23 for case in large_cases(spec, TILES, suite.CPU, False))
 
 
+@pytest.mark.lengthy
 def test_requests_past_a_table_of_a_fixed_size_are_no_error_and_large_cases_stay_within_it():
     statements = "input x: f32[600]; score = s + x[k]"
     assert verify(program(statements), target="reference", device="cpu").passed
@@ -131,11 +133,13 @@ def test_constants_come_from_masks_shifts_decisions_and_tables():
     assert 50 not in analysis.constants(spec)
 
 
+@pytest.mark.lengthy
 def test_a_constant_out_of_reach_is_reported():
     report = verify(program("mask = window(1000000)"), target="reference", device="cpu")
     assert report.passed and "no case reaches 1000000 keys" in report.notes
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("statements", "kept"),
     [
@@ -153,6 +157,7 @@ def test_heads_are_dropped_only_where_they_are_alike(statements, kept, monkeypat
     assert report.passed and heads[0] == kept and 8 in heads
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("statements", "role", "unit"),
     [

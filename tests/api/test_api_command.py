@@ -208,6 +208,7 @@ def test_gen_writes_nothing_through_a_link():
         assert everything_here() == before
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("line", "file"),
     [
@@ -235,6 +236,7 @@ def test_gen_knows_an_indexers_files_for_its_own():
     assert [run("gen deepseek_v32_index -o out").exit_code for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.lengthy
 @pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="needs files with no name")
 @pytest.mark.parametrize("step", ["fsync", "replace"])
 def test_a_killed_gen_leaves_nothing_hidden_and_the_next_leaves_nothing(step):

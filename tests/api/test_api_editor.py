@@ -62,6 +62,7 @@ def editor(tmp_path_factory):
         assert server.wait(30) == 0
 
 
+@pytest.mark.lengthy
 def test_errors_and_slips_come_and_go_with_the_text(editor):
     first, second = editor.change(SPEC.replace("head_dim", "head_dims").replace("(span", "(spam"))
     assert "did you mean `head_dim`?" in first["message"] and first["severity"] == 1

@@ -170,6 +170,7 @@ def test_the_faster_forms_are_fast(mask):
     assert not list(advice(variant(f"input start: i32[_]; input stop: i32[_]; mask = {mask}")))
 
 
+@pytest.mark.lengthy
 def test_every_bundled_variant_is_explained_on_every_target():
     answer = json.loads(explain(*bundled(), "--context", 300, "--json").stdout)
     assert len(answer["variants"]) == len(bundled())
@@ -220,6 +221,7 @@ def test_wrong_usage(words, status, said, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.lengthy
 def test_a_long_mask_is_sampled_and_its_waste_is_still_near():
     windows = (f"{300 * n} <= q - k < {300 * n + 100}" for n in range(200))
     spec = f"attention a {{ heads = 1; head_dim = 8; mask = {' or '.join(windows)} }}"

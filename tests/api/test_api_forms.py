@@ -157,6 +157,7 @@ def test_an_op_that_has_run_can_be_pickled():
     assert_same_bits(call.but(op=pickle.loads(pickle.dumps(call.op))).run(), expected)
 
 
+@pytest.mark.lengthy
 def test_an_op_keeps_no_tensor_alive():
     call = call_of()
     op, tensors = call.op, [weakref.ref(x) for x in (*call.arguments, call.run()[0])]

@@ -238,6 +238,7 @@ os.wait()
 """
 
 
+@pytest.mark.slow(but={"library": ["jax.numpy"]})
 @pytest.mark.parametrize("library", ["jax.numpy", "torch"])
 def test_a_forked_child_is_told_to_spawn(library):
     command = [sys.executable, "-c", AFTER_A_FORK.format(library=library)]

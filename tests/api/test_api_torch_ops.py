@@ -123,10 +123,12 @@ def check_a_compiled_layer(kit, backend):
     assert_same_bits(run(compiled(layer, backend)), run(layer))
 
 
+@pytest.mark.lengthy
 def test_a_compiled_layer_gives_the_eager_bits():
     check_a_compiled_layer(KIT, "aot_eager")
 
 
+@pytest.mark.lengthy
 def test_a_compiled_indexer_gives_the_eager_picks():
     indexer, (q, cache, *batch), weight = indexing()
     k, slots = 9 * q[0], KIT.ints([32, 33])
@@ -171,6 +173,7 @@ def test_inductor_does_not_copy_a_cache(monkeypatch, kv_dtype):
     assert seen == [cache.data_ptr()] * 2
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
 )
@@ -201,6 +204,7 @@ def test_a_copy_of_a_plan_is_a_plan_of_its_own():
     assert_same_bits(compiled(layer)(), layer())
 
 
+@pytest.mark.lengthy
 def test_planning_breaks_the_graph_and_says_so():
     call = windowed()
 
@@ -213,6 +217,7 @@ def test_planning_breaks_the_graph_and_says_so():
     assert_same_bits(torch.compile(step, backend="eager")(), step())
 
 
+@pytest.mark.lengthy
 def test_a_compiled_call_is_checked_as_an_eager_one_is():
     call = windowed()
     with pytest.raises(attnc.InputError, match=r"`sink`: .*did you mean `sinks`"):
@@ -226,6 +231,7 @@ def test_a_graph_does_without_a_plan_that_is_gone():
     assert_same_bits(out, call.run()[0])
 
 
+@pytest.mark.lengthy
 def test_asking_for_gradients_is_an_error():
     call = windowed()
     sinks = call.keywords["sinks"].requires_grad_()
@@ -315,6 +321,7 @@ print(torch.compile(layer, fullgraph=True, backend="eager")().mean().item())
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3.0\n"
 
 
+@pytest.mark.lengthy
 def test_the_manual_s_recipe(monkeypatch):
     # Inductor takes seconds to start, and the tests above run it.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))

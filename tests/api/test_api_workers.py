@@ -26,6 +26,7 @@ def spoil():
     return os.getpid()
 
 
+@pytest.mark.lengthy
 def test_a_lost_process_is_replaced(forked):
     tasks = [os.getpid, partial(int, "x"), spoil, os.getpid, partial(os._exit, 3)]
     tasks += [partial(time.sleep, 60), os.getpid]

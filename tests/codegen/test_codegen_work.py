@@ -49,6 +49,7 @@ def draw(rng, variant, most_tokens):
     return machine, offsets, np.add(q_lens, cached), int(offsets[-1]) + rng.choice([0, 0, 9]) or 1
 
 
+@pytest.mark.lengthy
 @each_variant
 def test_no_plan_outgrows_its_room(body):
     variant, rng = variant_of(body), random.Random(body)

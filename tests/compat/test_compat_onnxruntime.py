@@ -256,6 +256,7 @@ def test_a_refusal_names_the_argument_and_writes_nothing(name, changes):
     assert_same_bits(given["key_cache"], before)
 
 
+@pytest.mark.lengthy
 def test_it_compiles_to_one_graph():
     given = inputs(**EVERYTHING)
     graph = torch.compile(compat.paged_attention, fullgraph=True, backend="aot_eager")

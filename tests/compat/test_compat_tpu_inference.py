@@ -99,6 +99,7 @@ def test_output_and_cache_agree(theirs, name, head_dim):
     assert_agree(ours(given, **OPTIONS[name]), expected_of(theirs, given, **OPTIONS[name]))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("convert", [as_torch, jnp.asarray], ids=["torch", "jax"])
 def test_offsets_past_the_live_requests_may_fall(theirs, convert):
     given = arguments(theirs, 80)
@@ -183,6 +184,7 @@ def test_out_dtype_widens_the_sums_and_the_result(theirs):
     np.testing.assert_allclose(out[:LIVE], expected, rtol=0, atol=F32_TOLERANCE)
 
 
+@pytest.mark.lengthy
 def test_the_manual_s_recipe(theirs):
     given = [*arguments(theirs, 64), SINKS]
     expected = expected_of(theirs, given, sm_scale=0.125, sliding_window=32)

@@ -369,6 +369,7 @@ def test_a_cache_write_refuses_by_name(kv_cache_dtype, error):
         )
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_the_calls_compile_to_one_graph(dynamic):
     given, one = with_options(KIT, batch(), EVERYTHING), torch.ones(())

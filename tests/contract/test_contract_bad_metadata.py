@@ -133,6 +133,7 @@ def test_a_plan_made_from_other_lengths(kit, fault):
     call.check(run_among(call, 1, plan=other.plan()))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize("score", ["s", "min(s, 3.0)", "0.0"])
 @pytest.mark.emulated(only={"score": ["min(s, 3.0)"]})
@@ -188,9 +189,10 @@ READS = {
 }
 
 
+@pytest.mark.slow("pallas", but={"read": ["score"]})
+@pytest.mark.slow("sycl", but={"read": ["mask"]})
 @pytest.mark.parametrize("read", READS)
 @pytest.mark.emulated("sm_80", only={"read": ["mask"]})
-@pytest.mark.slow("pallas", "sycl", but={"read": ["mask", "score"]})
 def test_an_input_that_ends_before_its_request_spoils_it(kit, read):
     x = kit.ints([[0] * (10 if read == "by blocks" else 20)] * 2)
     call = kit.call(kit.op(READS[read], heads=2), [2, 2], [20, 21], x=x)

@@ -74,6 +74,7 @@ def test_append_reads_every_stride(kit):
     assert_same_bits(op.append(k, v, k_cache, v_cache, strided_slots), expected)
 
 
+@pytest.mark.slow("sycl")
 def test_a_latent_cache_has_no_values_to_append(kit):
     k, _, cache, _ = rows_and_caches(kit, rows=2, pages=2, page=16, dim=72)
     expected = with_rows(cache, [31, 2], k)
@@ -124,7 +125,7 @@ PATHS = {
 }
 
 
-@pytest.mark.slow("pallas", but={"path": ["prefill", "listed keys"]})
+@pytest.mark.slow("pallas", "sycl", but={"path": ["prefill", "listed keys"]})
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path_applies_the_fp8_scales(kit, path):
     statements, q_len, keywords = PATHS[path]
@@ -137,6 +138,7 @@ def test_every_path_applies_the_fp8_scales(kit, path):
     assert out.flatten().tolist() == pytest.approx([e / (1 + e)] * out.numel(), rel=2**-7)
 
 
+@pytest.mark.slow("pallas", "sycl", but={"kv_dtype": ["fp8_e4m3"]})
 @pytest.mark.parametrize("kv_dtype", ["fp8_e4m3", "bf16"])
 def test_scales_may_be_numbers_tensors_or_one_for_each_head(kit, kv_dtype):
     call = kit.call(kit.op(heads=4, kv_heads=2, kv_dtype=kv_dtype), [1, 5], [70, 20])
@@ -188,6 +190,7 @@ def test_long_strided_rows_of_picks(kit):
     assert torch.equal(attnc.to_slots(picks, requests, table, 48, target=kit.target), expected)
 
 
+@pytest.mark.slow("pallas")
 def test_an_fp8_cache_may_be_held_as_bytes(kit):
     op = kit.op(kv_dtype="fp8_e4m3")
     call = kit.call(op, [1], [2], values=lambda r, k, g: 1)
@@ -198,6 +201,7 @@ def test_an_fp8_cache_may_be_held_as_bytes(kit):
     assert (raw.run()[0] == 2.5).all()
 
 
+@pytest.mark.slow("pallas", "sycl", but={"kv_dtype": ["fp8_e4m3"]})
 @pytest.mark.parametrize("kv_dtype", ["bf16", "fp8_e4m3"])
 def test_a_scale_of_zero_stores_zeros(kit, kv_dtype):
     op = kit.op(heads=2, kv_heads=2, kv_dtype=kv_dtype)

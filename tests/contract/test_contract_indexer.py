@@ -20,8 +20,8 @@ INDEXERS = {
 
 
 @pytest.mark.slow("pallas")
-@pytest.mark.slow("sycl", but={"name": ["windowed"]})
-@pytest.mark.slow("triton", but={"name": ["deepseek", "windowed"]})
+@pytest.mark.slow("sycl", "reference", but={"name": ["windowed"]})
+@pytest.mark.slow("triton", but={"name": ["deepseek"]})
 @pytest.mark.emulated("sm_80", only={"name": ["deepseek", "windowed"]})
 @pytest.mark.parametrize("name", INDEXERS)
 @pytest.mark.lengthy
@@ -121,6 +121,7 @@ def pipeline(kit, page):
     return indexer, attention
 
 
+@pytest.mark.lengthy
 @pytest.mark.slow("pallas", "sycl", but={"page": [16]})
 @pytest.mark.parametrize("page", [1, 16, 64])
 def test_indexer_then_attention(kit, page):

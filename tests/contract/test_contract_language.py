@@ -60,15 +60,15 @@ def test_scores(kit, score, dtype):
     kit.call(op, [1, 20], [200, 150]).check()
 
 
-@pytest.mark.slow("pallas", "sycl", but={"heads": [3]})
-@pytest.mark.parametrize(
-    "mask",
-    [
-        "causal or not (h + 1 < 1.5)",  # with one head, its range makes the comparison constant
-        "k < (h + 1) << 31 or k < h * h * 2000000000 + 9",
-        "k < kv_len // q_len + kv_len % q_len",
-    ],
-)
+EDGES = [
+    "causal or not (h + 1 < 1.5)",  # with one head, its range makes the comparison constant
+    "k < (h + 1) << 31 or k < h * h * 2000000000 + 9",
+    "k < kv_len // q_len + kv_len % q_len",
+]
+
+
+@pytest.mark.slow("pallas", "sycl", but={"heads": [3], "mask": [EDGES[1]]})
+@pytest.mark.parametrize("mask", EDGES)
 @pytest.mark.parametrize("heads", [1, 3])
 def test_masks_at_the_edge_of_a_known_range(kit, mask, heads):
     kit.call(kit.op(mask=mask, heads=heads, kv_heads=1), [3, 0, 1], [40, 7, 20]).check()

@@ -88,6 +88,7 @@ def test_append_writes_its_rows_and_no_padding(kit, layout, sizes):
     assert_same_bits(cache, packed(layout, *old, padding=7.0))
 
 
+@pytest.mark.slow("sycl", but={"layout": ["interleaved"]})
 @pytest.mark.slow("pallas", but={"layout": ["concat"]})
 @LAYOUTS
 def test_narrower_values_unpaged(kit, layout):
@@ -96,6 +97,7 @@ def test_narrower_values_unpaged(kit, layout):
     assert_rows(fused(call, op).run(check=True), [[9.5, 9.5, 19.5, 19.5], [1, 1, 11, 11]])
 
 
+@pytest.mark.slow("sycl", but={"layout": ["concat"]})
 @pytest.mark.slow("pallas")
 @LAYOUTS
 def test_a_fused_cache_may_be_a_view(kit, layout):
@@ -121,7 +123,7 @@ def test_a_cache_of_another_form_is_refused(kit, layout):
             wrong.run()
 
 
-@pytest.mark.slow("pallas")
+@pytest.mark.slow("pallas", "sycl")
 @LAYOUTS
 @pytest.mark.parametrize("case", ["append", "2:19,1:5/layout=strided", "2:19/unpaged/data=edges"])
 def test_verify_makes_fused_caches(kit, layout, case):

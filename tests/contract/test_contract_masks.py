@@ -21,11 +21,13 @@ def test_rows_that_see_no_key_have_no_mass(kit):
     assert_rows(kit.ramp(kit.op(), [4], [2]).run(), [0, 0, 0, 0.5], [-INF, -INF, 0, log(2)])
 
 
+@pytest.mark.slow("pallas")
 def test_tile_padding_stays_out_of_an_unmasked_softmax(kit):
     result = kit.call(kit.op(mask="true"), [2, 5], [16, 3], values=ones).run()
     assert_rows(result, [1] * 7, [log(16)] * 2 + [log(3)] * 5)
 
 
+@pytest.mark.slow("pallas", "sycl", but={"span": [20]})
 @pytest.mark.parametrize(
     ("span", "kv_len", "mean"), [(4, 10, 7.5), (1, 10, 9), (20, 34, 23.5)], ids=["4", "1", "20"]
 )
@@ -34,12 +36,14 @@ def test_a_window_counts_its_own_token_and_ignores_page_edges(kit, span, kv_len,
     assert_rows(result, [mean], [log(span)])
 
 
+@pytest.mark.slow("pallas")
 def test_a_window_far_from_the_first_page(kit):
     op = kit.op(mask="window(16)")
     result = kit.call(op, [1, 1], [4096, 4096], values=lambda r, k, g: r + 1).run()
     assert_rows(result, [1, 2], [log(16)] * 2)
 
 
+@pytest.mark.slow("sycl")
 def test_queries_on_both_sides_of_a_chunk_edge(kit):
     op = kit.op(mask="chunk(16)")
     assert_rows(kit.ramp(op, [4], [18]).run(), [7, 7.5, 16, 16.5])
@@ -47,6 +51,7 @@ def test_queries_on_both_sides_of_a_chunk_edge(kit):
     assert_rows(kit.ramp(op, [40], [40]).run(), means, [log(q % 16 + 1) for q in range(40)])
 
 
+@pytest.mark.slow("sycl")
 @pytest.mark.parametrize("splits", [None, 1, 2, 4, 7])
 def test_a_sink_counts_once_however_the_keys_are_split(kit, splits):
     op = kit.op(SINK, mask="window(3)")
@@ -72,6 +77,7 @@ def test_a_sink_of_minus_infinity_is_no_sink(kit):
     assert_rows(result, [2, 0], [log(5), -INF])
 
 
+@pytest.mark.slow("pallas")
 def test_a_sink_is_neither_scaled_nor_capped(kit):
     op = kit.op(SINK, score="softcap(s, 2)", scale=0.25)
     call = kit.call(op, [1], [3], values=ones, sinks=kit.floats([3]))
@@ -89,6 +95,7 @@ def test_the_scale_comes_before_the_score(kit):
     assert out[0, 0, 0].item() == pytest.approx(weight / (1 + weight), rel=2**-7)
 
 
+@pytest.mark.slow("sycl")
 def test_a_score_of_minus_infinity_hides_its_key(kit):
     op = kit.op("input bias: f32[requests, _]", score="s + bias[r, k]")
     bias = kit.floats([[-INF] * 200 + [0, -INF, 0], [-INF] * 203])
@@ -96,6 +103,7 @@ def test_a_score_of_minus_infinity_hides_its_key(kit):
     assert_rows(result, [201, 0], [log(2), -INF])
 
 
+@pytest.mark.slow("pallas")
 def test_a_masked_score_is_dropped_even_if_it_is_nan(kit):
     op = kit.op("input bias: f32[_, _]", score="s + bias[t, k]")
     bias = kit.floats([[0, NAN, INF], [0, 0, NAN], [0, 0, 0]])

@@ -81,7 +81,8 @@ def keywords_for(kit, features):
     return keywords
 
 
-@pytest.mark.slow("pallas", "sycl", but={"size": [SIZES[1], SIZES[5]], "dtype": ["f16", "f32"]})
+@pytest.mark.slow("pallas", but={"size": [SIZES[1]], "dtype": ["f16", "f32"]})
+@pytest.mark.slow("sycl", but={"size": [SIZES[5]], "dtype": ["f16", "f32"]})
 @pytest.mark.slow("triton", but={"size": [SIZES[1], SIZES[5]]})
 @pytest.mark.kernels_only
 @pytest.mark.parametrize(("mix", "size", "dtype"), CASES)

@@ -37,6 +37,7 @@ def test_any_split_count_is_right(kit, op, splits):
     kit.call(op, [1, 3], [400, 70]).check(splits=splits)
 
 
+@pytest.mark.slow("pallas")
 def test_a_prompt_whose_first_rows_see_the_most_keys(kit):
     kit.call(kit.op(mask="chunk(256)", heads=2, kv_heads=1), [100, 1], [300, 200]).check()
 
@@ -90,6 +91,8 @@ BATCHES = {
 }
 
 
+@pytest.mark.lengthy
+@pytest.mark.slow("triton", but={"options": [{}]})
 @pytest.mark.parametrize("options", [{}, {"splits": 3}, {"max_q_len": 1}], ids=str)
 @pytest.mark.parametrize("planned", ["decodes", "prompt"])
 @pytest.mark.emulated

@@ -21,6 +21,7 @@ def thirds(r, k, g):
     return k // 200
 
 
+@pytest.mark.slow("pallas", "sycl", but={"dtype": ["f32"]})
 @each_path
 @pytest.mark.parametrize("bias", [-1e9, F32.min, F32.max])
 def test_a_finite_bias_on_every_key(kit, dtype, q_len, splits, bias):
@@ -31,6 +32,7 @@ def test_a_finite_bias_on_every_key(kit, dtype, q_len, splits, bias):
     torch.testing.assert_close(lse, torch.full_like(lse, bias))
 
 
+@pytest.mark.slow("pallas", "sycl", but={"dtype": ["bf16"]})
 @each_path
 @pytest.mark.parametrize("dot", [1e7, -1e7])
 @pytest.mark.emulated(only={"dtype": ["bf16"]})
@@ -40,6 +42,7 @@ def test_large_equal_products(kit, dtype, q_len, splits, dot):
     assert_mean(call.run(splits=splits)[0], 1)
 
 
+@pytest.mark.slow("pallas")
 @pytest.mark.parametrize("splits", [1, 3])
 def test_large_products_that_differ_a_little(kit, splits):
     call = kit.call(kit.op(scale=1.0, dtype="f32"), [1], [600], values=thirds)
@@ -47,6 +50,7 @@ def test_large_products_that_differ_a_little(kit, splits):
     assert_mean(call.run(splits=splits)[0], torch.arange(3.0).softmax(0) @ torch.arange(3.0))
 
 
+@pytest.mark.slow("sycl")
 @pytest.mark.parametrize("splits", [1, 3])
 def test_a_sink_as_large_as_the_logits(kit, splits):
     op = kit.op(SINK, "input bias: f32", score="s + bias", dtype="f32")

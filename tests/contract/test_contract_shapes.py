@@ -6,7 +6,7 @@ import torch
 from support.calls import NAN, assert_rows, assert_same_bits, guarded, misaligned
 
 
-@pytest.mark.slow("pallas", but={"heads": [14]})
+@pytest.mark.slow("pallas", "sycl", but={"heads": [14]})
 @pytest.mark.parametrize("heads", [10, 14])
 def test_groups_that_are_no_power_of_two(kit, heads):
     call = kit.call(kit.op(heads=heads, kv_heads=2), [4], [4], values=lambda r, k, g: g)
@@ -17,6 +17,7 @@ def test_a_group_taller_than_a_tile(kit):
     kit.call(kit.op(heads=150, kv_heads=1, head_dim=16), [1, 3], [40, 20]).check()
 
 
+@pytest.mark.slow("sycl")
 def test_values_narrower_than_keys(kit):
     op = kit.op(heads=2, head_dim=192, value_dim=128)
     call = kit.call(op, [1], [5], values=lambda r, k, g: g + 1)
@@ -27,13 +28,14 @@ def test_values_narrower_than_keys(kit):
     assert_intact()
 
 
-@pytest.mark.slow("pallas", but={"head_dim": [32, 80]})
+@pytest.mark.slow("pallas", "sycl", but={"head_dim": [80]})
 @pytest.mark.parametrize("head_dim", [32, 80, 96])
 def test_every_channel_of_a_small_or_odd_head_is_written(kit, head_dim):
     assert_rows(kit.ramp(kit.op(head_dim=head_dim), [1], [2]).run(), [0.5])
 
 
-@pytest.mark.slow("pallas", but={"page": [48, 2048, 256]})
+@pytest.mark.slow("pallas", but={"page": [48, 2048]})
+@pytest.mark.slow("sycl", but={"page": [3, 544]})
 @pytest.mark.parametrize(
     ("page", "kv_len"), [(1, 70), (3, 70), (48, 49), (544, 545), (2048, 2100), (256, 6144)]
 )

@@ -25,7 +25,7 @@ VARIANTS = {
 
 
 @pytest.mark.slow("pallas", "sycl")
-@pytest.mark.slow("triton", but={"name": ["odd_blocks"]})
+@pytest.mark.slow("triton", "reference", but={"name": ["odd_blocks"]})
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.lengthy
 def test_a_sparse_variant_verifies(name, target, device):

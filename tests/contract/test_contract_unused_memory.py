@@ -65,6 +65,7 @@ def test_keys_behind_a_window(kit, q_len, paged):
     assert_no_effect(call, range(300 - q_len - 19))
 
 
+@pytest.mark.slow("sycl")
 @pytest.mark.parametrize("q_len", [1, 40])
 def test_keys_of_earlier_chunks(kit, q_len):
     call = kit.call(kit.op(mask="chunk(50)"), [q_len, 1], [270, 30])

@@ -18,6 +18,7 @@ PRODUCTS = {"sm_80": "HMMA.16816", "sm_90a": "HGMMA.64x"}
 TUNED = ["llama3", "qwen2", "gpt_oss_local", "gpt_oss_full", "llama4_chunk", "gemma2_local"]
 TUNED += ["deepseek_v3_mla", "deepseek_v32_sparse"]
 TUNED_ON = {"sm_80": TUNED, "sm_90a": [*TUNED, "streaming"]}
+SAMPLE_ON = {"sm_80": [*TUNED, "nsa_selected"], "sm_90a": [*TUNED_ON["sm_90a"], "block_sparse"]}
 
 pytestmark = pytest.mark.compiles
 
@@ -46,9 +47,14 @@ def assert_no_warning(built, architecture):
     assert not re.search("warning|Performance Loss", log), log
 
 
-@pytest.mark.slow(but={"name": [*TUNED_ON["sm_90a"], "block_sparse", "nsa_selected", "phi3"]})
-@pytest.mark.parametrize("architecture", PRODUCTS)
-@pytest.mark.parametrize("name", bundled())
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        pytest.param(name, each, marks=() if name in sample else pytest.mark.exhaustive)
+        for name in bundled()
+        for each, sample in SAMPLE_ON.items()
+    ],
+)
 def test_a_bundled_variant_builds_for_tensor_cores(name, architecture):
     built = variant(name)
     code = attention_code(built, architecture)

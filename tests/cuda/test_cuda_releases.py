@@ -40,6 +40,7 @@ def installed(release):
     return folder
 
 
+@pytest.mark.slow(but={"release": ["12.6"]})
 @pytest.mark.compiles
 @pytest.mark.parametrize("release", ["12.6", "12.8"])
 @pytest.mark.parametrize(

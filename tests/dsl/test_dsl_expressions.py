@@ -142,6 +142,7 @@ def truth(rng, depth):
     return rng.choice([f"{left} and {right}", f"{left} or {right}", f"not {left}", comparison])
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("field", "make"), [("score", number), ("mask", truth)])
 def test_expressions_bind_as_pythons_do(field, make):
     rng = random.Random(0)

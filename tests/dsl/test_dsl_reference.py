@@ -197,6 +197,7 @@ def test_a_lower_precision_errs_as_plain_pytorch_does(dtype):
     assert 0.8 < (rounded - exact).norm() / (plain - exact).norm() < 1.25
 
 
+@pytest.mark.lengthy
 def test_sampled_rows_of_a_128k_context():
     torch.manual_seed(0)
     length, rows = 131072, [0, 70001, 131071]

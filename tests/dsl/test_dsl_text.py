@@ -111,6 +111,7 @@ def test_any_edit_of_words_gives_a_variant_or_a_located_error(path, data):
     assert_a_result_or_located_errors(Source("a.attn", normalise(" ".join(words))))
 
 
+@pytest.mark.lengthy
 @seeded(200)
 @given(FILES_TO_EDIT, st.sampled_from(["utf-8", "utf-16", "utf-16-be", "utf-32"]), st.data())
 def test_any_bytes_do_too(tmp_path_factory, path, encoding, data):
@@ -147,6 +148,7 @@ STATEMENTS = [f"{field} = {{}}" for field in FIELDS] + ["input z: f32[{}]", "let
 STATEMENTS += ["mask = {} < k", "mask = {}", "score = {}", "let x = {}"] * 4
 
 
+@pytest.mark.lengthy
 @seeded(200)
 @given(st.lists(filled(STATEMENTS, ANY_EXPRESSION), min_size=1, max_size=2))
 def test_any_grammatical_block_does_too(statements):

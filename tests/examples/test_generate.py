@@ -44,7 +44,15 @@ def test_greedy_tokens_equal_those_of_transformers(target, device, prompts, expe
 
 
 @pytest.mark.triton
-def test_the_first_tokens_in_tritons_interpreter(prompts, expected):
-    """The whole batch takes it minutes, and is left to `make test-all`."""
-    prompt, tokens = min(zip(prompts, expected, strict=True), key=lambda pair: len(pair[0]))
-    assert generate([prompt], 2, "triton", "cpu") == [tokens[:2]]
+def test_the_first_tokens_in_tritons_interpreter(prompts, monkeypatch):
+    """The whole batch and all layers take it minutes, and are left to `make test-all`."""
+
+    def shallow(*arguments):
+        model = load_model(*arguments)
+        del model.model.layers[4:]
+        return model
+
+    monkeypatch.setattr("generate.load_model", shallow)
+    prompt = min(prompts, key=len)
+    tokens = shallow("eager").generate(torch.tensor([prompt]), max_new_tokens=2, do_sample=False)
+    assert generate([prompt], 2, "triton", "cpu") == [tokens[0, len(prompt) :].tolist()]

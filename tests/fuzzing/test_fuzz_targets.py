@@ -21,7 +21,7 @@ from support.fuzzer.calls import WildBatch, draw_case
 from support.fuzzer.specs import draw_spec
 
 CPU = torch.device("cpu")
-SPECS = [*range(3), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3, 25))]
+SPECS = [*range(2), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(2, 25))]
 
 
 @pytest.mark.emulated

@@ -31,11 +31,17 @@ def lower(variant, architecture):
         return call.trace(arrays).lower(lowering_platforms=("tpu",)).as_text()
 
 
+UNLIKE_THEM = ["bloom", "gemma2_local", "gemma3_local", "block_sparse", "draft_tree", "phi3"]
+UNLIKE_THEM += ["nsa_selected", "deepseek_v32_index"]
+
+
+@pytest.mark.slow(but={"name": [*SHOWCASE, *UNLIKE_THEM]})
 @pytest.mark.parametrize("name", bundled_blocks())
 def test_a_bundled_variant_lowers_for_v6e(name):
     assert "@tpu_custom_call" in lower(in_place(name), "v6e")
 
 
+@pytest.mark.slow(but={"name": ["gpt_oss_local", "deepseek_v32_sparse"]})
 @pytest.mark.parametrize("architecture", ["v5e", "tpu7x"])
 @pytest.mark.parametrize("name", SHOWCASE)
 def test_a_showcase_variant_lowers_for_other_tpus(name, architecture):

@@ -15,8 +15,12 @@ from attnc.verify.operations import check_append
 from support.calls import INF, SINK, Kit
 
 CPU = torch.device("cpu")
+# One of each kind of mask, score, cache and list of keys.
+UNLIKE = ["gpt_oss_local", "llama4_chunk", "gemma2_local", "gemma3_local", "bloom", "mimo_local"]
+UNLIKE += ["block_sparse", "draft_tree", "deepseek_v3_mla", "nsa_selected"]
 
 
+@pytest.mark.slow(but={"name": UNLIKE})
 @pytest.mark.parametrize("name", bundled())
 def test_a_bundled_variant_passes_with_all_its_heads(icpx, name):
     """The cases of `attnc verify`, which would build the variant again with fewer heads."""
@@ -28,6 +32,7 @@ def test_a_bundled_variant_passes_with_all_its_heads(icpx, name):
     assert not (fault := check_append(op, 0, CPU).fault), fault
 
 
+@pytest.mark.slow(but={"dtype": ["f32"], "sink": [True]})
 @pytest.mark.parametrize(("dtype", "sink"), [("f32", False), ("f32", True), ("bf16", True)])
 def test_chunked_mla_prefill_equals_one_pass(icpx, dtype, sink):
     """As vLLM does it. Each piece of context is expanded to heads in a workspace of its own, and

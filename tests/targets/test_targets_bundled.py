@@ -9,6 +9,7 @@ from attnc.specs import bundled, bundled_blocks
 from attnc.verify import suite, verify
 
 SHOWCASE = ("gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deepseek_v32_sparse")
+UNLIKE = ["gpt_oss_local", "llama4_chunk", "deepseek_v3_mla", "block_sparse", "draft_tree"]
 # What a tensor-core product looks like in each architecture's assembly.
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
@@ -23,10 +24,10 @@ def variant(name, **overrides):
     return dsl.parse_file(bundled_blocks()[name]).variant(name, overrides)
 
 
-# tests/sycl runs the same cases on every bundled variant, with one build where this has three.
+# tests/sycl runs the same cases on the bundled variants, with one build where this has three.
 @pytest.mark.slow("sycl")
 @pytest.mark.slow("pallas", but={"name": ["gpt_oss_local"]})
-@pytest.mark.slow("triton", but={"name": [*SHOWCASE, "bloom", "block_sparse", "draft_tree"]})
+@pytest.mark.slow("triton", but={"name": UNLIKE})
 @pytest.mark.emulated("sm_80", only={"name": ["streaming"]})
 @pytest.mark.emulated("sm_90a", only={"name": ["gpt_oss_local", "gemma3_local"]})
 @pytest.mark.kernels_only
@@ -56,10 +57,10 @@ def check_build(variant, architecture):
         pytest.param(name, each, marks=() if name in sample else pytest.mark.exhaustive)
         for name in bundled()
         for each, sample in {
-            "sm_80": ("gpt_oss_local", "llama4_chunk"),
-            "sm_90": ("gpt_oss_local", "llama3", "deepseek_v3_mla"),
-            "sm_100": ("gpt_oss_local", "deepseek_v32_sparse"),
-            "gfx942": ("gpt_oss_local", "block_sparse"),
+            "sm_80": ("llama4_chunk",),
+            "sm_90": ("gpt_oss_local", "deepseek_v3_mla"),
+            "sm_100": ("gpt_oss_local",),
+            "gfx942": ("block_sparse",),
         }.items()
     ],
 )
@@ -73,7 +74,7 @@ def test_triton_compiles_a_bundled_variant(name, architecture):
         assert all("cp.async.cg" in assembly for assembly in attends), "keys load unpipelined"
 
 
-@pytest.mark.slow(but={"name": ["llama3"], "architecture": ["sm_89"]})
+@pytest.mark.exhaustive
 @pytest.mark.compiles
 @pytest.mark.triton
 @pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)

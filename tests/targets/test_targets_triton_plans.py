@@ -108,7 +108,7 @@ def test_products_whose_rounding_could_overflow_a_weight(device, dot):
 @pytest.mark.parametrize(
     "fields",
     [
-        "mask = causal",
+        pytest.param("mask = causal", marks=pytest.mark.exhaustive),
         "input doc: i32[_]; mask = causal and doc[q] == doc[k]",
         "input picks: i32[tokens, 256]; keys = picks",
     ],

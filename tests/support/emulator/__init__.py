@@ -15,7 +15,8 @@ from attnc.targets.cache import cached
 from attnc.targets.cuda import CudaTarget
 
 HERE = Path(__file__).parent
-FLAGS = ["-std=c++17", "-O1", "-U_FORTIFY_SOURCE", "-ffp-contract=off", "-fno-strict-aliasing"]
+# Most tests take longer to build than to run, and -O1 would double a build.
+FLAGS = ["-std=c++17", "-Og", "-U_FORTIFY_SOURCE", "-ffp-contract=off", "-fno-strict-aliasing"]
 # Otherwise every library would share one copy of the kernels' inline variables.
 FLAGS += ["-fvisibility=hidden", "-fno-gnu-unique", "-w", f"-I{HERE}"]
 
