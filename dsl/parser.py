@@ -125,6 +125,8 @@ class _Reader:
         grouped = tree.data == "group"
         while tree.data == "group":
             tree = tree.children[1]
+        if tree.data == "name" and depth <= limits.DEPTH:
+            return self._name(tree.children[0])
         first, last = _edge(tree, 0), _edge(tree, -1)
         span = Span(self._source, first.line, first.column, last.end_pos - first.start_pos)
         if depth > limits.DEPTH:
@@ -132,8 +134,6 @@ class _Reader:
         names = [self._name(part) for part in tree.children if isinstance(part, Token)]
         args = [self.expression(p, depth + 1) for p in tree.children if isinstance(p, Tree)]
         match tree.data:
-            case "name":
-                return names[0]
             case "literal":
                 return syntax.Literal(names[0].span, _literal(names[0]), names[0].text)
             case "inherited":

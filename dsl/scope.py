@@ -18,7 +18,7 @@ from attnc.dsl.syntax_errors import too_deep
 Value = Expr | Input | str | None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Frame:
     """Where an expression is expanded: in the block, or in a `def` given these arguments."""
 
@@ -109,10 +109,10 @@ class Scope:
             raise too_deep(span)
         result: Value
         match node:
-            case syntax.Literal(value=literal):
-                result = None if literal is None else self.builder.literal(literal, span)
             case syntax.Name():
                 result = self._name(node, frame)
+            case syntax.Literal(value=literal):
+                result = None if literal is None else self.builder.literal(literal, span)
             case syntax.Compound(kind="call"):
                 result = self._call(node.words[0], node.args, frame, span)
             case syntax.Compound(kind="index"):

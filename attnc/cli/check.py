@@ -8,11 +8,9 @@ from attnc.cli import options
 from attnc.cli.options import option
 from attnc.cli.output import finish
 from attnc.cli.selection import Selected, select_variants, show_doubts
-from attnc.codegen.program import lower
 from attnc.dsl.errors import count
 from attnc.dsl.ir import Variant
-from attnc.proof import Proof, Verdict
-from attnc.proof import prove as prove_lowered
+from attnc.proof import Proof, Verdict, prove
 
 _FIELDS = ("heads", "kv_heads", "head_dim", "value_dim", "latent", "dtype", "kv_dtype", "page")
 
@@ -31,7 +29,7 @@ def check(
     variants, all_proved = [], True
     for each in selected:
         variants.append(_fields(each))
-        proof = prove_lowered(lower(each.variant), time_limit) if prove else None
+        proof = _proof(each.variant, time_limit) if prove else None
         holds = proof is None or proof.verdict is Verdict.PROVED
         all_proved &= holds
         if proof:
@@ -43,6 +41,13 @@ def check(
                 print(textwrap.indent(_account(proof), "    "), flush=True)
     doubts = show_doubts(selected, as_json)
     finish(as_json, errors, passed=all_proved, variants=variants, warnings=doubts)
+
+
+def _proof(variant: Variant, seconds: float) -> Proof:
+    # Refusing a spec must be quick, and needs no code generator.
+    from attnc.codegen.program import lower
+
+    return prove(lower(variant), seconds)
 
 
 def _account(proof: Proof) -> str:

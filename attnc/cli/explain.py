@@ -13,15 +13,11 @@ from attnc.cli.options import option, refuse
 from attnc.cli.output import finish
 from attnc.cli.selection import require_variants, select_targets
 from attnc.cli.writing import require_room
-from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
-from attnc.explain import account, pictures
-from attnc.explain.survey import MOST_KEYS, survey, telling_length, tile_for
+from attnc.explain import MOST_KEYS
 from attnc.targets.base import TileShape
 from attnc.targets.files import write
 from attnc.verify.case import Request
-
-_FORMATS = {".svg": pictures.as_svg, ".png": pictures.as_png}
 
 
 def explain(
@@ -42,9 +38,14 @@ def explain(
     as_json: bool = options.JSON,
 ) -> None:
     """Show a mask, the tiles that its kernels skip, and what keeps them from skipping more."""
+    from attnc.codegen.program import lower
+    from attnc.explain import account, pictures
+    from attnc.explain.survey import survey, telling_length, tile_for
+
+    formats = {".svg": pictures.as_svg, ".png": pictures.as_png}
     cuda = targets.get("cuda")
     given = None if tile in cuda.architectures else _tile(tile, cuda.architectures)
-    is_unknown = output and output.suffix.lower() not in _FORMATS
+    is_unknown = output and output.suffix.lower() not in formats
     refuse("--output", is_unknown, "its name must end in .svg or .png")
     selected = require_variants(specs, name, settings, as_json)
     refuse("--output", output and len(selected) > 1, "it takes one variant: add --name")
@@ -61,7 +62,7 @@ def explain(
                     f"`{variant.name}` reads the keys that it lists, so it has no picture"
                 )
             require_room(output, pictures.MARK)
-            write(output, _FORMATS[output.suffix.lower()](tiles))
+            write(output, formats[output.suffix.lower()](tiles))
         explained.append(account.facts_of(variant, tiles, select_targets(None)))
         if not as_json:
             text = account.as_text(variant, tiles, explained[-1])

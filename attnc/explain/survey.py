@@ -13,13 +13,13 @@ from attnc.codegen.ir import evaluate
 from attnc.codegen.program import Program
 from attnc.dsl.errors import SpecError
 from attnc.dsl.ir import Variant, walk
+from attnc.explain import MOST_KEYS
 from attnc.targets.base import TileShape
 from attnc.verify.analysis import constants
 from attnc.verify.case import Case, Request
 from attnc.verify.inputs import make_inputs
 
 PIXELS = 384
-MOST_KEYS = 1 << 17
 _MOST_ELEMENTS = 1 << 27
 # A mask of more terms is shown on fewer lines, and its waste is estimated from some of the keys.
 _LONG_MASK, _FEWEST_LINES, _SAMPLED_KEYS = 100, 24, 1024

@@ -86,6 +86,7 @@ OPERATORS = list(operator_calls(KIT))
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.lengthy
 def test_opcheck_passes(name):
     report = torch.library.opcheck(getattr(OPS, name).default, operator_calls(KIT)[name])
     assert set(report.values()) == {"SUCCESS"}

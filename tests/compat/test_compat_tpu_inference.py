@@ -92,6 +92,7 @@ OPTIONS = {
 SINKS = np.linspace(-1, 4, HEADS, dtype=np.float32)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("head_dim", [80, 64])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_output_and_cache_agree(theirs, name, head_dim):

@@ -99,6 +99,7 @@ INTS = [INT_MIN, -33, -1, 0, 2, 31, INT_MAX]
 FLOATS = [-INF, -2.5, 0.0, 0.375, 3.0, NAN]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("text", "values"),
     [(f"a {op} b", INTS) for op in ("+", "-", "*", "/", "//", "%", "&", "|", "^", "<<", ">>")]

@@ -164,3 +164,9 @@ def test_the_deepest_expression_compiles_prints_and_runs(mask):
     assert depth(variant.mask) == limits.DEPTH
     place = {"r": 0, "t": 0, "q": 0, "h": 0, "q_len": 1, "kv_len": 4, "inputs": {"x": [0, 1, 2, 3]}}
     assert [bool(visible(variant, k=k, **place)) for k in (2, 3)] == [False, True]
+
+
+@pytest.mark.lengthy
+def test_the_command_starts_without_the_code_generator():
+    script = "import sys, attnc.cli; print(*sys.modules)"
+    assert b"attnc.codegen" not in subprocess.check_output([sys.executable, "-c", script])
