@@ -20,7 +20,7 @@ INDEXERS = {
 
 
 @pytest.mark.slow("pallas")
-@pytest.mark.slow("sycl", "reference", but={"name": ["windowed"]})
+@pytest.mark.slow("sycl", but={"name": ["windowed"]})
 @pytest.mark.slow("triton", but={"name": ["deepseek"]})
 @pytest.mark.emulated("sm_80", only={"name": ["deepseek", "windowed"]})
 @pytest.mark.parametrize("name", INDEXERS)

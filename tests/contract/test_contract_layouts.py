@@ -60,6 +60,7 @@ def test_the_shape_of_the_cache(fields, shape):
     assert attnc.compile(f"attention a {{ heads = 24; {fields} }}").variant.cache_shape == shape
 
 
+@pytest.mark.slow("pallas", but={"layout": ["interleaved"]})
 @pytest.mark.slow("pallas", "sycl", but={"sizes": [(128, 3, "bf16", "fp8_e4m3")]})
 @LAYOUTS
 @SIZES

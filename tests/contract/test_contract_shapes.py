@@ -61,6 +61,7 @@ def test_k_and_v_each_have_their_own_strides(kit):
     assert_same_bits(call.but(k=head_major, v=page_minor).run(), call.check())
 
 
+@pytest.mark.slow("pallas")
 def test_q_and_out_may_be_views_on_every_call(kit):
     call = kit.call(kit.op(heads=4, kv_heads=2, head_dim=256), [3], [20])
     expected = call.check()

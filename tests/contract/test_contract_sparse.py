@@ -24,8 +24,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.slow("pallas", "sycl")
-@pytest.mark.slow("triton", "reference", but={"name": ["odd_blocks"]})
+@pytest.mark.slow("pallas", "sycl", "triton")
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.lengthy
 def test_a_sparse_variant_verifies(name, target, device):

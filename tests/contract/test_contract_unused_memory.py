@@ -91,6 +91,7 @@ def test_keys_that_are_not_listed(kit):
     assert_no_effect(call, sorted(set(range(300)) - {*picks[0], *picks[1]}))
 
 
+@pytest.mark.slow("sycl")
 def test_the_hidden_slots_of_an_fp8_cache(kit):
     call = kit.call(kit.op(mask="window(20)", kv_dtype="fp8_e4m3"), [3, 1], [300, 30])
     assert_no_effect(call, range(300 - 3 - 19))

@@ -136,6 +136,7 @@ def test_the_softmax_runs_beside_the_second_product():
     assert between.count("MUFU.") >= 40
 
 
+@pytest.mark.slow(but={"architecture": ["sm_90a", "sm_89", "sm_100"]})
 @pytest.mark.parametrize(
     ("name", "overrides", "architecture"),
     [

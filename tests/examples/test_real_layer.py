@@ -25,6 +25,7 @@ def requests():
     return capture()
 
 
+@pytest.mark.slow("sycl", but={"dtype": ["bf16"]})
 @pytest.mark.slow("pallas", "triton", but={"new_tokens": [(1, 4, 70)]})
 @pytest.mark.slow("pallas", but={"dtype": ["bf16"]})
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])

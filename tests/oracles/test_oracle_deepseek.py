@@ -50,6 +50,7 @@ def projections(layer, x, angles):
     return [y[0] for y in (q, k, *pair, indexer.weights_proj(x))]
 
 
+@pytest.mark.slow("sycl")
 @torch.no_grad()
 def test_the_v32_layer_of_transformers(target, device):
     torch.manual_seed(0)

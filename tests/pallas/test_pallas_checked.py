@@ -51,6 +51,7 @@ def run_checked(module, call, **keywords):
     return result, any(detector.races_found for detector in detectors)
 
 
+@pytest.mark.slow(but={"name": ["gpt_oss_local", "deepseek_v3_mla", "deepseek_v32_sparse"]})
 @pytest.mark.parametrize("name", SHOWCASE)
 def test_a_showcase_variant_has_no_race_and_reads_only_what_it_wrote(name):
     op = bundled_op(name, **SHOWCASE[name])

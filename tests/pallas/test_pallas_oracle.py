@@ -13,7 +13,7 @@ Q_LENS, KV_LENS = [1, 1, 20, 3], [150, 33, 140, 3]
 HEADS, KV_HEADS, PAGE, WIDTH = 8, 2, 16, 10
 
 
-@pytest.mark.slow(but={"dtype": ["f32"]})
+@pytest.mark.slow(but={"dtype": ["f32"], "head_dim": [64]})
 @pytest.mark.parametrize(
     ("head_dim", "dtype", "tolerance"),
     # In bf16 their reference rounds logits, weights and outputs: four units of an output near 1.

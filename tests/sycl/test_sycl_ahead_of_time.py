@@ -12,6 +12,7 @@ from support.toolchains import require
 SYMBOL = "_ZTSN5attnc3xmx6AttendINS0_6TilingILi8EEEEE"
 
 
+@pytest.mark.slow(but={"architecture": ["bmg"]})
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("name", "architecture"), [("gpt_oss_local", "bmg"), ("deepseek_v32_sparse", "pvc")]
