@@ -126,7 +126,7 @@ class _Reader:
         while tree.data == "group":
             tree = tree.children[1]
         if tree.data == "name" and depth <= limits.DEPTH:
-            return self._name(tree.children[0])
+            return self._name(_edge(tree, 0))
         first, last = _edge(tree, 0), _edge(tree, -1)
         span = Span(self._source, first.line, first.column, last.end_pos - first.start_pos)
         if depth > limits.DEPTH:
