@@ -287,6 +287,7 @@ def test_a_file_that_is_not_tensors_by_name_is_refused_and_not_run(explain_with,
     assert ".npz, .safetensors, .pt" in explain_with("in.npy").stderr
 
 
+@pytest.mark.lengthy
 def test_every_bundled_variant_is_explained_on_every_target():
     answer = json.loads(explain(*bundled(), "--context", 300, "--json").stdout)
     assert len(answer["variants"]) == len(bundled())
@@ -337,6 +338,7 @@ def test_wrong_usage(words, status, said, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.lengthy
 def test_a_long_mask_is_sampled_and_its_waste_is_still_near():
     windows = (f"{300 * n} <= q - k < {300 * n + 100}" for n in range(200))
     spec = f"attention a {{ heads = 1; head_dim = 8; mask = {' or '.join(windows)} }}"

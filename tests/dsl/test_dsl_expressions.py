@@ -99,6 +99,7 @@ INTS = [INT_MIN, -33, -1, 0, 2, 31, INT_MAX]
 FLOATS = [-INF, -2.5, 0.0, 0.375, 3.0, NAN]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("text", "values"),
     [(f"a {op} b", INTS) for op in ("+", "-", "*", "/", "//", "%", "&", "|", "^", "<<", ">>")]
@@ -142,6 +143,7 @@ def truth(rng, depth):
     return rng.choice([f"{left} and {right}", f"{left} or {right}", f"not {left}", comparison])
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("field", "make"), [("score", number), ("mask", truth)])
 def test_expressions_bind_as_pythons_do(field, make):
     rng = random.Random(0)

@@ -18,12 +18,12 @@ from attnc.codegen.mask.runs import Runs
 from attnc.codegen.mask.summaries import Summary
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Type
-from attnc.proof import Verdict, along_queries, prove, ranks
+from attnc.proof import Verdict, prove, ranks
 from attnc.proof.bits import of_bits
 from attnc.proof.claims import of_tests
 from attnc.proof.ranges import of_key_order, of_search, of_token_order
 from attnc.proof.search import settle
-from attnc.proof.stages import along_keys
+from attnc.proof.stages import along_keys, along_queries
 from attnc.proof.summaries import of_leaves
 from attnc.proof.tile import Tile
 
