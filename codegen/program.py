@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 from attnc.codegen import abi
 from attnc.codegen.ir import build as b
-from attnc.codegen.ir.expressions import Scope, builtins, input_name
+from attnc.codegen.ir.expressions import Along, Scope, builtins, input_name
 from attnc.codegen.ir.statements import Function, function
 from attnc.codegen.mask import Analysis, analyse
 from attnc.codegen.mask.bits import row_bits
@@ -23,6 +23,7 @@ from attnc.dsl.ir import Input, Variant
 
 @dataclass(frozen=True)
 class Program:
+    along: Along
     variant: Variant
     operations: Mapping[str, abi.Operation]
     analysis: Analysis
@@ -72,7 +73,7 @@ class Program:
     def row_bits(self) -> dict[int, Function]:
         """By the stride of a run."""
         made = {read: each for read, each in self.summarised.items() if each in self.summaries}
-        mask, scope = self.variant.mask, Scope(builtins(self.variant))
+        mask, scope = self.variant.mask, Scope(builtins(self.variant, self.along), self.along)
         strides = 1, self.runs.stride if self.runs else 1
         return {stride: row_bits(mask, scope, made, stride) for stride in dict.fromkeys(strides)}
 
@@ -104,11 +105,13 @@ class Program:
 
 
 @lru_cache(maxsize=64)
-def lower(variant: Variant) -> Program:
-    scope = Scope(builtins(variant))
+def lower(variant: Variant, along: Along = "k") -> Program:
+    """Along queries, its functions' "keys" are tokens and its rows keys; `work` does not apply."""
+    scope = Scope(builtins(variant, along), along)
     # An indexer's sums lie by position, and which keys share a tile changes a row's bits.
     gathers = not (variant.is_indexer or variant.batch_invariant)
-    found = analyse(variant.mask, scope, variant.group, variant.keys is not None, gathers)
+    group = variant.group if along == "k" else 1
+    found = analyse(variant.mask, scope, group, variant.keys is not None, gathers)
     keys, test = found.keys, found.tile_test
     mask, score = scope.lower(variant.mask), scope.lower(variant.score)
     sink = None if variant.sink is None else scope.lower(variant.sink)
@@ -121,9 +124,13 @@ def lower(variant: Variant) -> Program:
     joined = (part.fixed_ends > 0 if is_boxed else part.gapless for part in keys.may)
     has_gaps = keys.coarse or not all(joined)
     exact = row_intervals(keys)
-    is_plain = score is scope.names["s"] or variant.is_indexer
+    is_plain = score is scope.names["s"] or variant.is_indexer or along == "q"
     staged = None if is_plain else stage(variant, score, scope.names)
+    by_blocks = None
+    if test and along == "k":
+        by_blocks = block_test(variant.mask, scope, found.open_terms, found.summaries)
     return Program(
+        along=along,
         variant=variant,
         operations=abi.operations(variant),
         analysis=found,
@@ -140,6 +147,6 @@ def lower(variant: Variant) -> Program:
         reach_is_seen=mask is b.TRUE or (exact is not None and not has_gaps),
         listed_key=listed_key(variant.key_block) if variant.key_block > 1 else None,
         row_intervals=None if variant.keys else exact,
-        block_test=test and block_test(variant.mask, scope, found.open_terms, found.summaries),
+        block_test=by_blocks,
         staged=staged,
     )

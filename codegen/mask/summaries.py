@@ -33,9 +33,9 @@ class Summary:
     words: Input  # its name starts with a digit, as no name in a spec does
 
     @staticmethod
-    def of(table: Input, axis: int, number: int) -> "Summary":
+    def of(table: Input, axis: int, label: str) -> "Summary":
         type = Type.F32 if table.type is Type.F32 else Type.I32
-        return Summary(table, axis, Input(f"{number}_{table.name}", type, ("_",), table.span))
+        return Summary(table, axis, Input(f"{label}_{table.name}", type, ("_",), table.span))
 
     @property
     def _sizes(self) -> list[Value]:

@@ -16,7 +16,7 @@ def summarised(mask: Expr, scope: Scope) -> Summaries:
     found = {}
     for read in walk(mask):
         if isinstance(read, Read) and (axis := _axis(read, scope)) is not None:
-            fresh = Summary.of(read.input, axis, len(made))
+            fresh = Summary.of(read.input, axis, f"{len(made)}{scope.along.strip('k')}")
             found[read] = made.setdefault((read.input, axis), fresh)
     return found
 

@@ -1,0 +1,95 @@
+"""What a backward pass needs beside the forward `Program`: derivatives, and the walk along queries.
+
+With `p = exp(logit - lse)` and `delta = sum(out * d_out) - d_lse`, a visible pair's logit has the
+gradient `p * (dot(d_out, v) - delta)`, and a row's sink has `-exp(sink - lse) * delta`. Each is
+multiplied by a slope of the functions here, and summed.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.derivatives import derivative
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Axis, Prim, Value
+from attnc.codegen.program import Program, lower
+from attnc.dsl.ir import Input, Type, Variant
+
+
+@dataclass(frozen=True)
+class Use:
+    """One read of an f32 input, to whose element the gradient goes."""
+
+    input: Input
+    slope: str  # its name among the results of `Slopes.function`
+    place: Function | None  # `inside`, then `index0`...; None for a scalar
+    axes: Axis  # along which that element changes; along the others, a tile's terms are summed
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """Of a function of the forward pass. Its own result comes first, then `by_s` for a score."""
+
+    function: Function
+    uses: tuple[Use, ...]
+
+
+@dataclass(frozen=True)
+class Backward:
+    forward: Program
+    # Its tiles' rows are keys of one KV head, and it walks a request's tokens, one head at a time.
+    along_queries: Program
+    score: Slopes | None  # None if the logit is the scaled dot product
+    score_along_queries: Slopes | None
+    sink: Slopes | None
+    dot_scale: Slopes
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        """Those that have a gradient, in the spec's order."""
+        parts = filter(None, (self.score, self.sink, self.dot_scale))
+        used = {use.input for part in parts for use in part.uses}
+        return tuple(input for input in self.forward.variant.inputs if input in used)
+
+
+@lru_cache(maxsize=64)
+def lower_backward(variant: Variant) -> Backward:
+    forward, transposed = lower(variant), lower(variant, "q")
+    return Backward(
+        forward,
+        transposed,
+        forward.score and _slopes(forward.score, variant),
+        transposed.score and _slopes(transposed.score, variant),
+        forward.sink and _slopes(forward.sink, variant),
+        _slopes(forward.dot_scale, variant),
+    )
+
+
+def _slopes(whole: Function, variant: Variant) -> Slopes:
+    (root,) = whole.results.values()
+    results, uses = dict(whole.results), []
+    if whole.name == "score":
+        by_s = next((derivative(root, x) for x in whole.params if x.data == "s"), None)
+        results["by_s"] = b.const(0.0) if by_s is None else by_s
+    scalars: dict[object, Input] = {input_name(input): input for input in variant.inputs}
+    for value in whole.values:
+        input = value.data if value.prim is Prim.LOAD else scalars.get(value.data)
+        if not isinstance(input, Input) or input.type is not Type.F32:
+            continue
+        if (slope := derivative(root, value)) is not None:
+            name = f"{whole.name}_read{len(uses)}"
+            results[f"by_{name}"] = slope
+            uses.append(Use(input, f"by_{name}", _place(name, value), value.axes))
+    summary = f"The {whole.name.replace('_', ' ')}, and its derivatives."
+    return Slopes(function(f"{whole.name}_slopes", summary, **results), tuple(uses))
+
+
+def _place(name: str, read: Value) -> Function | None:
+    if read.prim is not Prim.LOAD:
+        return None
+    inside, *indices = read.args
+    named = {f"index{axis}": index for axis, index in enumerate(indices)}
+    return function(
+        name, "Where a read lies. Outside its input it has no gradient.", inside=inside, **named
+    )
