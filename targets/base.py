@@ -70,6 +70,30 @@ class DenseKernels(Protocol):
         """`q` has rows, but `k` may have none. Results lie as `views.dense_layouts` says."""
 
 
+class BackwardKernels(Protocol):
+    """What a target's `backward_kernels(variant, on)` gives, from its `backward_sources(variant)`.
+
+    Tensors and keywords are those of the forward call and its results. `d_out` is shaped like
+    `out`, with any strides but the last, and `d_lse` like `lse`, or None. The gradients are new
+    tensors shaped like `q`, `k` and `v`, and then by name an f32 tensor for each input in `wanted`.
+    """
+
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        results: tuple[Tensor, Tensor],
+        d_results: tuple[Tensor, Tensor | None],
+        /,
+        *,
+        wanted: tuple[str, ...],
+        deterministic: bool,
+        **keywords: Any,
+    ) -> tuple[Tensor, Tensor, Tensor | None, dict[str, Tensor]]:
+        """Unless the variant is dense, `keywords` has `cu_q_lens`, `kv_lens` and `kv_starts`."""
+
+
 class IndexKernels(Protocol):
     """What an indexer's source has in place of `plan` and `attention`. Its `append` is that of
     any latent variant.
