@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from attnc.codegen.abi import Argument, Cache, Field, Number, Role, Tensor
+from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.program import Program
 from attnc.dsl.ir import DType, Type
 
 _POINTERS = {Type.BOOL: "BYTES", Type.I32: "INTS", Type.F32: "FLOATS"}
@@ -27,6 +29,12 @@ def _type(argument: Argument, field: Field) -> str:
 def parameters(arguments: Iterable[Argument]) -> str:
     lines = (", ".join(f"{_name(f)}: {_type(each, f)}" for f in each.fields) for each in arguments)
     return ",\n    ".join(lines)
+
+
+def summaries(program: Program) -> str:
+    """Parameters for their words, each with its comma."""
+    words = (each.words for each in program.summaries)
+    return " ".join(f"{input_name(each)}: {_POINTERS[each.type]}," for each in words)
 
 
 def load_numbers(arguments: Iterable[Argument]) -> str:

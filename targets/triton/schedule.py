@@ -130,7 +130,7 @@ def schedule(variant: Variant, shared_bytes: int) -> Schedule:
     program = lower(variant)
     # Such a loop needs few registers beyond its tiles.
     lean = variant.kv_dtype is variant.dtype and not (
-        _look_ups(variant) or program.has_gaps or program.tile_test
+        _look_ups(variant) or program.has_gaps or program.search or program.tile_test
     )
     width = _width(value_pieces(variant))
     rows = min(max(next_power_of_two(variant.group), 16), 64)

@@ -6,6 +6,7 @@ from attnc.codegen import abi
 from attnc.codegen.ir.python_forms import host_definition
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import Axis, Prim
+from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
 from attnc.codegen.schedule import next_power_of_two
@@ -22,14 +23,19 @@ INTERPRETER = {"cores": 4, "shared_bytes": schedule.SHARED_BYTES["sm_90"]}
 
 
 def _meaning(program: Program) -> list[Function]:
-    """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
+    """Those that the kernels call: a sparse row walks its list, and a search knows interiors."""
     walk, dense = program.walk, program.variant.keys is None
     functions = [program.dot_scale, program.visible, program.score, program.sink, walk.bounds]
     functions += [walk.steps, walk.tile_start] if dense else [program.listed_key]
     functions += [walk.reached]
+    if search := program.search:
+        functions += [search.extremes, search.test, search.strided_test]
+    if runs := program.runs:
+        functions += [runs.first_key, runs.token]
+    functions += [program.tile_test, *(summary.leaf for summary in program.summaries)]
     # An indexer masks sums, which are few beside their terms, so it needs no interiors.
-    if dense and not program.variant.is_indexer:
-        functions += [program.tile_test or walk.interior]
+    if _walk(program) in ("straight", "sorted") and not program.variant.is_indexer:
+        functions += [walk.interior]
     return [function for function in functions if function is not None]
 
 
@@ -57,28 +63,32 @@ def _kernels(program: Program) -> dict[str, tuple[abi.Argument, ...]]:
         return tuple(x for x in listed if not isinstance(x, abi.Count) or x.name in counts)
 
     batch = "requests", "tokens", "cu_q_lens"
+    tables = dict.fromkeys(summary.table for summary in program.summaries)
+    common = {"append": taken("append"), "summarise": tuple(map(abi.of_input, tables))}
     if program.variant.is_indexer:
-        return {"index": taken("index"), "append": taken("append")}
+        return {"index": taken("index"), **common}
     inputs = map(abi.of_input, program.plan_inputs)
     return {
         "plan": (*taken("plan", *batch, "kv_lens", "key_range"), *inputs),
         "attend": taken("attention"),
         "finish": taken("attention", *batch, "out", "lse"),
-        "append": taken("append"),
+        **common,
     }
 
 
 def _walk(program: Program) -> str:
-    """Which macro of parts/walks.j2 loops over the keys.
+    """Which macro of parts/walks.j2 loops over the keys, unless parts/found.j2 does.
 
     One loop with a branch keeps its pipeline full. But Triton lays out a branch badly when it
     holds a tile-sized load or feeds one, so such masks get a loop for each kind of tile.
     """
     if program.variant.keys is not None:
         return "listed"
+    if program.search or program.tile_test:
+        return "found"
     masking = program.visible.values if program.visible else []
     looks_up = any(value.prim is Prim.LOAD and Axis.KEY in value.axes for value in masking)
-    return "sorted" if looks_up or program.has_gaps or program.tile_test else "straight"
+    return "sorted" if looks_up or program.has_gaps else "straight"
 
 
 def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) -> str:
@@ -114,6 +124,8 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         # Whether one multiply-add takes a dot product to its exponent.
         in_base_2=program.score is None and variant.dtype is not DType.F32,
         kernels=_kernels(program),
+        job_words=JOB_WORDS,
+        most_jobs=MOST_JOBS,
         meaning=meaning,
         rules=rules,
         helpers=frozenset(n for n in _HELPERS if f"{n}(" in "".join(meaning + rules)),
