@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import INT_MAX
-from attnc.targets.cache import cached, import_file
+from attnc.targets.cache import import_source
 from attnc.targets.pallas import dense
 
 _first_caller = cache(os.getpid)
@@ -20,11 +19,7 @@ _first_caller = cache(os.getpid)
 @cache
 def load(source: str, interpreted: bool = False) -> Any:
     """With `interpreted`, a copy of the module that leaves a TPU alone even if there is one."""
-
-    def write(folder: Path) -> None:
-        (folder / "kernels.py").write_text(source, encoding="utf-8")
-
-    module: Any = import_file(cached(["pallas", source], write) / "kernels.py")
+    module: Any = import_source(["pallas"], source)
     if interpreted:
         module.SETTINGS = module.INTERPRETED
     return module
