@@ -124,6 +124,7 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         # Whether one multiply-add takes a dot product to its exponent.
         in_base_2=program.score is None and variant.dtype is not DType.F32,
         kernels=_kernels(program),
+        page_step=variant.page & -variant.page,  # the greatest power of two that divides it
         job_words=JOB_WORDS,
         most_jobs=MOST_JOBS,
         meaning=meaning,
