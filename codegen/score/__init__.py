@@ -92,6 +92,9 @@ class Staged:
                 found.insert(0, term.function)
         return found
 
+    def reads_token(self, term: Term) -> bool:
+        return any({"q", "t"} & set(each.names) for each in self.with_steady(term.function))
+
     @property
     def needs_one_head(self) -> bool:
         """Whether `tables` are right only for rows that are all of one head."""
