@@ -98,6 +98,7 @@ def _block_files(
         job_words=JOB_WORDS,
         most_jobs=MOST_JOBS,
         type_of=lambda each: cpp_forms.TYPES[each.type],
+        waves=[name for name in ("fast_turn", "exact_wave") if f"{name}(" in printed],
         indexes=variant.is_indexer,
         prefix=records.prefix(variant),
         caches=records.caches(variant),

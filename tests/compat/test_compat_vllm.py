@@ -245,9 +245,9 @@ def test_arguments_come_in_the_original_s_order_and_out_is_written():
 def test_new_values_compile_no_new_spec():
     given = with_options(KIT, batch(), EVERYTHING)
     attend(given)
-    before = ops._op.cache_info().misses
+    before = ops.compiled.cache_info().misses
     attend(given | {"softmax_scale": 0.7, "s_aux": given["s_aux"] + 1, "max_seqlen_q": 99})
-    assert ops._op.cache_info().misses == before
+    assert ops.compiled.cache_info().misses == before
 
 
 SOME = torch.ones(4, dtype=torch.int32)
@@ -369,6 +369,7 @@ def test_a_cache_write_refuses_by_name(kv_cache_dtype, error):
         )
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_the_calls_compile_to_one_graph(dynamic):
     given, one = with_options(KIT, batch(), EVERYTHING), torch.ones(())

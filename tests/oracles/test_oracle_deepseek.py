@@ -50,6 +50,7 @@ def projections(layer, x, angles):
     return [y[0] for y in (q, k, *pair, indexer.weights_proj(x))]
 
 
+@pytest.mark.slow("sycl")
 @torch.no_grad()
 def test_the_v32_layer_of_transformers(target, device):
     torch.manual_seed(0)
@@ -91,6 +92,7 @@ def test_the_manual_s_v32_step():
     assert names["out"].shape == (1, 16, 512) and names["out"].isfinite().all()
 
 
+@pytest.mark.slow("pallas")
 @pytest.mark.parametrize("total", [3, 150], ids=["no entries", "many"])
 def test_the_manual_s_v4_is_one_softmax(target, device, total):
     kit, new, top, span = Kit(target, device), 3, 8, 20
