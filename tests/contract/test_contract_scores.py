@@ -72,12 +72,12 @@ def test_a_scale_that_is_nan_gives_nan(kit):
 @pytest.mark.parametrize("name", SCORES)
 def test_a_score_from_a_paper(kit, name, kv_heads):
     """Heads of a long request get their own tiles, and share those of the others."""
-    op = kit.op(SCORES[name], heads=2, kv_heads=kv_heads, mask="k < 450")
+    op = kit.op(SCORES[name], heads=2, kv_heads=kv_heads, mask="k < q + 150")
     inputs = {
-        each.name: kit.normal(*(dim if isinstance(dim, int) else 420 for dim in each.dims))
+        each.name: kit.normal(*(dim if isinstance(dim, int) else 470 for dim in each.dims))
         for each in op.variant.inputs
     }
-    kit.call(op, [390, 21, 2], [401, 470, 333], **inputs).check()
+    assert kit.call(op, [390, 21, 2], [401, 470, 333], **inputs).check()[0].isfinite().all()
 
 
 @pytest.mark.slow("sycl", "pallas", "triton")
