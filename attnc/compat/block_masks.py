@@ -1,4 +1,4 @@
-"""FlexAttention's block masks: attnc's, which is only a predicate, and torch's, which has tables."""
+"""FlexAttention's block masks: attnc's is only a predicate, and torch's has tables."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import torch
@@ -71,19 +70,16 @@ def mask(given: Value | None) -> Statements:
         raise ConfigError("its mask is not one that transformers' mask builders made")
     statements: Statements = {}
     text = _traced(given.operands[0], given.tensor.shape[-1])
+    rest = text
     for pattern, phrase in _PHRASES.items():
-        if (found := re.search(pattern, text)) and not (
-            "span" in phrase and "let span" in statements
-        ):
-            text = text.replace(found[0], phrase)
-            statements |= {"let span": int(found["span"])} if "span" in phrase else {}
+        found = re.search(pattern, text)
+        if found and not (found.groups() and statements):  # a block has one `span`
+            text, rest = text.replace(found[0], phrase), rest.replace(found[0], "")
+            statements |= {"let span": int(found["span"])} if found.groups() else {}
+    if re.sub(r"and|or|[() ]", "", rest) or "causal" not in text:
+        raise ConfigError(f"its mask is `{text}`, and only causal decoders are understood")
     if "start[t]" in text:
         statements |= dict.fromkeys(("input start: i32[tokens]", "input stop: i32[tokens]"))
-    rest = re.sub(
-        r"and|or|[() ]", "", reduce(lambda x, y: x.replace(y, ""), _PHRASES.values(), text)
-    )
-    if rest or "causal" not in text:
-        raise ConfigError(f"its mask is `{text}`, and only causal decoders are understood")
     if text in ("q - k < span and causal", "causal and q - k < span"):
         text = "window(span)"
     elif text == "q // span == k // span and causal":
@@ -100,9 +96,8 @@ def _traced(predicate: Callable[..., Any], length: int) -> str:
     except InputError as error:
         raise ConfigError(str(error)) from None
     for name, value in reversed(re.findall(r"let (\w+) = (.*)", "\n".join(others))):
-        text = re.sub(
-            rf"\b{name}\b", value if " " not in value.replace(", ", "") else f"({value})", text
-        )
+        is_compound = " " in value.replace(", ", "")
+        text = re.sub(rf"\b{name}\b", f"({value})" if is_compound else value, text)
     return re.sub(r"\bt\d+\[", "x[", text.removeprefix("mask = "))
 
 

@@ -31,7 +31,7 @@ _LEAST_BITS = 12
 
 
 class Frame(NamedTuple):
-    """How many values each of `b`, `h`, `q_idx` and `kv_idx` may take, and what the last two are."""
+    """How many values `b`, `h`, `q_idx` and `kv_idx` may take, and what the last two are."""
 
     counts: tuple[int, int, int, int]
     q: str = "q"

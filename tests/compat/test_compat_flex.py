@@ -46,7 +46,7 @@ torch.stack([q, k, q - k])[h] + torch.stack((q > 3, k > 5)).all(0) + torch.isin(
 (ids[b, edges] == (k - 9).unsqueeze(-1)).any(dim=-1) + ids[:, k].amax() + bias[:, q].mean()
 torch.dot(bias[:, q], bias[:, k]) + bias[:, q] @ bias[:, 0] + sum(x for x in ids[:, k])
 five - k + five // (k + 1) + five % (k + 1) + half**h + (five < k) + np.int64(3) * q
-b.new_ones(()) + q.new_full((), 2.5, dtype=torch.float32) + torch.full_like(k, 7) + torch.zeros_like(s)
+b.new_ones(()) + q.new_full((), 2.5, dtype=torch.float32) + torch.full_like(k, 7) + s.new_zeros(())
 s.masked_fill(q < k, -math.inf).where(k > 2, torch.finfo(s.dtype).min) + five.where(q > 3, k)
 torch.floor(s) + torch.ceil(s) * 3 + torch.trunc(s) * 7 + torch.round((q - k) / 2) + s.sign()
 torch.sigmoid(s) + s.sin() + torch.cos(k) + torch.erf(s) + torch.exp2(-h) + (k + 1).rsqrt()

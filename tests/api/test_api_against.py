@@ -1,0 +1,96 @@
+"""`attnc verify --against` finds where a spec says something else than its author's code."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from attnc.cli import app
+
+WINDOW = "def mask_mod(b, h, q, k):\n    return (k <= q) & (q - k < {})\n"
+DOCUMENTS = """
+doc = torch.arange(60).view(2, 30) // 7
+print("not in the report")
+def mine(b, h, q, k):
+    return doc[b, q] == doc[b][k]
+"""
+ALIBI = "lengths = [40]\ndef score_mod(s, b, h, q, k):\n    return s + (h + 1) * k / 8\n"
+EAGER = """
+lengths = [(20, 50)]
+def attention(q, k, v):
+    gap = torch.arange(30, 50)[:, None] - torch.arange(50)
+    s = (q @ k.mT / 4).masked_fill((gap < 0) | (gap >= 33), -torch.inf)
+    return s.softmax(-1) @ v
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(statements, code, name="", *options):
+        spec, file = tmp_path / "a.attn", tmp_path / "mine.py"
+        spec.write_text(f"attention a {{ heads = 2; kv_heads = 1; head_dim = 16; {statements} }}")
+        file.write_text(f"import torch\n{code}")
+        return CliRunner().invoke(app, ["verify", str(spec), "--against", f"{file}{name}", *options])
+
+    return run
+
+
+@pytest.fixture
+def difference(run):
+    def difference(statements, code, name=""):
+        result = run(statements, code, name, "--json")
+        (report,) = json.loads(result.stdout)["reports"]
+        found = report["difference"]
+        assert result.exit_code == bool(found)
+        return found and tuple(found[key] for key in ("r", "h", "q", "k", "what", "spec"))
+
+    return difference
+
+
+def test_the_first_pair_is_shown(run):
+    result = run("mask = window(128)", WINDOW.format(129))
+    assert result.exit_code == 1
+    assert "q = 128, k = 0, the spec hides the key, and the file sees it" in result.stdout
+
+
+@pytest.mark.lengthy
+def test_a_long_window_is_reached_by_default(difference):
+    assert difference("mask = window(4096)", WINDOW.format(4096)) is None
+    assert difference("mask = window(4097)", WINDOW.format(4096))[2:] == (4096, 0, "visible", True)
+    assert difference("mask = causal", WINDOW.format(20_000))[3:] == (0, "visible", True)
+
+
+def test_inputs_give_the_sizes(difference):
+    spec = "input doc: i32[requests, _]; mask = doc[{0}, q] == doc[{0}, k]"
+    assert difference(spec.format("r"), DOCUMENTS, ":mine") is None
+    wrong = spec.format("r") + " and (r == 0 or k != 29)"
+    assert difference(wrong, DOCUMENTS, ":mine") == (1, 0, 26, 29, "visible", False)
+
+
+def test_scores_may_differ_by_a_constant_unless_there_is_a_sink(difference):
+    assert difference("score = s - (h + 1) * (q - k) / 8", ALIBI) is None
+    assert difference("score = s - (h + 1) * (q - k) / 8; sink = 0", ALIBI)[:4] == (0, 0, 1, 0)
+    assert difference("score = s + (2 * h + 1) * k / 8", ALIBI)[:4] == (0, 1, 1, 1)
+
+
+def test_eager_attention_is_compared_key_by_key(difference):
+    assert difference("mask = window(33)", EAGER) is None
+    assert difference("mask = window(34)", EAGER) == (0, 0, 33, 0, "visible", True)
+    assert difference("mask = window(33); scale = 1", EAGER)[2:5] == (30, 0, "the weight")
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "message"),
+    [
+        ("", "", "has no `mask_mod`"),
+        (DOCUMENTS, ":other", "no function `other`"),
+        (DOCUMENTS, ":mine", "nothing for the input `n`"),
+        ("n = 2.5\n" + WINDOW.format(3), "", "`n`: expected"),
+        ("n = 2\n" + WINDOW.format("nope"), "", "mine.py:4 raised NameError"),
+        ("n = 2\nlengths = [0]\n" + WINDOW.format(3), "", "`lengths`"),
+    ],
+)
+def test_a_wrong_file_is_named(run, code, name, message):
+    result = run("input n: i32; mask = window(n)", code, name, "--json")
+    assert result.exit_code != 0
+    assert message in json.loads(result.stdout)["errors"][0]["message"]
