@@ -26,6 +26,10 @@ FROM_ZERO = "q - (kv_len - q_len)"
 _THEIR_NAMES = {"q": "query", "k": "key", "v": "value"}
 # The block of torch's mask for no mask, which suits any length.
 _WHOLE = 1 << 30
+_run_untraced = torch.compiler.disable(Recording.run)
+
+# Each one's field, function and parameters.
+Mods = list[tuple[str, Mod, tuple[int, ...]]]
 
 
 def flex_attention(
@@ -50,12 +54,10 @@ def flex_attention(
         raise unsupported("return_aux", "`max_scores`")
     wants_lse = bool(return_lse if return_aux is None else return_aux.lse)
 
-    is_compiling = torch.compiler.is_dynamo_compiling()
-    recording = (CompiledRecording if is_compiling else Recording)(query.device)
-    _record_mask(recording, block_mask, query.shape, key.shape[2])
+    mods = _masking(block_mask, query.shape, key.shape[2])
     if score_mod is not None:
-        recording.run("score", score_mod, SCORE, BATCH, HEAD, QUERY, KEY)
-    steps, tensors = tuple(recording.steps), recording.tensors
+        mods.append(("score", score_mod, (SCORE, BATCH, HEAD, QUERY, KEY)))
+    steps, tensors = _recorded(mods, query.device)
     for tensor in tensors:
         no_gradient("a tensor that a mod captures", tensor)
 
@@ -88,10 +90,9 @@ def _prepared(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> li
     return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
 
 
-def _record_mask(recording: Recording, mask: Any, shape: torch.Size, kv_len: int) -> None:
+def _masking(mask: Any, shape: torch.Size, kv_len: int) -> Mods:
     if mask is None:
-        recording.note("mask", "True")
-        return
+        return [("mask", lambda: True, ())]
     if not isinstance(mask, block_masks.BlockMask | theirs.BlockMask):
         raise wrong("block_mask", "a mask from `create_block_mask`", describe(mask))
     batch, heads, *lengths = (1, 1, *mask.shape)[-4:]
@@ -100,13 +101,23 @@ def _record_mask(recording: Recording, mask: Any, shape: torch.Size, kv_len: int
         dims = f"1 or {shape[0]}", f"1 or {shape[1]}", ("q_len", shape[2]), ("kv_len", kv_len)
         raise wrong_shape("block_mask", mask.shape, *dims)
     if isinstance(mask, theirs.BlockMask):
-        recording.run("mask", block_masks.with_tables(mask, kv_len), BATCH, HEAD, QUERY, KEY)
-    else:
-        # One table would serve every row of the batch, or every head.
-        b, h = BATCH if batch > 1 else ZERO, HEAD if heads > 1 else ZERO
-        recording.run("mask", mask.mask_mod, b, h, QUERY, KEY)
+        return [("mask", block_masks.with_tables(mask, kv_len), (BATCH, HEAD, QUERY, KEY))]
+    # One table would serve every row of the batch, or every head.
+    b, h = ZERO if batch < shape[0] else BATCH, ZERO if heads == 1 else HEAD
+    return [("mask", mask.mask_mod, (b, h, QUERY, KEY))]
 
 
+def _recorded(mods: Mods, device: torch.device) -> tuple[Steps, list[Tensor]]:
+    """If a mod breaks the graph, the loop makes Dynamo run this whole function eagerly."""
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    recording = (CompiledRecording if is_compiling else Recording)(device)
+    for field, mod, parameters in mods:
+        run = CompiledRecording.run if is_compiling else _run_untraced
+        run(recording, field, mod, *parameters)
+    return tuple(recording.steps), recording.tensors
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend(
     steps: Steps,
     target: Any,

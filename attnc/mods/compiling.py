@@ -20,6 +20,8 @@ _OF_A_FORM = ("get", "dim", "size", "numel", "len")
 _UNSEEN = (operator.abs, operator.neg, operator.pos, operator.invert, operator.getitem)
 # From `_look_up` to `_found`. Dynamo traces one frame at a time.
 _answers: list[str] = []
+# Across a break in the graph, nothing tells which tensors came from the stand-ins.
+_BROKEN = "? graph_break"
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -29,12 +31,14 @@ def _operator_of(function: Any) -> tuple[str, bool]:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _found() -> str:
-    return _answers.pop()
+    return _answers.pop() if _answers else _BROKEN
 
 
 def _look_up(frame: Any) -> None:
-    node, unseen = frame.get_local("value").as_proxy().node, []
+    node, unseen = frame.get_local("value").as_proxy().node, list[str]()
     nodes = [proxy.node for proxy in frame.get_local("stand_ins").as_proxy()]
+    if nodes[0].op == "placeholder":
+        return _answers.append(_BROKEN)
     while node not in nodes and node.target in _UNSEEN and {*map(type, node.args[1:])} <= {int}:
         step = ",".join([node.target.__name__, *map(str, node.args[1:])])
         node, unseen = node.args[0], [step, *unseen]

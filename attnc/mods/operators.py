@@ -136,7 +136,7 @@ def _is_value(x: Any) -> bool:
 
 
 def _broadcasting(function: Function, /, *args: Any, **keywords: Any) -> Terms:
-    given = {**dict(enumerate(args)), **keywords}
+    given: dict[Any, Any] = dict(enumerate(args)) | keywords
     places = [place for place, x in given.items() if _is_value(x)]
 
     def one(*elements: Term) -> Term:
@@ -190,12 +190,11 @@ def _dot(x: Any, y: Any) -> Terms:
 
 def _joined(join: Function, tensors: Sequence[Any], dim: int = 0) -> Terms:
     result: Terms = join([array(x) for x in tensors], dim)
-    result.flat = t.promoted(*result.flat)  # type: ignore[assignment]
-    return result
+    return np.array(t.promoted(*result.ravel().tolist()), object).reshape(result.shape)
 
 
 def dtype_of(x: Any) -> torch.dtype:
-    first: Term = x.element(*[0] * len(x.shape)) if isinstance(x, Table) else array(x).flat[0]
+    first: Term = x.element(*[0] * len(x.shape)) if isinstance(x, Table) else array(x).item(0)
     return first.dtype
 
 

@@ -30,7 +30,7 @@ def node(form: str, binds: int = ATOM, *args: Node, needs: tuple[int, ...] = ())
 
 def infix(symbol: str, binds: int, a: Node, b: Node) -> Node:
     needs = {
-        OR: (NOT, NOT) if OR not in (a.binds, b.binds) else (OR, OR),
+        OR: tuple(OR if each.binds == OR else NOT for each in (a, b)),
         AND: (AND, AND),
         COMPARE: (SUM, SUM),
         BITS: (UNARY, UNARY),
@@ -42,7 +42,7 @@ def infix(symbol: str, binds: int, a: Node, b: Node) -> Node:
 def statements(fields: Mapping[str, Node]) -> list[str]:
     """The fields, after a `let` for each part that is used twice."""
     ordered: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(fields.values())]
+    stack = [(root, False) for root in reversed([*fields.values()])]
     while stack:
         top, is_ready = stack.pop()
         if is_ready:

@@ -51,7 +51,7 @@ class Translation:
     def inputs(self, tensors: Sequence[Tensor], device: torch.device, wait: bool) -> dict[str, Any]:
         inputs: dict[str, Any] = dict(self.sizes)
         for name in self.tensors:
-            value = self.converted(name, tensors, wait)
+            value: Any = self.converted(name, tensors, wait)
             if value.device != device:
                 value = value.to(device) if value.ndim or not value.is_cpu else value.item()
             inputs[name] = value

@@ -30,7 +30,9 @@ def run(tmp_path):
         spec, file = tmp_path / "a.attn", tmp_path / "mine.py"
         spec.write_text(f"attention a {{ heads = 2; kv_heads = 1; head_dim = 16; {statements} }}")
         file.write_text(f"import torch\n{code}")
-        return CliRunner().invoke(app, ["verify", str(spec), "--against", f"{file}{name}", *options])
+        return CliRunner().invoke(
+            app, ["verify", str(spec), "--against", f"{file}{name}", *options]
+        )
 
     return run
 
@@ -53,7 +55,7 @@ def test_the_first_pair_is_shown(run):
     assert "q = 128, k = 0, the spec hides the key, and the file sees it" in result.stdout
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_a_long_window_is_reached_by_default(difference):
     assert difference("mask = window(4096)", WINDOW.format(4096)) is None
     assert difference("mask = window(4097)", WINDOW.format(4096))[2:] == (4096, 0, "visible", True)

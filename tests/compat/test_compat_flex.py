@@ -152,6 +152,10 @@ def test_what_a_mod_captures_is_read_at_each_call():
         check(given, None, lambda s, b, h, q, k, step=step: (k > 3) + (k > 7) * step + 0 * s)
 
 
+def test_there_may_be_more_queries_than_keys():
+    check(tensors(25, 9), lambda b, h, q, k: k <= q - 2, lambda s, b, h, q, k: s + bias[h, k - q])
+
+
 def test_a_mask_made_for_one_row_or_head_reads_0():
     given = tensors()
     mask = create_block_mask(lambda b, h, q, k: k < 3 + 5 * b + 2 * h, None, H, L, L)
@@ -241,6 +245,21 @@ def test_torch_compile_sees_an_operator_that_a_mode_does_not():
 
     given, call = tensors(), torch.compile(flex_attention, fullgraph=True, backend="eager")
     torch.testing.assert_close(call(*given, mod, target="reference"), plainly(*given, None, mod)[0])
+
+
+@pytest.mark.exhaustive
+def test_a_mod_that_breaks_the_graph_runs_eagerly():
+    def mod(s, b, h, q, k):
+        distance = abs(q - k)
+        torch._dynamo.graph_break()
+        return s - distance
+
+    torch._dynamo.reset()
+    given, call = tensors(), torch.compile(flex_attention, backend="eager")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        out = call(*given, mod, target="reference")
+    torch.testing.assert_close(out, plainly(*given, None, mod)[0])
+    torch._dynamo.reset()
 
 
 @pytest.mark.exhaustive
