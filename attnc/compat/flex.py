@@ -112,7 +112,7 @@ def _recorded(mods: Mods, device: torch.device) -> tuple[Steps, list[Tensor]]:
     is_compiling = torch.compiler.is_dynamo_compiling()
     recording = (CompiledRecording if is_compiling else Recording)(device)
     for field, mod, parameters in mods:
-        run = CompiledRecording.run if is_compiling else _run_untraced
+        run: Any = CompiledRecording.run if is_compiling else _run_untraced
         run(recording, field, mod, *parameters)
     return tuple(recording.steps), recording.tensors
 

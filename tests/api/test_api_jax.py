@@ -84,16 +84,22 @@ def test_a_program_may_have_64_bit_types(op):
         caches = op.append(new, new, call["k_cache"], call["v_cache"], slots)
         call["k_cache"], call["v_cache"] = caches
         assert_means(jax.jit(op)(**call, v_scale=2.0), [18, 28, 30])
-        assert_means(jax.jit(op)(**call | {"span": jnp.array([3])}), [9, 14, 15])
+        assert [x.dtype for x in attnc.merge_states(*states)] == [jnp.float32] * 2
+        found = attnc.to_slots(*picks, page=4)
+        assert (found.dtype, found.tolist()) == (jnp.int32, [[9]])
+
+
+@pytest.mark.exhaustive
+def test_an_int64_input_never_wraps(op):
+    call = arguments()
+    with jax.enable_x64(True):
+        assert_means(jax.jit(op)(**call | {"span": jnp.array([3])}), [8, 14, 15])
         assert jnp.isnan(jax.jit(op)(**call | {"span": jnp.array([2**32 + 3])})).all()
         q, k = jnp.zeros((1, 2, 4, 16), jnp.float32), jnp.ones((1, 1, 4, 16), jnp.float32)
         dense = jax.jit(partial(op.dense, q, k, k, sinks=call["sinks"], return_lse=True))
         for span in 3, 2**32 + 3:
             out, lse = dense(span=jnp.array([span]))
             assert (jnp.isnan(out[..., 0] + lse) == (span > 3)).all() and out.dtype == q.dtype
-        assert [x.dtype for x in attnc.merge_states(*states)] == [jnp.float32] * 2
-        found = attnc.to_slots(*picks, page=4)
-        assert (found.dtype, found.tolist()) == (jnp.int32, [[9]])
 
 
 def test_an_fp8_cache_is_not_bytes():

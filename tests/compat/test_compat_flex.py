@@ -3,6 +3,7 @@
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention import flex_attention as theirs
@@ -45,7 +46,7 @@ bias[h, q - k + L] + bias[h][ids[b, k]] + bias[:, k].sum() + bias[h, ::2][k]
 torch.stack([q, k, q - k])[h] + torch.stack((q > 3, k > 5)).all(0) + torch.isin(k, edges)
 (ids[b, edges] == (k - 9).unsqueeze(-1)).any(dim=-1) + ids[:, k].amax() + bias[:, q].mean()
 torch.dot(bias[:, q], bias[:, k]) + bias[:, q] @ bias[:, 0] + sum(x for x in ids[:, k])
-five - k + five // (k + 1) + five % (k + 1) + half**h + (five < k) + np.int64(3) * q
+five - k + five // (k + 1) + five % (k + 1) + half**h + (five < k) + int64(3) * q
 b.new_ones(()) + q.new_full((), 2.5, dtype=torch.float32) + torch.full_like(k, 7) + s.new_zeros(())
 s.masked_fill(q < k, -math.inf).where(k > 2, torch.finfo(s.dtype).min) + five.where(q > 3, k)
 torch.floor(s) + torch.ceil(s) * 3 + torch.trunc(s) * 7 + torch.round((q - k) / 2) + s.sign()
@@ -54,6 +55,8 @@ F.gelu(s) + F.gelu(s, approximate="tanh") + F.silu(s) + F.relu(s) + F.leaky_relu
 F.softplus(s * 9) + F.logsigmoid(s) + torch.log1p(k / 999) * 999 + torch.expm1(s / 500) * 500
 torch.where(k < 4, k, (4 + (torch.log(k / 4) / math.log(3.1) * 4).long()).clamp(max=7))
 """.strip().splitlines()
+
+F, int64 = torch.nn.functional, np.int64
 
 
 def block(statements, dtype="f32"):
@@ -297,7 +300,7 @@ def test_under_torch_compile(backend, device):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("text", EXPRESSIONS)
 def test_an_expression_is_the_same_under_torch_compile(text):
-    mod = eval(f"lambda s, b, h, q, k: {text.replace('np.int64', 'int')}")
+    mod = eval(f"lambda s, b, h, q, k: {text.replace('int64', 'int')}")
     given = tensors()
     torch._dynamo.reset()
     call = torch.compile(flex_attention, fullgraph=True, backend="eager")

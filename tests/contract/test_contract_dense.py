@@ -366,7 +366,7 @@ def test_it_builds_for_a_device(name, architecture):
 def test_an_int64_input_never_wraps(kit):
     op = kit.op("input ids: i32[_]; mask = ids[q] == ids[k]", **GROUPED)
     given, ids = tensors(kit, op, 2, 9, 9), kit.ints(range(9)) // 4
-    assert_same_bits([op.dense(*given, ids=ids.long())], [op.dense(*given, ids=ids)])
+    assert_same_bits(op.dense(*given, ids=ids.long()), op.dense(*given, ids=ids))
     if ids.is_cpu:
         with pytest.raises(attnc.InputError, match="`ids`: expected values that fit in an i32"):
             op.dense(*given, ids=ids.long() << 32)
