@@ -13,6 +13,7 @@ from attnc import InputError
 from attnc.compat import create_block_mask, flex_attention, flex_spec, ops
 from attnc.dsl import parse, reference
 from attnc.verify.against import over_pairs
+from support import recipes
 
 B, H, L = 2, 3, 19
 _random = torch.Generator().manual_seed(0)
@@ -306,3 +307,8 @@ def test_an_expression_is_the_same_under_torch_compile(text):
     call = torch.compile(flex_attention, fullgraph=True, backend="eager")
     got, expected = (f(*given, mod, target="reference") for f in (call, flex_attention))
     assert torch.equal(got, expected)
+
+
+def test_the_manual_s_example(capsys):
+    assert recipes.run("compat.md", "FlexAttention")["out"].shape == (1, 4, 64, 32)
+    assert capsys.readouterr().out == "input doc: i32[_]\nmask = k <= q and doc[q] == doc[k]\n\n"
