@@ -22,7 +22,7 @@ CHOICE, _OR, _AND, _BITS, COMPARE = range(1, 6)
 
 TYPES = {Type.BOOL: "bool", Type.I32: "int", Type.F32: "float"}
 # Those defined so far, by their members: rules that can stand in for each other share one.
-Structs = dict[tuple[str, ...], str]
+Structs = dict[tuple[tuple[str, str], ...], str]
 
 OPERATORS = {
     **printer.arithmetic(COMPARE),
@@ -147,7 +147,7 @@ def define(
     lines, returns, result = [], next(iter(types.values())), ", ".join(printed.results)
     if len(types) > 1:
         own = function.name.title().replace("_", "")
-        returns, result = structs.setdefault(tuple(types), own), f"{{{result}}}"
+        returns, result = structs.setdefault(tuple(types.items()), own), f"{{{result}}}"
         members = (f"    {type} {name};" for name, type in types.items())
         lines = [f"struct {own} {{", *members, "};", ""] if returns == own else []
     body = (f"    {line}" for line in (*first, *printed.lines, f"return {result};"))

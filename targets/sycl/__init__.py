@@ -86,6 +86,7 @@ class SyclTarget:
                 attends = ["Attend"] * len(schedule.tilings(variant, body))
                 own = ["Score", "Select"] if variant.is_indexer else [*attends, "Finish"]
                 kernels = ["Plan", *own, "Append"]
+                kernels += ["Summarise"] if lower(variant).summaries else []
                 binaries += ahead_of_time.build(self.sources(variant), kernels, body, architecture)
         return binaries
 

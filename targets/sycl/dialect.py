@@ -9,7 +9,7 @@ from attnc.codegen.ir.hoisting import with_parameters
 from attnc.codegen.ir.printer import Form, by_name, print_function
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import SMOOTH, Prim, Value
-from attnc.dsl.ir import Variant
+from attnc.dsl.ir import Type, Variant
 
 DIALECT = cpp_forms.CppDialect(
     forms=cpp_forms.OPERATORS | {Prim.ABS: Form("sycl::abs({0})")},
@@ -33,6 +33,10 @@ _FOLDS = {
     Prim.ROW_ANY: ("bool {} = false;", "{} || ({})", "logical_or"),
     Prim.ROW_ALL: ("bool {} = true;", "{} && ({})", "logical_and"),
 }
+_FLOAT_FOLDS = {
+    Prim.ROW_MIN: ("float {} = INFINITY;", "sycl::fmin({}, {})", "minimum"),
+    Prim.ROW_MAX: ("float {} = -INFINITY;", "sycl::fmax({}, {})", "maximum"),
+}
 _OF_A_ROW = ("q", "h", "t")
 
 
@@ -54,10 +58,10 @@ def members(**holders: Function | Iterable[str]) -> dict[str, str]:
 class Functions:
     """Definitions of the statement IR's functions, and calls that match them."""
 
-    def __init__(self, variant: Variant, on_host: Collection[Function]) -> None:
+    def __init__(self, variant: Variant, free: Collection[Function]) -> None:
         arguments = *abi.NUMBERS, *map(abi.of_input, variant.read_inputs)
         self._members = {field.name for argument in arguments for field in argument.fields}
-        self._free = {function.name for function in on_host}
+        self._free = {function.name for function in free}
         self._structs: cpp_forms.Structs = {}
 
     def _is_static(self, function: Function) -> bool:
@@ -65,7 +69,8 @@ class Functions:
 
     def _parameters(self, function: Function) -> dict[str, str]:
         """Names, with their types. A function across rows takes the tile in place of one row."""
-        passed = {n: t for n, t in cpp_forms.parameters(function).items() if n not in self._members}
+        held = () if function.name in self._free else self._members
+        passed = {n: t for n, t in cpp_forms.parameters(function).items() if n not in held}
         if not _reductions(function):
             return passed
         return {"tile": "const Tile&"} | {n: t for n, t in passed.items() if n not in _OF_A_ROW}
@@ -73,7 +78,10 @@ class Functions:
     def _across_rows(self, function: Function) -> Iterator[str]:
         """A tile has more rows than a sub-group has lanes, so each lane folds several in a loop."""
         reductions = _reductions(function)
-        folds = {name: _FOLDS[value.prim] for value, name in reductions.items()}
+        folds = {
+            name: (_FLOAT_FOLDS if value.type is Type.F32 else _FOLDS)[value.prim]
+            for value, name in reductions.items()
+        }
         added = {f"term{n}": value.args[0] for n, value in enumerate(reductions)}
         terms = statements.function(function.name, function.summary, **added)
         printed = print_function(terms, DIALECT)

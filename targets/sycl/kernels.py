@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnc.codegen import abi as table
 from attnc.codegen.ir.python_forms import on_host
+from attnc.codegen.program import lower
 from attnc.codegen.work.room import layout
 from attnc.dsl.ir import INT_MAX, DType, Variant
 from attnc.targets.sycl import abi
@@ -97,6 +98,7 @@ class Kernels:
 
     def __init__(self, variant: Variant, module: Module) -> None:
         self._variant, self._module, self._c = variant, module, abi.interface(variant)
+        self._summarises = bool(lower(variant).summaries)
 
     def _call(self, entry: str, *arguments: Any) -> None:
         self._module.call(f"attnc_{self._variant.name}_{entry}", *arguments)
@@ -105,6 +107,14 @@ class Kernels:
         size = ctypes.c_size_t()
         self._call(entry, *struct, ctypes.byref(size))
         return like.new_empty(size.value, dtype=torch.uint8)
+
+    def _run(self, entry: str, inputs: list[Any], scratch: Tensor, *arguments: Any) -> None:
+        """`arguments` come before the scratch, and the summaries' memory after it."""
+        memory = [scratch]
+        if self._summarises:
+            entry += "_with"
+            memory.append(self._scratch("summary_bytes", inputs, scratch))
+        self._call(entry, *arguments, *map(_address, memory))
 
     def plan(
         self, cu_q_lens: Tensor, kv_lens: Tensor, /, *, out: Any = None, **keywords: Any
@@ -148,17 +158,16 @@ class Kernels:
     def _attend(self, pack: Packer, plan: Plan | None, q: Tensor) -> None:
         batch = pack(self._c.batch)
         scratch = self._scratch("plan_bytes", batch, q)
-        structs = *batch, *pack(self._c.call), *pack(self._c.inputs)
-        self._call("attend", *structs, plan and _address(plan.memory), _address(scratch))
+        call, inputs = pack(self._c.call), pack(self._c.inputs)
+        self._run("attend", inputs, scratch, *batch, *call, *inputs, plan and _address(plan.memory))
 
     def index(self, /, *tensors: Tensor, out: Tensor | None = None, **keywords: Any) -> Tensor:
         q, k_cache, *requests = tensors
         if out is None:
             out = q.new_empty(len(q), self._variant.top or 0, dtype=torch.int32)
         pack = Packer(keywords, **_batch(q, *requests), k_cache=k_cache, picks=out)
-        call = pack(self._c.index_call)
-        scratch = self._scratch("scratch_bytes", call, q)
-        self._call("index", *call, *pack(self._c.inputs), _address(scratch))
+        call, inputs = pack(self._c.index_call), pack(self._c.inputs)
+        self._run("index", inputs, self._scratch("scratch_bytes", call, q), *call, *inputs)
         return out
 
     def append(

@@ -7,6 +7,7 @@ from typing import Any
 from attnc.codegen import abi as table
 from attnc.codegen.ir import cpp_forms
 from attnc.codegen.ir.statements import Function
+from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
 from attnc.codegen.work import IndexWork
@@ -24,21 +25,27 @@ _MACHINE = (
 
 
 def _functions(program: Program) -> tuple[list[Function], list[Function]]:
-    """The host's and the kernels'. A sparse row walks its list, and a tile test knows interiors."""
-    walk, work = program.walk, program.work
+    """The free ones and the spec's. A sparse row walks its list, and a test knows interiors."""
+    walk, work, search, runs = program.walk, program.work, program.search, program.runs
     called = [program.dot_scale, program.visible, program.score, program.sink]
     called += [walk.bounds, walk.reached, program.listed_key]
     if program.variant.keys is None:
-        called += [walk.steps, walk.tile_start, program.tile_test or walk.interior]
+        called += [walk.steps, walk.tile_start]
+        called += [program.tile_test or (None if search else walk.interior)]
+    if search:
+        called += [search.extremes, search.test, search.strided_test, runs and runs.first_key]
+    called += [summary.leaf for summary in program.summaries]
     called += [work.rows, work.candidates, None if program.deals_tiles else work.share]
     if isinstance(work, IndexWork):
-        on_host = [work.paged_capacity, work.slices]
+        free = [work.paged_capacity, work.slices]
         called += [work.peak_keys, work.split_evenly]
     else:
-        on_host = [work.layout, work.room]
+        free = [work.layout, work.room]
         called += [work.paged_capacity, work.unpaged_capacity, work.survey, work.split_short]
         called += [work.split_tall, work.listing, work.tile_count, work.item]
-    return on_host, list({each.name: each for each in called if each}.values())
+    free += [summary.jobs for summary in program.summaries]
+    free += [runs.token] if runs and runs.token else []
+    return free, list({each.name: each for each in called if each}.values())
 
 
 def _files(name: str, source: str, /, **variables: Any) -> dict[str, str]:
@@ -51,10 +58,10 @@ def _files(name: str, source: str, /, **variables: Any) -> dict[str, str]:
 
 def variant_sources(variant: Variant) -> dict[str, str]:
     program, interface = lower(variant), abi.interface(variant)
-    on_host, on_device = _functions(program)
-    printer = Functions(variant, on_host)
-    host_rules, definitions = (tuple(map(printer.define, each)) for each in (on_host, on_device))
-    printed = "".join((*host_rules, *definitions))
+    free, of_spec = _functions(program)
+    printer = Functions(variant, free)
+    free_rules, definitions = (tuple(map(printer.define, each)) for each in (free, of_spec))
+    printed = "".join((*free_rules, *definitions))
     stored = _PARTS.get(variant.kv_dtype, (variant.kv_dtype,))
     return _files(
         variant.name,
@@ -72,7 +79,9 @@ def variant_sources(variant: Variant) -> dict[str, str]:
         stored=_ELEMENTS[stored[0]],
         schedules={body: schedule.tilings(variant, body) for body in schedule.bodies(variant)},
         local_bytes=schedule.LOCAL_BYTES,
-        host_rules=host_rules,
+        free_rules=free_rules,
+        job_words=JOB_WORDS,
+        most_jobs=MOST_JOBS,
         helpers=tuple(cpp_forms.helpers(printed, "inline", floor="__builtin_floor")),
         definitions=definitions,
         invoke=printer.invoke,
