@@ -23,13 +23,21 @@ attention blocks {
   heads = 8; kv_heads = 2; head_dim = 64; key_block = 32; batch_invariant = true
   input picks: i32[tokens, kv_heads, 5]; keys = picks
 }
+attention image {
+  heads = 4; head_dim = 64; mask = abs(q // 64 - k // 64) < 4 and abs(q % 64 - k % 64) < 4
+}
+attention dilated { heads = 4; head_dim = 64; mask = window(999) and (q - k) % 3 == 0 }
+attention tables {
+  heads = 4; head_dim = 64; input doc: i32[requests, _]; input time: f32[_]
+  mask = doc[r, q] == doc[r, k] and time[k] <= time[q]
+}
 indexer scaled {
   heads = 80; head_dim = 128; top = 9; kv_dtype = fp8_ds_index
   input seen: bool[tokens, _]; mask = causal and seen[t, k // 16]
 }
 indexer plain { heads = 1; head_dim = 8; top = 1; dtype = f32; mask = true; score = 1.0 * k }
 """)
-FEATURE_NAMES = "records", "blocks", "scaled", "plain"
+FEATURE_NAMES = "records", "blocks", "image", "dilated", "tables", "scaled", "plain"
 
 
 def test_no_line_is_long():
