@@ -81,7 +81,7 @@ def test_a_source_has_no_warnings(icpx, tmp_path, name):
 def test_the_headers_are_c_and_go_together(icpx, tmp_path):
     headers = sorted(GENERATED.glob("*.h"))
     assert len(headers) >= 6
-    headers += [written(name, tmp_path).with_suffix(".h") for name in ("scaled", "plain")]
+    headers += [written(name, tmp_path).with_suffix(".h") for name in ("tables", "scaled", "plain")]
     includes = [f'#include "{header}"\n' for header in headers]
     (tmp_path / "all.c").write_text("".join(includes))
     icpx.run(tmp_path, "-x", "c", "-std=c99", "-pedantic", *WARNINGS, "-fsyntax-only", "all.c")
