@@ -27,7 +27,9 @@ _MACHINE = (
 def _functions(program: Program) -> tuple[list[Function], list[Function]]:
     """The free ones and the spec's. A sparse row walks its list, and a test knows interiors."""
     walk, work, search, runs = program.walk, program.work, program.search, program.runs
-    called = [program.dot_scale, program.visible, program.score, program.sink]
+    staged = program.staged
+    scoring = staged.with_steady(staged.direct) if staged else filter(None, [program.score])
+    called = [program.dot_scale, program.visible, *scoring, program.sink]
     called += [walk.bounds, walk.reached, program.listed_key]
     if program.variant.keys is None:
         called += [walk.steps, walk.tile_start]
@@ -78,6 +80,7 @@ def variant_sources(variant: Variant) -> dict[str, str]:
         data=_ELEMENTS[variant.dtype],
         stored=_ELEMENTS[stored[0]],
         schedules={body: schedule.tilings(variant, body) for body in schedule.bodies(variant)},
+        steady=schedule.steady_terms(variant),
         local_bytes=schedule.LOCAL_BYTES,
         free_rules=free_rules,
         job_words=JOB_WORDS,
