@@ -1,13 +1,13 @@
 """How the statement IR is written in JAX. The same text runs inside a kernel and around it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from attnc.codegen import abi
 from attnc.codegen.ir.expressions import input_name
-from attnc.codegen.ir.printer import Dialect, Form, by_name, print_function
+from attnc.codegen.ir.printer import STEP_NAME, Dialect, Form, by_name, print_function
 from attnc.codegen.ir.python_forms import COMPARE, OPERATORS, literal
-from attnc.codegen.ir.statements import Function
-from attnc.codegen.ir.values import SMOOTH, Prim
+from attnc.codegen.ir.statements import Function, Loop
+from attnc.codegen.ir.values import SMOOTH, Axis, Prim
 from attnc.dsl.ir import Input, Type
 
 _FORMS = {
@@ -31,6 +31,12 @@ _FORMS = {
     Prim.ROW_ALL: Form("jnp.min(jnp.where({0}, 1, 0)) != 0", COMPARE),
 }
 
+# A tile test judges many tiles at once, which lie along the second axis.
+_BY_TILE = {
+    Prim.ROW_ANY: Form("jnp.max(jnp.where({0}, 1, 0), 0, keepdims=True) != 0", COMPARE),
+    Prim.ROW_ALL: Form("jnp.min(jnp.where({0}, 1, 0), 0, keepdims=True) != 0", COMPARE),
+}
+
 # Of a NaN and a number, the language's min and max give the number.
 _FLOAT_EXTREMES = {Prim.MIN: Form("jnp.fmin({0}, {1})"), Prim.MAX: Form("jnp.fmax({0}, {1})")}
 
@@ -38,6 +44,8 @@ _EXACT_FORMS = {
     **by_name("_exact_NAME({0}, {1})", Prim.DIV, Prim.POW),
     **by_name("_exact_NAME({0})", Prim.SQRT, *SMOOTH),
 }
+
+_LOOP, _END = "for ", "end"
 
 
 def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:
@@ -49,15 +57,32 @@ def _dialect(function: Function) -> Dialect:
     floats = any(v.prim in _FLOAT_EXTREMES and v.type is Type.F32 for v in function.values)
     unfused = {Prim.MUL: Form("_exact_mul({0}, {1})")} if function.exact else {}
     forms = _FORMS | unfused | (_FLOAT_EXTREMES if floats else {})
-    return Dialect(forms, literal, _load, _EXACT_FORMS)
+    if any(v.prim in _BY_TILE and Axis.KEY in v.axes for v in function.values):
+        forms |= _BY_TILE
+    return Dialect(forms, literal, _load, _EXACT_FORMS, loop=_LOOP + "{value}", end_loop=_END)
+
+
+def _with_scans(function: Function, lines: Sequence[str]) -> Iterator[str]:
+    """A traced loop is a function of what it carries, which the module's `_scan` runs."""
+    loops = (statement for statement in function.body if isinstance(statement, Loop))
+    for line in lines:
+        if line.startswith(_LOOP):
+            carried = ", ".join(scan.name for scan in next(loops).scans)
+            yield f"@_scan({line.removeprefix(_LOOP)}, {carried})"
+            yield f"def scanned({STEP_NAME}, {carried}):"
+        elif line == _END:
+            yield from (f"    return [{carried}]", f"[{carried}] = scanned")
+        else:
+            yield line
 
 
 class Functions:
     """Definitions of the statement IR's functions, and calls that match them."""
 
-    def __init__(self, readable: Sequence[abi.Number | abi.Tensor]) -> None:
+    def __init__(self, readable: Sequence[abi.Number | abi.Tensor], made: Sequence[Input]) -> None:
         # A caller holds a call's numbers and the spec's inputs in one mapping, `inputs`.
-        self._sources: dict[str, str] = {}
+        # So it does the tables that a call has `made`.
+        self._sources = {input_name(table): f'inputs["{table.name}"]' for table in made}
         for each in readable:
             held = f'inputs["{each.name}"]'
             if isinstance(each, abi.Number):
@@ -71,7 +96,7 @@ class Functions:
 
     def define(self, function: Function) -> str:
         printed = print_function(function, _dialect(function))
-        lines = [*printed.lines, f"return {', '.join(printed.results)}"]
+        lines = [*_with_scans(function, printed.lines), f"return {', '.join(printed.results)}"]
         parameters = ", ".join(self._parameters(function))
         head = [f"def _{function.name}({parameters}):", f'"""{function.summary}"""']
         return "\n    ".join([*head, *map(_breakable, lines)])
@@ -91,7 +116,7 @@ class Functions:
 
 def _breakable(line: str) -> str:
     """Python breaks a line only inside brackets."""
-    if len(line) <= 96:
+    if len(line) <= 96 or " = " not in line and not line.startswith("return "):
         return line
     separator = "return " if line.startswith("return ") else " = "
     start, _, expression = line.partition(separator)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from attnc.codegen import abi
 from attnc.codegen.ir.hoisting import steady_reads, with_parameters
 from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.mask.summaries import JOB_ENTRIES, LEAF_ENTRIES, MOST_JOBS
 from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
 from attnc.codegen.work.survey import is_tall
@@ -14,6 +15,7 @@ from attnc.dsl.ir import DType, Variant
 from attnc.targets.pallas import dialect, schedule
 from attnc.targets.pallas.dense import as_packed
 from attnc.targets.pallas.packing import by_head, device_shape, packing, remedy_for_copying
+from attnc.targets.pallas.runs import Gather, gather
 
 POSITIONAL = ("q", "k_cache", "v_cache", "cu_q_lens", "kv_lens", "block_table")
 
@@ -29,21 +31,37 @@ def _hoisted(whole: Function) -> tuple[Function | None, Function]:
     return function(f"{whole.name}_reads", summary, **used), rest
 
 
-def _has_interior(variant: Variant) -> bool:
+def _tests(program: Program, runs: Gather | None) -> list[Function]:
+    """What the kernel asks in its search for keys. Empty if it walks all of the may intervals."""
+    tests = [program.tile_test]
+    if search := program.search:
+        strided = search.strided_test if runs and runs.stride > 1 else None
+        tests = [search.extremes, search.test, strided, *tests]
+    return list(filter(None, tests))
+
+
+def _has_interior(program: Program) -> bool:
     """Whether blocks inside a must interval go unmasked.
 
     Which do depends on the rows that share a tile, and so on the requests before theirs; and such a
-    block is summed in another order. An indexer masks only its sums, which costs little.
+    block is summed in another order. An indexer masks only its sums, which costs little. A search
+    finds its own.
     """
+    variant = program.variant
+    if program.search or program.tile_test:
+        return False
     return variant.keys is None and not variant.batch_invariant and not variant.is_indexer
 
 
-def _functions(program: Program, score_reads: Function | None) -> tuple[Function, ...]:
+def _functions(program: Program, score_reads: Function | None, runs: Gather | None) -> tuple[Function, ...]:
     """Those that the module calls: a sparse row walks its list."""
     walk, work, variant = program.walk, program.work, program.variant
     spec = program.dot_scale, program.visible, score_reads, program.score, program.sink
-    keys = (walk.steps, walk.tile_start) if variant.keys is None else (program.listed_key,)
-    interior = walk.interior if _has_interior(variant) else None
+    keys = [walk.steps, walk.tile_start] if variant.keys is None else [program.listed_key]
+    if tests := _tests(program, runs):
+        summaries = (each for summary in program.summaries for each in (summary.jobs, summary.leaf))
+        keys = [*summaries, *tests, *((runs.first_key, runs.token) if runs else ())]
+    interior = walk.interior if _has_interior(program) else None
     unpaged = None if variant.is_indexer else work.unpaged_capacity
     rules = work.rows, is_tall(variant), work.paged_capacity, unpaged, work.candidates
     return tuple(filter(None, (*spec, walk.bounds, walk.reached, *keys, interior, *rules)))
@@ -53,7 +71,9 @@ def _planned_fields(program: Program) -> tuple[str, ...]:
     variant = program.variant
     own = "block", "r", "first_token", "q_len", "kv_len"
     flag = ("has_bad_page",) if variant.is_indexer else ("holds_sink",) if program.sink else ()
-    kinds = ("may", "must") if _has_interior(variant) else ("may",)
+    kinds = ("may", "must") if _has_interior(program) else ("may",)
+    if program.search or program.tile_test:
+        flag += "k_start", "k_stop"
     return (*own, *flag, *(end for end in program.walk.bounds.results if end.startswith(kinds)))
 
 
@@ -81,13 +101,17 @@ def variant_source(variant: Variant) -> str:
     if variant.is_indexer and program.score is not None:
         score_reads, score = _hoisted(program.score)
         program = replace(program, score=score)
-    functions = _functions(program, score_reads)
+    runs = gather(program, packed)
+    functions, tests = _functions(program, score_reads, runs), _tests(program, runs)
     operation, passed = program.operation, _passed(program.operation)
     tables = (each for each in operation if isinstance(each, abi.Tensor) and each.input)
     readable: list[abi.Number | abi.Tensor] = [*operation.numbers, *tables]
-    printer = dialect.Functions(readable)
+    made = [summary.words for summary in program.summaries]
+    printer = dialect.Functions(readable, made)
+    definitions = "".join(map(printer.define, functions))
     in_kernel = [fn for fn in (program.visible, score_reads, program.score, program.sink) if fn]
-    read = {input.name for input in program.inputs_of(*in_kernel)}
+    in_kernel += tests
+    read = {input.name for input in (*program.inputs_of(*in_kernel), *made)}
     read |= {x.name for x in operation.numbers if any(x.value in fn.names for fn in in_kernel)}
     # One fetch serves every KV head, so their intervals are joined, and that can leave gaps.
     has_gaps = not program.reach_is_seen or "g" in program.walk.bounds.names
@@ -117,7 +141,13 @@ def variant_source(variant: Variant) -> str:
         functions=functions,
         is_tall=is_tall(variant),
         score_reads=score_reads,
-        helpers=_helpers(variant, "".join(map(printer.define, functions))),
+        helpers=_helpers(variant, definitions),
+        scans="@_scan(" in definitions,
+        searches=bool(tests),
+        searched_by={name for test in tests for name in test.names},
+        gather=runs,
+        most_jobs=MOST_JOBS,
+        leaves=JOB_ENTRIES // LEAF_ENTRIES,
         planned_fields=_planned_fields(program),
         has_gaps=has_gaps,
         # Whether a bad page in reach may be one that no row sees.

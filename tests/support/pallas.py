@@ -16,6 +16,20 @@ from support.calls import Kit, bits
 
 KIT = Kit("pallas", torch.device("cpu"))
 SHOWCASE = ["gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deepseek_v32_sparse"]
+_NEAR = "abs(q // {0} % {1} - k // {0} % {1}) <= {2}".format
+# Masks whose keys a kernel must search for.
+SEARCHED = {
+    "documents": "input doc: i32[requests, _]; mask = causal and doc[r, q] == doc[r, k]",
+    "image": f"mask = abs(q // 64 - k // 64) <= 8 and {_NEAR(1, 64, 8)}",
+    "video": f"mask = abs(q // 1024 - k // 1024) <= 1 and {_NEAR(64, 16, 3)} and {_NEAR(1, 64, 8)}",
+    "dilated": "mask = window(2048) and (q - k) % 4 == 0",
+    "bands": "mask = " + " or ".join(f"{600 * n} <= q - k < {600 * n + 64}" for n in range(6)),
+    "blocks": "input table: bool[_, _]; mask = causal and table[q // 128, k // 128]",
+}
+
+
+def searched_op(name, **fields):
+    return KIT.op(SEARCHED[name], **fields)
 
 
 def bundled_op(name, **overrides):
