@@ -16,6 +16,7 @@ from attnc.codegen.mask.search import Search
 from attnc.codegen.mask.summaries import Summary
 from attnc.codegen.mask.tables import Summaries
 from attnc.codegen.mask.walk import Walk, listed_key, row_intervals
+from attnc.codegen.score import Staged, stage
 from attnc.codegen.work import IndexWork, Work, index_work, work
 from attnc.dsl.ir import Input, Variant
 
@@ -42,6 +43,7 @@ class Program:
     listed_key: Function | None = None  # None unless `keys` lists blocks
     row_intervals: Function | None = None  # None unless they are exact, and all keys are walked
     block_test: BlockTest | None = None  # may take the place of `tile_test`
+    staged: Staged | None = None  # may take the place of an attention block's `score`
 
     def inputs_of(self, *functions: Function | None) -> tuple[Input, ...]:
         """The inputs that these functions read, in the spec's order."""
@@ -112,10 +114,13 @@ def lower(variant: Variant) -> Program:
     joined = (part.fixed_ends > 0 if is_boxed else part.gapless for part in keys.may)
     has_gaps = keys.coarse or not all(joined)
     exact = row_intervals(keys)
+    is_plain = score is scope.names["s"] or variant.is_indexer
+    staged = None if is_plain else stage(variant, score, scope.names)
+    apart = staged is not None and staged.needs_one_head
     return Program(
         variant=variant,
         operations=abi.operations(variant),
-        work=index_work(variant, keys) if variant.is_indexer else work(variant, found),
+        work=index_work(variant, keys) if variant.is_indexer else work(variant, found, apart),
         dot_scale=function("dot_scale", "Multiplies a product with a stored key.", scale=scale),
         visible=None if mask is b.TRUE else visible,
         score=None if score is scope.names["s"] else logit,
@@ -130,4 +135,5 @@ def lower(variant: Variant) -> Program:
         listed_key=listed_key(variant.key_block) if variant.key_block > 1 else None,
         row_intervals=None if variant.keys else exact,
         block_test=test and block_test(variant.mask, scope, found.open_terms, found.summaries),
+        staged=staged,
     )

@@ -1,8 +1,6 @@
 """What attention and indexers share: `append`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +8,11 @@ from torch import Tensor
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
+from attnc.targets.cuda.driver import Module
 from attnc.targets.cuda.packing import Packer
 from attnc.targets.cuda.schedule import append_lanes
+from attnc.targets.cuda.summaries import Summaries
 from attnc.targets.views import cache_views
-
-if TYPE_CHECKING:
-    from attnc.targets.cuda.driver import Module
 
 
 class Appender:
@@ -27,7 +24,12 @@ class Appender:
 
     def _packer(self, operation: str, derived: str = "") -> Packer:
         table = lower(self._variant).operations[operation]
-        return Packer(records.of(self._variant, operation), table, derived)
+        summaries = len(lower(self._variant).summaries) if derived else 0
+        return Packer(records.of(self._variant, operation), table, summaries, derived)
+
+    def _summariser(self, packer: Packer) -> Summaries | None:
+        program = lower(self._variant)
+        return Summaries(program, self._module, packer.places) if program.summaries else None
 
     def append(
         self,
