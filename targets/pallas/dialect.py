@@ -33,8 +33,8 @@ _FORMS = {
 
 # A tile test judges many tiles at once, which lie along the second axis.
 _BY_TILE = {
-    Prim.ROW_ANY: Form("jnp.max(jnp.where({0}, 1, 0), 0, keepdims=True) != 0", COMPARE),
-    Prim.ROW_ALL: Form("jnp.min(jnp.where({0}, 1, 0), 0, keepdims=True) != 0", COMPARE),
+    Prim.ROW_ANY: Form("jnp.max(jnp.where({0}, 1.0, 0.0), 0, keepdims=True) != 0", COMPARE),
+    Prim.ROW_ALL: Form("jnp.min(jnp.where({0}, 1.0, 0.0), 0, keepdims=True) != 0", COMPARE),
 }
 
 # Of a NaN and a number, the language's min and max give the number.

@@ -10,7 +10,7 @@ from attnc import TargetError, targets
 from attnc.specs import bundled, bundled_blocks
 from attnc.targets.pallas import compiler, packing, schedule, source
 from attnc.targets.pallas.libtpu import LIBTPU_VARIABLE, libtpu_folder
-from support.pallas import KIT, SHOWCASE, bundled_op, in_place
+from support.pallas import KIT, SEARCHED, SHOWCASE, bundled_op, in_place, searched_op
 
 pytestmark = pytest.mark.compiles
 
@@ -72,6 +72,12 @@ def test_a_bundled_variant_compiles_for_v6e_and_its_cache_is_not_copied(libtpu, 
 @pytest.mark.parametrize("name", SHOWCASE)
 def test_a_showcase_variant_compiles_for_other_tpus(libtpu, name, architecture):
     assert not check_build(in_place(name), architecture)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", SEARCHED)
+def test_a_search_compiles_and_its_cache_is_not_copied(libtpu, name):
+    assert not check_build(searched_op(name, heads=8, kv_heads=2, head_dim=128).variant, "v6e")
 
 
 @pytest.mark.exhaustive

@@ -5,7 +5,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
 from support.calls import assert_same_bits
-from support.pallas import KIT, bundled_op, module_of, padded, paged_words, run, run_index
+from support.pallas import KIT, bundled_op, module_of, padded, paged_words, run, run_index, searched_op
 
 # A copy happens only when it is waited for, so a missing wait leaves NaN in the buffer.
 CHECKS = pltpu.InterpretParams(
@@ -63,6 +63,18 @@ def test_a_showcase_variant_has_no_race_and_reads_only_what_it_wrote(name):
     call = KIT.call(op, q_lens, kv_lens, padding=1, **inputs)
     given = padded(call) if op.variant.latent else call
     result, raced = run_checked(checked_module(op.variant), given)
+    assert not raced
+    call.check(result)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "paged", "head_dim"), [("dilated", True, 64), ("dilated", False, 64), ("image", False, 128)]
+)
+def test_gathered_runs_have_no_race_and_stay_inside_the_arrays(name, paged, head_dim):
+    op = searched_op(name, head_dim=head_dim, page=64)
+    call = KIT.call(op, [1, 0, 2], [203, 9, 70], paged=paged)
+    result, raced = run_checked(checked_module(op.variant), call)
     assert not raced
     call.check(result)
 

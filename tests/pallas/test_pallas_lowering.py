@@ -10,7 +10,7 @@ import pytest
 
 from attnc.specs import bundled_blocks
 from attnc.targets.pallas import compiler
-from support.pallas import SHOWCASE, bundled_op, in_place, module_of
+from support.pallas import SEARCHED, SHOWCASE, bundled_op, in_place, module_of, searched_op
 
 # Each one's `device_kind` and cores.
 CHIPS = {"v5e": ("TPU v5 lite", 1), "v6e": ("TPU v6 lite", 1), "tpu7x": ("TPU7x", 1)}
@@ -48,6 +48,19 @@ def test_a_showcase_variant_lowers_for_other_tpus(name, architecture):
 )
 def test_deepseek_s_bytes_lower(name, kv_dtype):
     assert "@tpu_custom_call" in lower(bundled_op(name, kv_dtype=kv_dtype).variant, "v6e")
+
+
+@pytest.mark.lengthy
+@pytest.mark.slow(but={"name": ["dilated"], "fields": [{"kv_heads": 2}]})
+@pytest.mark.parametrize(
+    "fields",
+    [{"kv_heads": 2}, {"kv_heads": 1}, {"kind": "indexer", "top": 64}],
+    ids=["lines", "matrix", "indexer"],
+)
+@pytest.mark.parametrize("name", SEARCHED)
+def test_a_search_lowers(name, fields):
+    op = searched_op(name, heads=8, head_dim=128, **fields)
+    assert "@tpu_custom_call" in lower(op.variant, "v6e")
 
 
 def test_an_operation_that_a_tpu_lacks_is_found(monkeypatch):

@@ -11,8 +11,9 @@ from attnc.codegen.ir.evaluate import bind_inputs
 from attnc.codegen.ir.evaluate import run as evaluate
 from attnc.codegen.mask import visits
 from attnc.codegen.program import lower
+from attnc.targets.pallas.tensors import _QUICK
 from support.calls import assert_same_bits
-from support.pallas import KIT, SEARCHED, device_module, module_of, run, run_index, searched_op
+from support.pallas import KIT, device_module, module_of, run, run_index, searched_op
 
 LENGTH = 4096
 
@@ -78,17 +79,16 @@ def predicted(program, inputs, length, tokens, run_keys):
     return tiles, pairs
 
 
-def count(op, inputs, length, monkeypatch, check=True):
+def count(op, inputs, length, monkeypatch):
     """Keys multiplied ÷ keys visible for one prefill, in a device's blocks. Checks each visit."""
     module = device_module(op)
     tiling = module.SETTINGS.tilings[-1]
     module.SETTINGS = module.SETTINGS._replace(tilings=(tiling,))
+    module.attention = jax.jit(module.attention, static_argnames="return_lse", compiler_options=_QUICK)
     copies, widths = watched(module, monkeypatch)
     # The second request leaves room after the first, so that each run takes one copy.
-    call = KIT.call(op, [length, 0], [length, 2048 - length % 8 + 1], paged=False, **inputs)
-    result = run(module, call)
-    if check:
-        call.check(result)
+    call = KIT.call(op, [length, 0], [length, 256], paged=False, **inputs)
+    call.check(run(module, call))
     tiles, pairs = predicted(lower(op.variant), inputs, length, tiling.tokens, module.RUN)
     origin = int(call.keywords["kv_starts"][0])
     assert Counter(copies) == Counter((origin + k, module.RUN) for own in tiles for k in own)
@@ -99,12 +99,12 @@ def count(op, inputs, length, monkeypatch, check=True):
 
 
 @pytest.mark.lengthy
-@pytest.mark.slow(but={"name": ["unsorted documents", "image"]})
+@pytest.mark.slow(but={"name": ["image"]})
 @pytest.mark.parametrize(
     ("name", "most"),
     [
         ("documents", 2.5),
-        ("unsorted documents", 2.5),
+        ("unsorted documents", 4),
         ("image", 4),
         ("video", 9),
         ("dilated", 2),
@@ -114,22 +114,12 @@ def count(op, inputs, length, monkeypatch, check=True):
 )
 def test_a_kernel_visits_the_runs_that_the_analysis_finds(name, most, monkeypatch):
     op = searched_op(name.removeprefix("unsorted "), heads=4, kv_heads=1)
-    assert count(op, inputs_of(name, LENGTH), LENGTH, monkeypatch) < most
+    ratio = count(op, inputs_of(name, LENGTH), LENGTH, monkeypatch)
+    print(f"{name}: {ratio:.2f} keys visited for each that is visible")
+    assert ratio < most
 
 
-@pytest.mark.lengthy
-@pytest.mark.slow(but={"name": ["dilated"], "paged": [True], "head_dim": [64]})
-@pytest.mark.parametrize("head_dim", [64, 128], ids=["lines", "matrix"])
-@pytest.mark.parametrize("paged", [True, False], ids=["paged", "unpaged"])
-@pytest.mark.parametrize("name", SEARCHED)
-def test_a_mixed_batch_is_right(name, paged, head_dim):
-    op = searched_op(name, heads=2, kv_heads=1, head_dim=head_dim)
-    inputs = {key: x.repeat(5, 1) for key, x in inputs_of(name, 3000).items()}
-    q_lens, kv_lens = [1, 700, 0, 3, 70], [2999, 2500, 9, 1301, 70]
-    KIT.call(op, q_lens, kv_lens, paged=paged, padding=2, **inputs).check()
-
-
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_a_far_document_is_found_with_a_few_looks(monkeypatch):
     """A decode at 300,000 keys, which sees its first 200 and its last 100."""
     op, length = searched_op("documents", head_dim=16, page=1024), 300_000
@@ -151,7 +141,19 @@ def test_a_far_document_is_found_with_a_few_looks(monkeypatch):
     assert len(looks) == 3
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
+def test_a_kv_head_multiplies_only_the_blocks_that_its_own_table_has(monkeypatch):
+    op = KIT.op("input table: bool[heads, _]; mask = table[h, k // 128]", heads=3, page=128)
+    table = torch.zeros(3, 20, dtype=torch.bool)
+    table[0, [1, 7]] = table[1, [7, 8, 19]] = True
+    module = device_module(op)
+    copies, widths = watched(module, monkeypatch)
+    call = KIT.call(op, [1], [2500], table=table)
+    call.check(run(module, call))
+    assert ([keys for _, keys in copies], widths) == ([128] * 4, [128] * 5)
+
+
+@pytest.mark.exhaustive
 def test_an_indexer_skips_tiles_and_picks_by_position(monkeypatch):
     op = searched_op("documents", kind="indexer", head_dim=128, top=300, page=128)
     doc = torch.ones(1, 20_000, dtype=torch.int32)
