@@ -57,6 +57,20 @@ def _functions(program: Program, more: Iterable[Function]) -> list[Function]:
     return [function for function in candidates if function is not None]
 
 
+def _scoring(program: Program) -> list[Function]:
+    """The stages of a score, which the kernels for tensor cores call."""
+    if (staged := program.staged) is None:
+        return []
+    found = staged.line.functions if staged.line else []
+    if not (staged.line and staged.line.always):
+        found += [staged.gather.term.function, staged.gather.parts] if staged.gather else []
+        found += [term.function for term in staged.tables]
+        found += [staged.direct] if program.variant.keys or staged.tables else []
+        found += [] if program.variant.keys else [staged.ramped]
+        found += [staged.tabled] if staged.tables else []
+    return [*(term.function for term in staged.steady), *found]
+
+
 def _files(name: str, template: str, /, **variables: Any) -> dict[str, str]:
     def text(suffix: str) -> str:
         return render("cuda", f"{template}.{suffix}.j2", element=_element, **variables)
@@ -84,6 +98,7 @@ def _block_files(
         job_words=JOB_WORDS,
         most_jobs=MOST_JOBS,
         type_of=lambda each: cpp_forms.TYPES[each.type],
+        waves=[name for name in ("fast_turn", "exact_wave") if f"{name}(" in printed],
         indexes=variant.is_indexer,
         prefix=records.prefix(variant),
         caches=records.caches(variant),
@@ -115,7 +130,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     more += (runs.token, runs.first_key) if runs else ()
     more += work.unpaged_capacity, work.survey, work.split_short, work.split_tall
     more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item
-    more += program.staged.functions if tiled and program.staged else ()
+    more += _scoring(program) if tiled else ()
     by_blocks = program.block_test
     return _block_files(
         program,

@@ -1,21 +1,24 @@
 """The text of a variant's module, and of the shared one."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from attnc.codegen import abi
 from attnc.codegen.ir.hoisting import steady_reads, with_parameters
 from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Axis, Prim
 from attnc.codegen.mask.summaries import JOB_ENTRIES, LEAF_ENTRIES, MOST_JOBS
 from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
+from attnc.codegen.score import Line
 from attnc.codegen.work.survey import is_tall
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.pallas import dialect, schedule
 from attnc.targets.pallas.dense import as_packed
 from attnc.targets.pallas.packing import by_head, device_shape, packing, remedy_for_copying
-from attnc.targets.pallas.runs import Gather, gather
+from attnc.targets.pallas.runs import Gathering, gather
 
 POSITIONAL = ("q", "k_cache", "v_cache", "cu_q_lens", "kv_lens", "block_table")
 
@@ -31,7 +34,7 @@ def _hoisted(whole: Function) -> tuple[Function | None, Function]:
     return function(f"{whole.name}_reads", summary, **used), rest
 
 
-def _tests(program: Program, runs: Gather | None) -> list[Function]:
+def _tests(program: Program, runs: Gathering | None) -> list[Function]:
     """What the kernel asks in its search for keys. Empty if it walks all of the may intervals."""
     tests = [program.tile_test]
     if search := program.search:
@@ -53,10 +56,30 @@ def _has_interior(program: Program) -> bool:
     return variant.keys is None and not variant.batch_invariant and not variant.is_indexer
 
 
-def _functions(program: Program, score_reads: Function | None, runs: Gather | None) -> tuple[Function, ...]:
+def _line(program: Program) -> Line | None:
+    """It pays where it spares a tile a gather, which visits every line of words that it touches."""
+    if (staged := program.staged) is None or program.variant.keys:
+        return None
+    # Gathered keys may lie far from any anchor, and a line would then round their logits.
+    if gather(program, packing(program.variant)):
+        return None
+    gathers = any(v.prim is Prim.LOAD and Axis.KEY in v.axes for v in staged.direct.values)
+    return staged.line if gathers else None
+
+
+def _scoring(program: Program) -> Sequence[Function | None]:
+    if (staged := program.staged) is None:
+        return [program.score]
+    line = _line(program)
+    return staged.with_steady(staged.direct, *(line.functions if line else ()))
+
+
+def _functions(
+    program: Program, score_reads: Function | None, runs: Gathering | None
+) -> tuple[Function, ...]:
     """Those that the module calls: a sparse row walks its list."""
     walk, work, variant = program.walk, program.work, program.variant
-    spec = program.dot_scale, program.visible, score_reads, program.score, program.sink
+    spec = program.dot_scale, program.visible, score_reads, *_scoring(program), program.sink
     keys = [walk.steps, walk.tile_start] if variant.keys is None else [program.listed_key]
     if tests := _tests(program, runs):
         summaries = (each for summary in program.summaries for each in (summary.jobs, summary.leaf))
@@ -89,6 +112,11 @@ def _helpers(variant: Variant, definitions: str) -> frozenset[str]:
     return frozenset([*re.findall(r"\b_exact_(\w+)\(", definitions), *stored])
 
 
+def lowered(variant: Variant) -> Program:
+    """With boxes of queries that are shaped for a device's tallest tile."""
+    return lower(variant, schedule.for_device(variant)[-1].tokens * variant.group)
+
+
 def variant_source(variant: Variant) -> str:
     if DType.F16 in (variant.dtype, variant.kv_dtype):
         raise TargetError(
@@ -96,7 +124,7 @@ def variant_source(variant: Variant) -> str:
             "`dtype` and `kv_dtype` to bf16 or f32"
         )
     is_dense, variant = variant.dense, as_packed(variant)
-    program, packed = lower(variant), packing(variant)
+    program, packed = lowered(variant), packing(variant)
     score_reads = None
     if variant.is_indexer and program.score is not None:
         score_reads, score = _hoisted(program.score)
@@ -141,6 +169,7 @@ def variant_source(variant: Variant) -> str:
         functions=functions,
         is_tall=is_tall(variant),
         score_reads=score_reads,
+        line=_line(program),
         helpers=_helpers(variant, definitions),
         scans="@_scan(" in definitions,
         searches=bool(tests),

@@ -10,12 +10,13 @@ import torch
 from attnc.codegen.ir.evaluate import bind_inputs
 from attnc.codegen.ir.evaluate import run as evaluate
 from attnc.codegen.mask import visits
-from attnc.codegen.program import lower
+from attnc.targets.pallas.source import lowered
 from attnc.targets.pallas.tensors import _QUICK
 from support.calls import assert_same_bits
 from support.pallas import KIT, device_module, module_of, run, run_index, searched_op
 
-LENGTH = 4096
+# A prefill of the last tokens of a request.
+TOKENS, LENGTH = 1024, 4096
 
 
 def documents(length, shuffled=False):
@@ -53,17 +54,17 @@ def watched(module, monkeypatch):
     return copies, widths
 
 
-def predicted(program, inputs, length, tokens, run_keys):
+def predicted(program, inputs, q_len, length, tokens, run_keys):
     """The first key of each run for each tile of rows, and the pairs that are visible."""
-    given = {"r": 0, "g": 0, "q_len": length, "kv_len": length, "k_start": 0, "k_stop": length}
+    given = {"r": 0, "g": 0, "q_len": q_len, "kv_len": length, "k_start": 0, "k_stop": length}
     given = {name: np.int32(x) for name, x in (given | {"TILE_KEYS": run_keys}).items()}
     given |= bind_inputs({name: x.numpy() for name, x in inputs.items()})
     for summary in program.summaries:
         given |= visits.summarise(summary, given)
     keys, tiles, pairs = np.arange(length, dtype=np.int32), [], 0
-    for places in keys.reshape(-1, tokens):
-        q = visits.in_order(program.runs, places, length)
-        names = given | {"q": q, "t": q, "h": 0 * q}
+    for places in keys[:q_len].reshape(-1, tokens):
+        t = visits.in_order(program.runs, places, q_len)
+        names = given | {"q": t + np.int32(length - q_len), "t": t, "h": 0 * t}
         names |= evaluate(program.walk.bounds, names)
         column = {name: names[name][:, None] for name in "qth"}
         pairs += evaluate(program.visible, names | column | {"k": keys})["seen"].sum()
@@ -74,22 +75,26 @@ def predicted(program, inputs, length, tokens, run_keys):
         ends = {"k_first": firsts, "k_last": firsts + np.int32(run_keys - 1)}
         wanted = evaluate(program.tile_test, names | column | ends)["wanted"]
         if search := program.search:
-            wanted &= evaluate(search.test, {**visits.with_extremes(search, names), **ends})["wanted"]
+            wanted &= evaluate(search.test, {**visits.with_extremes(search, names), **ends})[
+                "wanted"
+            ]
         tiles.append(firsts[wanted].tolist())
     return tiles, pairs
 
 
-def count(op, inputs, length, monkeypatch):
+def count(op, inputs, monkeypatch):
     """Keys multiplied ÷ keys visible for one prefill, in a device's blocks. Checks each visit."""
     module = device_module(op)
     tiling = module.SETTINGS.tilings[-1]
     module.SETTINGS = module.SETTINGS._replace(tilings=(tiling,))
-    module.attention = jax.jit(module.attention, static_argnames="return_lse", compiler_options=_QUICK)
+    module.attention = jax.jit(
+        module.attention, static_argnames="return_lse", compiler_options=_QUICK
+    )
     copies, widths = watched(module, monkeypatch)
     # The second request leaves room after the first, so that each run takes one copy.
-    call = KIT.call(op, [length, 0], [length, 256], paged=False, **inputs)
+    call = KIT.call(op, [TOKENS, 0], [LENGTH, 256], paged=False, **inputs)
     call.check(run(module, call))
-    tiles, pairs = predicted(lower(op.variant), inputs, length, tiling.tokens, module.RUN)
+    tiles, pairs = predicted(lowered(op.variant), inputs, TOKENS, LENGTH, tiling.tokens, module.RUN)
     origin = int(call.keywords["kv_starts"][0])
     assert Counter(copies) == Counter((origin + k, module.RUN) for own in tiles for k in own)
     # A masked step is rounded up to whole parts.
@@ -114,7 +119,7 @@ def count(op, inputs, length, monkeypatch):
 )
 def test_a_kernel_visits_the_runs_that_the_analysis_finds(name, most, monkeypatch):
     op = searched_op(name.removeprefix("unsorted "), heads=4, kv_heads=1)
-    ratio = count(op, inputs_of(name, LENGTH), LENGTH, monkeypatch)
+    ratio = count(op, inputs_of(name, LENGTH), monkeypatch)
     print(f"{name}: {ratio:.2f} keys visited for each that is visible")
     assert ratio < most
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from attnc import SpecError, dsl
-from support.random_masks import Grammar
+from support.random_masks import SEARCHED, Grammar
 
 # A score stays small and is continuous in `s`. Otherwise the rounding of a dot product, which
 # differs rightly between kernels, would decide the result.
@@ -24,6 +24,7 @@ SCORES = {
         [
             *["slopes[h] * abs(q - k)", "abs(q - k) / (40 + h)", "exp2(-1 - h) * (k % 7)"],
             *["table[h, min(abs(q - k), 31)]", "weights[k // {divisor}]", "log2(2 + k) / 4"],
+            *["sin(k / 5) * cos(q - k)", "sigmoid(weights[k]) + erf((q - k) / 50)"],
             *["({moving} % 5) * 0.5", "(1.5 if {term} else 0)", "sqrt(abs(q) + 1) / 8", "{row}"],
             *["slopes[h] * {gap} / 8", "{row} * min(abs({gap}), 90) / 64", "(k - 1.0 * q) / 32"],
             *["table[h, min(max({gap}, -15), 16) + 15]", "log(1 + abs(slopes[h] * {gap}))"],
@@ -89,6 +90,9 @@ def _draw(rng, seed, lacks):
     # A drawn mask alone often hides every key or none.
     frames = ["{mask}", "{mask}", "causal and {mask}", "window({size}) or {mask}", "causal"]
     fields["mask"] = rng.choice(frames).format_map(grammar)
+    # Its own generator leaves the other seeds' specs as they are.
+    if (own := random.Random(f"searched {seed} {fields['mask']}")).random() < 0.3:
+        fields |= _searched(own, grammar.extreme, fields["kv_heads"])
     if rng.random() < 0.5:
         fields["score"] = grammar["score"]
     if rng.random() < 0.25:
@@ -105,6 +109,13 @@ def _inputs(rng, body):
         for name, (type, dims) in INPUTS.items()
         if name in read
     ]
+
+
+def _searched(rng, extreme, kv_heads):
+    """With few heads a tile holds many tokens, and a box is worth having."""
+    frame = rng.choice(["{searched}", "{searched}", "causal and ({searched})"])
+    mask = frame.format_map(Grammar(rng, SEARCHED, extreme=extreme))
+    return {"mask": mask, "heads": kv_heads * rng.choice([1, 1, 2, 4, 5])}
 
 
 def _attention(rng, grammar, fields):
