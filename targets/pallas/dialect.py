@@ -118,7 +118,7 @@ class Functions:
 
 def _breakable(line: str) -> str:
     """Python breaks a line only inside brackets."""
-    if len(line) <= 96 or " = " not in line and not line.startswith("return "):
+    if len(line) <= 96 or line.startswith(("@", "def ")):
         return line
     separator = "return " if line.startswith("return ") else " = "
     start, _, expression = line.partition(separator)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from attnc.codegen.ir.statements import Function
+from attnc.codegen.mask.summaries import LEAF_ENTRIES
 from attnc.codegen.program import Program
 from attnc.targets.pallas.packing import LANES, Packing
 
@@ -24,7 +25,9 @@ def gather(program: Program, packed: Packing) -> Gathering | None:
     if not (program.search or program.tile_test) or variant.is_indexer or variant.batch_invariant:
         return None
     if runs is None:
-        return Gathering(LANES, LANES)
+        # A summary tells no finer than its leaves. Other tests cost too much to ask so often.
+        keys = LEAF_ENTRIES if program.summaries else LANES
+        return Gathering(keys, keys)
     if not packed.matrix:
         return Gathering(runs.keys, runs.grain, runs.stride, runs.first_key, runs.token)
     # A copy from a matrix takes consecutive slots. Rows a stride apart would only need more.

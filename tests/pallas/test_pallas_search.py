@@ -91,8 +91,9 @@ def count(op, inputs, monkeypatch):
         module.attention, static_argnames="return_lse", compiler_options=_QUICK
     )
     copies, widths = watched(module, monkeypatch)
-    # The second request leaves room after the first, so that each run takes one copy.
-    call = KIT.call(op, [TOKENS, 0], [LENGTH, 256], paged=False, **inputs)
+    # The second request leaves room after the first, and rows that the stride divides, so that each
+    # run takes one copy.
+    call = KIT.call(op, [TOKENS, 0], [LENGTH, 257], paged=False, **inputs)
     call.check(run(module, call))
     tiles, pairs = predicted(lowered(op.variant), inputs, TOKENS, LENGTH, tiling.tokens, module.RUN)
     origin = int(call.keywords["kv_starts"][0])
@@ -141,9 +142,9 @@ def test_a_far_document_is_found_with_a_few_looks(monkeypatch):
     monkeypatch.setattr(module, "_look_near", counted)
     call = KIT.call(op, [1], [length], doc=doc)
     call.check(run(module, call))
-    assert [keys for _, keys in copies] == [128] * 4
-    # Without the far pass it would take 19.
-    assert len(looks) == 3
+    assert [keys for _, keys in copies] == [32] * (7 + 4)
+    # Without the far pass it would take 74.
+    assert len(looks) == 2
 
 
 @pytest.mark.exhaustive
