@@ -17,7 +17,7 @@ from attnc.compat import block_masks, ops
 from attnc.compat.refusals import FLOATS, dtype_of, renamed, unsupported
 from attnc.dsl.errors import InputError
 from attnc.mods.compiling import CompiledRecording
-from attnc.mods.recording import BATCH, HEAD, KEY, QUERY, SCORE, ZERO, Mod, Recording, forms_of
+from attnc.mods.recording import BATCH, HEAD, KEY, QUERY, SCORE, Mod, Recording, forms_of
 from attnc.mods.translation import Frame, Steps, translate
 from attnc.targets.views import dense_results
 
@@ -100,11 +100,9 @@ def _masking(mask: Any, shape: torch.Size, kv_len: int) -> Mods:
     if not (suits and (batch == 1 or batch >= shape[0]) and (heads == 1 or heads == shape[1])):
         dims = f"1 or {shape[0]}", f"1 or {shape[1]}", ("q_len", shape[2]), ("kv_len", kv_len)
         raise wrong_shape("block_mask", mask.shape, *dims)
-    if isinstance(mask, theirs.BlockMask):
-        return [("mask", block_masks.with_tables(mask, kv_len), (BATCH, HEAD, QUERY, KEY))]
-    # One table would serve every row of the batch, or every head.
-    b, h = ZERO if batch < shape[0] else BATCH, ZERO if heads == 1 else HEAD
-    return [("mask", mask.mask_mod, (b, h, QUERY, KEY))]
+    is_theirs = isinstance(mask, theirs.BlockMask)
+    mod = block_masks.with_tables(mask, kv_len) if is_theirs else mask.mask_mod
+    return [("mask", mod, (BATCH, HEAD, QUERY, KEY))]
 
 
 def _recorded(mods: Mods, device: torch.device) -> tuple[Steps, list[Tensor]]:

@@ -160,12 +160,9 @@ def test_there_may_be_more_queries_than_keys():
     check(tensors(25, 9), lambda b, h, q, k: k <= q - 2, lambda s, b, h, q, k: s + bias[h, k - q])
 
 
-def test_a_mask_made_for_one_row_or_head_reads_0():
-    given = tensors()
-    mask = create_block_mask(lambda b, h, q, k: k < 3 + 5 * b + 2 * h, None, H, L, L)
-    check(given, lambda b, h, q, k: k < 3 + 2 * h, lambda s, b, *_: s * (b + 1), mask)
-    mask = create_block_mask(mask.mask_mod, B, 1, L, L)
-    check(given, lambda b, h, q, k: k < 3 + 5 * b, mask=mask)
+def test_a_mask_made_for_one_row_and_head_still_reads_the_real_ones():
+    mask = create_block_mask(lambda b, h, q, k: k < 3 + 5 * b + 2 * h, None, 1, L, L)
+    check(tensors(), mask.mask_mod, lambda s, b, *_: s * (b + 1), mask)
 
 
 def test_torch_s_block_mask_is_read_whole():
