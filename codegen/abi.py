@@ -245,3 +245,43 @@ def operations(variant: Variant) -> dict[str, Operation]:
         )
         listed = {"plan": (*plan, *inputs), "attention": (*plan, *call, *inputs)}
     return {name: Operation(name, each) for name, each in (listed | {"append": append}).items()}
+
+
+def backward_operation(variant: Variant) -> Operation:
+    """Of the dense call, or of the packed call on unpaged keys. Tensors have the call's axes."""
+    forward = operations(variant)["attention"]
+
+    def rows(
+        name: str, note: str = "", *, like: str, optional: bool = False, written: bool = False
+    ) -> Tensor:
+        is_cache, stem = like in "kv", name.removesuffix("_cache")
+        heads: Dim = ("kv_heads", variant.kv_heads) if is_cache else ("heads", variant.heads)
+        if variant.dense:
+            axes = {"request": "requests", "head": heads, "token": "kv_len" if is_cache else "q_len"}
+        elif like == "lse":
+            axes = {"head": heads, "token": "tokens"}
+        else:
+            axes = {"token": "rows" if is_cache else "tokens", "head": heads}
+        strides, dims = tuple(f"{stem}_{axis}_stride" for axis in axes), tuple(axes.values())
+        if like == "lse":
+            return Tensor(name, Type.F32, note, dims, strides, optional=optional)
+        width = ("head_dim", variant.head_dim) if like in "qk" else ("value_dim", variant.value_dim)
+        sizes = ((0, "pages"),) if name == "k_cache" and not variant.dense else ()
+        return Tensor(name, variant.dtype, note, (*dims, width), strides, sizes, written=written)
+
+    cached = tuple(_widths(variant))
+    starts = _ints("kv_starts", "the row of each request's first key", "requests")
+    arguments = (
+        *(forward[name] for name in ("requests", "tokens", "cu_q_lens", "kv_lens", "key_range")),
+        *(() if variant.dense else (starts,)),
+        rows("q", like="q"),
+        *(rows(f"{x}_cache", like=x) for x in cached),
+        *NUMBERS,
+        rows("out", "as the forward call gave it", like="out"),
+        rows("lse", "likewise", like="lse"),
+        rows("d_out", "the gradient of `out`", like="out"),
+        rows("d_lse", "that of `lse`", like="lse", optional=True),
+        *(rows(f"d_{x}", like=x, written=True) for x in ("q", *cached)),
+        *map(of_input, variant.read_inputs),
+    )
+    return Operation("backward", arguments)

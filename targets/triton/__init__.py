@@ -11,8 +11,17 @@ from typing import TYPE_CHECKING
 from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape, Tunable, required
-from attnc.targets.triton import knobs, schedule, source
+from attnc.targets.base import (
+    BackwardKernels,
+    Binary,
+    Kernels,
+    SharedKernels,
+    Target,
+    TileShape,
+    Tunable,
+    required,
+)
+from attnc.targets.triton import backward, knobs, schedule, source
 
 if TYPE_CHECKING:
     from torch import device
@@ -34,6 +43,9 @@ class TritonTarget(Tunable):
 
     def sources(self, variant: Variant) -> Mapping[str, str]:
         return {f"{variant.name}.py": source.variant_source(variant, self._settings)}
+
+    def backward_sources(self, variant: Variant) -> Mapping[str, str]:
+        return {f"{variant.name}_backward.py": backward.backward_source(variant)}
 
     def shared_sources(self) -> Mapping[str, str]:
         return {f"{source.SHARED_MODULE}.py": source.shared_source()}
@@ -83,6 +95,10 @@ class TritonTarget(Tunable):
         kernels: Kernels = runtime.entry_points(text, on)
         return kernels
 
+    def backward_kernels(self, variant: Variant, on: device) -> BackwardKernels:
+        kernels: BackwardKernels = _runtime().entry_points(backward.backward_source(variant), on)
+        return kernels
+
     def shared_kernels(self, on: device) -> SharedKernels:
         kernels: SharedKernels = _runtime().entry_points(source.shared_source(), on)
         return kernels
@@ -94,6 +110,10 @@ class TritonTarget(Tunable):
         if variant is not None and (tuned := self._tuned_tilings(variant, architecture)):
             runtime.require_fit(text, architecture, limit, tuned)
         return tuple(runtime.build(text, architecture, limit))
+
+    def build_backward(self, variant: Variant, architecture: str) -> tuple[Binary, ...]:
+        limit = schedule.shared_bytes_of(architecture)
+        return tuple(_runtime().build(backward.backward_source(variant), architecture, limit))
 
     def toolchain(self) -> str:
         return str(_runtime().VERSIONS)

@@ -22,6 +22,11 @@ _HELPERS = ("_tanh", "_fast_tanh", "_pow", "_divmod")
 INTERPRETER = {"cores": 4, "shared_bytes": schedule.SHARED_BYTES["sm_90"]}
 
 
+def helpers(definitions: tuple[str, ...]) -> frozenset[str]:
+    """Those of parts/functions.j2 that these call."""
+    return frozenset(name for name in _HELPERS if f"{name}(" in "".join(definitions))
+
+
 def _scoring(program: Program) -> list[Function | None]:
     """A line would put a branch around the tile's loads, and Triton shares a key's terms itself."""
     if (staged := program.staged) is None:
@@ -139,7 +144,7 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         most_jobs=MOST_JOBS,
         meaning=meaning,
         rules=rules,
-        helpers=frozenset(n for n in _HELPERS if f"{n}(" in "".join(meaning + rules)),
+        helpers=helpers(meaning + rules),
         reads_position=any("q" in function.names for function in functions),
         exact_floats=any(function.exact for function in (*functions, *of_workers)),
         head_width=width,
