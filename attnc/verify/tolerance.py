@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import DType, Variant, is_builtin
+from attnc.dsl.reference import Gradients
 
 # f32 kernels use the hardware's exp2 and sum in another order.
 F32_SLACK = 1e-5
@@ -90,6 +91,40 @@ def compare(variant: Variant, got: Result, exact: Result, plain: Result) -> Comp
     out = compare_out(got[0], exact[0], plain[0])
     lse = compare_lse(got[1], exact[1], plain[1], lse_slack(variant))
     return lse if lse.ratio > out.ratio else out
+
+
+def compare_gradients(
+    dtype: torch.dtype, got: Gradients, exact: Gradients, plain: Gradients, sizes: Gradients
+) -> Comparison:
+    """The worst of `got`'s, by the rule for `out`: twice plain's error, plus one rounding.
+
+    A gradient's terms may cancel, so a rounding is of their size where that is the larger. It is
+    also the typical error, which is allowed where plain PyTorch was lucky. Each row of `q`, `k` and
+    `v` has a bound of its own, and each input has one.
+    """
+    info = torch.finfo(dtype)
+    rounding = info.eps / 2
+    slack = rounding + (F32_SLACK if dtype is torch.float32 else 0)
+
+    def judged(name: str, is_input: bool, got: Tensor, *others: Tensor) -> Comparison:
+        exact, plain, terms = others
+        if not exact.numel():
+            return _worst(name, got, exact, exact)
+        size, error, terms = (
+            _finite(x).abs().amax(() if is_input else -1, keepdim=True)
+            for x in (exact, plain - exact, terms)
+        )
+        size = size.maximum(terms).clamp(min=max(info.tiny, _SMALLEST_SIZE))
+        return _worst(name, got, exact, 2 * error.maximum(rounding * terms) + slack * size)
+
+    all_four = got, exact, plain, sizes
+    found = [
+        judged(f"d_{name}", False, *(getattr(each, name) for each in all_four))
+        for name in "qkv"
+        if getattr(got, name) is not None
+    ]
+    found += [judged(f"d_{n}", True, *(each.inputs[n] for each in all_four)) for n in got.inputs]
+    return max(found, key=lambda each: each.ratio)
 
 
 def farther(exact: Result, a: Result, b: Result) -> Result:

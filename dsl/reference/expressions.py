@@ -62,7 +62,7 @@ def evaluate(expr: Expr, env: Mapping[str, Operand], inputs: Mapping[str, Operan
 
     Its shape is the broadcast of only those values that it reads.
     """
-    return _Evaluator(env, inputs).value(expr, exact=False)
+    return Evaluator(env, inputs).value(expr, exact=False)
 
 
 def visible(variant: Variant, *, inputs: Mapping[str, Operand], **env: Tensor | int) -> Tensor:
@@ -72,7 +72,7 @@ def visible(variant: Variant, *, inputs: Mapping[str, Operand], **env: Tensor | 
     return mask.expand(np.broadcast_shapes(*shapes))
 
 
-class _Evaluator:
+class Evaluator:
     def __init__(self, env: Mapping[str, Operand], inputs: Mapping[str, Operand]) -> None:
         self._env = env
         self._inputs = inputs

@@ -42,35 +42,47 @@ def attention(
     Keys that it cannot hold are rounded as stored, and `k_scale` then multiplies their products.
     Wrong metadata gives NaN: in a request's rows or, for a page, in those that see one of its keys.
     """
-    k_cache, v_cache = unfused(variant, k_cache, v_cache)
-    if variant.latent:
-        v_cache = k_cache
-        v_scale = k_scale if v_scale is None else v_scale
-    assert v_cache is not None
-    keys = Cache(variant, k_cache, head_scales(k_scale, q.device), block_table, kv_starts)
-    values = Cache(variant, v_cache, head_scales(v_scale, q.device), block_table, kv_starts)
-    call = _Call(variant, q, keys, values, inputs or {}, precision)
+    caches = k_cache, v_cache, k_scale, v_scale, block_table, kv_starts
+    call = Call(variant, q, *keys_and_values(variant, *caches), inputs or {}, precision)
 
     every = torch.arange(len(q), device="cpu")
     chosen = every if rows is None else torch.as_tensor(rows, device="cpu").long()
     shape = (len(chosen), variant.heads)
     out = q.new_zeros((*shape, variant.value_dim), dtype=torch.float64)
     lse = q.new_full(shape, -math.inf, dtype=torch.float64)
-    # With `keys`, each row has candidates of its own.
-    step = STEP_ROWS if variant.keys is None else 1
     if is_misordered(cu_q_lens):
         return out.fill_(math.nan), lse.T.contiguous().fill_(math.nan)
     for request, places in requests(chosen, cu_q_lens, kv_lens, key_range):
-        if request.is_spoiled(len(q), keys, call.inputs):
+        if request.is_spoiled(len(q), call.keys, call.inputs):
             out[places] = lse[places] = math.nan
             continue
-        for part in torch.split(places, step):
+        for part in torch.split(places, call.step_rows):
             out[part], lse[part] = call.attend(request, chosen[part].to(q.device))
     return out, lse.T.contiguous()
 
 
+def keys_and_values(
+    variant: Variant,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    k_scale: Scale,
+    v_scale: Scale,
+    *places: Tensor | None,
+) -> tuple[Cache, Cache]:
+    """`places` are `block_table` and `kv_starts`."""
+    k_cache, v_cache = unfused(variant, k_cache, v_cache)
+    if variant.latent:
+        v_cache = k_cache
+        v_scale = k_scale if v_scale is None else v_scale
+    assert v_cache is not None
+    return (
+        Cache(variant, k_cache, head_scales(k_scale, k_cache.device), *places),
+        Cache(variant, v_cache, head_scales(v_scale, k_cache.device), *places),
+    )
+
+
 @dataclass(frozen=True)
-class _Call:
+class Call:
     """Tensors of one step are laid out [kv_heads, group, rows, keys or channels]."""
 
     variant: Variant
@@ -79,6 +91,11 @@ class _Call:
     values: Cache
     inputs: Mapping[str, Operand]
     precision: torch.dtype
+
+    @property
+    def step_rows(self) -> int:
+        """With `keys`, each row has candidates of its own."""
+        return STEP_ROWS if self.variant.keys is None else 1
 
     @property
     def _working(self) -> torch.dtype:
@@ -116,7 +133,8 @@ class _Call:
             divisor = total.masked_fill(total == 0, 1.0)
             values = self.values.gather(request.index, positions, self._working)
             values = self._round(values[..., : variant.value_dim])
-            out = out * (earlier / divisor) + _mix(self._round(weights / divisor), logits, values)
+            mixed = mix(self._round(weights / divisor), logits != -math.inf, values)
+            out = out * (earlier / divisor) + mixed
 
         lse = (peak.double() + total.double().log()).reshape(variant.heads, -1)
         return self._round(out).double().flatten(0, 1).transpose(0, 1), lse.T
@@ -127,7 +145,7 @@ class _Call:
         if must_round and self.precision.itemsize == 2:
             cache = replace(cache, scales=torch.ones_like(cache.scales))
         keys = self._round(cache.gather(request.index, positions, self._working))
-        products = _product(queries, keys.mT)
+        products = product(queries, keys.mT)
         return products if cache is self.keys else products * self.keys.scales.view(-1, 1, 1, 1)
 
     def _seen_keys(
@@ -169,15 +187,15 @@ def listed_keys(variant: Variant, picks: Tensor) -> Tensor:
     return (picks.long()[..., None] * variant.key_block + within).flatten(2)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def product(a: Tensor, b: Tensor) -> Tensor:
     """[kv_heads, group, rows, n] by [kv_heads, n, m], with no copy of `b` for each query head."""
     return (a.flatten(1, 2) @ b).view(*a.shape[:3], -1)
 
 
-def _mix(probabilities: Tensor, logits: Tensor, values: Tensor) -> Tensor:
+def mix(probabilities: Tensor, seen: Tensor, values: Tensor) -> Tensor:
     """The weighted values. One that is not finite spoils only the rows that see its key."""
     if values.sum().isfinite():
-        return _product(probabilities, values)
+        return product(probabilities, values)
     bad = ~values.isfinite()
-    spoiled = _product((logits != -math.inf).to(values.dtype), bad.to(values.dtype)) > 0
-    return _product(probabilities, values.masked_fill(bad, 0.0)).masked_fill(spoiled, math.nan)
+    spoiled = product(seen.to(values.dtype), bad.to(values.dtype)) > 0
+    return product(probabilities, values.masked_fill(bad, 0.0)).masked_fill(spoiled, math.nan)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
+from attnc.targets.base import BackwardKernels, Binary, Kernels, SharedKernels, Target, TileShape
 
 if TYPE_CHECKING:
     from torch import device
@@ -19,6 +19,9 @@ class ReferenceTarget:
     architectures: tuple[str, ...] = ()
 
     def sources(self, variant: Variant) -> Mapping[str, str]:
+        return {}
+
+    def backward_sources(self, variant: Variant) -> Mapping[str, str]:
         return {}
 
     def shared_sources(self) -> Mapping[str, str]:
@@ -34,6 +37,12 @@ class ReferenceTarget:
         return {}
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
+        from attnc.targets.reference.kernels import ReferenceKernels
+
+        _require_support(on)
+        return ReferenceKernels(variant)
+
+    def backward_kernels(self, variant: Variant, on: device) -> BackwardKernels:
         from attnc.targets.reference.kernels import ReferenceKernels
 
         _require_support(on)

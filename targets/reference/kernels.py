@@ -44,6 +44,31 @@ class ReferenceKernels:
         out, lse = dense_results(self.variant, q)
         return (out.copy_(exact), lse.copy_(exact_lse)) if return_lse else out.copy_(exact)
 
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        results: tuple[Tensor, Tensor],
+        d_results: tuple[Tensor, Tensor | None],
+        /,
+        *,
+        wanted: tuple[str, ...],
+        deterministic: bool,
+        **keywords: Any,
+    ) -> tuple[Tensor, Tensor, Tensor | None, dict[str, Tensor]]:
+        """It finds the results again, unrounded, and always adds in one order."""
+        own: dict[str, Any] = {"d_out": d_results[0], "d_lse": d_results[1], "wanted": wanted}
+        if self.variant.dense:
+            by = reference.dense_gradients(self.variant, q, k, v, **own, inputs=keywords)
+        else:
+            own |= {name: keywords.pop(name, None) for name in _OF_THE_CACHE}
+            batch = keywords.pop("cu_q_lens"), keywords.pop("kv_lens"), None
+            by = reference.gradients(self.variant, q, k, v, *batch, **own, inputs=keywords)
+        d_v = None if by.v is None else by.v.to(q.dtype)
+        inputs = {name: by.inputs[name].float() for name in wanted}
+        return by.q.to(q.dtype), by.k.to(q.dtype), d_v, inputs
+
     def index(self, q: Tensor, k_cache: Tensor, /, *batch: Tensor, **keywords: Any) -> Tensor:
         out, k_scale = keywords.pop("out", None), keywords.pop("k_scale", None)
         arguments = q, _decoded(k_cache), *batch
