@@ -122,28 +122,23 @@ def _is_searched(program: Program) -> bool:
 def _numbers(backward: Backward) -> dict[str, Any]:
     """How a dot product becomes a weight."""
     forward, variant = backward.forward, backward.forward.variant
-    line, scaling = forward.staged and forward.staged.line, set(forward.dot_scale.names)
+    line = forward.staged and forward.staged.line
     is_narrow = variant.dtype is not DType.F32
-    is_steady = scaling.isdisjoint({"q", "t", "h", "r", "q_len", "kv_len"})
     is_bounded = bool(line and line.is_bounded)
     return {
         "is_bounded": is_bounded,
         "in_base_2": is_narrow and forward.score is None,
         "renormalises": not is_narrow or not (forward.score is None or is_bounded),
-        "scale_is_steady": is_steady,
-        "scales_late": is_steady and not variant.latent,
     }
 
 
 def _passes(backward: Backward, known: dict[str, Any]) -> list[str]:
     forward, transposed, variant = backward.forward, backward.along_queries, known["variant"]
-    scaling = set(forward.dot_scale.names)
     searched = [each for each in (forward, transposed) if each.search] or [forward]
     texts = [render("triton", "backward/places.j2", **known | {"program": searched[0]})]
     of_rows = {
         "heads_at_once": 1,
         "asked_rows": {name: f"{name}[:, None]" for name in "qht"},
-        "scale_by_token": not scaling.isdisjoint("qht"),
     }
     texts += [render("triton", "backward/rows.j2", **known, **of_rows)]
     if not variant.keys:
@@ -155,7 +150,6 @@ def _passes(backward: Backward, known: dict[str, Any]) -> list[str]:
             "program": transposed,
             "heads_at_once": 1 if by_head else variant.group,
             "asked_rows": {"k": "k[:, None]"},
-            "scale_by_token": not scaling.isdisjoint("qt"),
         }
         texts += [render("triton", "backward/keys.j2", **known | of_keys)]
     return texts
