@@ -12,6 +12,7 @@ from attnc.codegen.ir.printer import Dialect
 from attnc.codegen.ir.python_forms import host_definition
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import Prim
+from attnc.codegen.mask.runs import MOST_STRIDE, RUN
 from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program
 from attnc.codegen.render import facts, render, tidy
@@ -217,6 +218,7 @@ def backward_source(variant: Variant) -> str:
         exact_floats=any(function.exact for function in printer.functions.values()),
         schedules={size: backward_schedule.tilings(variant, size) for size in sizes},
         keys_apart=backward_schedule.keys_apart(variant),
+        overhang=RUN * MOST_STRIDE,
         two_heights=False,
         tile_caps=schedule.CAPS,
     )
