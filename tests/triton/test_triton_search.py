@@ -41,7 +41,9 @@ def cost(kit, monkeypatch):
 
         def counted_load(self, pointers, mask, *rest):
             at = pointers.data.astype(np.int64) - table.data_ptr()
-            counts["pages"] += len(np.unique(at[mask.data.astype(bool) & (at >= 0) & (at < table.nbytes)]))
+            counts["pages"] += len(
+                np.unique(at[mask.data.astype(bool) & (at >= 0) & (at < table.nbytes)])
+            )
             return load(self, pointers, mask, *rest)
 
         with monkeypatch.context() as patch:
