@@ -25,6 +25,7 @@ _FORMS = {
 _FLOAT_FORMS = {
     **by_name("fNAMEf({0}, {1})", Prim.MIN, Prim.MAX),
     **by_name("NAMEf({0})", Prim.SQRT, Prim.FLOOR, *SMOOTH),
+    Prim.SIGMOID: Form("(1.0f / (1.0f + expf(-({0}))))"),
     Prim.ABS: Form("fabsf({0})"),
     Prim.POW: Form("powf({0}, {1})"),
     Prim.ROW_MIN: Form("-greatest(-({0}))", UNARY),
@@ -34,6 +35,8 @@ _FLOAT_FORMS = {
 # Good to 11 bits or more: enough beside 16-bit probabilities, but not for f32.
 _FAST_FORMS = {
     Prim.TANH: Form("fast_tanh({0})"),
+    Prim.SIGMOID: Form("__fdividef(1.0f, 1.0f + __expf(-({0})))"),
+    **by_name("__NAMEf(fast_turn({0}))", Prim.SIN, Prim.COS),
     **by_name("__NAMEf({0})", Prim.EXP, Prim.LOG, Prim.LOG2),
 }
 
@@ -42,6 +45,9 @@ _EXACT_FORMS = {
     Prim.SQRT: Form("__fsqrt_rn({0})"),
     Prim.POW: Form("float(pow(double({0}), double({1})))"),
     **by_name("float(NAME(double({0})))", *SMOOTH),
+    Prim.SIGMOID: Form("float(1.0 / (1.0 + exp(-double({0}))))"),
+    Prim.SIN: Form("exact_wave({0}, 0.0)"),
+    Prim.COS: Form("exact_wave({0}, 0.5)"),
 }
 
 # The compiler never fuses this product with a sum.

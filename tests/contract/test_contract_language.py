@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from attnc import InputError
 from support.random_masks import EXTREMES
 
 pytestmark = pytest.mark.kernels_only
@@ -18,6 +19,8 @@ EXPRESSIONS = [
     ["floor(x)", "floor(x / y)", "floor(x * y + 0.1)", "floor(x // y)", "floor(x % y * 64)"],
     ["floor(log2(x))", "floor(log(x) * 100)", "floor(exp(x))", "floor(exp2(x))", "floor(sqrt(x))"],
     ["floor(tanh(x) * 1000)", "floor(x ** y)", "floor(min(x, y))", "floor(a / 3)", "floor(abs(x))"],
+    ["floor(sin(x) * 2**30)", "floor(cos(y) * 2**30)", "floor(sigmoid(x) * 2**30)"],
+    ["floor(erf(x) * 2**30)", "floor(erf(x / 3 + y) * 2**30)"],
 ]
 
 
@@ -49,6 +52,7 @@ SCORES = [
     "h * 0.5",
     "max(s, 1e-40) + (0 if k % 5 != 0 else -3.4028235e38)",
     "s + tanh(h // 8 + 1) + min(1 / (h // 8), 2) + floor(h // 8 + 1.5)",
+    "4 * sigmoid(s) + erf(s / 2) + sin(q - k) * cos(k / 3 + h) + sigmoid(-100.0 * k)",
 ]
 
 
@@ -60,15 +64,15 @@ def test_scores(kit, score, dtype):
     kit.call(op, [1, 20], [200, 150]).check()
 
 
-@pytest.mark.slow("pallas", "sycl", but={"heads": [3]})
-@pytest.mark.parametrize(
-    "mask",
-    [
-        "causal or not (h + 1 < 1.5)",  # with one head, its range makes the comparison constant
-        "k < (h + 1) << 31 or k < h * h * 2000000000 + 9",
-        "k < kv_len // q_len + kv_len % q_len",
-    ],
-)
+EDGES = [
+    "causal or not (h + 1 < 1.5)",  # with one head, its range makes the comparison constant
+    "k < (h + 1) << 31 or k < h * h * 2000000000 + 9",
+    "k < kv_len // q_len + kv_len % q_len",
+]
+
+
+@pytest.mark.slow("pallas", "sycl", but={"heads": [3], "mask": [EDGES[1]]})
+@pytest.mark.parametrize("mask", EDGES)
 @pytest.mark.parametrize("heads", [1, 3])
 def test_masks_at_the_edge_of_a_known_range(kit, mask, heads):
     kit.call(kit.op(mask=mask, heads=heads, kv_heads=1), [3, 0, 1], [40, 7, 20]).check()
@@ -78,3 +82,16 @@ def test_masks_at_the_edge_of_a_known_range(kit, mask, heads):
 def test_a_scale_that_is_not_positive(kit, scale):
     op = kit.op("input factor: f32; scale = factor")
     kit.call(op, [1, 20], [200, 150], factor=scale).check()
+
+
+@pytest.mark.slow("pallas", "sycl")
+def test_an_i32_input_takes_int64_and_a_value_that_would_wrap_gives_nan(kit):
+    op = kit.op("input ids: i32[_]; input n: i32; mask = ids[k] == ids[q] or k < n")
+    ids, n = kit.ints(range(40)) // 7 - 2, kit.ints([3])[0]
+    call = kit.call(op, [1, 20], [40, 30], ids=ids, n=n)
+    expected, _ = call.run()
+    for _ in range(2):
+        assert torch.equal(call.run(ids=ids.long(), n=n.long())[0], expected)
+    assert call.run(ids=ids.long() + 2**32)[0].isnan().all()
+    with pytest.raises(InputError, match=r"`n`.*fit in an i32.*4294967299"):
+        call.run(n=n.long() + 2**32, check=True)

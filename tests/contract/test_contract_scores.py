@@ -22,6 +22,7 @@ def thirds(r, k, g):
     return k // 200
 
 
+@pytest.mark.slow("pallas", "sycl", but={"dtype": ["f32"]})
 @each_path
 @pytest.mark.parametrize("bias", [-1e9, F32.min, F32.max])
 def test_a_finite_bias_on_every_key(kit, dtype, q_len, splits, bias):
@@ -32,6 +33,7 @@ def test_a_finite_bias_on_every_key(kit, dtype, q_len, splits, bias):
     torch.testing.assert_close(lse, torch.full_like(lse, bias))
 
 
+@pytest.mark.slow("pallas", "sycl", but={"dtype": ["bf16"]})
 @each_path
 @pytest.mark.parametrize("dot", [1e7, -1e7])
 @pytest.mark.emulated(only={"dtype": ["bf16"]})
@@ -41,6 +43,7 @@ def test_large_equal_products(kit, dtype, q_len, splits, dot):
     assert_mean(call.run(splits=splits)[0], 1)
 
 
+@pytest.mark.slow("pallas")
 @pytest.mark.parametrize("splits", [1, 3])
 def test_large_products_that_differ_a_little(kit, splits):
     call = kit.call(kit.op(scale=1.0, dtype="f32"), [1], [600], values=thirds)
@@ -48,6 +51,7 @@ def test_large_products_that_differ_a_little(kit, splits):
     assert_mean(call.run(splits=splits)[0], torch.arange(3.0).softmax(0) @ torch.arange(3.0))
 
 
+@pytest.mark.slow("sycl")
 @pytest.mark.parametrize("splits", [1, 3])
 def test_a_sink_as_large_as_the_logits(kit, splits):
     op = kit.op(SINK, "input bias: f32", score="s + bias", dtype="f32")
@@ -61,28 +65,30 @@ def test_a_scale_that_is_nan_gives_nan(kit):
 
 
 @pytest.mark.kernels_only
+@pytest.mark.slow("sycl", "triton")
 @pytest.mark.slow(but={"name": ["clamped"], "kv_heads": [1]})
 @pytest.mark.emulated("sm_90a", only={"name": ["clamped"], "kv_heads": [1]})
 @pytest.mark.parametrize("kv_heads", [1, 2])
 @pytest.mark.parametrize("name", SCORES)
 def test_a_score_from_a_paper(kit, name, kv_heads):
     """Heads of a long request get their own tiles, and share those of the others."""
-    op = kit.op(SCORES[name], heads=2, kv_heads=kv_heads, mask="k < 450")
+    op = kit.op(SCORES[name], heads=2, kv_heads=kv_heads, mask="k < q + 150")
     inputs = {
-        each.name: kit.normal(*(dim if isinstance(dim, int) else 420 for dim in each.dims))
+        each.name: kit.normal(*(dim if isinstance(dim, int) else 470 for dim in each.dims))
         for each in op.variant.inputs
     }
-    kit.call(op, [390, 21, 2], [401, 470, 333], **inputs).check()
+    assert kit.call(op, [390, 21, 2], [401, 470, 333], **inputs).check()[0].isfinite().all()
 
 
-@pytest.mark.slow(but={"slope": [1e9]})
+@pytest.mark.slow("sycl", "pallas", "triton")
+@pytest.mark.emulated("sm_90a")
 @pytest.mark.parametrize("slope", [3.9, 4.1, 1e4, 1e9, 1e30, 0.0])
 def test_a_steep_bias_leaves_the_logit_of_a_rows_own_key(kit, slope):
     op = kit.op("input slope: f32", score="s - slope * (q - k)")
     kit.call(op, [70, 1], [300, 290], slope=slope).check()
 
 
-@pytest.mark.slow(but={"hidden": [torch.nan]})
+@pytest.mark.slow("sycl", "pallas", "triton")
 @pytest.mark.parametrize("hidden", [torch.nan, torch.inf])
 def test_what_a_hidden_pair_would_add_is_dropped(kit, hidden):
     op = kit.op("input bias: f32[_]", score="s + bias[k - q + 299]")

@@ -1,4 +1,4 @@
-"""What a searched mask costs in Triton: the tiles that kernels multiply, and the pages they read."""
+"""What a searched mask costs in Triton: the tiles that it multiplies, and the pages it reads."""
 
 from collections import Counter
 
