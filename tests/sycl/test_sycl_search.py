@@ -57,7 +57,8 @@ class Counting(SyclTarget):
 def predicted(variant, tiling, inputs):
     """The tiles of keys that the analysis brings to one request's tiles, and each row's keys."""
     program = lower(variant)
-    names = {"r": 0, "k_start": 0, "TILE_KEYS": tiling.keys}
+    stages = program.walk, program.search, program.tile_test, program.runs
+    names = {"r": 0, "k_start": 0}
     names |= dict.fromkeys(("q_len", "kv_len", "k_stop"), LENGTH)
     names = {name: np.int32(x) for name, x in names.items()}
     names |= bind_inputs({name: x.numpy() for name, x in inputs.items()})
@@ -67,21 +68,7 @@ def predicted(variant, tiling, inputs):
     for places in keys.reshape(-1, tiling.rows):
         q = visits.in_order(program.runs, places, LENGTH)
         visible[q] = run(program.visible, names | {"q": q[:, None], "k": keys})["seen"].sum(1)
-        given = names | {"q": q}
-        given |= run(program.walk.bounds, given)
-        if program.runs:
-            firsts, _ = visits.gathered(program.search, program.runs, given)
-            tiles += -(-len(firsts) * program.runs.keys // tiling.keys)
-            continue
-        given |= run(program.walk.steps, given)
-        given |= run(program.walk.tile_start, given | {"step": keys[: given["steps"]]})
-        wanted = run(program.tile_test, given | {"q": q[:, None]})["wanted"]
-        if program.search:
-            given["k_last"] = given["k_first"] + np.int32(tiling.keys - 1)
-            wanted &= run(program.search.test, visits.with_extremes(program.search, given))[
-                "wanted"
-            ]
-        tiles += wanted.sum()
+        tiles += len(visits.tiles(names | {"q": q}, tiling.keys, *stages).keys)
     return tiles, visible
 
 
