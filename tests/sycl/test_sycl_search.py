@@ -160,9 +160,8 @@ def test_tables_on_a_gpu_schedule(gpu_body, body):
     call.check(splits=3)
 
 
-@pytest.mark.parametrize(
-    "body", ["cpu", *(pytest.param(x, marks=SLOW) for x in ("portable", "xmx"))]
-)
+@SLOW
+@pytest.mark.parametrize("body", list(Body))
 def test_an_indexer_selects_only_what_its_search_wrote(gpu_body, body):
     kit = Kit(gpu_body(body), CPU)
     sums = "input sums: f32[_]; score = sums[k]"
