@@ -82,6 +82,13 @@ def test_a_score_from_a_paper(kit, name, kv_heads):
 
 @pytest.mark.slow("sycl", "pallas", "triton")
 @pytest.mark.emulated("sm_90a")
+def test_the_last_rows_of_one_heads_tile_keep_their_keys(kit):
+    """The score sets the heads apart, though to the mask they are alike."""
+    op = kit.op(SCORES["forgetting"], heads=4, kv_heads=1, mask="window(3)")
+    kit.call(op, [390], [401], gate=kit.normal(2, 4, 401)).check()
+
+
+@pytest.mark.slow("sycl", "pallas", "triton")
 @pytest.mark.parametrize("slope", [3.9, 4.1, 1e4, 1e9, 1e30, 0.0])
 def test_a_steep_bias_leaves_the_logit_of_a_rows_own_key(kit, slope):
     op = kit.op("input slope: f32", score="s - slope * (q - k)")
