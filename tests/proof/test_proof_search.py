@@ -154,7 +154,7 @@ def test_a_leaf_that_leaves_out_an_entry_is_refuted(monkeypatch, fault):
         args = (first, b.sub(count, 1), body) if fault == "short" else (first.args[1], count, body)
         return make(Prim.SCAN, scan.type, args, data=scan.data, axes=scan.axes)
 
-    leaf = Summary.leaf.fget
+    leaf = Summary.leaf.func
     monkeypatch.setattr(Summary, "leaf", property(lambda s: changed(leaf(s), "most", wrong)))
     proof = refuted(of_leaves(stages(LABELS if fault == "short" else "merit[k] < merit[q]")))
     assert shown(proof, "index0") % 32 == (31 if fault == "short" else 0)
