@@ -1,4 +1,4 @@
-"""Claims about a row's word of bits. z3 is slow at words, so they are followed one bit at a time."""
+"""Claims about a row's bits. z3 is slow at words, so one bit is followed through them."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -10,8 +10,8 @@ from attnc.dsl.ir import Apply, Builtin, Const, Expr, Input, Op, Read, Type, Var
 
 _SUMS = (Op.ADD, Op.SUB)
 LABELS = 4
-# More bounds on `k` than this can make more than four intervals.
-_FEW_BOUNDS = 7
+# Bounds on `k` that give more ends than this can make more than four intervals.
+_FEW_ENDS = 7
 
 
 def constants(variant: Variant) -> list[int]:
@@ -46,12 +46,12 @@ def constants(variant: Variant) -> list[int]:
 
 
 def periods(variant: Variant) -> list[int]:
-    """After how many positions the mask's remainders repeat, least first: 768 for `q // 48 % 16`."""
+    """The periods of the mask's remainders, least first: 768 for `q // 48 % 16`."""
     found = set()
     for expr in _applied(variant.mask):
         x, by = expr.args[0], expr.args[-1]
         is_remainder = expr.op in (Op.MOD, Op.BITAND) and expr.type is Type.I32
-        if is_remainder and isinstance(by, Const) and _mentions(x, "k"):
+        if is_remainder and isinstance(by, Const) and ir.mentions(x, "k"):
             unit = x.args[1] if isinstance(x, Apply) and x.op is Op.FLOORDIV else None
             size = abs(int(unit.value)) if isinstance(unit, Const) else 1
             found.add((int(by.value) + (expr.op is Op.BITAND)) * size)
@@ -62,18 +62,21 @@ def moving_axis(variant: Variant, declared: Input) -> int | None:
     """The last axis along which the mask reads this input at a key, or else at a query."""
     indices = [read.indices for read in _reads(variant.mask) if read.input is declared]
     for name in "k", "q":
-        if axes := [n for own in indices for n, index in enumerate(own) if _mentions(index, name)]:
+        if axes := [
+            n for own in indices for n, index in enumerate(own) if ir.mentions(index, name)
+        ]:
             return max(axes)
     return None
 
 
 def is_searched(variant: Variant) -> bool:
     """Whether a kernel may have to look for a row's keys, as they form no few plain intervals."""
-    reads_keys = cache(lambda expr: _is(expr, "k") or any(map(reads_keys, operands(expr))))
+    reads_keys = cache(lambda x: ir.is_builtin(x, "k") or any(map(reads_keys, ir.operands(x))))
     logic = [e for e in _applied(variant.mask) if e.op in (Op.AND, Op.OR, Op.NOT)]
     terms = {variant.mask, *(arg for expr in logic for arg in expr.args)}.difference(logic)
     on_keys = list(filter(reads_keys, terms))
-    return variant.keys is None and (len(on_keys) > _FEW_BOUNDS or not all(map(_bounds_k, on_keys)))
+    ends = len(on_keys) + sum(e.op in (Op.EQ, Op.ABS) for e in _applied(*on_keys))
+    return variant.keys is None and (ends > _FEW_ENDS or not all(map(_bounds_k, on_keys)))
 
 
 def treats_heads_alike(variant: Variant) -> bool:
