@@ -36,9 +36,9 @@ def requests(
         raise InputError("the inputs are of several requests: add --tokens, for the first of them")
     tokens = tokens or listed
     implied = [max(n, tokens or 1) for n in sorted(covered.values(), reverse=True)]
-    usual = tokens if listed else max(telling_length(variant), _USUAL_KEYS, tokens or 1)
+    usual = tokens if tokens and listed else max(telling_length(variant), _USUAL_KEYS, tokens or 1)
     for length in [context] if context else implied or [usual]:
-        kv_len = min(length or 1, MOST_KEYS)
+        kv_len = min(length, MOST_KEYS)
         request = Request(min(tokens or kv_len, MOST_KEYS), kv_len)
         if not given.are_too_short(variant, inputs, request):
             return request, request

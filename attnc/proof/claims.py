@@ -124,15 +124,12 @@ def _of_steps(stages: Stages, width: int) -> Iterator[Claim]:
 
 def of_tests(stages: Stages) -> Iterator[Claim]:
     """A scan's length is the tile's width, so a test that has one is proved width by width."""
-    by_blocks = stages.block_test
-    tests = {
-        "tile": [stages.tile_test],
-        "block": [by_blocks.blocks, by_blocks.rest] if by_blocks else [],
-    }
-    for name, test in tests.items():
-        parts = [part for part in test if part]
+    tests = {"tile": [stages.tile_test]} if stages.tile_test else {}
+    if by_blocks := stages.block_test:
+        tests["block"] = [by_blocks.blocks, by_blocks.rest]
+    for name, parts in tests.items():
         scans = any(value.prim is Prim.SCAN for part in parts for value in part.values)
-        for width in (WIDTHS if scans else [None]) if parts else ():
+        for width in WIDTHS if scans else [None]:
             tile, first = _tile_of_keys(stages, width) if width else _any_tile(stages, 16)
             seen = is_seen_by_summaries(stages, tile)
             verdicts = (tile.call(part, k_first=first).values() for part in parts)

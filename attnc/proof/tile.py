@@ -289,10 +289,9 @@ class Tile:
         return result
 
     def _takes_in(self, fold: Prim, type: Type, result: Term, part: Term) -> Term:
-        if fold in (Prim.MIN, Prim.MAX):
-            order = [result, part] if fold is Prim.MIN else [part, result]
-            return self.apply(Prim.LE, order, Type.BOOL, type)
-        return terms.combine(fold, type, [result, part]) == result
+        if type is Type.I32:
+            return result <= part if fold is Prim.MIN else part <= result
+        return self.apply(fold, [result, part], type, type) == result
 
 
 def _stride(body: Value) -> int:

@@ -62,9 +62,7 @@ def moving_axis(variant: Variant, declared: Input) -> int | None:
     """The last axis along which the mask reads this input at a key, or else at a query."""
     indices = [read.indices for read in _reads(variant.mask) if read.input is declared]
     for name in "k", "q":
-        if axes := [
-            n for own in indices for n, index in enumerate(own) if ir.mentions(index, name)
-        ]:
+        if axes := [n for own in indices for n, at in enumerate(own) if ir.mentions(at, name)]:
             return max(axes)
     return None
 

@@ -60,11 +60,12 @@ def gathered(search: Search, runs: Runs, names: Names) -> tuple[list[int], list[
     ends = {"k_first": firsts, "k_last": firsts + np.int32((runs.grain - 1) * runs.stride)}
     verdicts = run(search.strided_test or search.test, {**with_extremes(search, names), **ends})
     wanted, whole = (np.broadcast_to(x, firsts.shape) for x in verdicts.values())
-    grains, taken = RUN // runs.grain, []
+    grains, taken = RUN // runs.grain, list[int]()
     for at in np.flatnonzero(wanted):
         if not taken or at >= taken[-1] + grains:
             taken.append(at)
-    return [int(firsts[at]) for at in taken], [whole[at : at + grains].all() for at in taken]
+    are_whole = [bool(whole[at : at + grains].all()) for at in taken]
+    return [int(firsts[at]) for at in taken], are_whole
 
 
 def tiles(
@@ -105,7 +106,7 @@ def _of_runs(firsts: list[int], whole: list[bool], stride: int, each: int) -> Ti
     keys = np.array(firsts, np.int64)[:, None] + stride * np.arange(RUN)
     keys = np.pad(keys, ((0, lacking), (0, 0)), constant_values=-1)
     are_whole = np.array(whole + [False] * lacking, bool).reshape(-1, each).all(1)
-    return Tiles(keys.reshape(-1, each * RUN), are_whole)
+    return Tiles(keys.reshape(-1, each * RUN), np.asarray(are_whole))
 
 
 def _by_row(test: Function | BlockTest, names: Names) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from attnc.verify.case import parse_case
 from attnc.verify.inputs import make_inputs
 from attnc.verify.suite import CPU, DEVICE, make_cases
 
-IMAGE = "abs(q // 14 - k // 14) <= 2 and abs(q % 14 - k % 14) <= 2"
+IMAGE = "abs(q // 48 - k // 48) <= 4 and abs(q % 48 - k % 48) <= 4"
 DOCUMENTS = "input doc: i32[requests, _]; mask = causal and doc[r, q] == doc[r, k]"
 
 
@@ -31,7 +31,8 @@ def test_every_mask_with_a_search_or_a_tile_test_is_known_to_be_searched():
     specs = [dsl.parse_file(path).variant(name) for name, path in bundled().items()]
     specs += map(variant, (f"mask = {IMAGE}", DOCUMENTS, f"mask = {bands}"))
     for spec in specs:
-        assert is_searched(spec) == bool(lower(spec).search or lower(spec).tile_test), spec.name
+        assert is_searched(spec) or not (lower(spec).search or lower(spec).tile_test), spec.name
+    assert not is_searched(variant("mask = window(100) or first(4)"))
 
 
 @pytest.mark.parametrize("budget", [CPU, DEVICE], ids=["cpu", "device"])

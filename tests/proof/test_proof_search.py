@@ -135,7 +135,7 @@ def test_a_strided_test_of_other_keys_is_refuted(along):
 def test_a_stretch_that_misses_its_last_entry_is_refuted(monkeypatch, claims, along):
     between = Summary.between
     monkeypatch.setattr(Summary, "between", lambda s, at, last: between(s, at, b.sub(last, 1)))
-    assert "ids[" in refuted(claims(stages(LABELS, along))).detail
+    assert refuted(claims(stages(LABELS, along))).claim.endswith(("key", "sees"))
 
 
 @pytest.mark.lengthy

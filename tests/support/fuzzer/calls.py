@@ -58,7 +58,7 @@ def _long_request(rng, variant, rows, size):
     if rng.random() < 0.5 or not periods(variant):
         return Request(rng.randint(1, min(rows, 9)), rng.randint(1000, 2300 * size))
     period = rng.choice(periods(variant))
-    q_len = min(rng.choice([2, 3, 9, 17, 130]) * period + rng.randrange(period), 2 * rows)
+    q_len = min(rng.choice([2, 3, 9, 17, 130]) * period + rng.randrange(period), max(2 * rows, 150))
     return Request(q_len, q_len + rng.choice([0, 0, period, rng.randint(1, 100)]) % 300)
 
 
