@@ -2,12 +2,11 @@
 
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant
-from attnc.explain import given
+from attnc.explain import MOST_KEYS, given
 from attnc.explain.given import Inputs
 from attnc.verify.analysis import constants
 from attnc.verify.case import Request
 
-MOST_KEYS = 1 << 20
 _MOST_BY_DEFAULT = 1 << 17
 _USUAL_KEYS = 8192
 

@@ -89,6 +89,19 @@ def test_a_program_may_have_64_bit_types(op):
         assert (found.dtype, found.tolist()) == (jnp.int32, [[9]])
 
 
+@pytest.mark.exhaustive
+def test_an_int64_input_never_wraps(op):
+    call = arguments()
+    with jax.enable_x64(True):
+        assert_means(jax.jit(op)(**call | {"span": jnp.array([3])}), [8, 14, 15])
+        assert jnp.isnan(jax.jit(op)(**call | {"span": jnp.array([2**32 + 3])})).all()
+        q, k = jnp.zeros((1, 2, 4, 16), jnp.float32), jnp.ones((1, 1, 4, 16), jnp.float32)
+        dense = jax.jit(partial(op.dense, q, k, k, sinks=call["sinks"], return_lse=True))
+        for span in 3, 2**32 + 3:
+            out, lse = dense(span=jnp.array([span]))
+            assert (jnp.isnan(out[..., 0] + lse) == (span > 3)).all() and out.dtype == q.dtype
+
+
 def test_an_fp8_cache_is_not_bytes():
     op, new = attnc.compile(SPEC, kv_dtype="fp8_e4m3"), jnp.full((1, 1, 16), 1000.0)
     raw = jnp.zeros((2, 1, 4, 1, 16), jnp.uint8)
@@ -238,6 +251,7 @@ os.wait()
 """
 
 
+@pytest.mark.slow(but={"library": ["jax.numpy"]})
 @pytest.mark.parametrize("library", ["jax.numpy", "torch"])
 def test_a_forked_child_is_told_to_spawn(library):
     command = [sys.executable, "-c", AFTER_A_FORK.format(library=library)]
