@@ -168,7 +168,7 @@ def cost(statements, request=LONG, inputs=None):
         ("mask = (q - k) % 4 == 0; batch_invariant = true", "%", "whole runs"),
         ("mask = abs(q // 64 - k // 64) < 4 and abs(q % 64 - k % 64) < 4", "%", "fewer rows"),
         ("mask = causal and (window(16) or first(1))", "window(16)", "smaller tile"),
-        ("mask = k + k - k - q > -9 and causal", "-", "2 * k < q"),
+        ("mask = k - q == q - k", "==", "2 * k < q"),
         ("input ok: i32[_]; mask = ok[k * q % 999] == 1", "ok[k * q % 999]", "k // 64"),
         ("input doc: i32[_]; mask = causal and doc[k] == doc[q]", "doc[k]", "order the tokens"),
         ("score = s if q - k < 9 else -inf", "s if q - k < 9 else -inf", "into `mask`"),
