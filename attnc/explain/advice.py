@@ -40,7 +40,9 @@ def _hides_by_position(choice: Apply, scope: Scope) -> bool:
 
 def _about_table(read: Read, term: Expr, lowered: Program, scope: Scope) -> tuple[str, Span, str]:
     name, summarised = read.input.name, lowered.summarised
-    if read in summarised or any(scans.step_for(x, scope, summarised) for x in walk(term)):
+    moving = (x for x in walk(*read.indices) if isinstance(x, Apply) and scope.moves(x))
+    has_stretches = read in summarised and not any(x.op in _SCATTERING for x in moving)
+    if has_stretches or any(scans.step_for(x, scope, summarised) for x in walk(term)):
         why = f"a tile is skipped only if all its entries of `{name}` rule it out for all its rows"
         remedy = "order the tokens so that neighbours see the same keys;\n"
         return (
