@@ -3,6 +3,7 @@
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention import flex_attention as theirs
@@ -12,6 +13,7 @@ from attnc import InputError
 from attnc.compat import create_block_mask, flex_attention, flex_spec, ops
 from attnc.dsl import parse, reference
 from attnc.verify.against import over_pairs
+from support import recipes
 
 B, H, L = 2, 3, 19
 _random = torch.Generator().manual_seed(0)
@@ -45,8 +47,8 @@ bias[h, q - k + L] + bias[h][ids[b, k]] + bias[:, k].sum() + bias[h, ::2][k]
 torch.stack([q, k, q - k])[h] + torch.stack((q > 3, k > 5)).all(0) + torch.isin(k, edges)
 (ids[b, edges] == (k - 9).unsqueeze(-1)).any(dim=-1) + ids[:, k].amax() + bias[:, q].mean()
 torch.dot(bias[:, q], bias[:, k]) + bias[:, q] @ bias[:, 0] + sum(x for x in ids[:, k])
-five - k + five // (k + 1) + five % (k + 1) + half**h + (five < k) + np.int64(3) * q
-b.new_ones(()) + q.new_full((), 2.5, dtype=torch.float32) + torch.full_like(k, 7) + torch.zeros_like(s)
+five - k + five // (k + 1) + five % (k + 1) + half**h + (five < k) + int64(3) * q
+b.new_ones(()) + q.new_full((), 2.5, dtype=torch.float32) + torch.full_like(k, 7) + s.new_zeros(())
 s.masked_fill(q < k, -math.inf).where(k > 2, torch.finfo(s.dtype).min) + five.where(q > 3, k)
 torch.floor(s) + torch.ceil(s) * 3 + torch.trunc(s) * 7 + torch.round((q - k) / 2) + s.sign()
 torch.sigmoid(s) + s.sin() + torch.cos(k) + torch.erf(s) + torch.exp2(-h) + (k + 1).rsqrt()
@@ -54,6 +56,8 @@ F.gelu(s) + F.gelu(s, approximate="tanh") + F.silu(s) + F.relu(s) + F.leaky_relu
 F.softplus(s * 9) + F.logsigmoid(s) + torch.log1p(k / 999) * 999 + torch.expm1(s / 500) * 500
 torch.where(k < 4, k, (4 + (torch.log(k / 4) / math.log(3.1) * 4).long()).clamp(max=7))
 """.strip().splitlines()
+
+F, int64 = torch.nn.functional, np.int64
 
 
 def block(statements, dtype="f32"):
@@ -152,6 +156,10 @@ def test_what_a_mod_captures_is_read_at_each_call():
         check(given, None, lambda s, b, h, q, k, step=step: (k > 3) + (k > 7) * step + 0 * s)
 
 
+def test_there_may_be_more_queries_than_keys():
+    check(tensors(25, 9), lambda b, h, q, k: k <= q - 2, lambda s, b, h, q, k: s + bias[h, k - q])
+
+
 def test_a_mask_made_for_one_row_or_head_reads_0():
     given = tensors()
     mask = create_block_mask(lambda b, h, q, k: k < 3 + 5 * b + 2 * h, None, H, L, L)
@@ -244,6 +252,21 @@ def test_torch_compile_sees_an_operator_that_a_mode_does_not():
 
 
 @pytest.mark.exhaustive
+def test_a_mod_that_breaks_the_graph_runs_eagerly():
+    def mod(s, b, h, q, k):
+        distance = abs(q - k)
+        torch._dynamo.graph_break()
+        return s - distance
+
+    torch._dynamo.reset()
+    given, call = tensors(), torch.compile(flex_attention, backend="eager")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        out = call(*given, mod, target="reference")
+    torch.testing.assert_close(out, plainly(*given, None, mod)[0])
+    torch._dynamo.reset()
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_under_torch_compile(backend, device):
     target, own_bias = "auto" if device.type == "cuda" else "reference", bias.to(device)
@@ -278,9 +301,14 @@ def test_under_torch_compile(backend, device):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("text", EXPRESSIONS)
 def test_an_expression_is_the_same_under_torch_compile(text):
-    mod = eval(f"lambda s, b, h, q, k: {text.replace('np.int64', 'int')}")
+    mod = eval(f"lambda s, b, h, q, k: {text.replace('int64', 'int')}")
     given = tensors()
     torch._dynamo.reset()
     call = torch.compile(flex_attention, fullgraph=True, backend="eager")
     got, expected = (f(*given, mod, target="reference") for f in (call, flex_attention))
     assert torch.equal(got, expected)
+
+
+def test_the_manual_s_example(capsys):
+    assert recipes.run("compat.md", "FlexAttention")["out"].shape == (1, 4, 64, 32)
+    assert capsys.readouterr().out == "input doc: i32[_]\nmask = k <= q and doc[q] == doc[k]\n\n"
