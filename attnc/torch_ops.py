@@ -2,11 +2,13 @@
 
 Each makes the eager call, checks and all, when its graph runs. An op is named by its spec's text
 and its target, so a graph that was cached or exported means the same in another process.
+
+Autograd's own kernel costs an operator time at every call, so those that have one stand apart.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,10 +16,13 @@ from torch import Tensor
 from attnc.call import shared
 from attnc.call.attention import Attention
 from attnc.call.index import Index
+from attnc.call.torch.backward import Backward
+from attnc.call.torch.merging import merge_gradients
 from attnc.call.torch.tensors import TORCH_DTYPES, no_gradient
-from attnc.call.tracing import PLANS, keyed_target
+from attnc.call.tracing import PLANS, is_traced, keyed_target
 from attnc.call.wording import wrong_shape
 from attnc.dsl import parse
+from attnc.dsl.errors import InputError
 from attnc.targets.views import dense_results
 
 _library = torch.library.Library("attnc", "DEF")
@@ -29,6 +34,8 @@ _KEYWORDS = "str names, Tensor[] tensors, Scalar[] numbers"
 _BATCH = "Tensor cu_q_lens, Tensor kv_lens, Tensor? block_table"
 _ATTENTION = f"{_OP}, Tensor q, Tensor k_cache, Tensor? v_cache, {_BATCH}, {_KEYWORDS}"
 _INDEX = f"{_OP}, Tensor q, Tensor k_cache, {_BATCH}, {_KEYWORDS}"
+# Without `cu_q_lens` and `kv_lens`, it is the dense call.
+_UNPAGED = f"{_OP}, Tensor q, Tensor k, Tensor? v, Tensor? cu_q_lens, Tensor? kv_lens, {_KEYWORDS}"
 _STATES = "str target, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
 
 
@@ -45,8 +52,8 @@ def _operator(schema: str, results: Callable[..., Any]) -> Callable[[_Function],
 
         def fake(*arguments: Any) -> Any:
             given = dict(zip(parameters, arguments, strict=True))
-            given |= _keywords(given.get("names", ""), given.get("tensors", ()), ())
-            for parameter, value in given.items():
+            inputs = _keywords(given.get("names", ""), given.get("tensors", ()), ())
+            for parameter, value in (*given.items(), *inputs.items()):
                 if isinstance(value, Tensor):
                     no_gradient(parameter, value)
             return results(given)
@@ -136,6 +143,88 @@ def _dense(spec: str, target: str, *arguments: Any) -> tuple[Tensor, Tensor]:
     return result if return_lse else (result, result.new_empty(0, dtype=torch.float32))
 
 
+def _new_differentiable(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    given["return_lse"] = True
+    if given["kv_lens"] is None:
+        return _new_dense(given)
+    return _new("out", given), _new("lse", given)
+
+
+@_operator(f"differentiable({_UNPAGED}) -> (Tensor, Tensor)", _new_differentiable)
+def _differentiable(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *call, cu_q_lens, kv_lens = arguments[:-3]
+    if kv_lens is None:
+        return _dense(*call, *arguments[-3:], True)
+    return _attention(*call, cu_q_lens, kv_lens, None, *arguments[-3:], True)
+
+
+@cache
+def _backward_of(spec: str, target: str, is_dense: bool) -> Backward:
+    op = _op(spec, target)
+    return Backward(op.variant.for_dense() if is_dense else op.variant, op.named)
+
+
+def _new_gradients(given: dict[str, Any]) -> list[Tensor]:
+    inputs = _keywords(given["names"], given["tensors"], ())
+    sources = given["q"], given["k"], given["v"], *map(inputs.get, given["wanted"].split())
+    return [torch.empty_like(x) for x in sources if x is not None]
+
+
+@_operator(
+    f"backward({_UNPAGED}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, str wanted, "
+    "bool exact_strides) -> Tensor[]",
+    _new_gradients,
+)
+def _backward(spec: str, target: str, *arguments: Any) -> list[Tensor]:
+    """Of `q`, `k`, any `v`, and the inputs in `wanted`. A compiler counts on `exact_strides`."""
+    q, k, v, cu_q_lens, kv_lens, *keywords, out, lse, d_out, d_lse, names, exact_strides = arguments
+    given = _keywords(*keywords)
+    if kv_lens is not None:
+        given |= {"cu_q_lens": cu_q_lens, "kv_lens": kv_lens}
+    backward, wanted = _backward_of(spec, target, kv_lens is None), tuple(names.split())
+    found = backward.gradients((q, k, v), (out, lse), (d_out, d_lse), wanted, given)
+    if not exact_strides:
+        return found
+    sources = [x for x in (q, k, v, *map(given.get, wanted)) if x is not None]
+    pairs = zip(found, map(torch.empty_like, sources), strict=True)
+    return [x if x.stride() == like.stride() else like.copy_(x) for x, like in pairs]
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    spec, target, q, k, v, cu_q_lens, kv_lens, names, tensors, numbers = inputs
+    backward, named = _backward_of(spec, target, kv_lens is None), _keywords(names, tensors, ())
+    ctx.wanted = backward.wanted(name for name, x in named.items() if x.requires_grad)
+    # A target that cannot go back says so now, and not after the whole forward pass.
+    (backward.targets if is_traced(q) else backward.kernels)(q.device)
+    ctx.op, ctx.names, ctx.numbers = (spec, target), names, numbers
+    ctx.save_for_backward(q, k, v, cu_q_lens, kv_lens, *tensors, *output)
+    ctx.set_materialize_grads(False)
+
+
+def _go_back(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    q, k, v, cu_q_lens, kv_lens, *tensors, out, lse = ctx.saved_tensors
+    call = *ctx.op, q, k, v, cu_q_lens, kv_lens, ctx.names, tensors, ctx.numbers
+    d_results = torch.zeros_like(out) if d_out is None else d_out, d_lse
+    d_q, d_k, *rest = torch.ops.attnc.backward(
+        *call, out, lse, *d_results, " ".join(ctx.wanted), is_traced(q)
+    )
+    d_v = None if v is None else rest.pop(0)
+    by_name = dict(zip(ctx.wanted, rest, strict=True))
+    d_tensors = [by_name.get(name) for name in ctx.names.split()[: len(tensors)]]
+    # torch takes an empty list for one of tensors.
+    return None, None, d_q, d_k, d_v, None, None, None, d_tensors, None if ctx.numbers else []
+
+
+def _refuse_to_go_back(ctx: Any, *gradients: Any) -> NoReturn:
+    raise InputError("attention has no second derivative: its gradients cannot be differentiated")
+
+
+torch.library.register_autograd(
+    "attnc::differentiable", _go_back, setup_context=_keep_for_backward, lib=_library
+)
+torch.library.register_autograd("attnc::backward", _refuse_to_go_back, lib=_library)
+
+
 @_operator(
     f"append({_OP}, Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor slots, "
     f"{_KEYWORDS}) -> ()",
@@ -156,14 +245,24 @@ def _index_into(spec: str, target: str, *arguments: Any) -> None:
     _op(spec, target).index(*arguments[:-4], **_keywords(*arguments[-4:-1]), out=arguments[-1])
 
 
-@_operator(
-    f"merge_states({_STATES}) -> (Tensor, Tensor)",
-    lambda given: (_dense_like(given["out_a"]), _dense_like(given["lse_a"])),
-)
+def _new_merged(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    return _dense_like(given["out_a"]), _dense_like(given["lse_a"])
+
+
+@_operator(f"differentiable_merge({_STATES}) -> (Tensor, Tensor)", _new_merged)
+@_operator(f"merge_states({_STATES}) -> (Tensor, Tensor)", _new_merged)
 def _merge_states(target: str, *states: Any) -> tuple[Tensor, Tensor]:
     out_a, lse_a, out_b, lse_b = states
     out, lse = shared.merge_states(out_a, lse_a, out_b, lse_b, keyed_target(target))
     return out.contiguous(), lse.contiguous()
+
+
+torch.library.register_autograd(
+    "attnc::differentiable_merge",
+    lambda ctx, *d_results: (None, *merge_gradients(*ctx.saved_tensors, *d_results)),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:]),
+    lib=_library,
+)
 
 
 @_operator(

@@ -54,6 +54,23 @@ def fastest(on: device, variant: Variant | None = None) -> Target:
     return targets.get(_FASTEST[on.type])
 
 
+def has_backward(target: Target) -> bool:
+    """Such a target has `backward_sources(variant)` and `backward_kernels(variant, on)`."""
+    return hasattr(target, "backward_kernels")
+
+
+def with_backward(named: Target | None, on: device, variant: Variant) -> list[Target]:
+    """Those that may run a call's backward pass, the best first."""
+    choices = [named] if named else [fastest(on, variant), targets.get(_FASTEST[on.type])]
+    if found := list(filter(has_backward, dict.fromkeys(choices))):
+        return found
+    others = ", ".join(name for name in targets.names() if has_backward(targets.get(name)))
+    remedy = f"use one that has ({others}), or call under torch.no_grad()"
+    raise TargetError(
+        f"the {choices[-1].name} target has no backward pass on torch tensors; {remedy}"
+    )
+
+
 def _prefers_cuda(on: device, variant: Variant | None) -> bool:
     """Where it is known to beat Triton, or is the only one of the two that can run."""
     from attnc.targets.cuda import TARGET as cuda

@@ -1,4 +1,4 @@
-"""What users call. While torch traces, a call is recorded; at any other time it is made."""
+"""What users call. A call that torch traces or differentiates is recorded; any other is made."""
 
 from typing import Any, Literal, NoReturn, overload
 
@@ -8,7 +8,7 @@ from attnc.call.attention import Attention
 from attnc.call.index import Index
 from attnc.call.plan import Plan
 from attnc.call.tracing import is_traced
-from attnc.call.wording import wrong
+from attnc.call.wording import NeedsGradient, wrong
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
@@ -70,12 +70,17 @@ class Op:
         The keywords are `kv_starts`, `k_scale`, `v_scale`, `key_range`, `out`, `plan`, `max_q_len`,
         `splits`, `check`, `return_lse` and the spec's inputs.
         """
-        if is_traced(q):
-            from attnc.call.torch.recording import TracedOp
+        if not is_traced(q):
+            try:
+                return self._entry.attend(
+                    q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords
+                )
+            except NeedsGradient:
+                pass
+        from attnc.call.torch.recording import TracedOp
 
-            positional = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table
-            return TracedOp(self.identity)(*positional, **keywords)
-        return self._entry.attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords)
+        positional = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table
+        return TracedOp(self.identity)(*positional, **keywords)
 
     @overload
     def dense(
@@ -105,11 +110,14 @@ class Op:
             raise InputError("`dense` takes `q`, `k` and `v`, and then only keywords")
         # A spec may have an input named `v`.
         values = v[0] if v else keywords.pop("v", None)
-        if is_traced(q):
-            from attnc.call.torch.recording import TracedOp
+        if not is_traced(q):
+            try:
+                return self._entry.dense(q, k, values, **keywords)
+            except NeedsGradient:
+                pass
+        from attnc.call.torch.recording import TracedOp
 
-            return TracedOp(self.identity).dense(q, k, values, **keywords)
-        return self._entry.dense(q, k, values, **keywords)
+        return TracedOp(self.identity).dense(q, k, values, **keywords)
 
     def plan(self, /, cu_q_lens: Array, kv_lens: Array, *, tokens: int, **keywords: Any) -> Plan:
         """Plan a step once for all its layers. A plan changes a call's speed, never its result.
@@ -203,11 +211,14 @@ def merge_states(
 
     An infinite lse marks an empty part. `out` and `lse_out` may each be one of the inputs.
     """
-    if is_traced(out_a):
-        from attnc.call.torch.recording import merge_states as record
+    if not is_traced(out_a):
+        try:
+            return shared.merge_states(out_a, lse_a, out_b, lse_b, target, out, lse_out)
+        except NeedsGradient:
+            pass
+    from attnc.call.torch.recording import merge_states as record
 
-        return record((out_a, lse_a, out_b, lse_b), target, out, lse_out)
-    return shared.merge_states(out_a, lse_a, out_b, lse_b, target, out, lse_out)
+    return record((out_a, lse_a, out_b, lse_b), target, out, lse_out)
 
 
 def to_slots(

@@ -25,6 +25,12 @@ def is_jax_array(value: object) -> bool:
     return jax is not None and isinstance(value, jax.Array)
 
 
+class NeedsGradient(InputError):
+    """The checks met a tensor that needs one. A call that has a backward pass starts again, through
+    autograd; so no other call spends time asking.
+    """
+
+
 def wrong(name: str, expected: str, got: str, remedy: str = "") -> InputError:
     return InputError(f"`{name}`: expected {expected}, got {got}" + (remedy and f"; {remedy}"))
 

@@ -71,7 +71,9 @@ def gradients(
     if is_misordered(cu_q_lens):
         sums.q.fill_(math.nan)
         return sums
-    for request, rows in requests(torch.arange(len(q), device="cpu"), cu_q_lens, kv_lens, key_range):
+    for request, rows in requests(
+        torch.arange(len(q), device="cpu"), cu_q_lens, kv_lens, key_range
+    ):
         if request.is_spoiled(len(q), call.keys, given):
             sums.q[rows] = math.nan
             continue

@@ -1,5 +1,5 @@
-"""What a call does while torch traces it: it records one of `torch.ops.attnc`, and checks nothing
-that the operator will check when it runs.
+"""What a call does while torch traces it, or if it needs a gradient: it records one of
+`torch.ops.attnc`, and checks nothing that the operator will check when it runs.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 import attnc.torch_ops  # noqa: F401
 from attnc.call.arrays import Array
 from attnc.call.plan import Plan
+from attnc.call.torch.tensors import NO_GRADIENTS
 from attnc.call.tracing import is_traced, target_key
 from attnc.call.wording import describe, flag, wrong
 from attnc.targets.base import Target
@@ -41,17 +42,34 @@ class TracedOp:
             if not isinstance(plan, Plan):
                 raise wrong("plan", "a plan from op.plan(...)", describe(plan))
             keywords["plan"] = plan.number
-        call = *self.identity, *positional, *_flat(keywords), return_lse
-        both: tuple[Array, Array] = (
-            _ops.attention(*call) if out is None else (out, _ops.attention_into(*call, out))
-        )
+        q, k_cache, v_cache, cu_q_lens, kv_lens, block_table = positional
+        given = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "out": out, **keywords}
+        if needy := _first_with_gradient(given):
+            _none_written(needy, out=out)
+            if block_table is not None:
+                remedy = f"train on unpaged keys (`kv_starts=`) or with op.dense; or {NO_GRADIENTS}"
+                expected = "a tensor that needs no gradient (a paged cache has no backward pass)"
+                raise wrong(needy, expected, "one with requires_grad=True", remedy)
+        both: tuple[Array, Array]
+        if block_table is None and out is None and (needy or _may_train_later()):
+            both = _ops.differentiable(*self.identity, *positional[:5], *_flat(keywords))
+        else:
+            call = *self.identity, *positional, *_flat(keywords), return_lse
+            both = _ops.attention(*call) if out is None else (out, _ops.attention_into(*call, out))
         return both if return_lse else both[0]
 
     def dense(
         self, q: Array, k: Array, v: Array | None, /, *, return_lse: bool = False, **inputs: Any
     ) -> Array | tuple[Array, Array]:
         flag("return_lse", return_lse)
-        both: tuple[Array, Array] = _ops.dense(*self.identity, q, k, v, *_flat(inputs), return_lse)
+        both: tuple[Array, Array]
+        has_gradient = _first_with_gradient({"q": q, "k": k, "v": v}) or _first_with_gradient(
+            inputs
+        )
+        if has_gradient or _may_train_later():
+            both = _ops.differentiable(*self.identity, q, k, v, None, None, *_flat(inputs))
+        else:
+            both = _ops.dense(*self.identity, q, k, v, *_flat(inputs), return_lse)
         return both if return_lse else both[0]
 
     def append(
@@ -85,8 +103,12 @@ def merge_states(
     states: tuple[Any, Any, Any, Any], target: str | Target, out: Any, lse_out: Any
 ) -> tuple[Any, Any]:
     key = constant(target_key, target)
+    names = "out_a", "lse_a", "out_b", "lse_b", "out", "lse_out"
+    if needy := _first_with_gradient(dict(zip(names, (*states, out, lse_out), strict=True))):
+        _none_written(needy, out=out, lse_out=lse_out)
     if out is None and lse_out is None:
-        out, lse_out = _ops.merge_states(key, *states)
+        merge = _ops.differentiable_merge if needy or _may_train_later() else _ops.merge_states
+        out, lse_out = merge(key, *states)
         return out, lse_out
     out = states[0].new_empty(states[0].shape) if out is None else out
     lse_out = states[1].new_empty(states[1].shape) if lse_out is None else lse_out
@@ -121,6 +143,26 @@ def _eager_plan(op: Any, cu_q_lens: Any, kv_lens: Any, keywords: dict[str, Any])
     if is_traced(cu_q_lens):
         raise wrong("cu_q_lens", "a real tensor", "a traced one", _PLAN_OUTSIDE)
     return op.plan(cu_q_lens, kv_lens, **keywords)
+
+
+def _first_with_gradient(given: dict[str, Any]) -> str | None:
+    if torch.is_grad_enabled():
+        for name, value in given.items():
+            if isinstance(value, Tensor) and value.requires_grad:
+                return name
+    return None
+
+
+def _may_train_later() -> bool:
+    """A compiled graph is traced again for tensors that need a gradient. An exported one is not."""
+    return torch.compiler.is_exporting()
+
+
+def _none_written(needy: str, **results: Any) -> None:
+    for name, value in results.items():
+        if value is not None:
+            expected = f"None, as `{needy}` needs a gradient"
+            raise wrong(name, expected, describe(value), f"use the result, or {NO_GRADIENTS}")
 
 
 def _flat(keywords: dict[str, Any]) -> tuple[str, list[Tensor], list[Any]]:

@@ -12,7 +12,7 @@ from attnc.call import dispatch
 from attnc.call.arrays import Arrays, DTypes, Turns
 from attnc.call.torch.overlap import apart, writable
 from attnc.call.torch.streams import StreamTurns
-from attnc.call.wording import wrong, wrong_kind
+from attnc.call.wording import NeedsGradient, wrong, wrong_kind
 from attnc.dsl.ir import SCALE_BYTES, DType, Variant
 from attnc.targets.base import Kernels, SharedKernels, Target
 from attnc.tuned import stored
@@ -24,6 +24,7 @@ _NAMES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
+NO_GRADIENTS = "call under torch.inference_mode() or torch.no_grad(), or detach it"
 _STRIDED = torch.strided
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -110,12 +111,8 @@ class Tensors(Arrays):
 
 def no_gradient(name: str, value: Tensor) -> None:
     if value.requires_grad and _is_grad_enabled():
-        raise wrong(
-            name,
-            "a tensor that needs no gradient (there is no backward pass)",
-            "one with requires_grad=True",
-            "call under torch.inference_mode() or torch.no_grad(), or detach it",
-        )
+        expected = "a tensor that needs no gradient (this operation has no backward pass)"
+        raise NeedsGradient(str(wrong(name, expected, "one with requires_grad=True", NO_GRADIENTS)))
 
 
 _by_device: dict[torch.device, Arrays] = {}
