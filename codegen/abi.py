@@ -257,7 +257,11 @@ def backward_operation(variant: Variant) -> Operation:
         is_cache, stem = like in "kv", name.removesuffix("_cache")
         heads: Dim = ("kv_heads", variant.kv_heads) if is_cache else ("heads", variant.heads)
         if variant.dense:
-            axes = {"request": "requests", "head": heads, "token": "kv_len" if is_cache else "q_len"}
+            axes = {
+                "request": "requests",
+                "head": heads,
+                "token": "kv_len" if is_cache else "q_len",
+            }
         elif like == "lse":
             axes = {"head": heads, "token": "tokens"}
         else:

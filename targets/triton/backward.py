@@ -137,29 +137,21 @@ def _passes(backward: Backward, known: dict[str, Any]) -> list[str]:
     forward, transposed, variant = backward.forward, backward.along_queries, known["variant"]
     searched = [each for each in (forward, transposed) if each.search] or [forward]
     texts = [render("triton", "backward/places.j2", **known | {"program": searched[0]})]
-    of_rows = {
-        "heads_at_once": 1,
-        "asked_rows": {name: f"{name}[:, None]" for name in "qht"},
-    }
-    texts += [render("triton", "backward/rows.j2", **known, **of_rows)]
+    texts += [render("triton", "backward/rows.j2", **known, heads_at_once=1)]
     if not variant.keys:
         held = (use for use in known["score_uses"] if use.by_key and not use.by_token)
         by_head = any(use.by_head for use in held) or bool(
             forward.visible and "h" in forward.visible.names
         )
-        of_keys = {
-            "program": transposed,
-            "heads_at_once": 1 if by_head else variant.group,
-            "asked_rows": {"k": "k[:, None]"},
-        }
+        of_keys = {"program": transposed, "heads_at_once": 1 if by_head else variant.group}
         texts += [render("triton", "backward/keys.j2", **known | of_keys)]
     return texts
 
 
 def backward_source(variant: Variant) -> str:
-    if variant.is_indexer or variant.kv_dtype.bytes == 1:
-        what = "an indexer" if variant.is_indexer else f"a cache of {variant.kv_dtype}"
-        raise TargetError(f"`{variant.name}` has no backward pass: {what} has no gradient")
+    if variant.is_indexer or variant.fused or variant.kv_dtype is not variant.dtype:
+        needs = f"an attention block with `layout = split` and `kv_dtype = {variant.dtype}`"
+        raise TargetError(f"`{variant.name}` has no backward pass, which needs {needs}")
     backward = lower_backward(variant)
     forward, operation = backward.forward, abi.backward_operation(variant)
     programs = [forward] if variant.keys else [forward, backward.along_queries]

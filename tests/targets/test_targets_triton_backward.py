@@ -38,7 +38,7 @@ SPECS = {
     "listed": f"{LISTED}; input a: f32[_]; score = s + a[k]; mask = causal",
     "listed blocks, latent": f"{LISTED}; key_block = 2; latent = true; kv_heads = 1; value_dim = 8",
 }
-QUICK = {"causal", "documents", "by distance", "listed"}
+QUICK = {"documents", "by distance", "listed"}
 
 
 def variant(fields):
@@ -155,7 +155,7 @@ def test_a_search_that_fills_its_ring_goes_on():
 
 
 def test_a_quantised_cache_has_no_backward_pass():
-    with pytest.raises(TargetError, match="a cache of fp8_e4m3 has no gradient"):
+    with pytest.raises(TargetError, match="no backward pass, which needs .* `kv_dtype = bf16`"):
         TARGET.backward_sources(variant("kv_dtype = fp8_e4m3"))
 
 
