@@ -30,7 +30,8 @@ def _tiling(variant: Variant, shared_bytes: int, sums: int, held: int, streamed:
     if sums + (0 if is_hopper else held // 2) > 256:
         keys = 32
     if sums > 2 * _MOST_SUMS:
-        rows, stages = 32, 2
+        # Only a latent key's sums are as wide as its operands, and it is in all four products.
+        rows, stages = (16 if sums == held else 32), 2
     if variant.keys:
         rows, keys, stages = min(max(next_power_of_two(variant.group), 16), 64, rows), 32, 1
     if variant.dtype is DType.F32:

@@ -14,8 +14,6 @@ from attnc.targets.triton import TARGET, schedule
 from attnc.verify.tolerance import compare_gradients
 from support.machine import has_gpu
 
-pytestmark = pytest.mark.triton
-
 DEVICE = torch.device("cuda" if has_gpu() else "cpu")
 RELATIVE = "input b: f32[heads, 41]; score = s + b[h, min(max(k - q, -20), 20) + 20]"
 LISTED = "input picks: i32[tokens, 40]; keys = picks"
@@ -32,7 +30,8 @@ SPECS = {
     "boxes": "mask = abs(q // 16 - k // 16) <= 1 and abs(q % 16 - k % 16) <= 1",
     "a stride": "mask = window(200) and (q - k) % 4 == 0",
     "by distance": f"{RELATIVE}; mask = true",
-    "by pair": "input b: f32[tokens, _]; input c: f32[9, 9]; score = s + b[t, k] + c[q // 30, k // 30]",
+    "by pair": "input b: f32[tokens, _]; input c: f32[9, 9]\n"
+    "score = s + b[t, k] + c[q >> 5, k >> 5]",
     "by row and by key": "input a: f32[_, heads]; score = s + a[q, h] * s - a[k, h]",
     "scales": "input a: f32; input w: f32; scale = a * w / 4; score = s * a",
     "listed": f"{LISTED}; input a: f32[_]; score = s + a[k]; mask = causal",
@@ -145,17 +144,15 @@ def test_a_row_whose_every_logit_is_huge_keeps_its_weights():
 
 
 @pytest.mark.exhaustive
-def test_a_search_that_fills_its_ring_goes_on():
-    for q_len, kv_len in (1, 4500), (4500, 1):
-        same = {"d": torch.zeros(1, 4500, dtype=torch.int32, device=DEVICE)}
-        of = variant(
-            "input d: i32[requests, _]; mask = d[r, t] == d[r, k]; heads = 1; kv_heads = 1; dtype = f32"
-        ).for_dense()
-        checked(of, *tensors(of, (1, 1, q_len), (1, 1, kv_len)), same)
+@pytest.mark.parametrize(("q_len", "kv_len"), [(2, 8500), (8500, 2)])
+def test_a_search_that_fills_its_ring_goes_on(q_len, kv_len):
+    of = variant("input d: i32[_]; mask = d[t] == d[k]; heads = 1; kv_heads = 1").for_dense()
+    same = {"d": torch.zeros(8500, dtype=torch.int32, device=DEVICE)}
+    checked(of, *tensors(of, (1, 1, q_len), (1, 1, kv_len)), same)
 
 
 def test_a_quantised_cache_has_no_backward_pass():
-    with pytest.raises(TargetError, match="no backward pass, which needs .* `kv_dtype = bf16`"):
+    with pytest.raises(TargetError, match=r"no backward pass, which needs .* `kv_dtype = bf16`"):
         TARGET.backward_sources(variant("kv_dtype = fp8_e4m3"))
 
 
