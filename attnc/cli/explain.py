@@ -13,16 +13,11 @@ from attnc.cli.options import option, refuse
 from attnc.cli.output import finish
 from attnc.cli.selection import require_variants, select_targets
 from attnc.cli.writing import require_room
-from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
-from attnc.explain import account, given, pictures
-from attnc.explain.advice import advice
-from attnc.explain.lengths import MOST_KEYS, requests
-from attnc.explain.survey import survey, tile_for
+from attnc.explain import MOST_KEYS
 from attnc.targets.base import TileShape
 from attnc.targets.files import write
 
-_FORMATS = {".svg": pictures.as_svg, ".png": pictures.as_png}
 # Tiles of rows that are sampled for a figure with no picture.
 _COSTED_LINES = 96
 
@@ -52,9 +47,16 @@ def explain(
     as_json: bool = options.JSON,
 ) -> None:
     """Show a mask, the tiles that its kernels skip, and what keeps them from skipping more."""
+    from attnc.codegen.program import lower
+    from attnc.explain import account, given, pictures
+    from attnc.explain.advice import advice
+    from attnc.explain.lengths import requests
+    from attnc.explain.survey import survey, tile_for
+
+    formats = {".svg": pictures.as_svg, ".png": pictures.as_png}
     cuda = targets.get("cuda")
     asked = None if tile in cuda.architectures else _tile(tile, cuda.architectures)
-    is_unknown = output and output.suffix.lower() not in _FORMATS
+    is_unknown = output and output.suffix.lower() not in formats
     refuse("--output", is_unknown, "its name must end in .svg or .png")
     selected = require_variants(specs, name, settings, as_json)
     refuse("--output", output and len(selected) > 1, "it takes one variant: add --name")
@@ -75,7 +77,7 @@ def explain(
                     f"`{variant.name}` reads the keys that it lists, so it has no picture"
                 )
             require_room(output, pictures.MARK)
-            write(output, _FORMATS[output.suffix.lower()](tiles))
+            write(output, formats[output.suffix.lower()](tiles))
         slips = list(advice(variant, cost))
         explained.append(account.facts_of(variant, tiles, cost, file, slips, select_targets(None)))
         if not as_json:

@@ -31,7 +31,7 @@ _LEAST_BITS = 12
 
 
 class Frame(NamedTuple):
-    """How many values each of `b`, `h`, `q_idx` and `kv_idx` may take, and what the last two are."""
+    """How many values `b`, `h`, `q_idx` and `kv_idx` may take, and what the last two are."""
 
     counts: tuple[int, int, int, int]
     q: str = "q"
@@ -51,7 +51,7 @@ class Translation:
     def inputs(self, tensors: Sequence[Tensor], device: torch.device, wait: bool) -> dict[str, Any]:
         inputs: dict[str, Any] = dict(self.sizes)
         for name in self.tensors:
-            value = self.converted(name, tensors, wait)
+            value: Any = self.converted(name, tensors, wait)
             if value.device != device:
                 value = value.to(device) if value.ndim or not value.is_cpu else value.item()
             inputs[name] = value

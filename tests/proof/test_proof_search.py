@@ -18,12 +18,12 @@ from attnc.codegen.mask.runs import Runs
 from attnc.codegen.mask.summaries import Summary
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Type
-from attnc.proof import Verdict, along_queries, prove, ranks
+from attnc.proof import Verdict, prove, ranks
 from attnc.proof.bits import of_bits
 from attnc.proof.claims import of_tests
 from attnc.proof.ranges import of_key_order, of_search, of_token_order
 from attnc.proof.search import settle
-from attnc.proof.stages import along_keys
+from attnc.proof.stages import along_keys, along_queries
 from attnc.proof.summaries import of_leaves
 from attnc.proof.tile import Tile
 
@@ -135,7 +135,7 @@ def test_a_strided_test_of_other_keys_is_refuted(along):
 def test_a_stretch_that_misses_its_last_entry_is_refuted(monkeypatch, claims, along):
     between = Summary.between
     monkeypatch.setattr(Summary, "between", lambda s, at, last: between(s, at, b.sub(last, 1)))
-    assert "ids[" in refuted(claims(stages(LABELS, along))).detail
+    assert refuted(claims(stages(LABELS, along))).claim.endswith(("key", "sees"))
 
 
 @pytest.mark.lengthy
@@ -154,7 +154,7 @@ def test_a_leaf_that_leaves_out_an_entry_is_refuted(monkeypatch, fault):
         args = (first, b.sub(count, 1), body) if fault == "short" else (first.args[1], count, body)
         return make(Prim.SCAN, scan.type, args, data=scan.data, axes=scan.axes)
 
-    leaf = Summary.leaf.fget
+    leaf = Summary.leaf.func
     monkeypatch.setattr(Summary, "leaf", property(lambda s: changed(leaf(s), "most", wrong)))
     proof = refuted(of_leaves(stages(LABELS if fault == "short" else "merit[k] < merit[q]")))
     assert shown(proof, "index0") % 32 == (31 if fault == "short" else 0)
