@@ -95,9 +95,9 @@ def _planned_fields(program: Program) -> tuple[str, ...]:
     own = "block", "r", "first_token", "q_len", "kv_len"
     flag = ("has_bad_page",) if variant.is_indexer else ("holds_sink",) if program.sink else ()
     kinds = ("may", "must") if _has_interior(program) else ("may",)
-    if program.search or program.tile_test:
-        flag += "k_start", "k_stop"
-    return (*own, *flag, *(end for end in program.walk.bounds.results if end.startswith(kinds)))
+    keys = ("k_start", "k_stop") if program.search or program.tile_test else ()
+    ends = (end for end in program.walk.bounds.results if end.startswith(kinds))
+    return (*own, *flag, *keys, *ends)
 
 
 def _passed(operation: abi.Operation) -> list[str]:
