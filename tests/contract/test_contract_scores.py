@@ -84,8 +84,8 @@ def test_a_score_from_a_paper(kit, name, kv_heads):
 @pytest.mark.emulated("sm_90a")
 def test_the_last_rows_of_one_heads_tile_keep_their_keys(kit):
     """The score sets the heads apart, though to the mask they are alike."""
-    op = kit.op(SCORES["forgetting"], heads=4, kv_heads=1, mask="window(3)")
-    kit.call(op, [390], [401], gate=kit.normal(2, 4, 401)).check()
+    op = kit.op(SCORES["forgetting"], heads=4, kv_heads=1, head_dim=192, mask="window(3)")
+    kit.call(op, [260], [270], gate=kit.normal(2, 4, 270)).check()
 
 
 @pytest.mark.slow("sycl", "pallas", "triton")
