@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from attnc import dsl
 from attnc.specs import bundled_blocks
 from attnc.targets.pallas import compiler
 from support.pallas import SHOWCASE, bundled_op, in_place, module_of
+from support.scores import SCORES
 
 # Each one's `device_kind` and cores.
 CHIPS = {"v5e": ("TPU v5 lite", 1), "v6e": ("TPU v6 lite", 1), "tpu7x": ("TPU7x", 1)}
@@ -54,6 +56,13 @@ def test_a_showcase_variant_lowers_for_other_tpus(name, architecture):
 )
 def test_deepseek_s_bytes_lower(name, kv_dtype):
     assert "@tpu_custom_call" in lower(bundled_op(name, kv_dtype=kv_dtype).variant, "v6e")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["clamped", "buckets", "forgetting"])
+def test_a_staged_score_lowers(name):
+    text = f"attention a {{ heads = 4; kv_heads = 2; head_dim = 128\n{SCORES[name]} }}"
+    assert "@tpu_custom_call" in lower(dsl.parse(text).variant(), "v6e")
 
 
 def test_an_operation_that_a_tpu_lacks_is_found(monkeypatch):
