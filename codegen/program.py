@@ -8,7 +8,7 @@ from attnc.codegen import abi
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import Scope, builtins, input_name
 from attnc.codegen.ir.statements import Function, function
-from attnc.codegen.mask import Analysis, analyse
+from attnc.codegen.mask import TILE_ROWS, Analysis, analyse
 from attnc.codegen.mask.bits import row_bits
 from attnc.codegen.mask.blocks import BlockTest, block_test
 from attnc.codegen.mask.runs import Runs
@@ -104,11 +104,11 @@ class Program:
 
 
 @lru_cache(maxsize=64)
-def lower(variant: Variant) -> Program:
+def lower(variant: Variant, rows: int = TILE_ROWS) -> Program:
     scope = Scope(builtins(variant))
     # An indexer's sums lie by position, and which keys share a tile changes a row's bits.
     gathers = not (variant.is_indexer or variant.batch_invariant)
-    found = analyse(variant.mask, scope, variant.group, variant.keys is not None, gathers)
+    found = analyse(variant.mask, scope, variant.group, variant.keys is not None, gathers, rows)
     keys, test = found.keys, found.tile_test
     mask, score = scope.lower(variant.mask), scope.lower(variant.score)
     sink = None if variant.sink is None else scope.lower(variant.sink)

@@ -17,7 +17,7 @@ from attnc.compat import block_masks, ops
 from attnc.compat.refusals import FLOATS, dtype_of, renamed, unsupported
 from attnc.dsl.errors import InputError
 from attnc.mods.compiling import CompiledRecording
-from attnc.mods.recording import BATCH, HEAD, KEY, QUERY, SCORE, ZERO, Mod, Recording, forms_of
+from attnc.mods.recording import BATCH, HEAD, KEY, QUERY, SCORE, Mod, Recording, forms_of
 from attnc.mods.translation import Frame, Steps, translate
 from attnc.targets.views import dense_results
 
@@ -26,6 +26,10 @@ FROM_ZERO = "q - (kv_len - q_len)"
 _THEIR_NAMES = {"q": "query", "k": "key", "v": "value"}
 # The block of torch's mask for no mask, which suits any length.
 _WHOLE = 1 << 30
+_run_untraced = torch.compiler.disable(Recording.run)
+
+# Each one's field, function and parameters.
+Mods = list[tuple[str, Mod, tuple[int, ...]]]
 
 
 def flex_attention(
@@ -50,12 +54,10 @@ def flex_attention(
         raise unsupported("return_aux", "`max_scores`")
     wants_lse = bool(return_lse if return_aux is None else return_aux.lse)
 
-    is_compiling = torch.compiler.is_dynamo_compiling()
-    recording = (CompiledRecording if is_compiling else Recording)(query.device)
-    _record_mask(recording, block_mask, query.shape, key.shape[2])
+    mods = _masking(block_mask, query.shape, key.shape[2])
     if score_mod is not None:
-        recording.run("score", score_mod, SCORE, BATCH, HEAD, QUERY, KEY)
-    steps, tensors = tuple(recording.steps), recording.tensors
+        mods.append(("score", score_mod, (SCORE, BATCH, HEAD, QUERY, KEY)))
+    steps, tensors = _recorded(mods, query.device)
     for tensor in tensors:
         no_gradient("a tensor that a mod captures", tensor)
 
@@ -88,10 +90,9 @@ def _prepared(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> li
     return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
 
 
-def _record_mask(recording: Recording, mask: Any, shape: torch.Size, kv_len: int) -> None:
+def _masking(mask: Any, shape: torch.Size, kv_len: int) -> Mods:
     if mask is None:
-        recording.note("mask", "True")
-        return
+        return [("mask", lambda: True, ())]
     if not isinstance(mask, block_masks.BlockMask | theirs.BlockMask):
         raise wrong("block_mask", "a mask from `create_block_mask`", describe(mask))
     batch, heads, *lengths = (1, 1, *mask.shape)[-4:]
@@ -99,14 +100,22 @@ def _record_mask(recording: Recording, mask: Any, shape: torch.Size, kv_len: int
     if not (suits and (batch == 1 or batch >= shape[0]) and (heads == 1 or heads == shape[1])):
         dims = f"1 or {shape[0]}", f"1 or {shape[1]}", ("q_len", shape[2]), ("kv_len", kv_len)
         raise wrong_shape("block_mask", mask.shape, *dims)
-    if isinstance(mask, theirs.BlockMask):
-        recording.run("mask", block_masks.with_tables(mask, kv_len), BATCH, HEAD, QUERY, KEY)
-    else:
-        # One table would serve every row of the batch, or every head.
-        b, h = BATCH if batch > 1 else ZERO, HEAD if heads > 1 else ZERO
-        recording.run("mask", mask.mask_mod, b, h, QUERY, KEY)
+    is_theirs = isinstance(mask, theirs.BlockMask)
+    mod = block_masks.with_tables(mask, kv_len) if is_theirs else mask.mask_mod
+    return [("mask", mod, (BATCH, HEAD, QUERY, KEY))]
 
 
+def _recorded(mods: Mods, device: torch.device) -> tuple[Steps, list[Tensor]]:
+    """If a mod breaks the graph, the loop makes Dynamo run this whole function eagerly."""
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    recording = (CompiledRecording if is_compiling else Recording)(device)
+    for field, mod, parameters in mods:
+        run: Any = CompiledRecording.run if is_compiling else _run_untraced
+        run(recording, field, mod, *parameters)
+    return tuple(recording.steps), recording.tensors
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend(
     steps: Steps,
     target: Any,

@@ -15,8 +15,8 @@ from attnc.codegen.mask.search import Search
 from attnc.codegen.mask.spans import period_of
 from attnc.dsl.ir import Apply, Const, Expr, Op, walk
 
-# The tiles that are tried, the most lines that a box has, and the most periods tried.
-_ROWS, _SAMPLES, _TALLEST, _MOST_PERIODS = 128, (0.19, 0.43, 0.71), 128, 4
+# The tiles that are tried, the lines of the tallest box, and the most periods tried.
+_SAMPLES, _TALLEST, _MOST_PERIODS = (0.19, 0.43, 0.71), 128, 4
 _LONGEST = 1 << 16
 # Each trial runs the whole mask on thousands of keys, so one of more terms keeps the plain order.
 _MOST_TERMS = 400
@@ -37,21 +37,22 @@ def _periods(mask: Expr) -> list[int]:
 
 
 def _options(periods: list[int], tokens: int) -> Iterator[Runs]:
+    tallest = max(_TALLEST, tokens)
     for period in periods:
-        heights = (1 << n for n in range(1, _TALLEST.bit_length()))
+        heights = (1 << n for n in range(1, tallest.bit_length()))
         yield from (Runs(1, period, height) for height in heights if height < tokens)
         if period <= MOST_STRIDE:
             yield Runs(period)
-            yield Runs(period, period, _TALLEST)
+            yield Runs(period, period, tallest)
     if len(periods) > 1 and 1 < (shared := gcd(*periods)) < periods[0]:
-        yield Runs(min(shared, MOST_STRIDE), shared, _TALLEST)
+        yield Runs(min(shared, MOST_STRIDE), shared, tallest)
 
 
 def choose(
-    mask: Expr, scope: Scope, bounds: Function, searching: Callable[[int], Search], group: int
+    mask: Expr, scope: Scope, bounds: Function, searching: Callable[[int], Search], tokens: int
 ) -> Runs:
-    """`searching` takes a stride, and a token has `group` rows. Inputs count as unknown."""
-    searching, periods, tokens = cache(searching), _periods(mask), max(_ROWS // group, 1)
+    """`searching` takes a stride, and a tile has `tokens`. Inputs count as unknown."""
+    searching, periods = cache(searching), _periods(mask)
     length = min(max([4096, *(16 * period for period in periods)]), _LONGEST)
     sizes = {"q_len": length, "kv_len": length, "k_stop": length}
 

@@ -11,7 +11,7 @@ import pytest
 from attnc import dsl
 from attnc.specs import bundled_blocks
 from attnc.targets.pallas import compiler
-from support.pallas import SHOWCASE, bundled_op, in_place, module_of
+from support.pallas import SEARCHED, SHOWCASE, bundled_op, in_place, module_of, searched_op
 from support.scores import SCORES
 
 # Each one's `device_kind` and cores.
@@ -63,6 +63,19 @@ def test_deepseek_s_bytes_lower(name, kv_dtype):
 def test_a_staged_score_lowers(name):
     text = f"attention a {{ heads = 4; kv_heads = 2; head_dim = 128\n{SCORES[name]} }}"
     assert "@tpu_custom_call" in lower(dsl.parse(text).variant(), "v6e")
+
+
+@pytest.mark.lengthy
+@pytest.mark.slow(but={"name": ["dilated"], "fields": [{"kv_heads": 2}]})
+@pytest.mark.parametrize(
+    "fields",
+    [{"kv_heads": 2}, {"kv_heads": 1}, {"kind": "indexer", "top": 64}],
+    ids=["lines", "matrix", "indexer"],
+)
+@pytest.mark.parametrize("name", SEARCHED)
+def test_a_search_lowers(name, fields):
+    op = searched_op(name, heads=8, head_dim=128, **fields)
+    assert "@tpu_custom_call" in lower(op.variant, "v6e")
 
 
 def test_an_operation_that_a_tpu_lacks_is_found(monkeypatch):
