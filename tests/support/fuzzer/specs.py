@@ -113,11 +113,11 @@ def _inputs(rng, body):
 
 def _searched(rng, extreme, kv_heads):
     """With few heads a tile holds many tokens, and a box is worth having."""
-    side = rng.choice([40, 48, 64])
-    image = " and ".join(f"abs(q {op} {side} - k {op} {side}) <= {{reach}}" for op in ("//", "%"))
+    side, reach = rng.choice([40, 48, 64]), rng.randint(3, 8)
+    image = " and ".join(f"abs(q {op} {side} - k {op} {side}) <= {reach}" for op in ("//", "%"))
     frame = rng.choice(["{searched}"] * 3 + ["causal and ({searched})", image])
     mask = frame.format_map(Grammar(rng, SEARCHED, extreme=extreme))
-    return {"mask": mask, "heads": kv_heads * rng.choice([1, 1, 2, 4, 5])}
+    return {"mask": mask, "heads": kv_heads * rng.choice([1, 1, 1, 2, 4, 5])}
 
 
 def _attention(rng, grammar, fields):
