@@ -63,7 +63,7 @@ def gathered(search: Search, runs: Runs, names: Names) -> tuple[list[int], list[
     grains, taken = RUN // runs.grain, list[int]()
     for at in np.flatnonzero(wanted):
         if not taken or at >= taken[-1] + grains:
-            taken.append(at)
+            taken.append(int(at))
     are_whole = [bool(whole[at : at + grains].all()) for at in taken]
     return [int(firsts[at]) for at in taken], are_whole
 
