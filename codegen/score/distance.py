@@ -73,7 +73,7 @@ class Distance:
     def ramped(self, root: Value) -> Value:
         """`root` with floats of the distance counted on from ANCHOR.
 
-        They are the same below 2**24 and a rounding apart beyond, so those that decide stay.
+        They are the same below 2**24 and a rounding apart beyond, so decisions and angles stay.
         """
         if self.param.range == ANY_INT:
             return root
@@ -88,7 +88,8 @@ class Distance:
                 return b.real(x.prim, *args) if len(args) == len(x.args) else None
             return None
 
-        kept = decided(root)
+        angles = (v.args[0] for v in ordered(root) if v.prim in (Prim.SIN, Prim.COS))
+        kept = decided(root).union(ordered(*angles))
 
         def rule(value: Value, _: tuple[Value, ...]) -> Value | None:
             if value in kept:
