@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 from math import gcd
+from typing import Any
 
 import numpy as np
 
@@ -60,8 +61,8 @@ def choose(
         search, count = searching(runs.stride), 0
         functions = [bounds, search.test, *filter(None, [search.extremes, search.strided_test])]
         # With sizes of 0, a read gives 0.
-        names = {name: np.int32(sizes.get(name, 0)) for each in functions for name in each.names}
-        names |= {"k_start": np.int32(0)}
+        wanted = {"k_start", *(name for each in functions for name in each.names)}
+        names: dict[str, Any] = {name: np.int32(sizes.get(name, 0)) for name in wanted}
         for table in (table for each in functions for table in each.tables):
             shape = [dim if isinstance(dim, int) else 0 for dim in table.dims]
             names[f"in_{table.name}"] = np.broadcast_to(np.zeros((), table.type.element), shape)

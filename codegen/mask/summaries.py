@@ -97,7 +97,8 @@ class Summary:
         """Bounds on what reads give from `indices`, up to `last` along the axis, and whether they
         hold. Two nodes cover the stretch, and an aligned one of up to 2,048 entries exactly.
         """
-        sizes, line, inside = self._sizes, b.ZERO, []
+        sizes, line = self._sizes, b.ZERO
+        inside: list[Value] = []
         for axis, (index, size) in enumerate(zip(indices, sizes, strict=True)):
             if axis != self.axis:
                 inside += b.le(0, index), b.lt(index, size)

@@ -13,7 +13,7 @@ Summaries = Mapping[Expr, Summary]
 def summarised(mask: Expr, scope: Scope) -> Summaries:
     """By the read. Those of one table along one axis share a summary."""
     made: dict[tuple[Input, int], Summary] = {}
-    found = {}
+    found: dict[Expr, Summary] = {}
     for read in walk(mask):
         if isinstance(read, Read) and (axis := _axis(read, scope)) is not None:
             fresh = Summary.of(read.input, axis, len(made))

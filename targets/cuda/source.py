@@ -41,9 +41,10 @@ def _functions(program: Program, more: Iterable[Function]) -> list[Function]:
     """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
     variant, walk, work = program.variant, program.walk, program.work
     by_blocks = program.block_test
+    tests: list[Function | None]
     tests = [by_blocks.blocks, by_blocks.rest] if by_blocks else [program.tile_test]
     if search := program.search:
-        tests += search.extremes, search.test, program.runs and search.strided_test
+        tests += search.extremes, search.test, search.strided_test if program.runs else None
     tests += (f for summary in program.summaries for f in (summary.jobs, summary.leaf))
     dense = walk.steps, walk.tile_start, *(tests if any(tests) else [walk.interior])
     candidates = (
@@ -126,7 +127,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     by_bits, has_gaps = (not variant.keys and x for x in (tiled and is_open, program.has_gaps))
     row_bits = program.row_bits[runs.stride if runs else 1] if by_bits or has_gaps else None
     masks_quickly = program.walk.interior if variant.keys else program.row_intervals
-    more = [tiled and masks_quickly, row_bits, has_gaps and program.walk.common]
+    more = [masks_quickly if tiled else None, row_bits, program.walk.common if has_gaps else None]
     more += (runs.token, runs.first_key) if runs else ()
     more += work.unpaged_capacity, work.survey, work.split_short, work.split_tall
     more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item

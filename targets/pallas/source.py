@@ -93,6 +93,7 @@ def _functions(
 def _planned_fields(program: Program) -> tuple[str, ...]:
     variant = program.variant
     own = "block", "r", "first_token", "q_len", "kv_len"
+    flag: tuple[str, ...]
     flag = ("has_bad_page",) if variant.is_indexer else ("holds_sink",) if program.sink else ()
     kinds = ("may", "must") if _has_interior(program) else ("may",)
     if program.search or program.tile_test:
