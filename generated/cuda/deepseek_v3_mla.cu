@@ -817,10 +817,12 @@ DEVICE int owner_of(u32 wanted, const u32* firsts, int count) {
     return found;
 }
 
+DEVICE int offset_of(const Call& call, int r) { return call.cu_q_lens[r]; }
+
 // Past the last request, one with no rows.
 DEVICE spec::RequestRows rows_of(const Call& call, int r) {
     if (r >= call.requests) return {};
-    return spec::request_rows(r, call.cu_q_lens[r], call.cu_q_lens[r + 1], call.tokens);
+    return spec::request_rows(r, offset_of(call, r), offset_of(call, r + 1), call.tokens);
 }
 
 // A plan lists the work. An item is one split of one tile, for one KV head. Items form two queues:
@@ -889,11 +891,13 @@ DEVICE int tiles_of(int listed_tokens) { return spec::tile_count(TILE_ROWS, list
 // Empty, if the offsets are misordered.
 DEVICE Summary summary_of(const Call& call, bool is_misordered) {
     Summary summary{};
-    summary.first_padding = is_misordered ? 0 : min(call.cu_q_lens[call.requests], call.tokens);
+    summary.first_padding = is_misordered ? 0 : min(offset_of(call, call.requests), call.tokens);
     summary.is_misordered = is_misordered;
     summary.lean = call.lean;
     return summary;
 }
+
+DEVICE int length_of(const Call& call, int r) { return call.kv_lens[r]; }
 
 DEVICE int range_start_of(const Call& call, int r) {
     return call.key_range ? call.key_range[2LL * r] : 0;
@@ -915,7 +919,7 @@ struct Request {
     DEVICE Request(const Call& call, int r) : rows(rows_of(call, r)) {
         if (rows.q_len > 0)
             survey = spec::survey(
-                TILE_ROWS, TILE_ROWS, call.kv_lens[r], rows.q_len, range_start_of(call, r),
+                TILE_ROWS, TILE_ROWS, length_of(call, r), rows.q_len, range_start_of(call, r),
                 range_stop_of(call, r), SHORT_ROWS / GROUP
             );
     }
@@ -968,7 +972,7 @@ KERNEL(PLAIN_THREADS) attnc_deepseek_v3_mla_plan_kernel(const __grid_constant__ 
     decltype(request.split(call, loads)) split;
     for (int r = threadIdx.x; r <= call.requests; r += PLAIN_THREADS) {
         request = Request(call, r);
-        plan.offsets[r] = call.cu_q_lens[r];
+        plan.offsets[r] = offset_of(call, r);
         is_misordered |= request.rows.is_misordered;
         own.tall_tiles += request.survey.own_tall_tiles;
         own.tall_most += request.survey.own_tall_most;
@@ -1061,7 +1065,7 @@ DEVICE void read_summary(const Call& call, Summary& summary) {
     bool differs = false;
 #pragma unroll 1
     for (int r = threadIdx.x; r <= call.requests && !call.is_fresh; r += blockDim.x)
-        differs |= plan.offsets[r] != call.cu_q_lens[r];
+        differs |= plan.offsets[r] != offset_of(call, r);
     if (word == threadIdx.x) reinterpret_cast<int*>(&summary)[word] = planned;
     if (!__syncthreads_or(differs || lean != call.lean)) return;
 
@@ -1143,7 +1147,7 @@ DEVICE void find_keys(const Call& call, Item& item) {
         ? spec::unpaged_capacity(item.first_slot, call.pages)
         : spec::paged_capacity(call.pages, call.table_width);
     const spec::Candidates keys = spec::candidates(
-        capacity, item.is_spoiled, call.kv_lens[item.r], range_start_of(call, item.r),
+        capacity, item.is_spoiled, length_of(call, item.r), range_start_of(call, item.r),
         range_stop_of(call, item.r)
     );
     item.kv_len = keys.kv_len, item.k_start = keys.k_start, item.k_stop = keys.k_stop;
@@ -1159,10 +1163,14 @@ struct Row {
 
     DEVICE Row(const Item& item, int row) {
         const u32 at = item.first_row + min(row, item.rows - 1);
-        token = at / GROUP;
+        move_to(item, at / GROUP);
+        h = item.g * GROUP + at % GROUP;
+    }
+
+    DEVICE void move_to(const Item& item, int other_token) {
+        token = other_token;
         t = item.first_token + token;
         q = item.kv_len - item.q_len + token;
-        h = item.g * GROUP + at % GROUP;
     }
 };
 
@@ -1183,6 +1191,8 @@ struct Tile {
     int first;    // key; MOST_KEYS past the walk's end
     bool masked;  // whether some row may not see some key
     bool last;
+
+    DEVICE int key(int column) const { return first + column; }
 };
 
 DEVICE u32 page_of(const Call& call, const Item& item, u32 k) {
@@ -1244,8 +1254,16 @@ struct WalkOf {
         hi = max(hi, other_hi);
     }
 
-    // Several may share a walk of intervals, each taking every `stride`-th step.
-    DEVICE Tile next(const Call& call, const Item& item, int& step, int stride = 1) const {
+    using Place = int;  // a step
+
+    // Several may share a walk of intervals, each taking every `stride`-th tile from its own first.
+    DEVICE Place start(const Call& call, const Item& item, int skipped = 0) const {
+        return begin + skipped;
+    }
+
+    DEVICE bool ends_within(Place step, int tiles) const { return end - step < tiles; }
+
+    DEVICE Tile next(const Call& call, const Item& item, Place& step, int stride = 1) const {
         if (step >= end) return {MOST_KEYS, true};
         const int k_first = origin() + spec::tile_start(step, KEYS, steps.skipped0);
         step += stride;
@@ -1271,13 +1289,15 @@ struct WalkOf {
             lose(call, item, tile, key.k), key.live = false;
     }
 
+    DEVICE bool is_reached(int k) const { return spec::reached(k, bounds.may_hi0, bounds.may_lo0); }
+
     DEVICE bool is_live(const Call& call, const Item& item, Tile tile, int k) const {
-        return spec::reached(k, bounds.may_hi0, bounds.may_lo0);
+        return is_reached(k);
     }
 
     DEVICE Key key_at(const Call& call, const Item& item, Tile tile, int column) const {
         // A dead key's page is looked up too, since copies may step on from it to live ones.
-        const int k = tile.first + column;
+        const int k = tile.key(column);
         return {k, page_of(call, item, k), is_live(call, item, tile, k)};
     }
 };
@@ -1448,7 +1468,7 @@ KERNEL(PLAIN_THREADS, 2) attnc_deepseek_v3_mla_attend_plain_kernel(
         for (int at = threadIdx.x / 32; at < item.rows; at += PLAIN_THREADS / 32) {
             const Row row(item, at);
             float top = -INFINITY, total = 0.0f, sums[LANE_CHANNELS] = {};
-            int step = walk.begin;
+            Walk::Place step = walk.start(call, item);
             for (Tile tile; (tile = walk.next(call, item, step)).first != MOST_KEYS;) {
 #pragma unroll 1
                 for (int base = 0; base < TILE_KEYS; base += 32) {
@@ -1594,9 +1614,9 @@ struct Softmax {
         return (Columns(1) << ((past >> 3) * 2 + min(past & 7, 2))) - 1;
     }
 
-    // From dot products to logits, with -inf for hidden keys. The warp's rows start at `first_row`.
+    // -inf for hidden keys.
     template <int N>
-    DEVICE void hide(
+    DEVICE void mask(
         const Call& call, const Item& item, Tile tile, int first_row, float (&s)[N]
     ) const {
         if (!tile.masked) return;
@@ -1621,6 +1641,21 @@ struct Softmax {
         }
     }
 
+    // Once an item. The warp's rows start at `first_row`.
+    DEVICE void begin(const Call& call, const Item& item, int first_row) {
+    }
+
+    // What needs no product, and so can be under way while that is. A thread has N scores.
+    template <int N>
+    DEVICE void prepare(const Call& call, const Item& item, Tile tile, int first_row) {
+    }
+
+    // From dot products to logits, with -inf for hidden keys.
+    template <int N>
+    DEVICE void hide(const Call& call, const Item& item, Tile tile, int first_row, float (&s)[N]) {
+        mask(call, item, tile, first_row, s);
+    }
+
     // `top` is kept in powers of two.
     static DEVICE float weight(float top, float base) { return fast_exp2(top - base); }
 
@@ -1639,7 +1674,7 @@ struct Softmax {
         float most[4] = {s[0], s[1], s[2], s[3]}, added[4], base[2];
 #pragma unroll
         for (int i = 4; i < N; ++i) most[i % 4] = fmaxf(most[i % 4], s[i]);
-        const float own[2] = {fmaxf(most[0], most[1]), fmaxf(most[2], most[3])};
+        float own[2] = {fmaxf(most[0], most[1]), fmaxf(most[2], most[3])};
         const auto stays = [&](int half) { return own[half] * scale < top[half] + SLACK; };
         if (!VOTES || __any_sync(WARP, !stays(0) || !stays(1))) {
 #pragma unroll
@@ -1803,7 +1838,7 @@ DEVICE i64 key_policy(const Item& item) {
 struct Stream {
     const Item& item;
     const Walk& walk;
-    int step;
+    Walk::Place step;
     Tile tile, coming;
     i64 policy;
     Key key;
@@ -1811,12 +1846,12 @@ struct Stream {
 
     DEVICE void look_ahead(const Call& call) {
         coming = walk.next(call, item, step);
-        coming_page = page_of(call, item, coming.first + own_column());
+        coming_page = page_of(call, item, coming.key(own_column()));
     }
 
     DEVICE Stream(
         const Call& call, const Task& task
-    ) : item(task.item), walk(task.walk), step(walk.begin), policy(key_policy(item)) {
+    ) : item(task.item), walk(task.walk), step(walk.start(call, item)), policy(key_policy(item)) {
         look_ahead(call);
     }
 
@@ -1824,7 +1859,7 @@ struct Stream {
 
     DEVICE void advance(const Call& call) {
         tile = coming;
-        const int k = tile.first + own_column();
+        const int k = tile.key(own_column());
         key = {k, coming_page, walk.is_live(call, item, tile, k)};
         walk.check_page(call, item, tile, key);
         look_ahead(call);
@@ -2013,6 +2048,7 @@ DEVICE void score_and_sum(const Call& call, Shared& shared, int warp) {
     for (Cursor<TASKS> at; (task = shared.await_task(at)); shared.task_ring.release(at)) {
         const Item& item = task->item;
         Softmax softmax(item);
+        softmax.begin(call, item, warp * 16);
         float sums[WIDTH / 2] = {};
         shared.query_ring.await(query);
         for (bool last = false; !last;) {
@@ -2025,6 +2061,7 @@ DEVICE void score_and_sum(const Call& call, Shared& shared, int warp) {
             const Notice& notice = shared.notices[key.stage()];
             const Tile tile = notice.tile;
             last = tile.last;
+            softmax.prepare<TILE_KEYS / 2>(call, item, tile, warp * 16);
             meet(TAKEN, 256);
             await_products<0>();
             pin(s);
@@ -2200,6 +2237,8 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
     float sums[FRAGMENTS][WIDTH / 2] = {};
 #pragma unroll
     for (int f = 0; f < FRAGMENTS; ++f) softmax[f] = Softmax(item);
+#pragma unroll
+    for (int f = 0; f < FRAGMENTS; ++f) softmax[f].begin(call, item, first_row + 16 * f);
     for (int stage = 0;; stage = stage + 1 < STAGES ? stage + 1 : 0) {
         await_copies<STAGES - 2>();
         __syncthreads();
@@ -2210,6 +2249,9 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
             const u32 keys = address(shared.tiles[stage]);
             float s[FRAGMENTS][TILE_KEYS / 2] = {};
             u32 weights[FRAGMENTS][TILE_KEYS / 16][4];
+#pragma unroll
+            for (int f = 0; f < FRAGMENTS; ++f)
+                softmax[f].template prepare<TILE_KEYS / 2>(call, item, tile, first_row + 16 * f);
             multiply_keys(address(shared.queries) + first_row * 128, keys, s);
 #pragma unroll
             for (int f = 0; f < FRAGMENTS; ++f)

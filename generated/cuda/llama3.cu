@@ -875,10 +875,12 @@ DEVICE int owner_of(u32 wanted, const u32* firsts, int count) {
     return found;
 }
 
+DEVICE int offset_of(const Call& call, int r) { return call.cu_q_lens[r]; }
+
 // Past the last request, one with no rows.
 DEVICE spec::RequestRows rows_of(const Call& call, int r) {
     if (r >= call.requests) return {};
-    return spec::request_rows(r, call.cu_q_lens[r], call.cu_q_lens[r + 1], call.tokens);
+    return spec::request_rows(r, offset_of(call, r), offset_of(call, r + 1), call.tokens);
 }
 
 // A plan lists the work. An item is one split of one tile, for one KV head. Items form two queues:
@@ -947,11 +949,13 @@ DEVICE int tiles_of(int listed_tokens) { return spec::tile_count(TILE_ROWS, list
 // Empty, if the offsets are misordered.
 DEVICE Summary summary_of(const Call& call, bool is_misordered) {
     Summary summary{};
-    summary.first_padding = is_misordered ? 0 : min(call.cu_q_lens[call.requests], call.tokens);
+    summary.first_padding = is_misordered ? 0 : min(offset_of(call, call.requests), call.tokens);
     summary.is_misordered = is_misordered;
     summary.lean = call.lean;
     return summary;
 }
+
+DEVICE int length_of(const Call& call, int r) { return call.kv_lens[r]; }
 
 DEVICE int range_start_of(const Call& call, int r) {
     return call.key_range ? call.key_range[2LL * r] : 0;
@@ -973,7 +977,7 @@ struct Request {
     DEVICE Request(const Call& call, int r) : rows(rows_of(call, r)) {
         if (rows.q_len > 0)
             survey = spec::survey(
-                TILE_ROWS, TILE_ROWS, call.kv_lens[r], rows.q_len, range_start_of(call, r),
+                TILE_ROWS, TILE_ROWS, length_of(call, r), rows.q_len, range_start_of(call, r),
                 range_stop_of(call, r), SHORT_ROWS / GROUP
             );
     }
@@ -1031,7 +1035,7 @@ KERNEL(PLAIN_THREADS) attnc_llama3_plan_kernel(const __grid_constant__ Call call
     decltype(request.split(call, loads)) split;
     for (int r = threadIdx.x; r <= call.requests; r += PLAIN_THREADS) {
         request = Request(call, r);
-        plan.offsets[r] = call.cu_q_lens[r];
+        plan.offsets[r] = offset_of(call, r);
         is_misordered |= request.rows.is_misordered;
         own.tall_tiles += request.survey.own_tall_tiles;
         own.tall_most += request.survey.own_tall_most;
@@ -1124,7 +1128,7 @@ DEVICE void read_summary(const Call& call, Summary& summary) {
     bool differs = false;
 #pragma unroll 1
     for (int r = threadIdx.x; r <= call.requests && !call.is_fresh; r += blockDim.x)
-        differs |= plan.offsets[r] != call.cu_q_lens[r];
+        differs |= plan.offsets[r] != offset_of(call, r);
     if (word == threadIdx.x) reinterpret_cast<int*>(&summary)[word] = planned;
     if (!__syncthreads_or(differs || lean != call.lean)) return;
 
@@ -1206,7 +1210,7 @@ DEVICE void find_keys(const Call& call, Item& item) {
         ? spec::unpaged_capacity(item.first_slot, call.pages)
         : spec::paged_capacity(call.pages, call.table_width);
     const spec::Candidates keys = spec::candidates(
-        capacity, item.is_spoiled, call.kv_lens[item.r], range_start_of(call, item.r),
+        capacity, item.is_spoiled, length_of(call, item.r), range_start_of(call, item.r),
         range_stop_of(call, item.r)
     );
     item.kv_len = keys.kv_len, item.k_start = keys.k_start, item.k_stop = keys.k_stop;
@@ -1222,10 +1226,14 @@ struct Row {
 
     DEVICE Row(const Item& item, int row) {
         const u32 at = item.first_row + min(row, item.rows - 1);
-        token = at / GROUP;
+        move_to(item, at / GROUP);
+        h = item.g * GROUP + at % GROUP;
+    }
+
+    DEVICE void move_to(const Item& item, int other_token) {
+        token = other_token;
         t = item.first_token + token;
         q = item.kv_len - item.q_len + token;
-        h = item.g * GROUP + at % GROUP;
     }
 };
 
@@ -1246,6 +1254,8 @@ struct Tile {
     int first;    // key; MOST_KEYS past the walk's end
     bool masked;  // whether some row may not see some key
     bool last;
+
+    DEVICE int key(int column) const { return first + column; }
 };
 
 DEVICE u32 page_of(const Call& call, const Item& item, u32 k) {
@@ -1312,8 +1322,16 @@ struct WalkOf {
         hi = max(hi, other_hi);
     }
 
-    // Several may share a walk of intervals, each taking every `stride`-th step.
-    DEVICE Tile next(const Call& call, const Item& item, int& step, int stride = 1) const {
+    using Place = int;  // a step
+
+    // Several may share a walk of intervals, each taking every `stride`-th tile from its own first.
+    DEVICE Place start(const Call& call, const Item& item, int skipped = 0) const {
+        return begin + skipped;
+    }
+
+    DEVICE bool ends_within(Place step, int tiles) const { return end - step < tiles; }
+
+    DEVICE Tile next(const Call& call, const Item& item, Place& step, int stride = 1) const {
         if (step >= end) return {MOST_KEYS, true};
         const int k_first = origin() + spec::tile_start(step, KEYS, steps.skipped0);
         step += stride;
@@ -1339,13 +1357,15 @@ struct WalkOf {
             lose(call, item, tile, key.k), key.live = false;
     }
 
+    DEVICE bool is_reached(int k) const { return spec::reached(k, bounds.may_hi0, bounds.may_lo0); }
+
     DEVICE bool is_live(const Call& call, const Item& item, Tile tile, int k) const {
-        return spec::reached(k, bounds.may_hi0, bounds.may_lo0);
+        return is_reached(k);
     }
 
     DEVICE Key key_at(const Call& call, const Item& item, Tile tile, int column) const {
         // A dead key's page is looked up too, since copies may step on from it to live ones.
-        const int k = tile.first + column;
+        const int k = tile.key(column);
         return {k, page_of(call, item, k), is_live(call, item, tile, k)};
     }
 };
@@ -1527,7 +1547,7 @@ KERNEL(PLAIN_THREADS, 2) attnc_llama3_attend_plain_kernel(const __grid_constant_
         for (int at = threadIdx.x / 32; at < item.rows; at += PLAIN_THREADS / 32) {
             const Row row(item, at);
             float top = -INFINITY, total = 0.0f, sums[LANE_CHANNELS] = {};
-            int step = walk.begin;
+            Walk::Place step = walk.start(call, item);
             for (Tile tile; (tile = walk.next(call, item, step)).first != MOST_KEYS;) {
 #pragma unroll 1
                 for (int base = 0; base < TILE_KEYS; base += 32) {
@@ -1674,9 +1694,9 @@ struct Softmax {
         return (Columns(1) << ((past >> 3) * 2 + min(past & 7, 2))) - 1;
     }
 
-    // From dot products to logits, with -inf for hidden keys. The warp's rows start at `first_row`.
+    // -inf for hidden keys.
     template <int N>
-    DEVICE void hide(
+    DEVICE void mask(
         const Call& call, const Item& item, Tile tile, int first_row, float (&s)[N]
     ) const {
         if (!tile.masked) return;
@@ -1701,6 +1721,21 @@ struct Softmax {
         }
     }
 
+    // Once an item. The warp's rows start at `first_row`.
+    DEVICE void begin(const Call& call, const Item& item, int first_row) {
+    }
+
+    // What needs no product, and so can be under way while that is. A thread has N scores.
+    template <int N>
+    DEVICE void prepare(const Call& call, const Item& item, Tile tile, int first_row) {
+    }
+
+    // From dot products to logits, with -inf for hidden keys.
+    template <int N>
+    DEVICE void hide(const Call& call, const Item& item, Tile tile, int first_row, float (&s)[N]) {
+        mask(call, item, tile, first_row, s);
+    }
+
     // `top` is kept in powers of two.
     static DEVICE float weight(float top, float base) { return fast_exp2(top - base); }
 
@@ -1719,7 +1754,7 @@ struct Softmax {
         float most[4] = {s[0], s[1], s[2], s[3]}, added[4], base[2];
 #pragma unroll
         for (int i = 4; i < N; ++i) most[i % 4] = fmaxf(most[i % 4], s[i]);
-        const float own[2] = {fmaxf(most[0], most[1]), fmaxf(most[2], most[3])};
+        float own[2] = {fmaxf(most[0], most[1]), fmaxf(most[2], most[3])};
         const auto stays = [&](int half) { return own[half] * scale < top[half] + SLACK; };
         if (!VOTES || __any_sync(WARP, !stays(0) || !stays(1))) {
 #pragma unroll
@@ -1955,7 +1990,7 @@ DEVICE void walk_as_team(const Call& call, Team& team, int meeting, int warp) {
         );
     };
 
-    int step = walk.begin + warp;
+    auto step = walk.start(call, item, warp);
     Tile tile = walk.next(call, item, step, 4), coming = walk.next(call, item, step, 4);
     Key first_key = walk.key_at(call, item, tile, lane() % TEAM_KEYS);
     Key key = walk.key_at(call, item, coming, lane() % TEAM_KEYS);
@@ -1971,12 +2006,14 @@ DEVICE void walk_as_team(const Call& call, Team& team, int meeting, int warp) {
     meet(meeting, 128);
 
     Softmax softmax(item);
+    softmax.begin(call, item, 0);
     float sums[WIDTH / 2] = {};
 #pragma unroll 1
     while (tile.first != MOST_KEYS) {
         const bool goes_on = coming.first != MOST_KEYS;
         float s[TEAM_KEYS / 2] = {};
         u32 weights[TEAM_KEYS / 16][4];
+        softmax.prepare<TEAM_KEYS / 2>(call, item, tile, 0);
         await_copies<1>();
         __syncwarp();
         multiply_team_keys(team.queries, address(own.tile.keys), s);
@@ -2234,7 +2271,8 @@ DEVICE void find_tasks(const Call& call, Shared& shared) {
         Task& task = shared.tasks[at.stage()];
         shared.task_ring.reserve(at);
         const bool exists = task.take(call, 0, index);
-        const bool is_brief = exists && task.walk.end - task.walk.begin < LEAD;
+        const bool is_brief =
+            exists && task.walk.ends_within(task.walk.start(call, task.item), LEAD);
         shared.task_ring.publish_stores(at);
         if (!exists) return;
         // This task, or if it is brief the one before.
@@ -2284,19 +2322,22 @@ struct Box {
 
     static DEVICE int column() { return min(lane(), BOXES - 1) * BOX; }
 
+    // A NaN in a hidden key spoils only that key's score, which is dropped. One in a value does not.
     DEVICE Box(
-        const Call& call, const Task& task, Tile tile, u32 page
-    ) : key{tile.first + column(), page}, alive(WHOLE) {
+        const Call& call, const Task& task, Tile tile, u32 page, bool has_values
+    ) : key{tile.key(column()), page}, alive(WHOLE) {
 #pragma unroll 1
         for (int base = 0; base < TILE_KEYS && tile.masked; base += 32) {
+            const int k = tile.key(base + lane());
             const u32 bits = __ballot_sync(
-                WARP, task.walk.is_live(call, task.item, tile, tile.first + base + lane())
+                WARP,
+                has_values ? task.walk.is_live(call, task.item, tile, k) : task.walk.is_reached(k)
             );
             if (column() / 32 * 32 == base) alive = bits >> column() % 32 & WHOLE;
         }
         if (page < u32(call.pages)) return;
 #pragma unroll 1
-        for (; alive; alive &= alive - 1)
+        for (alive *= has_values; alive; alive &= alive - 1)
             task.walk.lose(call, task.item, tile, key.k + __ffs(alive) - 1);
     }
 
@@ -2352,23 +2393,22 @@ DEVICE void send_tiles(const Call& call, Shared& shared, Ring<N>& ring) {
         const Item& item = task->item;
         const Walk& walk = task->walk;
         const i64 policy = eviction(reads_keys_once(item));
-        int step = walk.begin;
+        Walk::Place step = walk.start(call, item);
         Tile tile, coming = walk.next(call, item, step);
-        u32 coming_page = page_of(call, item, coming.first + Box::column());
+        u32 coming_page = page_of(call, item, coming.key(Box::column()));
         do {
             tile = coming;
             const u32 page = coming_page;
             tile.masked = walk.needs_mask(tile.first);  // again, as no register is free to keep it
             const bool tells = step == min(max(walk.begin, walk.end - LEAD) + 1, walk.end);
             coming = walk.next(call, item, step);
-            coming_page = page_of(call, item, coming.first + Box::column());
+            coming_page = page_of(call, item, coming.key(Box::column()));
             tile.last = coming.first == MOST_KEYS;
             if (KEYS && tells && lane() == 0) arrive(address(&shared.nearly_sent[at.stage()]));
-            Box box(call, *task, tile, page);
+            Box box(call, *task, tile, page, !KEYS);
             const u32 barrier = address(&ring.full[buffer.stage()]);
             ring.reserve(buffer);
             if constexpr (KEYS) {
-                // A NaN in a hidden key spoils only that key's score, which is dropped.
                 if (call.mapped && box.alive) box.alive = Box::WHOLE;
                 box.send<HEAD_DIM>(
                     call, item, call.k_map, box.key.k_row(call, item), call.k_slot_stride,
@@ -2462,6 +2502,7 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
         const u32 queries = describe(buffers.queries[query.stage()]) + own_rows * 128 / 16;
 
         Softmax softmax(item);
+        softmax.begin(call, item, first_row);
         float s[TILE_KEYS / 2], sums[WIDTH / 2] = {};
         u32 weights[TILE_KEYS / 16][4];
         Tile tile;
@@ -2471,6 +2512,7 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
             if (takes_turns) meet(own_turn, 256);
             start_scores(queries, describe(buffers.keys[key.stage()]), s);
         };
+        const auto prepare = [&] { softmax.prepare<TILE_KEYS / 2>(call, item, tile, first_row); };
         const auto weigh_tile = [&] {
             pin(s);
             if (tile.last) shared.query_ring.release(query);
@@ -2491,6 +2533,7 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
         do {
             begin_tile();
             if (takes_turns) signal(next_turn, 256);
+            prepare();
             await_products<0>();
             weigh_tile();
             softmax.fade(sums);
@@ -2576,7 +2619,7 @@ DEVICE i64 key_policy(const Item& item) {
 struct Stream {
     const Item& item;
     const Walk& walk;
-    int step;
+    Walk::Place step;
     Tile tile, coming;
     i64 policy;
     Key key;
@@ -2584,12 +2627,12 @@ struct Stream {
 
     DEVICE void look_ahead(const Call& call) {
         coming = walk.next(call, item, step);
-        coming_page = page_of(call, item, coming.first + own_column());
+        coming_page = page_of(call, item, coming.key(own_column()));
     }
 
     DEVICE Stream(
         const Call& call, const Task& task
-    ) : item(task.item), walk(task.walk), step(walk.begin), policy(key_policy(item)) {
+    ) : item(task.item), walk(task.walk), step(walk.start(call, item)), policy(key_policy(item)) {
         look_ahead(call);
     }
 
@@ -2597,7 +2640,7 @@ struct Stream {
 
     DEVICE void advance(const Call& call) {
         tile = coming;
-        const int k = tile.first + own_column();
+        const int k = tile.key(own_column());
         key = {k, coming_page, walk.is_live(call, item, tile, k)};
         walk.check_page(call, item, tile, key);
         look_ahead(call);
@@ -2701,6 +2744,8 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
     float sums[FRAGMENTS][WIDTH / 2] = {};
 #pragma unroll
     for (int f = 0; f < FRAGMENTS; ++f) softmax[f] = Softmax(item);
+#pragma unroll
+    for (int f = 0; f < FRAGMENTS; ++f) softmax[f].begin(call, item, first_row + 16 * f);
     for (int stage = 0;; stage = stage + 1 < STAGES ? stage + 1 : 0) {
         await_copies<STAGES - 2>();
         __syncthreads();
@@ -2711,6 +2756,9 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
             const u32 keys = address(shared.tiles[stage]);
             float s[FRAGMENTS][TILE_KEYS / 2] = {};
             u32 weights[FRAGMENTS][TILE_KEYS / 16][4];
+#pragma unroll
+            for (int f = 0; f < FRAGMENTS; ++f)
+                softmax[f].template prepare<TILE_KEYS / 2>(call, item, tile, first_row + 16 * f);
             multiply_keys(address(shared.queries) + first_row * 128, keys, s);
 #pragma unroll
             for (int f = 0; f < FRAGMENTS; ++f)

@@ -850,8 +850,13 @@ inline Spec spec_of(const Inputs& inputs, const attnc_call& call, int g) {
 }
 
 template <class Batch>
+int offset_of(const Batch& batch, int r) {
+    return global(batch.cu_q_lens)[r];
+}
+
+template <class Batch>
 Spec::RequestRows rows_of(const Batch& batch, int r) {
-    const int start = global(batch.cu_q_lens)[r], stop = global(batch.cu_q_lens)[r + 1];
+    const int start = offset_of(batch, r), stop = offset_of(batch, r + 1);
     return Spec::request_rows(r, start, stop, batch.tokens);
 }
 
@@ -922,7 +927,7 @@ inline void run(const Plan& plan, sycl::nd_item<1> item) {
     [[maybe_unused]] float tall_tiles = 0, tall_most = 0, tall_mean = 0, short_most = 0;
     for (int first = 0; first <= requests; first += PLANNERS) {
         const int r = first + member;
-        if (r <= requests) global(step.offsets)[r] = global(batch.cu_q_lens)[r];
+        if (r <= requests) global(step.offsets)[r] = offset_of(batch, r);
         const auto found = survey(plan, r, true).second;
         tall_tiles += Planners::sum(found.own_tall_tiles);
         tall_most += Planners::sum(found.own_tall_most);
@@ -985,8 +990,7 @@ inline bool plan_holds(const Step& step) {
     const bool same_sizes = made->requests == batch.requests && made->tokens == batch.tokens;
     if (!same_sizes || made->splits != batch.splits) return false;
     if (made->short_tokens != step.machine.short_tokens) return false;
-    const auto now = global(batch.cu_q_lens);
-    const auto differs = [&](int r) { return global(step.offsets)[r] != now[r]; };
+    const auto differs = [&](int r) { return global(step.offsets)[r] != offset_of(batch, r); };
     return !Folders::any(batch.requests + 1, differs);
 }
 

@@ -60,6 +60,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 PAGE = tl.constexpr(64)
 DTYPE = tl.constexpr(tl.bfloat16)
 WIDE = tl.constexpr(256)  # how many words of metadata a program looks through at once
+WARP = tl.constexpr(32)  # so few need no barrier to be reduced, as each warp holds them all
 
 DATA = tl.pointer_type(tl.bfloat16)
 CACHE = tl.pointer_type(tl.bfloat16)
@@ -335,10 +336,13 @@ def _any(x):
 
 
 @triton.jit
+def _offset(cu_q_lens, r, real):
+    return tl.load(cu_q_lens + r, mask=real, other=0)
+
+
+@triton.jit
 def _read_rows(cu_q_lens, r, real, tokens):
-    start, stop = tl.load(cu_q_lens + r, mask=real, other=0), tl.load(
-        cu_q_lens + r + 1, mask=real, other=0
-    )
+    start, stop = _offset(cu_q_lens, r, real), _offset(cu_q_lens, r + 1, real)
     return _request_rows(r, start, stop, tokens)
 
 
@@ -425,9 +429,7 @@ def _plan(
             keys, mean_keys, heavy_first, tall, own_tall_tiles, own_tall_most, own_tall_mean,
             own_short_most
         ) = _survey(length, q_len, range_start, range_stop, short_tokens, SHORT_ROWS, TALL_ROWS)
-        tl.store(
-            plan + offsets_at + r, tl.load(cu_q_lens + r, mask=r <= requests), mask=r <= requests
-        )
+        tl.store(plan + offsets_at + r, _offset(cu_q_lens, r, r <= requests), mask=r <= requests)
         misordered |= _any(is_misordered)
         tall_tiles += tl.sum(tl.where(real, own_tall_tiles, 0.0))
         tall_most += tl.sum(tl.where(real, own_tall_most, 0.0))
@@ -534,24 +536,47 @@ def _accumulate(words, count, places):
 
 
 @triton.jit
+def _verdict(offsets, cu_q_lens, r, compared, tokens):
+    """Of the requests `r`: 0 if their offsets are a plan's, 3 if they are misordered, or else 1."""
+    real = r < compared
+    start, stop = _offset(cu_q_lens, r, real), _offset(cu_q_lens, r + 1, real)
+    differs = start != tl.load(offsets + r, mask=real, other=0)
+    differs |= stop != tl.load(offsets + r + 1, mask=real, other=0)
+    return tl.max(tl.where(_request_rows(r, start, stop, tokens)[3], 3, differs.to(tl.int32)))
+
+
+@triton.jit
 def _compare(offsets, cu_q_lens, requests, tokens, is_own):
     """Whether the call's offsets differ from a plan's, and whether they are misordered.
 
     Both are false if the call made the plan itself.
     """
     verdict = 0
-    for base in range(0, tl.where(is_own != 0, 0, requests), WIDE):
-        r = base + tl.arange(0, WIDE)
-        real = r < requests
-        start, stop = tl.load(cu_q_lens + r, mask=real, other=0), tl.load(
-            cu_q_lens + r + 1, mask=real, other=0
-        )
-        differs = start != tl.load(offsets + r, mask=real, other=0)
-        differs |= stop != tl.load(offsets + r + 1, mask=real, other=0)
-        verdict |= tl.max(
-            tl.where(_request_rows(r, start, stop, tokens)[3], 3, differs.to(tl.int32))
-        )
+    compared = tl.where(is_own != 0, 0, requests)
+    for base in range(0, compared, WIDE):
+        verdict |= _verdict(offsets, cu_q_lens, base + tl.arange(0, WIDE), compared, tokens)
     return verdict > 0, verdict > 1
+
+
+@triton.jit
+def _locate(first_items, index, listed, offsets, cu_q_lens, requests, tokens, is_own):
+    """The place of an item's listing, and what `_compare` gives."""
+    if requests <= WARP:
+        lane = tl.arange(0, WARP)
+        early = tl.load(first_items + lane, mask=lane < requests, other=2147483647)
+        late = tl.load(first_items + requests + lane, mask=lane < requests, other=2147483647)
+        verdict = _verdict(offsets, cu_q_lens, lane, tl.where(is_own != 0, 0, requests), tokens)
+        is_stale, misordered = verdict > 0, verdict > 1
+        place = tl.maximum(
+            tl.sum((early <= index).to(tl.int32) + (late <= index).to(tl.int32)) - 1, 0
+        )
+    else:
+        samples = _samples(first_items, 2 * requests)
+        is_stale, misordered = _compare(offsets, cu_q_lens, requests, tokens, is_own)
+        place = 0
+        if index < listed:
+            place = _search(first_items, 2 * requests, samples, index)
+    return place, is_stale, misordered
 
 
 @triton.jit
@@ -594,6 +619,16 @@ def _read_listing(listing, is_stale):
 
 
 @triton.jit
+def _tile_rows(row, rows, first_row, g, first_token, q_len):
+    """Each row's place among the tokens that tiles take, its token there, its head and its `t`."""
+    # Spare rows repeat the last real one.
+    row = first_row + tl.minimum(row, rows - 1)
+    place = first_row // GROUP + tl.zeros_like(row)
+    token = place
+    return place, token, g * GROUP + row % GROUP, first_token + token
+
+
+@triton.jit
 def _attend(
     overlapped: tl.int32, short_tokens: tl.int32, tall_workers: tl.int32,
     plan: INTS, is_own: tl.int32, parts: FLOATS,
@@ -625,13 +660,13 @@ def _attend(
         tl.extra.cuda.gdc_launch_dependents()
 
     offsets_at, first_items_at, listings_at, first_merges_at, words = _layout(requests)
-    samples = _samples(plan + first_items_at, 2 * requests)
     index = tl.program_id(0) + (0 if TALL else tl.load(plan + TALL_ITEMS))
     listed = tl.load(plan + (TALL_ITEMS if TALL else ITEMS))
-    is_stale, misordered = _compare(plan + offsets_at, cu_q_lens, requests, tokens, is_own)
+    place, is_stale, misordered = _locate(
+        plan + first_items_at, index, listed, plan + offsets_at, cu_q_lens, requests, tokens, is_own
+    )
     if tl.where(is_stale, misordered, index >= listed):
         return
-    place = _search(plan + first_items_at, 2 * requests, samples, index)
     index -= tl.load(plan + first_items_at + place)
     (
         r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens, skipped_tokens,
@@ -653,13 +688,11 @@ def _attend(
     v_scale = _scalar(v_scales, g * v_scale_stride, v_scale)
 
     # Where the plan's tile is too large for the device, programs share its rows.
-    row = (tl.program_id(1) * TILE_ROWS if TILE_ROWS < PLAN_ROWS else 0) + tl.arange(0, TILE_ROWS)
-    real = row < rows
-    # Spare rows repeat the last real one.
-    row = first_row + tl.minimum(row, rows - 1)
-    token = first_row // GROUP + tl.zeros_like(row)
-    h = g * GROUP + row % GROUP
-    t = first_token + token
+    passed_rows = tl.program_id(1) * TILE_ROWS if TILE_ROWS < PLAN_ROWS else 0
+    real = passed_rows + tl.arange(0, TILE_ROWS) < rows
+    token_place, token, h, t = _tile_rows(
+        passed_rows + tl.arange(0, TILE_ROWS), rows, first_row, g, first_token, q_len
+    )
     q_rows = queries + t.to(tl.int64) * q_token_stride + h.to(tl.int64) * q_head_stride
     queries0 = tl.load(q_rows[:, None] + tl.arange(0, 512)[None, :])
     queries1 = tl.load(q_rows[:, None] + tl.arange(512, 576)[None, :])
@@ -748,7 +781,7 @@ def _attend(
         if _is_given(lse):
             tl.store(lse + h * tokens + t, top + tl.log(total), mask=real)
     else:
-        part = parts + (first_part + token * all_splits + split).to(tl.int64) * PART_WORDS
+        part = parts + (first_part + token_place * all_splits + split).to(tl.int64) * PART_WORDS
         part_rows = part + h * VALUE_DIM
         tl.store(
             part_rows[:, None] + tl.arange(0, 512)[None, :], acc0 * factor[:, None],
