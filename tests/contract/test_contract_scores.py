@@ -72,16 +72,23 @@ def test_a_scale_that_is_nan_gives_nan(kit):
 @pytest.mark.parametrize("name", SCORES)
 def test_a_score_from_a_paper(kit, name, kv_heads):
     """Heads of a long request get their own tiles, and share those of the others."""
-    op = kit.op(SCORES[name], heads=2, kv_heads=kv_heads, mask="k < 450")
+    op = kit.op(SCORES[name], heads=2, kv_heads=kv_heads, mask="k < q + 150")
     inputs = {
-        each.name: kit.normal(*(dim if isinstance(dim, int) else 420 for dim in each.dims))
+        each.name: kit.normal(*(dim if isinstance(dim, int) else 470 for dim in each.dims))
         for each in op.variant.inputs
     }
-    kit.call(op, [390, 21, 2], [401, 470, 333], **inputs).check()
+    assert kit.call(op, [390, 21, 2], [401, 470, 333], **inputs).check()[0].isfinite().all()
 
 
 @pytest.mark.slow("sycl", "pallas", "triton")
 @pytest.mark.emulated("sm_90a")
+def test_the_last_rows_of_one_heads_tile_keep_their_keys(kit):
+    """The score sets the heads apart, though to the mask they are alike."""
+    op = kit.op(SCORES["forgetting"], heads=4, kv_heads=1, head_dim=192, mask="window(3)")
+    kit.call(op, [260], [270], gate=kit.normal(2, 4, 270)).check()
+
+
+@pytest.mark.slow("sycl", "pallas", "triton")
 @pytest.mark.parametrize("slope", [3.9, 4.1, 1e4, 1e9, 1e30, 0.0])
 def test_a_steep_bias_leaves_the_logit_of_a_rows_own_key(kit, slope):
     op = kit.op("input slope: f32", score="s - slope * (q - k)")
