@@ -8,7 +8,7 @@ Autograd's own kernel costs an operator time at every call, so those that have o
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,13 +16,12 @@ from torch import Tensor
 from attnc.call import shared
 from attnc.call.attention import Attention
 from attnc.call.index import Index
-from attnc.call.torch.backward import Backward
+from attnc.call.torch.backward import Backward, conformed, no_second_derivative
 from attnc.call.torch.merging import merge_gradients
 from attnc.call.torch.tensors import TORCH_DTYPES, no_gradient
 from attnc.call.tracing import PLANS, is_traced, keyed_target
 from attnc.call.wording import wrong_shape
 from attnc.dsl import parse
-from attnc.dsl.errors import InputError
 from attnc.targets.views import dense_results
 
 _library = torch.library.Library("attnc", "DEF")
@@ -159,7 +158,7 @@ def _differentiable(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def _backward_of(spec: str, target: str, is_dense: bool) -> Backward:
+def backward_of(spec: str, target: str, is_dense: bool) -> Backward:
     op = _op(spec, target)
     return Backward(op.variant.for_dense() if is_dense else op.variant, op.named)
 
@@ -181,18 +180,17 @@ def _backward(spec: str, target: str, *arguments: Any) -> list[Tensor]:
     given = _keywords(*keywords)
     if kv_lens is not None:
         given |= {"cu_q_lens": cu_q_lens, "kv_lens": kv_lens}
-    backward, wanted = _backward_of(spec, target, kv_lens is None), tuple(names.split())
+    backward, wanted = backward_of(spec, target, kv_lens is None), tuple(names.split())
     found = backward.gradients((q, k, v), (out, lse), (d_out, d_lse), wanted, given)
     if not exact_strides:
         return found
     sources = [x for x in (q, k, v, *map(given.get, wanted)) if x is not None]
-    pairs = zip(found, map(torch.empty_like, sources), strict=True)
-    return [x if x.stride() == like.stride() else like.copy_(x) for x, like in pairs]
+    return list(map(conformed, found, map(torch.empty_like, sources)))
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     spec, target, q, k, v, cu_q_lens, kv_lens, names, tensors, numbers = inputs
-    backward, named = _backward_of(spec, target, kv_lens is None), _keywords(names, tensors, ())
+    backward, named = backward_of(spec, target, kv_lens is None), _keywords(names, tensors, ())
     ctx.wanted = backward.wanted(name for name, x in named.items() if x.requires_grad)
     # A target that cannot go back says so now, and not after the whole forward pass.
     (backward.targets if is_traced(q) else backward.kernels)(q.device)
@@ -215,14 +213,10 @@ def _go_back(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any,
     return None, None, d_q, d_k, d_v, None, None, None, d_tensors, None if ctx.numbers else []
 
 
-def _refuse_to_go_back(ctx: Any, *gradients: Any) -> NoReturn:
-    raise InputError("attention has no second derivative: its gradients cannot be differentiated")
-
-
 torch.library.register_autograd(
     "attnc::differentiable", _go_back, setup_context=_keep_for_backward, lib=_library
 )
-torch.library.register_autograd("attnc::backward", _refuse_to_go_back, lib=_library)
+torch.library.register_autograd("attnc::backward", no_second_derivative, lib=_library)
 
 
 @_operator(

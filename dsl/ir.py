@@ -262,6 +262,11 @@ class Variant:
         return self.layout is not Layout.SPLIT
 
     @property
+    def has_plain_cache(self) -> bool:
+        """Whether keys and values are stored as they are, and so may have gradients."""
+        return not (self.is_indexer or self.fused) and self.kv_dtype is self.dtype
+
+    @property
     def cache_shape(self) -> tuple[int, ...]:
         """Of `k_cache`, after the pages axis. An unpaged cache has no `page` axis either."""
         if self.kv_dtype is DType.FP8_DS_MLA:

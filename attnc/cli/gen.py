@@ -5,7 +5,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from attnc.call.dispatch import has_backward
 from attnc.cli import options
 from attnc.cli.options import option, refuse
 from attnc.cli.output import finish
@@ -18,7 +20,7 @@ from attnc.cli.selection import (
     show_skipped,
 )
 from attnc.cli.writing import write_all
-from attnc.dsl.errors import SpecError
+from attnc.dsl.errors import SpecError, TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
 from attnc.tuned import stored
@@ -59,10 +61,12 @@ def gen(
     # Ahead of `able_targets`, which would take a stale schedule for a target's limit.
     scheduled = {(v, t): stored.applied(tuning, t, v) for (v, t), tuning in tunings.items()}
 
-    def render(variant: Variant, target: Target) -> None:
-        written[target][variant] = scheduled.get((variant, target), target).sources(variant)
-
     skipped: list[dict[str, str]] = []
+
+    def render(variant: Variant, target: Target) -> None:
+        forward = scheduled.get((variant, target), target).sources(variant)
+        written[target][variant] = {**forward, **_backward(variant, target, skipped)}
+
     for variant in variants:
         if target_names:
             for target in chosen:
@@ -86,6 +90,19 @@ def gen(
         for (v, t), each in tunings.items()
     ]
     finish(as_json, files=list(map(str, files)), skipped=skipped, tuned=used, warnings=doubts)
+
+
+def _backward(variant: Variant, target: Any, skipped: list[dict[str, str]]) -> Mapping[str, str]:
+    """The forward pass is of use without it, so a target's limit here stops nothing."""
+    if not (has_backward(target) and variant.has_plain_cache):
+        return {}
+    try:
+        sources: Mapping[str, str] = target.backward_sources(variant)
+    except TargetError as error:
+        reason = f"the backward pass of `{variant.name}`: {error}"
+        skipped.append({"variant": variant.name, "target": target.name, "reason": reason})
+        return {}
+    return sources
 
 
 def _show_tunings(

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as theirs
 
-from attnc.call.dispatch import AUTO
+from attnc.call.dispatch import AUTO, named, with_backward
 from attnc.call.op import Op
-from attnc.call.torch.tensors import no_gradient
+from attnc.call.torch.backward import conformed, no_second_derivative
 from attnc.call.tracing import is_traced, keyed_target, target_key
 from attnc.call.wording import describe, number, wrong, wrong_shape
 from attnc.compat import block_masks, ops
+from attnc.compat.dense import autocast
+from attnc.compat.ops import FROM_ZERO
 from attnc.compat.refusals import FLOATS, dtype_of, renamed, unsupported
 from attnc.dsl.errors import InputError
 from attnc.mods.compiling import CompiledRecording
 from attnc.mods.recording import BATCH, HEAD, KEY, QUERY, SCORE, Mod, Recording, forms_of
-from attnc.mods.translation import Frame, Steps, translate
+from attnc.mods.translation import Frame, Steps, Translation, translate
 from attnc.targets.views import dense_results
 
-# Flex counts queries from 0, and a spec from the first of its last `q_len` positions.
-FROM_ZERO = "q - (kv_len - q_len)"
 _THEIR_NAMES = {"q": "query", "k": "key", "v": "value"}
 # The block of torch's mask for no mask, which suits any length.
 _WHOLE = 1 << 30
@@ -58,16 +58,21 @@ def flex_attention(
     if score_mod is not None:
         mods.append(("score", score_mod, (SCORE, BATCH, HEAD, QUERY, KEY)))
     steps, tensors = _recorded(mods, query.device)
-    for tensor in tensors:
-        no_gradient("a tensor that a mod captures", tensor)
+    needs = [x.requires_grad for x in (query, key, value, *tensors)]
+    has_gradient = torch.is_grad_enabled() and any(needs)
+    if has_gradient and "detach" in [step[0] for step in steps]:
+        remedy = "detach the captured tensor before it is indexed"
+        raise unsupported("detach", "stopping a gradient inside a mod", remedy)
 
     if is_traced(query):
         from attnc.call.torch.recording import constant
 
-        for name, tensor in ("query", query), ("key", key), ("value", value):
-            no_gradient(name, tensor)
         texts = constant(_as_text, steps), constant(target_key, target)
-        out, lse = torch.ops.attnc.flex(*texts, query, key, value, tensors, scale, wants_lse)
+        call = *texts, query, key, value, tensors, scale
+        if has_gradient:
+            out, lse = torch.ops.attnc.differentiable_flex(*call, True)
+        else:
+            out, lse = torch.ops.attnc.flex(*call, wants_lse)
     else:
         out, lse = _attend(steps, target, query, key, value, tensors, scale, wants_lse)
     if return_aux is not None:
@@ -84,10 +89,7 @@ def _prepared(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> li
         raise wrong("key", f"{heads} heads", str(key.shape[1]), "pass enable_gqa=True")
     if key.shape[0] == 1 and value.shape[0] == 1 and batch != 1:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
-    tensors, kind = [query, key, value], query.device.type
-    if torch.is_autocast_enabled(kind):
-        tensors = [x.to(torch.get_autocast_dtype(kind)) for x in tensors]
-    return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
+    return [x if x.stride(3) == 1 else x.contiguous() for x in autocast(query, key, value)]
 
 
 def _masking(mask: Any, shape: torch.Size, kv_len: int) -> Mods:
@@ -126,16 +128,23 @@ def _attend(
     scale: float | None,
     wants_lse: bool,
 ) -> tuple[Tensor, Any]:
-    forms = query.shape, value.shape, query.dtype, forms_of(tensors)
-    op, translation = _resolved(steps, target, scale is not None, *forms)
-    inputs = translation.inputs(tensors, query.device, wait=False)
-    if scale is not None:
-        inputs["dot_scale"] = number("scale", scale)
+    op, _, inputs = _op_and_inputs(steps, target, query, value, tensors, scale)
     try:
         result = op.dense(query, key, value, return_lse=wants_lse, **inputs)
     except InputError as error:
         raise renamed(error, _THEIR_NAMES) from None
     return result if wants_lse else (result, None)
+
+
+def _op_and_inputs(
+    steps: Steps, target: Any, query: Tensor, value: Tensor, tensors: list[Tensor], scale: Any
+) -> tuple[Op, Translation, dict[str, Any]]:
+    forms = query.shape, value.shape, query.dtype, forms_of(tensors)
+    op, translation = _resolved(steps, target, scale is not None, *forms)
+    inputs = translation.inputs(tensors, query.device, wait=False)
+    if scale is not None:
+        inputs["dot_scale"] = number("scale", scale)
+    return op, translation, inputs
 
 
 @lru_cache(maxsize=1024)
@@ -181,11 +190,66 @@ def _results(steps: str, target: str, query: Tensor, _: Tensor, value: Tensor, *
     return out, lse if rest[-1] else lse.new_empty(0)
 
 
+def _run_backward(steps: str, target: str, *arguments: Any) -> list[Tensor]:
+    """Of `query`, `key`, `value`, and the captured tensors at the places `wanted`."""
+    from attnc.torch_ops import backward_of
+
+    query, key, value, tensors, scale, out, lse, d_out, d_lse, wanted = arguments
+    tensors = [x.to(query.device) if at in wanted else x for at, x in enumerate(tensors)]
+    call = _from_text(steps), keyed_target(target), query, value, tensors, scale
+    op, translation, inputs = _op_and_inputs(*call)
+    backward, places = backward_of(*op.identity, True), translation.tensors
+    names = backward.wanted(name for name, (at, _) in places.items() if at in wanted)
+    found = backward.gradients((query, key, value), (out, lse), (d_out, d_lse), (*names,), inputs)
+    by_place = {places[name][0]: x for name, x in zip(names, found[3:], strict=True)}
+    found[3:] = [by_place.get(at, query.new_zeros(())) for at in wanted]
+    return list(map(conformed, found, _gradients(steps, target, *arguments)))
+
+
+def _gradients(steps: str, target: str, *arguments: Any) -> list[Tensor]:
+    query, key, value, tensors, *_, wanted = arguments
+    return [torch.empty_like(x) for x in (query, key, value, *(tensors[at] for at in wanted))]
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    steps, target, query, key, value, tensors, ctx.scale, _ = inputs
+    op = _op(keyed_target(target), (), query.shape, value.shape, query.dtype)
+    with_backward(named(keyed_target(target)), query.device, op.variant)
+    ctx.texts = steps, target
+    ctx.wanted = [at for at, x in enumerate(tensors) if x.requires_grad]
+    ctx.save_for_backward(query, key, value, *tensors, *output)
+
+
+def _go_back(ctx: Any, *d_results: Tensor) -> tuple[Any, ...]:
+    query, key, value, *tensors, out, lse = ctx.saved_tensors
+    call = *ctx.texts, query, key, value, tensors, ctx.scale
+    found = torch.ops.attnc.flex_backward(*call, out, lse, *d_results, ctx.wanted)
+    by_place = dict(zip(ctx.wanted, found[3:], strict=True))
+    return None, None, *found[:3], [by_place.get(at) for at in range(len(tensors))], None, None
+
+
 _library = torch.library.Library("attnc", "FRAGMENT")
-_library.define(
-    "flex(str steps, str target, Tensor query, Tensor key, Tensor value, Tensor[] tensors, "
-    "float? scale, bool return_lse) -> (Tensor, Tensor)",
-    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
+_CALL = (
+    "str steps, str target, Tensor query, Tensor key, Tensor value, Tensor[] tensors, float? scale"
 )
-_library.impl("flex", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("attnc::flex", _results, lib=_library)
+
+
+def _define(name: str, rest: str, run: Any, fake: Any) -> None:
+    tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+    _library.define(f"{name}({_CALL}, {rest}", tags=tags)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnc::{name}", fake, lib=_library)
+
+
+_define("flex", "bool return_lse) -> (Tensor, Tensor)", _run, _results)
+_define("differentiable_flex", "bool return_lse) -> (Tensor, Tensor)", _run, _results)
+_define(
+    "flex_backward",
+    "Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, int[] wanted) -> Tensor[]",
+    _run_backward,
+    _gradients,
+)
+torch.library.register_autograd(
+    "attnc::differentiable_flex", _go_back, setup_context=_keep_for_backward, lib=_library
+)
+torch.library.register_autograd("attnc::flex_backward", no_second_derivative, lib=_library)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc.compat.flex import FROM_ZERO
+from attnc.compat.ops import FROM_ZERO
 from attnc.dsl import names
 from attnc.dsl.library import prelude
 from attnc.mods.recording import BATCH, HEAD, KEY, QUERY, SCORE, Mod, Recording

@@ -1,18 +1,23 @@
 """From an adapter's arguments to an op. Each distinct spec is compiled once."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from attnc.call import loading
 from attnc.call.op import Op
 from attnc.call.tracing import is_traced
+from attnc.call.wording import describe, flag, integer, number, wrong
+from attnc.compat.refusals import positive
 from attnc.dsl.errors import InputError, SpecError
-from attnc.dsl.ir import INT_MAX
+from attnc.dsl.ir import INT_MAX, INT_MIN
 from attnc.dsl.names import FIELDS
 
 SINKS = "input sinks: f32[heads]; sink = sinks[h]"
 # An input, so that models that differ only in their scale share kernels.
 SCALE = "input dot_scale: f32; scale = dot_scale"
+# torch counts queries from 0, and a spec from the first of its last `q_len` positions.
+FROM_ZERO = "q - (kv_len - q_len)"
 
 
 def op_for(like: Any, target: Any, *statements: str, **values: Any) -> Any:
@@ -37,6 +42,32 @@ def band(left: int, right: int) -> tuple[str, dict[str, int]]:
     if right > 0:
         return "mask = -right <= q - k <= left", {"left": left, "right": right}
     return "mask = q - k < span" if right else "mask = window(span)", {"span": left + 1}
+
+
+def window_of(window_size: Sequence[int] | None, causal: bool) -> tuple[int, int]:
+    flag("causal", causal)
+    if window_size is None:
+        return -1, 0 if causal else -1
+    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+        raise wrong("window_size", "None or (left, right)", describe(window_size))
+    left, right = (integer("window_size", side, INT_MIN) for side in window_size)
+    return left, 0 if causal else right
+
+
+def flash_score(
+    score: str, softcap: float, slopes: Any, values: dict[str, Any], inputs: dict[str, Any]
+) -> str:
+    """The statements that put FlashAttention's softcap and ALiBi on `score`.
+
+    What they read is added to `values` and `inputs`.
+    """
+    if number("softcap", softcap):
+        score, values["cap"] = f"softcap({score}, cap)", positive("softcap", softcap)
+    if slopes is None:
+        return f"score = {score}"
+    inputs["slopes"] = slopes
+    dims, at = ("heads", "h") if getattr(slopes, "ndim", 1) == 1 else ("requests, heads", "r, h")
+    return f"input slopes: f32[{dims}]; score = {score} - slopes[{at}] * abs(q - k)"
 
 
 def _identity(*key: Any) -> tuple[str, str]:

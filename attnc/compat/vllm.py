@@ -8,12 +8,12 @@ from torch import Tensor
 
 from attnc.call.dispatch import AUTO
 from attnc.call.op import merge_states
-from attnc.call.wording import describe, flag, integer, number, wrong
+from attnc.call.wording import describe, integer, wrong
 from attnc.compat import refusals, rows
-from attnc.compat.ops import SCALE, SINKS, band, op_for
+from attnc.compat.ops import SCALE, SINKS, band, flash_score, op_for, window_of
 from attnc.compat.refusals import FLOATS, FP8, STORED, dtype_name, dtype_of, shape_of, unsupported
 from attnc.dsl.errors import InputError
-from attnc.dsl.ir import E4M3_MAX, INT_MIN
+from attnc.dsl.ir import E4M3_MAX
 from attnc.targets.base import Target
 
 _ATTENTION_NAMES = {
@@ -95,7 +95,7 @@ def flash_attn_varlen_func(
     """`out`, or with `return_softmax_lse`, `(out, lse[heads, tokens])`.
 
     `max_seqlen_k` and `scheduler_metadata` restate what the lengths say, and the kernels work both
-    out on the device. Every call is deterministic.
+    out on the device. `deterministic` is for the gradients: every forward pass is.
     """
     if dropout_p:
         raise unsupported("dropout_p", "dropout")
@@ -131,7 +131,7 @@ def flash_attn_varlen_func(
     kv_lens, kv_starts = _key_lengths(cu_seqlens_k, seqused_k, block_table, requests)
     is_q_fp8, kv_dtype = dtype_of("q", q, STORED) == FP8, dtype_of("k", k, STORED)
 
-    mask, bounds = band(*_window(window_size, causal))
+    mask, bounds = band(*window_of(window_size, causal))
     statements, score = [SCALE, mask], "s"
     scale = head_dim**-0.5 if softmax_scale is None else softmax_scale
     keywords: dict[str, Any] = {"dot_scale": scale}
@@ -152,16 +152,13 @@ def flash_attn_varlen_func(
     if on_v is not None and on_v.dim() == 1:
         keywords["v_scale"], on_v = on_v, None
 
-    if number("softcap", softcap):
-        score, values["cap"] = f"softcap({score}, cap)", refusals.positive("softcap", softcap)
-    if alibi_slopes is not None:
-        shared = getattr(alibi_slopes, "ndim", 1) == 1
-        statements.append(f"input slopes: f32[{'heads' if shared else 'requests, heads'}]")
-        score += f" - slopes[{'h' if shared else 'r, h'}] * abs(q - k)"
-        keywords["slopes"] = alibi_slopes
+    statements.append(flash_score(score, softcap, alibi_slopes, values, keywords))
     if s_aux is not None:
         statements.append(SINKS)
         keywords["sinks"] = s_aux
+
+    if deterministic and any(map(_needs_gradient, (q, k, v, q_v, alibi_slopes, s_aux))):
+        values["batch_invariant"] = True
 
     v_cache: Tensor | None = None
     if q_v is None:
@@ -174,7 +171,7 @@ def flash_attn_varlen_func(
         q, k, values["latent"] = torch.cat([q_v, q], -1), _latent_cache(k, v), True
     q = q.to(torch.bfloat16) if is_q_fp8 else q
     values.update(head_dim=q.shape[2], value_dim=value_dim, dtype=FLOATS[dtype_name(q)])
-    op = op_for(q, target, *statements, f"score = {score}", kv_dtype=kv_dtype, **values)
+    op = op_for(q, target, *statements, kv_dtype=kv_dtype, **values)
     keywords.update(kv_starts=kv_starts, out=out, max_q_len=max_seqlen_q, splits=num_splits or None)
     keywords["return_lse"] = return_softmax_lse
     try:
@@ -193,6 +190,10 @@ def flash_attn_varlen_func(
     return out, lse.T if fa_version == 4 and q_v is not None else lse
 
 
+def _needs_gradient(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+
+
 def _key_lengths(
     cu_seqlens_k: Any, seqused_k: Any, block_table: Any, requests: int
 ) -> tuple[Any, Any]:
@@ -203,16 +204,6 @@ def _key_lengths(
         return seqused_k, None
     refusals.ints("cu_seqlens_k", cu_seqlens_k, ("requests + 1", requests + 1))
     return cu_seqlens_k.diff() if seqused_k is None else seqused_k, cu_seqlens_k[:-1]
-
-
-def _window(window_size: Sequence[int] | None, causal: bool) -> tuple[int, int]:
-    flag("causal", causal)
-    if window_size is None:
-        return -1, 0 if causal else -1
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
-        raise wrong("window_size", "None or (left, right)", describe(window_size))
-    left, right = (integer("window_size", side, INT_MIN) for side in window_size)
-    return left, 0 if causal else right
 
 
 def _descale(name: str, value: Any, requests: int, kv_heads: int) -> Any:
@@ -230,7 +221,9 @@ def _descale(name: str, value: Any, requests: int, kv_heads: int) -> Any:
 
 
 def _latent_cache(k: Tensor, v: Tensor) -> Tensor:
-    """The cache of which `v` is the first channels and `k` the rest. It is never copied."""
+    """The cache of which `v` is the first channels and `k` the rest."""
+    if _needs_gradient(k) or _needs_gradient(v):
+        return torch.cat([v, k], -1)  # autograd would not see `k` in a wider view of `v`
     width = v.shape[-1]
     if (
         k.dtype != v.dtype

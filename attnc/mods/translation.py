@@ -53,7 +53,8 @@ class Translation:
         for name in self.tensors:
             value: Any = self.converted(name, tensors, wait)
             if value.device != device:
-                value = value.to(device) if value.ndim or not value.is_cpu else value.item()
+                is_number = value.is_cpu and not (value.ndim or value.requires_grad)
+                value = value.item() if is_number else value.to(device)
             inputs[name] = value
         return inputs
 

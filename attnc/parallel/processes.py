@@ -1,5 +1,7 @@
 """Joining the results of torch.distributed's processes, and sharing keys out among them."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -48,27 +50,44 @@ def merge_contexts(
     """
     if len(shape := _shape("out", out, FLOATS)) != 3:
         raise wrong_shape("out", shape, "tokens", "heads", "value_dim")
-    if (got := arrays_of("out", out).shape("lse", lse, F32)) != (shape[1], shape[0]):
+    if (got := _shape("lse", lse, F32, like=out)) != (shape[1], shape[0]):
         raise wrong_shape("lse", got, ("heads", shape[1]), ("tokens", shape[0]))
     (total, *outs), (total_lse, *lses) = _gathered(out, group), _gathered(lse, group)
     total = total.float()
     for part, part_lse in zip(outs, lses, strict=True):
-        merge_states(total, total_lse, part.float(), part_lse, target, total, total_lse)
+        into = () if total.requires_grad or total_lse.requires_grad else (total, total_lse)
+        total, total_lse = merge_states(total, total_lse, part.float(), part_lse, target, *into)
     return total.to(out.dtype), total_lse
 
 
-def _shape(name: str, value: object, dtypes: tuple[str, ...]) -> tuple[int, ...]:
+def _shape(name: str, value: object, dtypes: tuple[str, ...], like: Any = None) -> tuple[int, ...]:
     if not isinstance(value, Tensor):
         raise wrong(name, "a torch tensor", describe(value))
-    return arrays_of(name, value).shape(name, value, dtypes)
+    return arrays_of(name, value if like is None else like).shape(name, value.detach(), dtypes)
 
 
 def _gathered(part: Tensor, group: Group) -> list[Tensor]:
     if not dist.is_initialized():
         remedy = "call torch.distributed.init_process_group first"
         raise wrong("group", "a process group", "none", remedy)
-    if (world := dist.get_world_size(group)) < 0:
+    if dist.get_world_size(group) < 0:
         raise wrong("group", "a group that this process is in", "another")
-    parts = [part.new_empty(part.shape) for _ in range(world)]
-    dist.all_gather(parts, part.contiguous(), group)
-    return parts
+    return list(_Gather.apply(part, group))
+
+
+class _Gather(torch.autograd.Function):
+    """Every rank uses every part, so a part's gradient is the sum of what all ranks find for it."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Group) -> tuple[Tensor, ...]:
+        ctx.group = group
+        parts = [part.new_empty(part.shape) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(parts, part.contiguous(), group)
+        return tuple(parts)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *d_parts: Tensor) -> tuple[Tensor, None]:
+        sums = torch.stack(d_parts).float()
+        dist.all_reduce(sums, group=ctx.group)
+        return sums[dist.get_rank(ctx.group)].to(d_parts[0].dtype), None

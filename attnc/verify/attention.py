@@ -90,7 +90,7 @@ def _with_rounded_cache(variant: Variant, call: Arguments) -> tuple[Tensor, Tens
 
 def _call(op: Op, case: Case, arguments: Arguments, out: Tensor) -> tuple[Tensor, Tensor]:
     if case.dense:
-        return _dense_call(op, case, arguments)
+        return dense_call(op, case, arguments)
     options: dict[str, Any] = {
         "splits": case.splits or None,
         "max_q_len": max(request.q_len for request in case.requests) if case.max_q_len else None,
@@ -115,7 +115,7 @@ def _call(op: Op, case: Case, arguments: Arguments, out: Tensor) -> tuple[Tensor
     return out, lse
 
 
-def _dense_call(op: Op, case: Case, arguments: Arguments) -> tuple[Tensor, Tensor]:
+def dense_call(op: Op, case: Case, arguments: Arguments) -> tuple[Tensor, Tensor]:
     """On views of an unpaged call's tensors, with the results as that call would give them."""
     q, k, v = arguments.positional[:3]
     batch, kv_len = len(case.requests), case.longest

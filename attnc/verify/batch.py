@@ -49,6 +49,8 @@ class Batch:
     def __init__(self, variant: Variant, case: Case, seed: int, device: torch.device) -> None:
         if case.dense:
             variant, case = variant.for_dense(), replace(case, unpaged=True)
+        elif case.gradients:
+            case = replace(case, unpaged=True)
         self.variant, self.case, self.device = variant, case, device
         self.rng = np.random.default_rng(seed)
         self.generator = torch.Generator(device).manual_seed(seed)

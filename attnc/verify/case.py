@@ -54,6 +54,8 @@ class Case:
     max_q_len: bool = False
     # `op.dense`, on requests that are all alike.
     dense: bool = False
+    # The backward pass in place of the forward one. Unless the call is dense, its keys are unpaged.
+    gradients: bool = False
 
     @property
     def tokens(self) -> int:

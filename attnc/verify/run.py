@@ -26,6 +26,7 @@ from attnc.verify.attention import Outcome, check_batch
 from attnc.verify.batch import Batch
 from attnc.verify.case import OPERATIONS, Case, parse_case
 from attnc.verify.device_runs import source_hash
+from attnc.verify.gradients import check_gradients
 from attnc.verify.large import large_cases
 from attnc.verify.operations import check_append, check_merge_states, check_to_slots
 from attnc.verify.picks import check_picks
@@ -51,14 +52,14 @@ def verify(
     `device` is a GPU if the target can use one. `case` runs that case alone and does not shrink it.
     `progress` is told how many cases are done, and of how many. With `tuned`, what runs is the
     schedule that `attnc.load` would take: a stored one, if there is one. `dense` includes
-    `op.dense`, whose kernels are another build.
+    `op.dense` and the backward pass, whose kernels are other builds.
     """
     started = time.perf_counter()
     block = _Block(spec, name, overrides)
     named = dispatch.named(target)
     on = choose_device(device, named)
     chosen = named or dispatch.fastest(on, block.variant())
-    # No stored schedule is for the dense call.
+    # No stored schedule is for the dense call, or for the backward pass.
     tuning, dense_runner = None, _Runner(block, chosen, on, seed)
     if tuned and (tuning := stored.for_device(chosen, block.variant(), on)):
         chosen = stored.applied(tuning, chosen, block.variant())
@@ -68,10 +69,12 @@ def verify(
     variant = runner.op(0).variant
 
     def run(each: Case | str) -> Outcome:
-        return (dense_runner if isinstance(each, Case) and each.dense else runner).run(each)
+        is_untuned = isinstance(each, Case) and (each.dense or each.gradients)
+        return (dense_runner if is_untuned else runner).run(each)
 
     cases: list[Case | str]
     large: list[Case] = []
+    backward: list[Case] = []
     if case is None:
         tiles = chosen.tile_shapes(variant, on)
         calls = suite.make_cases(variant, tiles, runner.budget, seed, runner.drops_heads)
@@ -79,6 +82,9 @@ def verify(
         cases = [*calls, *OPERATIONS, *large]
         if dense:
             cases += suite.dense_cases(variant, tiles, runner.budget, runner.drops_heads)
+        if dense and dispatch.has_backward(chosen):
+            backward = suite.gradient_cases(variant, tiles, runner.budget, seed, runner.drops_heads)
+            cases += backward
         notes = suite.limits(variant, calls + large, runner.budget)
     else:
         cases, notes = [parse_case(case)], []
@@ -93,7 +99,7 @@ def verify(
         try:
             outcome = run(each)
         except TargetError as error:
-            if each not in (*large, "append_large"):
+            if each not in (*large, *backward, "append_large"):
                 raise
             notes.append(f"case {each} was left out: {error}")
             continue
@@ -246,7 +252,8 @@ class _Runner:
         op = self.op(case.kv_heads if isinstance(case, Case) else 0)
         try:
             if isinstance(case, Case):
-                call = check_picks if op.variant.is_indexer else check_batch
+                call = check_gradients if case.gradients else check_batch
+                call = check_picks if op.variant.is_indexer else call
                 return call(op, Batch(op.variant, case, self.seed, self.device))
             if case == "append":
                 return check_append(op, self.seed, self.device)

@@ -42,8 +42,8 @@ def _simpler(case: Case, outcome: Outcome) -> Iterator[tuple[str, Case]]:
         for part in requests[:half], requests[half:]:
             yield f"only {part}", replace(case, requests=part)
     for name in case.options():
-        # Without one of these a case would be larger.
-        if name not in ("kv_heads", "span", "pages"):
+        # Without one of these a case would be larger, or of another kind.
+        if name not in ("kv_heads", "span", "pages", *["gradients", "dense"] * case.gradients):
             yield name, replace(case, **{name: DEFAULTS[name]})
     index = outcome.request or 0
     q_len, kv_len = requests[index]

@@ -132,6 +132,30 @@ def dense_cases(
     return [next(cuts(variant, case, LARGEST_TABLE)) for case in cases]
 
 
+def gradient_cases(
+    variant: Variant, tiles: Sequence[TileShape], budget: Budget, seed: int, drop_heads: bool
+) -> list[Case]:
+    """The packed call and the dense one are a build each, so an interpreter gets only one case."""
+    if variant.is_indexer:
+        return []
+    dense = replace(dense_cases(variant, tiles, budget, drop_heads)[0], gradients=True)
+    if not variant.has_plain_cache:
+        return [dense]
+    # A backward pass takes up to three times the forward pass's tiles.
+    less = replace(budget, tiles=budget.tiles // 3)
+    suite = _Suite(variant, largest(tiles), less, drop_heads, random.Random(seed))
+    keys, rows = suite.tile.keys, suite.tokens_of(suite.tile)
+    across = [(rows + 3, c + rows // 2 + 1) for c in constants(variant) if c <= budget.longest]
+    ragged = [(rows + 1, keys + rows + 3), (4, 2), (0, 5), (1, 0), *across]
+    first = suite.case(ragged, at_least=4, gradients=True, padding=2, layout="strided")
+    if budget.small:
+        return [first]
+    longer = [(5 * keys + 3, 5 * keys + 3), *(suite.any_request(rows, 9 * keys) for _ in range(8))]
+    options = {"data": "sharp", "scales": "heads", "layout": "unaligned", "key_range": True}
+    searches = (replace(case, data="random", gradients=True) for case in suite.searches())
+    return [first, suite.case(longer + across, gradients=True, **options), *searches, dense]
+
+
 def require_meaningful(variant: Variant, case: Case | str) -> None:
     if variant.is_indexer and isinstance(case, Case):
         for name in case.options().keys() - {
@@ -145,10 +169,13 @@ def require_meaningful(variant: Variant, case: Case | str) -> None:
         }:
             raise InputError(f"`case`: expected options that an indexer has, got {name!r}")
     if isinstance(case, Case) and case.dense:
-        for name in case.options().keys() - {"dense", "data", "layout", "kv_heads"}:
+        for name in case.options().keys() - {"dense", "data", "layout", "kv_heads", "gradients"}:
             raise InputError(f"`case`: expected options that a dense call has, got {name!r}")
         if len(set(case.requests)) > 1 or not case.tokens:
             raise InputError(f"`case`: expected like requests with rows, as in 4:9x2, got {case}")
+    elif isinstance(case, Case) and case.gradients:
+        for name in case.options().keys() & {"splits", "plan", "max_q_len", "pages", "gap"}:
+            raise InputError(f"`case`: expected options that a backward pass has, got {name!r}")
 
 
 def limits(variant: Variant, cases: Sequence[Case], budget: Budget) -> list[str]:

@@ -56,6 +56,8 @@ _RULES: dict[Prim, Callable[..., tuple[b.Operand, ...]]] = {
     Prim.COS: lambda z, x: (b.neg(_of(Prim.SIN, x)),),
     Prim.ERF: lambda z, x: (b.mul(_of(Prim.EXP, b.neg(b.mul(x, x))), 2 / math.sqrt(math.pi)),),
 }
+# Those whose derivative can be infinite where their result is finite.
+_STEEP = frozenset({Prim.SQRT, Prim.POW})
 _STEPS = frozenset({Prim.FLOOR, Prim.FLOORDIV, Prim.TO_FLOAT, Prim.LOAD})
 
 
@@ -82,6 +84,8 @@ def derivative(root: Value, variable: Value) -> Value | None:
 
 def _chained(prim: Prim, partial: Value, slope: Value) -> Value:
     product = b.mul(partial, slope)
+    if prim in _STEEP and not slope.is_const:  # as in `sqrt(max(x, 0))`, where `x` lost
+        return b.select(b.eq(slope, 0.0), 0.0, product)
     if prim in (Prim.MIN, Prim.MAX) and not slope.is_const:  # the loser is a branch not taken
         return b.select(b.eq(partial, 0.0), 0.0, product)
     return product

@@ -233,14 +233,14 @@ def test_a_graph_does_without_a_plan_that_is_gone():
 
 
 @pytest.mark.lengthy
-def test_asking_for_gradients_is_an_error():
+def test_asking_a_paged_call_for_gradients_is_an_error():
     call = windowed()
     sinks = call.keywords["sinks"].requires_grad_()
 
     def layer():
         return call.op(*call.arguments, sinks=sinks)
 
-    refusal = r"`sinks`: expected a tensor that needs no gradient \(there is no backward pass\)"
+    refusal = r"`sinks`: expected a tensor that needs no gradient \(.* has no backward pass\)"
     with pytest.raises(RuntimeError, match=refusal):
         compiled(layer)()
     with pytest.raises(attnc.InputError, match=refusal):

@@ -42,7 +42,9 @@ def test_each_rule_is_torchs_at_kinks_too(score):
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("score", ["sqrt(s * x) if s > 0 else s", "max(s, log(s * x))"])
+@pytest.mark.parametrize(
+    "score", ["sqrt(s * x) if s > 0 else s", "max(s, log(s * x))", "s + sqrt(max(s * x, 0))"]
+)
 def test_a_branch_that_is_not_taken_adds_no_nan(score):
     assert slopes(score, -1.0, 2.0) == [1.0, 0.0]
 

@@ -203,7 +203,6 @@ REFUSED = {
     "bias.double()[h, k] > 0": "float64",
     "edges[k] > 0": r"index 18 lies outside axis 0 of shape \[3\]",
     "(torch.arange(999) < k).sum() > q": "999 elements",
-    "bias.clone().requires_grad_()[h, k] > 0": "gradient",
 }
 
 
@@ -222,7 +221,6 @@ def test_wrong_arguments_are_refused():
             q, k, v, None, create_block_mask(theirs.noop_mask, 1, 1, 20, L)
         ),
         "`key`.*dtype": lambda: flex_attention(q, k.half(), v),
-        "`query`.*gradient": lambda: flex_attention(q.clone().requires_grad_(), k, v),
     }
     for message, call in calls.items():
         with pytest.raises(InputError, match=message):

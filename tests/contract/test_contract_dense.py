@@ -262,7 +262,6 @@ def test_jax_arrays_under_jit(kit):
     [
         ("q", lambda x: x[0], r"`q`: expected shape \[batch, heads=4, q_len, head_dim=64\]"),
         ("q", lambda x: x.transpose(1, 2), "heads=4"),
-        ("q", lambda x: x.clone().requires_grad_(), "`q`: .* needs no gradient"),
         ("q", lambda x: x[:1, :, :1].expand(2**15, 4, 2**15, 64), "batch=32768"),
         ("k", lambda x: x[:1], r"`k`: expected shape \[batch=2, kv_heads=2, kv_len"),
         ("k", lambda x: x.float(), "`k`: expected dtype torch.bfloat16"),
@@ -270,7 +269,6 @@ def test_jax_arrays_under_jit(kit):
         ("v", lambda x: x[:, :, 1:], "kv_len=9"),
         ("v", lambda x: None, "`v`: expected a torch tensor, got None"),
         ("gain", lambda x: x[1:], "tokens=10"),
-        ("gain", lambda x: x.clone().requires_grad_(), "`gain`: .* needs no gradient"),
         ("k_scale", lambda x: 2.0, "`k_scale`: .* an unknown name"),
         ("return_lse", lambda x: 1, "True or False"),
     ],

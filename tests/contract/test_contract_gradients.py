@@ -386,7 +386,11 @@ def test_masks(kit, any_order, name):
 @slow
 @pytest.mark.parametrize(
     ("mask", "hidden"),
-    [("window(40)", range(141)), ("window(9) or first(4)", range(4, 172)), ("k < 70", range(70, 200))],
+    [
+        ("window(40)", range(141)),
+        ("window(9) or first(4)", range(4, 172)),
+        ("k < 70", range(70, 200)),
+    ],
     ids=["window", "gap", "end"],
 )
 def test_nan_in_the_slots_of_keys_that_no_query_sees(kit, mask, hidden):

@@ -262,11 +262,19 @@ def test_a_keyword_that_it_cannot_honour_is_refused_by_name(keywords, named):
         model(**batch("none", "cpu"), **keywords)
 
 
-def test_training_and_other_dtypes_are_refused():
+@pytest.mark.parametrize("kind", ["mistral", "gpt_oss"])
+def test_gradients_are_eager_attention_s(kind, device):
+    inputs, found = batch("none", device), []
+    for model in pair(small(kind), device):
+        with torch.enable_grad():
+            model(**inputs, labels=inputs["input_ids"]).loss.backward()
+        found.append({name: each.grad for name, each in model.named_parameters()})
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_dropout_and_other_dtypes_are_refused():
     model, _ = pair(small("mistral", attention_dropout=0.1), "cpu")
     inputs = batch("none", "cpu")
-    with torch.enable_grad(), pytest.raises(InputError, match="gradient"):
-        model(**inputs)
     with pytest.raises(InputError, match="float64"):
         model.double()(**inputs)
     with pytest.raises(InputError, match="`dropout`"):

@@ -34,7 +34,7 @@ def test_a_random_spec_agrees_with_the_reference(request, target, device, number
     name = request.node.callspec.params["target"]
     # Each target has specs of its own.
     trial = trials.Trial(name, target, device, zlib.crc32(name.encode()) % 1000 * 100 + number)
-    for case in trial.cases(2):
+    for case in trial.cases(2, gradients=number > 1):  # the backward pass is one more build
         fault = trial.fault(case)
         assert fault is None, str(fault)
 

@@ -9,18 +9,21 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from attnc.parallel import gather_heads
+from attnc.parallel import HeadShard, gather_heads, merge_contexts, split_context
 from support import recipes
 from support.calls import NAN, SINK, Kit
+from support.gradients import differentiate, flat
 
 WORLDS = 2, 4
 
 
-def whole_call(target, dtype):
+def whole_call(target, dtype, paged=True):
     """Windows that cross ranks, a request that only rank 0 holds, one with no keys, and padding."""
     kit = Kit(target, torch.device("cpu"))
     op = kit.op(SINK, heads=4, kv_heads=2, head_dim=32, dtype=dtype, mask="window(40)")
-    return kit.call(op, [9, 1, 3, 1], [70, 50, 3, 0], padding=1, sinks=kit.normal(4) + 2)
+    return kit.call(
+        op, [9, 1, 3, 1], [70, 50, 3, 0], padding=1, paged=paged, sinks=kit.normal(4) + 2
+    )
 
 
 def by_heads(call, group):
@@ -55,6 +58,27 @@ def by_keys(call, group):
     return made["out"], made["lse"]
 
 
+def trained(call, split):
+    """The ranks' average gradients, each rank having the whole call's loss."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    lengths = call.cu_q_lens, call.kv_lens
+
+    def by_heads(q, k, v, **keywords):
+        shard = HeadShard(call.op, rank, world)
+        local = q[:, shard.heads], k[:, shard.kv_heads], v[:, shard.kv_heads]
+        return tuple(map(gather_heads, shard.op(*local, *lengths, **shard.keywords(**keywords))))
+
+    def by_keys(q, k, v, **keywords):
+        key_range = split_context(call.kv_lens, rank, world, 16)
+        return merge_contexts(*call.op(q, k, v, *lengths, key_range=key_range, **keywords))
+
+    run = {"heads": by_heads, "keys": by_keys}[split]
+    found = flat(differentiate(run, call.op.variant, call.arguments[:3], call.keywords)[0])
+    for each in found:
+        dist.all_reduce(each)
+    return tuple(each / world for each in found)
+
+
 def shared_names(call, group):
     lengths = {"cu_q_lens": call.cu_q_lens, "kv_lens": call.kv_lens}
     return {"op": call.op, "q": call.q, "group": group, **lengths, **call.keywords}
@@ -71,6 +95,9 @@ def run_rank(folder, rank, world, call):
         for name, group in (("all", None), ("pairs", pair))
     }
     torch.save(results, folder / f"{rank} of {world}.pt")
+    unpaged = whole_call("reference", "f32", paged=False)
+    found = [trained(unpaged, split) for split in ("heads", "keys")]
+    torch.save(found, folder / f"gradients {rank} of {world}.pt")
     dist.barrier()
     dist.destroy_process_group()
 

@@ -10,6 +10,7 @@ import torch
 from parallel_processes import WORLDS, whole_call
 
 from support.calls import assert_same_bits
+from support.gradients import flat, gradients
 
 HERE = Path(__file__).parent
 slow = pytest.mark.exhaustive
@@ -33,7 +34,10 @@ def run(script, *arguments):
 def test_two_and_four_processes_give_the_result_of_one(tmp_path, ours, dtype):
     run("parallel_processes.py", tmp_path, ours, dtype)
     call = whole_call(ours, dtype)
+    expected = flat(gradients(whole_call("reference", "f32", paged=False)))
     for world in WORLDS:
+        found = torch.load(tmp_path / f"gradients 1 of {world}.pt")
+        torch.testing.assert_close(found, [expected] * 2)
         first, *others = (torch.load(tmp_path / f"{rank} of {world}.pt") for rank in range(world))
         assert len(first) == 4
         for case, result in first.items():

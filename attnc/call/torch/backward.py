@@ -1,7 +1,7 @@
 """An eager backward pass on torch tensors, whose forward call has passed every check."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from attnc.call import dispatch
 from attnc.call.narrowing import checked_lengths, narrow
 from attnc.call.wording import number, wrong
 from attnc.codegen.backward import lower_backward
-from attnc.dsl.errors import TargetError
+from attnc.dsl.errors import InputError, TargetError
 from attnc.dsl.ir import Type, Variant
 from attnc.targets.base import BackwardKernels, Target
 
@@ -31,7 +31,7 @@ class Backward:
         """Of the keywords that need a gradient, those that have one. Raises if the call has none."""
         variant = self._variant
         remedy = "train with op.dense, for which the cache's format plays no part"
-        if variant.fused or variant.kv_dtype is not variant.dtype:
+        if not variant.has_plain_cache:
             expected = f"`layout = split` and `kv_dtype = {variant.dtype}`, for a gradient"
             got = f"`layout = {variant.layout}` and `kv_dtype = {variant.kv_dtype}`"
             raise wrong("k_cache", expected, got, remedy)
@@ -99,7 +99,17 @@ class Backward:
             own = "cu_q_lens", "kv_starts", "key_range", *_SCALES
             keywords |= {name: given[name] for name in own if name in given}
         for name, value in keywords.items():
-            is_float = name in _SCALES or name in self._read and self._read[name].type is Type.F32
+            is_float = name in _SCALES or (name in self._read and self._read[name].type is Type.F32)
             if is_float and not isinstance(value, Tensor):
                 keywords[name] = number(name, value)
         return keywords
+
+
+def conformed(found: Tensor, promised: Tensor) -> Tensor:
+    """A gradient in the form that a compiler was told of."""
+    forms = [(x.shape, x.stride(), x.dtype, x.device) for x in (found, promised)]
+    return found if forms[0] == forms[1] else promised.copy_(found)
+
+
+def no_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
+    raise InputError("attention has no second derivative: its gradients cannot be differentiated")

@@ -2,11 +2,13 @@
 
 import traceback
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import attnc
+from attnc.call import dispatch
 from attnc.verify.attention import Outcome, check_batch
 from attnc.verify.case import Case
+from attnc.verify.gradients import check_gradients
 from attnc.verify.operations import check_append
 from attnc.verify.picks import check_picks
 from attnc.verify.shrink import shrink
@@ -38,13 +40,24 @@ class Trial:
         self.text = draw_spec(seed, LACKS.get(name))
         with warnings.catch_warnings(action="ignore", category=attnc.SpecWarning):
             self.op = attnc.compile(self.text, target=target)
+        self.has_backward = dispatch.has_backward(dispatch.named(target))
         # After a kernel faults, every later call on that device fails too.
         self.device_may_be_lost = False
 
-    def cases(self, count):
+    def cases(self, count, gradients=True):
         size = 1 if self.device.type == "cpu" else 8
         calls = [draw_case(self.op.variant, self.seed, index, size) for index in range(count)]
+        if gradients and self.has_backward and not self.op.variant.is_indexer:
+            calls += [self._backward(case) for case in calls[: -(-count // 3)]]
         return [*calls, "append"]
+
+    def _backward(self, case):
+        """Only the dense call has gradients whatever the cache's format."""
+        data = "random" if case.data == "edges" else case.data
+        if self.op.variant.has_plain_cache:
+            return replace(case, data=data, splits=0, plan=False, max_q_len=False, gradients=True)
+        request = max(case.requests, key=lambda each: each.q_len * each.kv_len)
+        return Case((request,) * 2, data=data, layout=case.layout, dense=True, gradients=True)
 
     def run(self, case):
         variant = self.op.variant
@@ -52,6 +65,7 @@ class Trial:
             if case == "append":
                 return check_append(self.op, self.seed, self.device)
             check = check_picks if variant.is_indexer else check_batch
+            check = check_gradients if case.gradients else check
             return check(self.op, WildBatch(variant, case, self.seed, self.device))
         except Exception:
             # Every drawn spec and call is legal, so a refusal is a fault too.
