@@ -95,7 +95,7 @@ def train(model: Model, attention: Callable[[Tensor], Attend], steps: int) -> It
         yield loss.item()
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def generate(model: Model, op: attnc.Op, prompts: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """Continues each prompt greedily. Also gives the log-probabilities that it chose from."""
     requests, page, device = len(prompts), op.variant.page, prompts.device

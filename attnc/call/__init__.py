@@ -1,7 +1,7 @@
 """A call, from the top down. Each module imports only those that are listed after it.
 
 loading     a spec's file or text, to an op
-op          what users hold: it records a call that torch traces or differentiates, and makes any other
+op          what users hold: it records what torch traces or differentiates, and makes other calls
 attention   an eager call's four steps: adapt the arrays, check them, pick the kernel, launch
 index       the same for an indexer
 dense       for the dense call

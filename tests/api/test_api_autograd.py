@@ -48,7 +48,7 @@ def activations():
 def trained(layer, run=None):
     x = activations().requires_grad_()
     layer.zero_grad()
-    (run or layer)(x).sum().backward()
+    (layer if run is None else run)(x).sum().backward()
     return x.grad, layer.sinks.grad, layer.cap.grad
 
 

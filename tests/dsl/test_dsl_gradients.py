@@ -13,20 +13,20 @@ FUNCTIONS = "exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid", "sin", "cos
 IN_TORCH = {name: getattr(torch, name) for name in FUNCTIONS}
 IN_TORCH |= {"min": torch.minimum, "max": torch.maximum}
 SPEC = """attention a {{
-  heads = 4; kv_heads = 2; head_dim = 8; value_dim = {value_dim}; latent = {latent}; dtype = f32
+  heads = 4; kv_heads = 2; head_dim = 16; value_dim = 8; latent = {latent}; dtype = f32
   input x: f32[heads, _]; input c: f32; input sinks: f32[heads]
   mask = window(5); scale = c * c; sink = sinks[h] * c; score = {score}
 }}"""
 
 
 def problem(score, latent=False, q_len=7, kv_len=9):
-    variant = dsl.parse(SPEC.format(value_dim=6, latent=str(latent).lower(), score=score))
+    variant = dsl.parse(SPEC.format(latent=str(latent).lower(), score=score))
     random = torch.Generator().manual_seed(0)
-    shapes = (2, 4, q_len, 8), (2, 2, kv_len, 8), (2, 2, kv_len, 6), (4, kv_len), (4,)
-    shapes += (2, 4, q_len, 6), (2, 4, q_len)
+    shapes = (2, 4, q_len, 16), (2, 2, kv_len, 16), (2, 2, kv_len, 8), (4, kv_len), (4,)
+    shapes += (2, 4, q_len, 8), (2, 4, q_len)
     q, k, v, x, sinks, d_out, d_lse = (torch.randn(s, generator=random).double() for s in shapes)
     q[:, :, 0] = x[:, 1] = 0  # for the kinks
-    inputs = {"x": x, "c": torch.tensor(0.625).double(), "sinks": sinks}
+    inputs = {"x": x, "c": torch.tensor(0.5).double(), "sinks": sinks}
     keywords = {"d_out": d_out, "d_lse": d_lse, "inputs": inputs}
     return (variant.variant(lenient=True), q, k, None if latent else v), keywords
 
@@ -49,7 +49,7 @@ def test_gradients_are_autograds(score, latent, monkeypatch):
     leaves = [x.requires_grad_() for x in (*tensors, *keywords["inputs"].values()) if x is not None]
     (x, c, sinks), queries = leaves[-3:], tensors[0]
     keys = tensors[1].repeat_interleave(2, 1)
-    values = keys[..., :6] if latent else tensors[2].repeat_interleave(2, 1)
+    values = keys[..., :8] if latent else tensors[2].repeat_interleave(2, 1)
     h, q, k = torch.arange(4)[:, None, None], torch.arange(9)[:, None], torch.arange(9)
     names = {"s": queries @ keys.mT * c * c, "x": x, "c": c, "h": h, "q": q, "k": k}
     logits = eval(score, IN_TORCH | names).masked_fill((k > q) | (q - k >= 5), -math.inf)

@@ -28,7 +28,7 @@ class Backward:
         self._moving = {each.name for each in lower_backward(variant).inputs}
 
     def wanted(self, names: Iterable[str]) -> list[str]:
-        """Of the keywords that need a gradient, those that have one. Raises if the call has none."""
+        """Of keywords that need a gradient, those that have one. Raises if the call has none."""
         variant = self._variant
         remedy = "train with op.dense, for which the cache's format plays no part"
         if not variant.has_plain_cache:

@@ -42,7 +42,7 @@ class TracedOp:
             if not isinstance(plan, Plan):
                 raise wrong("plan", "a plan from op.plan(...)", describe(plan))
             keywords["plan"] = plan.number
-        q, k_cache, v_cache, cu_q_lens, kv_lens, block_table = positional
+        q, k_cache, v_cache, _, _, block_table = positional
         given = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "out": out, **keywords}
         if needy := _first_with_gradient(given):
             _none_written(needy, out=out)
