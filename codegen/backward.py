@@ -59,16 +59,16 @@ def lower_backward(variant: Variant) -> Backward:
     return Backward(
         forward,
         transposed,
-        forward.score and _slopes(forward.score, variant),
-        transposed.score and _slopes(transposed.score, variant),
-        forward.sink and _slopes(forward.sink, variant),
+        _slopes(forward.score, variant) if forward.score else None,
+        _slopes(transposed.score, variant) if transposed.score else None,
+        _slopes(forward.sink, variant) if forward.sink else None,
         _slopes(forward.dot_scale, variant),
     )
 
 
 def _slopes(whole: Function, variant: Variant) -> Slopes:
     (root,) = whole.results.values()
-    results, uses = dict(whole.results), []
+    results, uses = dict(whole.results), list[Use]()
     if whole.name == "score":
         by_s = next((derivative(root, x) for x in whole.params if x.data == "s"), None)
         results["by_s"] = b.const(0.0) if by_s is None else by_s

@@ -64,8 +64,8 @@ def scaled_dot_product_attention(
     if scale is not None:
         statements.append(SCALE)
         inputs["dot_scale"] = scale
-    out = _attend(q, k, v, target, statements, {}, inputs, _TORCH_NAMES).unflatten(0, batch)
-    return out.view(out.shape[-rank:])
+    out = _attend(q, k, v, target, statements, {}, inputs, _TORCH_NAMES)
+    return out.view((*batch, *out.shape[1:])[-rank:])
 
 
 def flash_attn_func(

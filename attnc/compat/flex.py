@@ -138,7 +138,7 @@ def _attend(
 
 def _op_and_inputs(
     steps: Steps, target: Any, query: Tensor, value: Tensor, tensors: list[Tensor], scale: Any
-) -> tuple[Op, Translation, dict[str, Any]]:
+) -> tuple[Any, Translation, dict[str, Any]]:
     forms = query.shape, value.shape, query.dtype, forms_of(tensors)
     op, translation = _resolved(steps, target, scale is not None, *forms)
     inputs = translation.inputs(tensors, query.device, wait=False)

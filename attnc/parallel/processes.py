@@ -72,7 +72,7 @@ def _gathered(part: Tensor, group: Group) -> list[Tensor]:
         raise wrong("group", "a process group", "none", remedy)
     if dist.get_world_size(group) < 0:
         raise wrong("group", "a group that this process is in", "another")
-    return list(_Gather.apply(part, group))
+    return list(_Gather.apply(part, group))  # type: ignore[no-untyped-call]
 
 
 class _Gather(torch.autograd.Function):

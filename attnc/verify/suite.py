@@ -151,9 +151,10 @@ def gradient_cases(
     if budget.small:
         return [first]
     longer = [(5 * keys + 3, 5 * keys + 3), *(suite.any_request(rows, 9 * keys) for _ in range(8))]
-    options = {"data": "sharp", "scales": "heads", "layout": "unaligned", "key_range": True}
+    options: dict[str, Any] = {"data": "sharp", "scales": "heads", "layout": "unaligned"}
+    second = suite.case(longer + across, gradients=True, key_range=True, **options)
     searches = (replace(case, data="random", gradients=True) for case in suite.searches())
-    return [first, suite.case(longer + across, gradients=True, **options), *searches, dense]
+    return [first, second, *searches, dense]
 
 
 def require_meaningful(variant: Variant, case: Case | str) -> None:

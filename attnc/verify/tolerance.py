@@ -115,7 +115,11 @@ def compare_gradients(
             for x in (exact, plain - exact, terms)
         )
         size = size.maximum(terms).clamp(min=max(info.tiny, _SMALLEST_SIZE))
-        return _worst(name, got, exact, 2 * error.maximum(rounding * terms) + slack * size)
+        bound = 2 * error.maximum(rounding * terms) + slack * size
+        if is_input and got.itemsize == 2:  # it is rounded once more, to that input's type
+            own = torch.finfo(got.dtype)
+            bound = bound + own.eps / 2 * _finite(exact).abs().clamp(min=own.tiny)
+        return _worst(name, got, exact, bound)
 
     all_four = got, exact, plain, sizes
     found = [

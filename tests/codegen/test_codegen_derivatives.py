@@ -51,8 +51,8 @@ def test_a_branch_that_is_not_taken_adds_no_nan(score):
 
 def test_only_floats_that_move_a_logit_have_gradients():
     found = backward(
-        "input a: f32[heads, _]; input b: f32[_]; input cut: f32; input gain: f32; input z: f32[2]\n"
-        "mask = b[k] > cut; scale = gain * gain; sink = z[h]\n"
+        "input a: f32[heads, _]; input b: f32[_]; input cut: f32; input gain: f32\n"
+        "input z: f32[2]; mask = b[k] > cut; scale = gain * gain; sink = z[h]\n"
         "score = s + a[h, q - k] * b[k] + floor(cut)"
     )
     assert [input.name for input in found.inputs] == ["a", "b", "gain", "z"]
