@@ -42,15 +42,17 @@ def test_each_rule_is_torchs_at_kinks_too(score):
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("score", ["sqrt(s * x) if s > 0 else s", "max(s, log(s * x))"])
+@pytest.mark.parametrize(
+    "score", ["sqrt(s * x) if s > 0 else s", "max(s, log(s * x))", "s + sqrt(max(s * x, 0))"]
+)
 def test_a_branch_that_is_not_taken_adds_no_nan(score):
     assert slopes(score, -1.0, 2.0) == [1.0, 0.0]
 
 
 def test_only_floats_that_move_a_logit_have_gradients():
     found = backward(
-        "input a: f32[heads, _]; input b: f32[_]; input cut: f32; input gain: f32; input z: f32[2]\n"
-        "mask = b[k] > cut; scale = gain * gain; sink = z[h]\n"
+        "input a: f32[heads, _]; input b: f32[_]; input cut: f32; input gain: f32\n"
+        "input z: f32[2]; mask = b[k] > cut; scale = gain * gain; sink = z[h]\n"
         "score = s + a[h, q - k] * b[k] + floor(cut)"
     )
     assert [input.name for input in found.inputs] == ["a", "b", "gain", "z"]
