@@ -120,19 +120,6 @@ def _is_searched(program: Program) -> bool:
     return bool(program.search or program.tile_test)
 
 
-def _numbers(backward: Backward) -> dict[str, Any]:
-    """How a dot product becomes a weight."""
-    forward, variant = backward.forward, backward.forward.variant
-    line = forward.staged and forward.staged.line
-    is_narrow = variant.dtype is not DType.F32
-    is_bounded = bool(line and line.is_bounded)
-    return {
-        "is_bounded": is_bounded,
-        "in_base_2": is_narrow and forward.score is None,
-        "renormalises": not is_narrow or not (forward.score is None or is_bounded),
-    }
-
-
 def _passes(backward: Backward, known: dict[str, Any]) -> list[str]:
     forward, transposed, variant = backward.forward, backward.along_queries, known["variant"]
     searched = [each for each in (forward, transposed) if each.search] or [forward]
@@ -165,8 +152,11 @@ def backward_source(variant: Variant) -> str:
     tables = dict.fromkeys(summary.table for summary in both.summaries)
     batch = "requests", "tokens", "cu_q_lens", "kv_lens", "kv_starts"
     left_out = ("d_k", "d_v") if variant.keys else ()
-    known = facts(forward) | source.INTERPRETER | _numbers(backward)
+    line = forward.staged and forward.staged.line
+    known = facts(forward) | source.INTERPRETER
     known |= {
+        "is_bounded": bool(line and line.is_bounded),
+        "in_base_2": forward.score is None and variant.dtype is not DType.F32,
         "forward": forward,
         "visible": forward.visible,
         "score": backward.score,

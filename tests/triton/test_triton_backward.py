@@ -132,15 +132,16 @@ def test_requests_that_share_tiles_and_keys(name):
 
 
 @pytest.mark.lengthy
-def test_a_row_whose_every_logit_is_huge_keeps_its_weights():
-    """Its lse is the bias, with no trace of how many keys share it."""
-    of = variant("input b: f32[_]; score = s + b[q]; mask = true").for_dense()
-    q, k, v = tensors(of, (1, 4, 2), (1, 2, 8))
-    given = {"b": torch.full((8,), -1e30, device=DEVICE)}
+@pytest.mark.parametrize("score", ["s + b", "s"])
+def test_rows_whose_logits_are_all_huge_keep_their_weights(score):
+    """Their lse has little or no trace of how many keys share it."""
+    of = variant(f"input b: f32; score = {score}; mask = true; heads = 1; kv_heads = 1").for_dense()
+    q = k = v = torch.full((1, 1, 64, 16), 768.0, dtype=torch.bfloat16, device=DEVICE)
+    given = {"b": -1e30}
     out, lse = TARGET.kernels(of, DEVICE).dense(q, k, v, return_lse=True, **given)
     backward = TARGET.backward_kernels(of, DEVICE).backward
     _, _, d_v, _ = backward(q, k, v, (out, lse), (torch.ones_like(out), None), **given)
-    assert (d_v == 2 * 2 / 8).all()
+    assert (d_v == 1).all()
 
 
 @pytest.mark.exhaustive
