@@ -10,9 +10,12 @@ import torch
 import attnc
 import fuzz
 from attnc import dsl, targets
+from attnc.codegen.mask.runs import Runs
+from attnc.codegen.program import lower
 from attnc.dsl import names, reference
 from attnc.targets.triton import TritonTarget
 from attnc.verify import verify
+from attnc.verify.analysis import is_searched
 from attnc.verify.batch import Batch
 from attnc.verify.case import parse_case
 from attnc.verify.tolerance import LSE_SLACK
@@ -109,6 +112,27 @@ def test_drawn_specs_are_right_and_use_every_field():
     used = set(re.findall(r"\w+", "".join(texts)))
     assert used >= {*names.FIELDS, *names.INDEXER_FIELDS, "indexer"}
     assert used >= names.WORDS - {"split"}
+
+
+@pytest.mark.lengthy
+def test_drawn_specs_and_calls_reach_every_stage_of_the_analysis():
+    reached = set()
+    for seed in range(150):
+        variant = dsl.parse(draw_spec(seed)).variant()
+        if not is_searched(variant):
+            continue
+        lowered, cases = lower(variant), [draw_case(variant, seed, n, size=1) for n in range(6)]
+        runs, requests = lowered.runs or Runs(), [each for case in cases for each in case.requests]
+        has = {
+            "far keys": lowered.search and any(n and keys > 2048 for n, keys in requests),
+            "sorted tables": lowered.summaries and any(x.tables == "sorted" for x in cases),
+            "boxes": runs.stride == 1 < runs.height and max(requests).q_len > 2 * runs.period,
+            "strides": runs.stride > 1 and max(requests).q_len > 2 * runs.period,
+            "many intervals": lowered.analysis.keys.coarse and lowered.runs,
+        }
+        if (reached := reached | {name for name in has if has[name]}) == has.keys():
+            break
+    assert reached == has.keys()
 
 
 def test_most_drawn_calls_leave_a_row_some_keys():
