@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape
-from attnc.targets.sycl import abi, ahead_of_time, schedule, source, toolchain
+from attnc.targets.base import BackwardKernels, Binary, Kernels, SharedKernels, Target, TileShape
+from attnc.targets.sycl import abi, ahead_of_time, backward, schedule, source, toolchain
 from attnc.targets.sycl.schedule import Body
 
 if TYPE_CHECKING:
@@ -46,6 +46,9 @@ class SyclTarget(Target):
     def sources(self, variant: Variant) -> Mapping[str, str]:
         return source.variant_sources(variant)
 
+    def backward_sources(self, variant: Variant) -> Mapping[str, str]:
+        return backward.sources(variant)
+
     def shared_sources(self) -> Mapping[str, str]:
         return source.shared_sources()
 
@@ -67,11 +70,15 @@ class SyclTarget(Target):
             return of(first)
         return self_check.trusted(variant, of(first), lambda: of(*faster), on)
 
+    def backward_kernels(self, variant: Variant, on: device) -> BackwardKernels:
+        from attnc.targets.sycl.backward_kernels import Kernels
+
+        return Kernels(variant, self._load(backward.sources(variant), self._plain(on), on))
+
     def shared_kernels(self, on: device) -> SharedKernels:
         from attnc.targets.sycl import kernels
 
-        body = Body.CPU if self._chosen(on) is Body.CPU else Body.PORTABLE
-        return kernels.SharedKernels(self._load(self.shared_sources(), body, on))
+        return kernels.SharedKernels(self._load(self.shared_sources(), self._plain(on), on))
 
     def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
         if variant is None:
@@ -87,6 +94,10 @@ class SyclTarget(Target):
                 binaries += ahead_of_time.build(self.sources(variant), kernels, body, architecture)
         return binaries
 
+    def build_backward(self, variant: Variant, architecture: str) -> tuple[Binary, ...]:
+        sources, kernels = backward.sources(variant), ["Clear", "OfQueries", "OfKeys"]
+        return ahead_of_time.build(sources, kernels, Body.PORTABLE, architecture)
+
     def toolchain(self) -> str:
         return toolchain.find().version
 
@@ -100,6 +111,10 @@ class SyclTarget(Target):
         if chosen == Body.XMX and on.type == "cpu" and self.body is None:
             raise TargetError("ATTNC_SYCL_BODY is `xmx`, and the CPU has no XMX units; unset it")
         return Body(chosen)
+
+    def _plain(self, on: device) -> Body:
+        """For a source that has no XMX build."""
+        return Body.CPU if self._chosen(on) is Body.CPU else Body.PORTABLE
 
     def _bodies(self, variant: Variant, on: device) -> tuple[Body, ...]:
         """One, or the portable body and then one that must match it."""

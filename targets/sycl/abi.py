@@ -118,6 +118,7 @@ PICKS = Struct(
 
 # By the macro that guards them, so that any of the headers may be included together.
 OF_SHARED = {"ATTNC_ROWS": (ROWS,), "ATTNC_MERGE": (STATE, MERGE, MATRIX, PICKS)}
+OF_ANY_CALL = {"ATTNC_ROWS": (ROWS,), "ATTNC_SCALE": (SCALE,)}
 MERGE_DTYPES = ("f32", "f16", "bf16")
 
 _SLOTS = (
@@ -180,9 +181,9 @@ class Interface:
     inputs: Struct | None  # None if the spec reads none: entry points then have no such parameter
 
     def by_guard(self, is_indexer: bool) -> dict[str, tuple[Struct, ...]]:
-        common = CACHE, SCALE, self.batch, self.call, self.new_tokens
+        common = CACHE, self.batch, self.call, self.new_tokens
         own = {"ATTNC_INDEX_CALL": (self.index_call,)} if is_indexer else {}
-        return {"ATTNC_ROWS": (ROWS,), "ATTNC_CALL": common, **own}
+        return {**OF_ANY_CALL, "ATTNC_CALL": common, **own}
 
 
 def interface(variant: Variant) -> Interface:

@@ -17,7 +17,10 @@ DEVICES = {"pvc": "intel_gpu_pvc", "bmg": "intel_gpu_bmg_g21"}
 
 _DUMPS = "dumps"
 # A kernel's struct of arguments, in its mangled name.
-_KERNEL = re.compile(r"\d(Plan|Summarise|Attend|Finish|Score|Select|Append|Merge|ToSlots)[EI]")
+_KERNEL = re.compile(
+    r"\d(Plan|Summarise|Attend|Finish|Score|Select|Append|Merge|ToSlots"
+    r"|Clear|Survey|OfQueries|OfKeys|OfRows|Settle|Narrow)[EI]"
+)
 _MULTIPLIERS = ("Attend", "Score")
 
 

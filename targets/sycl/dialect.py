@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from attnc.codegen import abi
 from attnc.codegen.ir import cpp_forms, statements
-from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.expressions import Along, input_name
 from attnc.codegen.ir.hoisting import with_parameters
 from attnc.codegen.ir.printer import Form, by_name, print_function
 from attnc.codegen.ir.statements import Function
@@ -39,7 +39,7 @@ _FLOAT_FOLDS = {
     Prim.ROW_MIN: ("float {} = INFINITY;", "sycl::fmin({}, {})", "minimum"),
     Prim.ROW_MAX: ("float {} = -INFINITY;", "sycl::fmax({}, {})", "maximum"),
 }
-_OF_A_ROW = ("q", "h", "t")
+_OF_A_ROW = {"k": ("q", "h", "t"), "q": ("k",)}  # by what the walk runs along
 
 
 def _reductions(function: Function) -> dict[Value, str]:
@@ -60,7 +60,8 @@ def members(**holders: Function | Iterable[str]) -> dict[str, str]:
 class Functions:
     """Definitions of the statement IR's functions, and calls that match them."""
 
-    def __init__(self, variant: Variant, free: Collection[Function]) -> None:
+    def __init__(self, variant: Variant, free: Collection[Function], along: Along = "k") -> None:
+        self._of_a_row = _OF_A_ROW[along]
         arguments = *abi.NUMBERS, *map(abi.of_input, variant.read_inputs)
         self._members = {field.name for argument in arguments for field in argument.fields}
         self._free = {function.name for function in free}
@@ -75,7 +76,8 @@ class Functions:
         passed = {n: t for n, t in cpp_forms.parameters(function).items() if n not in held}
         if not _reductions(function):
             return passed
-        return {"tile": "const Tile&"} | {n: t for n, t in passed.items() if n not in _OF_A_ROW}
+        of_tile = {n: t for n, t in passed.items() if n not in self._of_a_row}
+        return {"tile": "const Tile&"} | of_tile
 
     def _across_rows(self, function: Function) -> Iterator[str]:
         """A tile has more rows than a sub-group has lanes, so each lane folds several in a loop."""
@@ -90,7 +92,7 @@ class Functions:
         yield from (start.format(name) for name, (start, _, _) in folds.items())
         yield "for (int first = 0; first < tile.rows; first += Folders::SIZE) {"
         yield "    const Row row = tile.row(first + Folders::member());"
-        yield from (f"    const int {n} = row.{n};" for n in _OF_A_ROW if n in terms.names)
+        yield from (f"    const int {n} = row.{n};" for n in self._of_a_row if n in terms.names)
         yield from (f"    {line}" for line in printed.lines)
         for (name, (_, step, _)), term in zip(folds.items(), printed.results, strict=True):
             yield f"    {name} = {step.format(name, term)};"

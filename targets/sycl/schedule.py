@@ -80,7 +80,7 @@ def _smaller(tiling: Tiling) -> Iterator[Tiling]:
             yield tiling
 
 
-def _divided(variant: Variant, body: Body, tiling: Tiling) -> Tiling:
+def divided(variant: Variant, body: Body, tiling: Tiling) -> Tiling:
     """Among sub-groups."""
     if body is Body.CPU:
         # One sub-group is one core's vector loop, and needs no barrier. Four rows fill its FMAs.
@@ -98,7 +98,7 @@ def _divided(variant: Variant, body: Body, tiling: Tiling) -> Tiling:
 
 def _fitted(variant: Variant, body: Body, rows: int, least_keys: int) -> Tiling:
     for wanted in _smaller(Tiling(rows, 64, sub_groups=1, band=1, least_keys=least_keys)):
-        tiling = _divided(variant, body, wanted)
+        tiling = divided(variant, body, wanted)
         if (needed := local_bytes(variant, body, tiling)) <= LOCAL_BYTES[body]:
             break
     if body is Body.CPU:

@@ -24,18 +24,23 @@ _MACHINE = (
 )
 
 
-def _functions(program: Program) -> tuple[list[Function], list[Function]]:
-    """The free ones and the spec's. A sparse row walks its list, and a test knows interiors."""
-    walk, work, search, runs = program.walk, program.work, program.search, program.runs
-    staged = program.staged
-    scoring = staged.with_steady(staged.direct) if staged else filter(None, [program.score])
-    called = [program.dot_scale, program.visible, *scoring, program.sink]
-    called += [walk.bounds, walk.reached, program.listed_key]
+def walk_functions(program: Program) -> list[Function]:
+    """A sparse row walks its list, and a test knows interiors."""
+    walk, search, runs = program.walk, program.search, program.runs
+    called = [walk.bounds, walk.reached, program.listed_key]
     if program.variant.keys is None:
         called += [walk.steps, walk.tile_start]
         called += [program.tile_test or (None if search else walk.interior)]
     if search:
         called += [search.extremes, search.test, search.strided_test, runs and runs.first_key]
+    return [each for each in called if each]
+
+
+def _functions(program: Program) -> tuple[list[Function], list[Function]]:
+    """The free ones and the spec's."""
+    work, runs, staged = program.work, program.runs, program.staged
+    scoring = staged.with_steady(staged.direct) if staged else filter(None, [program.score])
+    called = [program.dot_scale, program.visible, *scoring, program.sink, *walk_functions(program)]
     called += [summary.leaf for summary in program.summaries]
     called += [work.rows, work.candidates, None if program.deals_tiles else work.share]
     if isinstance(work, IndexWork):
@@ -50,12 +55,36 @@ def _functions(program: Program) -> tuple[list[Function], list[Function]]:
     return free, list({each.name: each for each in called if each}.values())
 
 
-def _files(name: str, source: str, /, **variables: Any) -> dict[str, str]:
+def files(name: str, source: str, header: str = "header.h.j2", /, **known: Any) -> dict[str, str]:
     def text(template: str) -> str:
-        rendered = render("sycl", template, name=name, **variables)
+        rendered = render("sycl", template, name=name, **known)
         return tidy(re.sub(r"(?m)^ +#pragma", "#pragma", rendered))
 
-    return {f"{name}.h": text("header.h.j2"), f"{name}.cpp": text(source)}
+    return {f"{name}.h": text(header), f"{name}.cpp": text(source)}
+
+
+def variables(program: Program, printer: Functions, printed: str) -> dict[str, Any]:
+    """What the parts need in either pass. `printed` has the definitions of all functions."""
+    variant = program.variant
+    stored = _PARTS.get(variant.kv_dtype, (variant.kv_dtype,))
+    digest = hashlib.sha256((variant.listing + "dense" * variant.dense).encode())
+    return facts(program) | {
+        "indexer": variant.is_indexer,
+        "digest": digest.hexdigest()[:12],
+        "numbers": (*table.NUMBERS, *(each for each in program.operation.numbers if each.input)),
+        "dtypes": frozenset({variant.dtype, *stored}),
+        "data": _ELEMENTS[variant.dtype],
+        "stored": _ELEMENTS[stored[0]],
+        "local_bytes": schedule.LOCAL_BYTES,
+        "job_words": JOB_WORDS,
+        "most_jobs": MOST_JOBS,
+        "helpers": tuple(cpp_forms.helpers(printed, "inline", floor="__builtin_floor")),
+        "invoke": printer.invoke,
+        "call": printer.call,
+        "members": members,
+        "loaded": abi.loaded,
+        "types": cpp_forms.TYPES,
+    }
 
 
 def variant_sources(variant: Variant) -> dict[str, str]:
@@ -63,42 +92,23 @@ def variant_sources(variant: Variant) -> dict[str, str]:
     free, of_spec = _functions(program)
     printer = Functions(variant, free)
     free_rules, definitions = (tuple(map(printer.define, each)) for each in (free, of_spec))
-    printed = "".join((*free_rules, *definitions))
-    stored = _PARTS.get(variant.kv_dtype, (variant.kv_dtype,))
-    return _files(
+    return files(
         variant.name,
         "variant.cpp.j2",
-        **facts(program),
-        indexer=variant.is_indexer,
-        digest=hashlib.sha256((variant.listing + "dense" * variant.dense).encode()).hexdigest()[
-            :12
-        ],
-        numbers=(*table.NUMBERS, *(number for number in program.operation.numbers if number.input)),
+        **variables(program, printer, "".join((*free_rules, *definitions))),
         structs=interface.by_guard(variant.is_indexer),
         inputs=interface.inputs,
-        dtypes=frozenset({variant.dtype, *stored}),
-        data=_ELEMENTS[variant.dtype],
-        stored=_ELEMENTS[stored[0]],
         schedules={body: schedule.tilings(variant, body) for body in schedule.bodies(variant)},
         steady=schedule.steady_terms(variant),
-        local_bytes=schedule.LOCAL_BYTES,
         free_rules=free_rules,
-        job_words=JOB_WORDS,
-        most_jobs=MOST_JOBS,
-        helpers=tuple(cpp_forms.helpers(printed, "inline", floor="__builtin_floor")),
         definitions=definitions,
-        invoke=printer.invoke,
-        call=printer.call,
-        members=members,
         machine=_MACHINE,
-        loaded=abi.loaded,
-        types=cpp_forms.TYPES,
     )
 
 
 def shared_sources() -> dict[str, str]:
     interface = {"structs": abi.OF_SHARED, "inputs": None, "dtypes": abi.MERGE_DTYPES}
-    return _files("shared_ops", "shared.cpp.j2", variant=None, **interface)
+    return files("shared_ops", "shared.cpp.j2", variant=None, **interface)
 
 
 def jit_source(file: str) -> str:
