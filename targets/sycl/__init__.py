@@ -73,7 +73,7 @@ class SyclTarget(Target):
     def backward_kernels(self, variant: Variant, on: device) -> BackwardKernels:
         from attnc.targets.sycl.backward_kernels import Kernels
 
-        return Kernels(variant, self._load(backward.sources(variant), self._plain(on), on))
+        return Kernels(variant, self._load(self.backward_sources(variant), self._plain(on), on))
 
     def shared_kernels(self, on: device) -> SharedKernels:
         from attnc.targets.sycl import kernels
