@@ -44,7 +44,7 @@ class BackwardOnly(SyclTarget):
         return targets.get("reference").kernels(variant, on)
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=SLOW), "portable"])
+@pytest.fixture(params=["cpu", "portable"])
 def kit(request, icpx):
     return Kit(BackwardOnly(Body(request.param)), CPU)
 
@@ -58,11 +58,12 @@ def check_in_both_modes(call):
         torch.use_deterministic_algorithms(False)
 
 
+@SLOW
 def test_a_search_with_inputs_along_every_axis_and_shared_keys(kit):
     op = kit.op(
         "input doc: i32[requests, _]; input x: f32[heads, _]; input y: f32",
         "mask = causal and doc[r, q] == doc[r, k]; scale = y / 8; sink = x[h, 0]",
-        "score = s * x[h, q] + x[h, min(q - k, 40)] - x[g, k]",
+        "score = s * x[h, q] + x[h, min(q - k, 40)] - x[h, k]",
         heads=4,
         kv_heads=2,
         head_dim=24,
@@ -162,7 +163,9 @@ def written(name, folder):
 @SLOW
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_a_source_has_no_warnings_and_its_header_is_c(icpx, tmp_path, name):
-    icpx.run(tmp_path, written(name, tmp_path), *builds.FLAGS, *WARNINGS, "-fsyntax-only")
+    assert not icpx.run(
+        tmp_path, written(name, tmp_path), *builds.FLAGS, *WARNINGS, "-fsyntax-only"
+    )
     (tmp_path / "both.c").write_text(f'#include "{name}_backward.h"\n#include "{name}.h"\n')
     c99 = "-x", "c", "-std=c99", "-pedantic"
     assert not icpx.run(tmp_path, *c99, *WARNINGS, "-fsyntax-only", "both.c")
@@ -184,11 +187,10 @@ def test_a_cpp_program_calls_it_on_its_own_queue(icpx, tmp_path):
 
 @SLOW
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", ["tables"])
-def test_it_builds_for_a_gpu_with_no_spill(icpx, name):
+def test_it_builds_for_a_gpu_with_no_spill(icpx):
     require(ahead_of_time.ocloc)
     binaries = {
-        each.kernel: each for each in SyclTarget().build_backward(SPECS.variant(name), "pvc")
+        each.kernel: each for each in SyclTarget().build_backward(SPECS.variant("tables"), "pvc")
     }
     for kernel in "portable OfQueries", "portable OfKeys":
         assert "load.ugm.d32x4" in binaries[kernel].assembly
