@@ -1,4 +1,4 @@
-"""What a searched mask costs in Triton: the tiles that kernels multiply, and the pages they read."""
+"""What a searched mask costs in Triton: the tiles that it multiplies, and the pages it reads."""
 
 from collections import Counter
 
@@ -41,7 +41,9 @@ def cost(kit, monkeypatch):
 
         def counted_load(self, pointers, mask, *rest):
             at = pointers.data.astype(np.int64) - table.data_ptr()
-            counts["pages"] += len(np.unique(at[mask.data.astype(bool) & (at >= 0) & (at < table.nbytes)]))
+            counts["pages"] += len(
+                np.unique(at[mask.data.astype(bool) & (at >= 0) & (at < table.nbytes)])
+            )
             return load(self, pointers, mask, *rest)
 
         with monkeypatch.context() as patch:
