@@ -12,6 +12,7 @@ from attnc.codegen.ir.printer import Dialect
 from attnc.codegen.ir.python_forms import host_definition
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import Prim
+from attnc.codegen.mask.runs import MOST_STRIDE, RUN
 from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program
 from attnc.codegen.render import facts, render, tidy
@@ -122,49 +123,35 @@ def _is_searched(program: Program) -> bool:
 def _numbers(backward: Backward) -> dict[str, Any]:
     """How a dot product becomes a weight."""
     forward, variant = backward.forward, backward.forward.variant
-    line, scaling = forward.staged and forward.staged.line, set(forward.dot_scale.names)
+    line = forward.staged and forward.staged.line
     is_narrow = variant.dtype is not DType.F32
-    is_steady = scaling.isdisjoint({"q", "t", "h", "r", "q_len", "kv_len"})
     is_bounded = bool(line and line.is_bounded)
     return {
         "is_bounded": is_bounded,
         "in_base_2": is_narrow and forward.score is None,
         "renormalises": not is_narrow or not (forward.score is None or is_bounded),
-        "scale_is_steady": is_steady,
-        "scales_late": is_steady and not variant.latent,
     }
 
 
 def _passes(backward: Backward, known: dict[str, Any]) -> list[str]:
     forward, transposed, variant = backward.forward, backward.along_queries, known["variant"]
-    scaling = set(forward.dot_scale.names)
     searched = [each for each in (forward, transposed) if each.search] or [forward]
     texts = [render("triton", "backward/places.j2", **known | {"program": searched[0]})]
-    of_rows = {
-        "heads_at_once": 1,
-        "asked_rows": {name: f"{name}[:, None]" for name in "qht"},
-        "scale_by_token": not scaling.isdisjoint("qht"),
-    }
-    texts += [render("triton", "backward/rows.j2", **known, **of_rows)]
+    texts += [render("triton", "backward/rows.j2", **known, heads_at_once=1)]
     if not variant.keys:
         held = (use for use in known["score_uses"] if use.by_key and not use.by_token)
         by_head = any(use.by_head for use in held) or bool(
             forward.visible and "h" in forward.visible.names
         )
-        of_keys = {
-            "program": transposed,
-            "heads_at_once": 1 if by_head else variant.group,
-            "asked_rows": {"k": "k[:, None]"},
-            "scale_by_token": not scaling.isdisjoint("qt"),
-        }
+        of_keys = {"program": transposed, "heads_at_once": 1 if by_head else variant.group}
         texts += [render("triton", "backward/keys.j2", **known | of_keys)]
     return texts
 
 
 def backward_source(variant: Variant) -> str:
-    if variant.is_indexer or variant.kv_dtype.bytes == 1:
-        what = "an indexer" if variant.is_indexer else f"a cache of {variant.kv_dtype}"
-        raise TargetError(f"`{variant.name}` has no backward pass: {what} has no gradient")
+    if variant.is_indexer or variant.fused or variant.kv_dtype is not variant.dtype:
+        needs = f"an attention block with `layout = split` and `kv_dtype = {variant.dtype}`"
+        raise TargetError(f"`{variant.name}` has no backward pass, which needs {needs}")
     backward = lower_backward(variant)
     forward, operation = backward.forward, abi.backward_operation(variant)
     programs = [forward] if variant.keys else [forward, backward.along_queries]
@@ -223,6 +210,7 @@ def backward_source(variant: Variant) -> str:
         exact_floats=any(function.exact for function in printer.functions.values()),
         schedules={size: backward_schedule.tilings(variant, size) for size in sizes},
         keys_apart=backward_schedule.keys_apart(variant),
+        overhang=RUN * MOST_STRIDE,
         two_heights=False,
         tile_caps=schedule.CAPS,
     )
