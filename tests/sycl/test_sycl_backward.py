@@ -107,8 +107,8 @@ def test_boxes_of_keys_in_requests_that_start_anywhere(kit):
     check_gradients(kit.call(op, [5, 700, 100], [31, 700, 900], paged=False))
 
 
-class Counting(BackwardOnly):
-    """Each pass counts its visits to a tile in a word after the first row of `d_lse`."""
+class Counting(SyclTarget):
+    """Each pass counts its visits to a tile, in one of two words that follow `d_lse`."""
 
     def backward_sources(self, variant):
         files = super().backward_sources(variant)
@@ -130,13 +130,18 @@ class Counting(BackwardOnly):
     ],
 )
 def test_both_passes_skip_what_the_forward_pass_skips(icpx, mask, most):
-    length, kit = 4096, Kit(Counting(Body.CPU), CPU)
-    op = kit.op("input doc: i32[_]", f"mask = {mask}", head_dim=16)
-    call = kit.ramp(op, [length], [length], paged=False, doc=torch.arange(length).int() // 300)
-    visible = call.run()[1].exp().sum()
-    memory = torch.zeros(length + 2)
-    gradients(call, d_lse=memory[:length].view(1, length))
-    ratios = memory[length:] * 64 * 64 / visible
+    length, kit = 4096, Kit("reference", CPU)
+    op, doc = (
+        kit.op("input doc: i32[_]", f"mask = {mask}", head_dim=16),
+        torch.arange(length) // 300,
+    )
+    call = kit.ramp(op, [length], [length], paged=False, doc=doc.int())
+    (out, lse), memory = call.run(), torch.zeros(length + 2)
+    given = call.keywords | {"cu_q_lens": call.cu_q_lens, "kv_lens": call.kv_lens}
+    results, d_results = (out, lse), (out, memory[:length].view(1, length))
+    backward = Counting(Body.CPU).backward_kernels(op.variant, CPU).backward
+    backward(call.q, call.k, call.v, results, d_results, wanted=(), deterministic=False, **given)
+    ratios = memory[length:] * 64 * 64 / lse.exp().sum()
     print(f"{ratios.tolist()} times the visible pairs")
     assert ((ratios >= 1) & (ratios <= most)).all()
 
