@@ -55,7 +55,7 @@ class Backward:
 
 @lru_cache(maxsize=64)
 def lower_backward(variant: Variant) -> Backward:
-    forward, transposed = lower(variant), lower(variant, "q")
+    forward, transposed = lower(variant), lower(variant, along="q")
     return Backward(
         forward,
         transposed,

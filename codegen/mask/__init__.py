@@ -21,6 +21,9 @@ from attnc.codegen.mask.tables import Summaries
 from attnc.codegen.mask.walk import Walk
 from attnc.dsl.ir import Expr
 
+# Boxes are shaped for a tile of this many rows, unless a target has its own number.
+TILE_ROWS = 128
+
 
 @dataclass(frozen=True)
 class Analysis:
@@ -33,8 +36,10 @@ class Analysis:
     runs: Runs | None = None
 
 
-def analyse(mask: Expr, scope: Scope, group: int, is_listed: bool, gathers: bool) -> Analysis:
-    """A token has `group` rows. If its keys are listed, there is nothing to search."""
+def analyse(
+    mask: Expr, scope: Scope, group: int, is_listed: bool, gathers: bool, rows: int = TILE_ROWS
+) -> Analysis:
+    """A token has `group` of a tile's `rows`. If keys are listed, there is nothing to search."""
     keys, terms = intervals.solve(mask, scope)
     walking = walk.walk(keys, scope)
     if is_listed:
@@ -47,7 +52,7 @@ def analyse(mask: Expr, scope: Scope, group: int, is_listed: bool, gathers: bool
     can_search, blurs = search.can_search(scope, keys, terms, summaries), search.blurs(scope, terms)
     runs = None
     if gathers and (terms or keys.coarse) and not any(scans.looks_up(x, scope) for x in terms):
-        runs = layouts.choose(mask, scope, walking.bounds, searching, group)
+        runs = layouts.choose(mask, scope, walking.bounds, searching, max(rows // group, 1))
     # A stride makes a remainder the same for a whole tile, so nothing of it is blurred.
     if runs and (runs.stride > 1 or (can_search and not blurs)):
         return Analysis(keys, terms, walking, summaries, searching(runs.stride), None, runs)
