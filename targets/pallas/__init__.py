@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, Target, TileShape, required
-from attnc.targets.pallas import compiler, schedule, source
+from attnc.targets.base import BackwardKernels, Binary, Kernels, SharedKernels, Target, TileShape, required
+from attnc.targets.pallas import backward, compiler, schedule, source
 
 if TYPE_CHECKING:
     from torch import device
@@ -41,6 +41,9 @@ class PallasTarget:
     def sources(self, variant: Variant) -> Mapping[str, str]:
         return {f"{variant.name}.py": source.variant_source(variant)}
 
+    def backward_sources(self, variant: Variant) -> Mapping[str, str]:
+        return {f"{variant.name}_backward.py": backward.backward_source(variant)}
+
     def shared_sources(self) -> Mapping[str, str]:
         return {"shared_ops.py": source.shared_source()}
 
@@ -56,6 +59,9 @@ class PallasTarget:
         """The generated entry points, for JAX arrays. With no TPU they are interpreted."""
         return _with_jax("runtime").EntryPoints(source.variant_source(variant))
 
+    def jax_backward_kernels(self, variant: Variant) -> Any:
+        return _with_jax("runtime").EntryPoints(backward.backward_source(variant))
+
     def jax_shared_kernels(self) -> Any:
         return _with_jax("runtime").EntryPoints(source.shared_source())
 
@@ -69,6 +75,10 @@ class PallasTarget:
         tensors = _with_jax("tensors")
         kind = tensors.TorchIndexKernels if variant.is_indexer else tensors.TorchKernels
         return cast(Kernels, kind(variant))
+
+    def backward_kernels(self, variant: Variant, on: device) -> BackwardKernels:
+        _require_cpu(on)
+        return cast(BackwardKernels, _with_jax("tensors").TorchBackwardKernels(variant))
 
     def shared_kernels(self, on: device) -> SharedKernels:
         _require_cpu(on)

@@ -49,6 +49,9 @@ class EntryPoints:
     def dense(self, /, *arrays: Any, **keywords: Any) -> Any:
         return dense.attend(self.attention, partial(jnp.array, dtype="int32"), *arrays, **keywords)
 
+    def dense_backward(self, /, *arrays: Any, **keywords: Any) -> Any:
+        return dense.backward(self.backward, partial(jnp.array, dtype="int32"), *arrays, **keywords)
+
     def append(self, k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, *scales: Any) -> Any:
         if slots.dtype == "int64":
             # JAX cuts an index to 32 bits, and a wider slot must not wrap into the cache.

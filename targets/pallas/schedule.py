@@ -83,3 +83,9 @@ def for_interpreter(variant: Variant) -> tuple[Tiling, ...]:
     if variant.is_indexer:
         return decode, Tiling(_REGISTER_ROWS, LANES)
     return (decode,) if variant.keys is not None else (decode, Tiling(_tokens(variant, 64), LANES))
+
+
+def backward_block(variant: Variant) -> int:
+    """The tokens, and the keys, of a backward tile. Both sides and the f32 sums are held twice."""
+    lanes = sum(width + -width % LANES for width in (variant.head_dim, variant.value_dim))
+    return _fitted(512, LANES, 2 * lanes * (2 * variant.dtype.bytes + 4), _KEY_BUFFER_BYTES)

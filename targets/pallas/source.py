@@ -100,13 +100,13 @@ def _planned_fields(program: Program) -> tuple[str, ...]:
     return (*own, *flag, *(end for end in program.walk.bounds.results if end.startswith(kinds)))
 
 
-def _passed(operation: abi.Operation) -> list[str]:
+def passed_names(operation: abi.Operation) -> list[str]:
     """Counts follow from shapes, results are returned, and the spec's inputs come as `**inputs`."""
     given = (each for each in operation if isinstance(each, abi.Number | abi.Tensor))
     return [x.name for x in given if not x.input and not getattr(x, "written", False)]
 
 
-def _helpers(variant: Variant, definitions: str) -> frozenset[str]:
+def exact_helpers(variant: Variant, definitions: str) -> frozenset[str]:
     # A scale is stored, so a quotient that is one bit out would show.
     stored = ["div"] if variant.kv_dtype.holds_scales else []
     return frozenset([*re.findall(r"\b_exact_(\w+)\(", definitions), *stored])
@@ -117,12 +117,16 @@ def lowered(variant: Variant) -> Program:
     return lower(variant, schedule.for_device(variant)[-1].tokens * variant.group)
 
 
-def variant_source(variant: Variant) -> str:
+def require_loadable(variant: Variant) -> None:
     if DType.F16 in (variant.dtype, variant.kv_dtype):
         raise TargetError(
             f"`{variant.name}` uses f16, which a TPU cannot load; for the pallas target set "
             "`dtype` and `kv_dtype` to bf16 or f32"
         )
+
+
+def variant_source(variant: Variant) -> str:
+    require_loadable(variant)
     is_dense, variant = variant.dense, as_packed(variant)
     program, packed = lowered(variant), packing(variant)
     score_reads = None
@@ -131,7 +135,7 @@ def variant_source(variant: Variant) -> str:
         program = replace(program, score=score)
     runs = gather(program, packed)
     functions, tests = _functions(program, score_reads, runs), _tests(program, runs)
-    operation, passed = program.operation, _passed(program.operation)
+    operation, passed = program.operation, passed_names(program.operation)
     tables = (each for each in operation if isinstance(each, abi.Tensor) and each.input)
     readable: list[abi.Number | abi.Tensor] = [*operation.numbers, *tables]
     made = [summary.words for summary in program.summaries]
@@ -170,7 +174,7 @@ def variant_source(variant: Variant) -> str:
         is_tall=is_tall(variant),
         score_reads=score_reads,
         line=_line(program),
-        helpers=_helpers(variant, definitions),
+        helpers=exact_helpers(variant, definitions),
         scans="@_scan(" in definitions,
         searches=bool(tests),
         searched_by={name for test in tests for name in test.names},

@@ -18,6 +18,7 @@ from torch import Tensor
 from attnc.codegen import abi
 from attnc.dsl.ir import INT_MAX, Type, Variant
 from attnc.targets.pallas import dense, runtime, source
+from attnc.targets.pallas.backward import backward_source
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _LEAST_REQUESTS, _LEAST_COLUMNS, _LEAST_ENTRIES = 32, 256, 256
@@ -186,6 +187,47 @@ class TorchKernels(_VariantKernels):
     def dense(self, /, *tensors: Tensor | None, **keywords: Any) -> Any:
         ints = partial(torch.tensor, dtype=torch.int32, device="cpu")
         return dense.attend(self.attention, ints, *tensors, **keywords)
+
+
+class TorchBackwardKernels(_VariantKernels):
+    def __init__(self, variant: Variant) -> None:
+        module = runtime.load(backward_source(variant), True)
+        super().__init__(variant)
+        self._is_dense, self._settings = variant.dense, module.SETTINGS
+        self._backward = _on_cpu(module, "_backward", static_argnums=(0, 1))
+
+    def backward(
+        self, /, *tensors: Any, wanted: tuple[str, ...], deterministic: bool, **given: Any
+    ) -> Any:
+        """It always adds in one order."""
+        if self._is_dense:
+            ints = partial(torch.tensor, dtype=torch.int32, device="cpu")
+            return dense.backward(self._packed, ints, *tensors, wanted, **given)
+        lengths = given.pop("cu_q_lens"), given.pop("kv_lens")
+        return self._packed(*tensors[:3], *lengths, *tensors[3:], wanted, **given)
+
+    def _packed(self, /, *arguments: Any, **given: Any) -> Any:
+        *tensors, (out, lse), (d_out, d_lse), wanted = arguments
+        given.update(zip(source.POSITIONAL, (*tensors, None), strict=True))
+        kv_lens, tokens = given["kv_lens"], self._tokens(len(out))
+        # Every call has a range and a gradient of its lse, so that all share one compilation.
+        if given.get("key_range") is None:
+            given["key_range"] = kv_lens.new_tensor([0, INT_MAX]).expand(len(kv_lens), 2)
+        if self._variant.latent and given.get("v_scale") is None:
+            given["v_scale"] = given.get("k_scale")
+        pairs = (out, lse), (d_out, torch.zeros_like(lse) if d_lse is None else d_lse)
+        results = ((_array(x, [tokens]), _array(y, [len(y), tokens])) for x, y in pairs)
+        *found, d_inputs = self._backward(self._settings, wanted, *self._call(0, **given), *results)
+
+        def cut(array: Any, like: Any) -> Tensor:
+            shape = getattr(like, "shape", ())
+            return _tensor(array[tuple(map(slice, shape[: array.ndim]))]).reshape(shape)
+
+        found = [
+            x if x is None else cut(np.asarray(x), like)
+            for x, like in zip(found, tensors[:3], strict=True)
+        ]
+        return *found, {name: cut(np.asarray(x), given[name]) for name, x in d_inputs.items()}
 
 
 class TorchIndexKernels(_VariantKernels):

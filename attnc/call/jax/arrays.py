@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from attnc import targets
 from attnc.call import dispatch
 from attnc.call.arrays import Arrays, DTypes
+from attnc.call.jax.gradients import Differentiable
 from attnc.call.plan import STATIC_FIELDS, Plan
 from attnc.call.wording import wrong, wrong_kind
 from attnc.dsl.errors import InputError, TargetError
@@ -97,8 +98,7 @@ class JaxArrays(Arrays):
         return named
 
     def kernels(self, named: Target | None, variant: Variant) -> Kernels:
-        kernels: Kernels = self.target(named).jax_kernels(variant)
-        return kernels
+        return cast(Kernels, Differentiable(self.target(named), variant))
 
     def shared_kernels(self, named: Target | None) -> SharedKernels:
         kernels: SharedKernels = self.target(named).jax_shared_kernels()
