@@ -22,6 +22,15 @@ def _is_traced(given: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
 
 
+def _require_unchecked_axes(given: Any) -> None:
+    tracers = (x for x in jax.tree.leaves(given) if isinstance(x, jax.core.Tracer))
+    if any(jax.typeof(x).manual_axis_type.varying for x in tracers):
+        raise InputError(
+            "Pallas cannot tell `jax.shard_map` over which axes its results vary; "
+            "pass `check_vma=False` to `jax.shard_map`"
+        )
+
+
 def _not_twice(*_: Any) -> NoReturn:
     raise InputError(
         "attention has no second derivative; wrap its first in `jax.lax.stop_gradient`, "
@@ -68,6 +77,7 @@ class Differentiable:
     def _call(self, forward: Callable[..., Any], arrays: Any, keywords: dict[str, Any]) -> Any:
         if not _is_traced((arrays, keywords)):
             return forward(*arrays, **keywords)
+        _require_unchecked_axes((arrays, keywords))
         return_lse = keywords.pop("return_lse", False)
         traced = {name: x for name, x in keywords.items() if _is_traced(x)}
 
