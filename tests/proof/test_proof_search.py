@@ -135,7 +135,7 @@ def test_a_strided_test_of_other_keys_is_refuted(along):
 def test_a_stretch_that_misses_its_last_entry_is_refuted(monkeypatch, claims, along):
     between = Summary.between
     monkeypatch.setattr(Summary, "between", lambda s, at, last: between(s, at, b.sub(last, 1)))
-    assert "ids[" in refuted(claims(stages(LABELS, along))).detail
+    assert refuted(claims(stages(LABELS, along))).claim.endswith(("key", "sees"))
 
 
 @pytest.mark.lengthy
@@ -154,7 +154,7 @@ def test_a_leaf_that_leaves_out_an_entry_is_refuted(monkeypatch, fault):
         args = (first, b.sub(count, 1), body) if fault == "short" else (first.args[1], count, body)
         return make(Prim.SCAN, scan.type, args, data=scan.data, axes=scan.axes)
 
-    leaf = Summary.leaf.fget
+    leaf = Summary.leaf.func
     monkeypatch.setattr(Summary, "leaf", property(lambda s: changed(leaf(s), "most", wrong)))
     proof = refuted(of_leaves(stages(LABELS if fault == "short" else "merit[k] < merit[q]")))
     assert shown(proof, "index0") % 32 == (31 if fault == "short" else 0)
