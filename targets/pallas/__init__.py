@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any, cast
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.base import BackwardKernels, Binary, Kernels, SharedKernels, Target, TileShape, required
+from attnc.targets.base import (
+    BackwardKernels,
+    Binary,
+    Kernels,
+    SharedKernels,
+    Target,
+    TileShape,
+    required,
+)
 from attnc.targets.pallas import backward, compiler, schedule, source
 
 if TYPE_CHECKING:

@@ -44,7 +44,9 @@ def _side(program: Program, suffix: str, summaries: _Summaries) -> _Side:
 
     walk, search = program.walk, program.search
     tests = (None, search.extremes, search.test) if search else (walk.interior, None, None)
-    interior, extremes, range_test, tile_test = (x and named(x) for x in (*tests, program.tile_test))
+    interior, extremes, range_test, tile_test = (
+        x and named(x) for x in (*tests, program.tile_test)
+    )
     aliases = {
         input_name(each.words): f'inputs["{summaries[each.table, each.axis].words.name}"]'
         for each in program.summaries

@@ -139,7 +139,10 @@ def test_an_eager_gradient_with_64_bit_defaults_and_inputs_of_other_forms():
 @pytest.mark.parametrize("order", ["vmap_of_grad", "grad_of_vmap"])
 def test_vmap(order):
     q, k, v, inputs = arguments()
-    given, axes = (jnp.stack([q, -q, 2 * q]), k, jnp.stack([v, k, v], 2), inputs), (0, None, 2, None)
+    given, axes = (
+        (jnp.stack([q, -q, 2 * q]), k, jnp.stack([v, k, v], 2), inputs),
+        (0, None, 2, None),
+    )
 
     def transformed(attend):
         if order == "vmap_of_grad":
@@ -182,6 +185,7 @@ def test_what_has_no_gradient_is_refused():
         return packed(q, k, v, inputs, k_scale=scale)[0].sum()
 
     assert "paged cache has no gradient" in refusal(jax.grad(paged), rows)
+    assert jax.eval_shape(jax.grad(lambda q: paged(jax.lax.stop_gradient(q))), rows).ndim == 3
     assert "quantised cache" in refusal(jax.grad(quantised), rows.astype("bfloat16"))
     assert "`k_scale` has no gradient" in refusal(jax.grad(scaled), jnp.float32(2))
 

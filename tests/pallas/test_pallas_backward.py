@@ -41,7 +41,9 @@ def lower(variant, architecture="v6e", requests=4):
         each.name: like([sizes.get(dim, dim) for dim in each.dims], each.type.element)
         for each in variant.read_inputs
     }
-    q, out = (like((tokens, variant.heads, n), dtype) for n in (variant.head_dim, variant.value_dim))
+    q, out = (
+        like((tokens, variant.heads, n), dtype) for n in (variant.head_dim, variant.value_dim)
+    )
     k, v = (like((tokens, variant.kv_heads, x.shape[2]), dtype) for x in (q, out))
     results = out, like((variant.heads, tokens), "float32")
     offsets, lengths = like((requests + 1,), "int32"), like((requests,), "int32")
@@ -143,6 +145,15 @@ def test_the_checking_interpreter_and_a_device_s_tiles(settings):
     }[settings]
     for got, expected in zip(run(module, call), flat(gradients(call)), strict=True):
         torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_a_table_s_gradient_under_a_mask_that_needs_a_search():
+    declared = "input doc: i32[_]; input kept: bool[_]; input bias: f32[_]"
+    op = KIT.op(declared, "mask = doc[q] == doc[k] and kept[k]; score = s + bias[abs(q - k)]")
+    at = torch.arange(300)
+    inputs = {"doc": (at // 140).int(), "kept": at % 200 > 2, "bias": KIT.normal(99)}
+    check_gradients(KIT.call(op, [290], [300], paged=False, **inputs))
 
 
 @pytest.mark.exhaustive

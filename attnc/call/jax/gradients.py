@@ -32,10 +32,7 @@ def _require_unchecked_axes(given: Any) -> None:
 
 
 def _not_twice(*_: Any) -> NoReturn:
-    raise InputError(
-        "attention has no second derivative; wrap its first in `jax.lax.stop_gradient`, "
-        "or write this layer in plain JAX"
-    )
+    raise InputError("attention has no second derivative; write this layer in plain JAX")
 
 
 def _once(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,12 +77,13 @@ class Differentiable:
         _require_unchecked_axes((arrays, keywords))
         return_lse = keywords.pop("return_lse", False)
         traced = {name: x for name, x in keywords.items() if _is_traced(x)}
+        fixed = {name: x for name, x in keywords.items() if name not in traced}
 
         def run(return_lse: bool, arrays: Any, traced: Any) -> Any:
-            return forward(*arrays, **keywords | traced, return_lse=return_lse)
+            return forward(*arrays, **fixed | traced, return_lse=return_lse)
 
         def run_backward(wanted: tuple[str, ...], arrays: Any, traced: Any, *results: Any) -> Any:
-            given = {name: x for name, x in (keywords | traced).items() if name not in _HINTS}
+            given = {name: x for name, x in (fixed | traced).items() if name not in _HINTS}
             if self._variant.dense:
                 return self._backward.dense_backward(*arrays, *results, wanted, **given)
             return self._backward.backward(*arrays[:5], *results, wanted, **given)
