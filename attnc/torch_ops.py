@@ -84,7 +84,7 @@ def _attend(
         plan = PLANS.get(keywords.pop("plan"))
         if plan is not None and plan.maker.identity == (spec, target):
             op, keywords["plan"] = plan.maker, plan
-    result = op.attend(*positional, return_lse=return_lse, **keywords, **more)
+    result = op.attend(*positional, {**keywords, **more, "return_lse": return_lse})
     return result if return_lse else (result, result.new_empty(0, dtype=torch.float32))
 
 

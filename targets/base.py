@@ -22,8 +22,9 @@ class Kernels(Protocol):
     Keywords are the other arguments of `codegen/abi.py`'s table, the spec's inputs and `plan`.
     A scale or a scalar input is a Python number or a one-element tensor on the call's device.
 
-    Kernels may also have `attention_like`, which takes `attention`'s six tensors and its `out`, and
-    gives a quicker `attention` for others of their shapes and strides. An op keeps that.
+    Kernels may also have `attention_like`, which takes `attention`'s six tensors, its `out` and a
+    dict of some inputs. It gives a quicker `attention` for others of their shapes and strides,
+    which takes the six, `out`, `plan` and a dict of the other keywords. An op keeps that.
     """
 
     def plan(self, cu_q_lens: Tensor, kv_lens: Tensor, /, *, tokens: int, **keywords: Any) -> Any:

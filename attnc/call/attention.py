@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from attnc.call.adapt import arrays_of
@@ -18,12 +19,22 @@ from attnc.dsl.ir import SCALE_BYTES, Variant
 from attnc.targets.base import Target
 
 _PLAN_KEYWORDS = ("tokens", "max_q_len", "key_range", "splits", "out")
-_CALL_KEYWORDS = (
-    *("block_table", "kv_starts", "k_scale", "v_scale", "key_range", "out", "plan"),
-    *("max_q_len", "splits", "check", "return_lse"),
-)
+_RARE = "kv_starts", "k_scale", "v_scale", "key_range", "max_q_len", "splits", "check", "return_lse"
+_RARE_NAMES = frozenset(_RARE)
+_RARE_DEFAULTS: tuple[Any, ...] = None, None, None, None, None, None, False, False
+_CALL_KEYWORDS = "block_table", "out", "plan", *_RARE
 # Each worker compares a plan's offsets with the call's. Past this, planning afresh costs less.
 _MOST_PLANNED_REQUESTS = 1024
+
+
+def _by_keywords(attention: Callable[..., Any], *arguments: Any) -> Any:
+    *arrays, out, plan, keywords = arguments
+    # Entry points on JAX arrays have no `out`.
+    if out is not None:
+        keywords["out"] = out
+    if plan is not None:
+        keywords["plan"] = plan
+    return attention(*arrays, **keywords)
 
 
 class Attention(Entry):
@@ -44,21 +55,17 @@ class Attention(Entry):
         cu_q_lens: Any,
         kv_lens: Any,
         block_table: Any,
+        given_keywords: dict[str, Any],
         /,
-        *,
-        kv_starts: Any = None,
-        k_scale: Any = None,
-        v_scale: Any = None,
-        key_range: Any = None,
-        out: Any = None,
-        plan: Plan | None = None,
-        max_q_len: Any = None,
-        splits: int | None = None,
-        check: bool = False,
-        return_lse: bool = False,
-        **keywords: Any,
     ) -> Any:
-        """`keywords` starts as the inputs, and gathers all that the kernels are to be told."""
+        """Keywords come as a dict, as matching them to parameters would cost a tenth of a call."""
+        # It is left with the inputs, and then gathers all that the kernels are to be told.
+        keywords = given_keywords.copy()
+        out, plan = keywords.pop("out", None), keywords.pop("plan", None)
+        rare = _RARE_DEFAULTS
+        if keywords and not _RARE_NAMES.isdisjoint(keywords):
+            rare = tuple(map(keywords.pop, _RARE, rare))
+        kv_starts, k_scale, v_scale, key_range, max_q_len, splits, check, return_lse = rare
         checks = self.checks
         if checks.ints:
             kv_lens = checked_lengths(checks.ints, keywords, kv_lens, check)
@@ -109,15 +116,12 @@ class Attention(Entry):
             kernels = self.kernels(arrays)
             if not tokens or not requests:
                 return self._padding(tokens, out, return_lse, arrays)
-            attend = kernels.attention
+            attend = partial(_by_keywords, kernels.attention)
             if like := getattr(kernels, "attention_like", None):
-                attend = like(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, out)
+                attend = like(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, out, tables)
             if arrays.device is not None:
                 self._forms.add(given, tables, (arrays, tokens, requests, attend))
 
-        # Each keyword costs a little, and entry points on JAX arrays have no `out`.
-        if out is not None:
-            keywords["out"] = out
         if kv_starts is not None:
             keywords["kv_starts"] = kv_starts
         if key_range is not None:
@@ -127,11 +131,11 @@ class Attention(Entry):
         if splits or max_q_len:
             keywords["splits"], keywords["max_q_len"] = splits, max_q_len
         if plan is None:
-            return attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords)
-        keywords["plan"], turns = plan.work, plan.turns
-        turns.begin(plan.work, False)
+            return attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, out, None, keywords)
+        work, turns = plan.work, plan.turns
+        turns.begin(work, False)
         try:
-            return attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords)
+            return attend(q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, out, work, keywords)
         finally:
             turns.end()
 

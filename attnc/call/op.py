@@ -73,7 +73,7 @@ class Op:
         if not is_traced(q):
             try:
                 return self._entry.attend(
-                    q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, **keywords
+                    q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, keywords
                 )
             except NeedsGradient:
                 pass

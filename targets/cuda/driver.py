@@ -76,9 +76,9 @@ class Module:
         self._context = self._check("load", cuda.cuDevicePrimaryCtxRetain(handle))
         self._context_address = int(self._context)
         # Through the bindings, these two take a microsecond more.
-        self._get_context, self._launch = map(
-            self._entry, (b"cuCtxGetCurrent", b"cuLaunchKernelEx")
-        )
+        self._get_context = ctypes.PYFUNCTYPE(ctypes.c_int)(self._entry(b"cuCtxGetCurrent"))
+        # A launch may wait for room in the driver's queue, so other threads run meanwhile.
+        self._launch = ctypes.CFUNCTYPE(ctypes.c_int)(self._entry(b"cuLaunchKernelEx"))
         with self._current():
             self._module = self._check("load", cuda.cuModuleLoadData(cubin))
 
@@ -151,9 +151,8 @@ class Module:
             if status := self._launch(*last[3]):
                 self._check(f"launch {kernel.name} of", (cuda.CUresult(status),))
 
-    def _entry(self, name: bytes) -> Any:
-        answer = cuda.cuGetProcAddress(name, 12000, _LEGACY_STREAM)
-        return ctypes.CFUNCTYPE(ctypes.c_int)(int(self._check("load", answer[:2])))
+    def _entry(self, name: bytes) -> int:
+        return int(self._check("load", cuda.cuGetProcAddress(name, 12000, _LEGACY_STREAM)[:2]))
 
     @contextmanager
     def _current(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """A variant's entry points on torch tensors. templates/cuda/parts/host.j2 is the same in C++."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -79,8 +79,8 @@ class Kernels(Appender):
         return plan
 
     def attention(self, /, *tensors: Any, **keywords: Any) -> Result:
-        like: tuple[Any, ...] = *tensors, keywords.get("out")
-        return self.attention_like(*like)(*tensors, **keywords)
+        like: tuple[Any, ...] = *tensors, keywords.pop("out", None)
+        return self.attention_like(*like, {})(*like, keywords.pop("plan", None), keywords)
 
     def attention_like(
         self,
@@ -91,6 +91,7 @@ class Kernels(Appender):
         kv_lens: Tensor,
         block_table: Tensor | None,
         out: Tensor | None,
+        tables: Mapping[str, Tensor],
     ) -> Callable[..., Result]:
         """`attention` for tensors with the shapes and strides of these, none of which it keeps."""
         variant, tokens, requests = self._variant, q.shape[0], kv_lens.shape[0]
@@ -104,6 +105,7 @@ class Kernels(Appender):
         like = self._calling.values(lengths, held)
         copies = any(x is not y for x, y in zip(held, lengths.values(), strict=False))
         fill(like, {"q": q, **caches, "tokens": tokens, "requests": requests}, held)
+        table_places = self._calling.prefill(like, tables)
         out_strides = (out_shape[1] * out_shape[2], out_shape[2]) if out is None else out.stride()
         like[places["out_token_stride"]], like[places["out_head_stride"]] = out_strides[:2]
 
@@ -126,6 +128,7 @@ class Kernels(Appender):
         offsets_place, lengths_place, table_place = map(places.__getitem__, lengths)
         splits_place, latent, summaries = places["splits"], variant.latent, self._summaries
         like += 0, 0, self._blocks, 0, 0, 0, 0
+        place, launch = self._module.place, self._module.launch
 
         @lru_cache(maxsize=1024)
         def maps_of(k_at: int, v_at: int) -> bytes:
@@ -140,14 +143,10 @@ class Kernels(Appender):
             cu_q_lens: Tensor,
             kv_lens: Tensor,
             block_table: Tensor | None,
+            out: Tensor | None,
+            plan: Plan | None,
+            keywords: dict[str, Any],
             /,
-            *,
-            out: Tensor | None = None,
-            plan: Plan | None = None,
-            max_q_len: int | None = None,
-            splits: int | None = None,
-            return_lse: bool = False,
-            **keywords: Any,
         ) -> Result:
             if out is None:
                 out = torch.empty_like(q) if out_is_like_q else q.new_empty(out_shape)
@@ -159,38 +158,42 @@ class Kernels(Appender):
             values[offsets_place], values[lengths_place] = cu_q_lens.data_ptr(), kv_lens.data_ptr()
             if block_table is not None:
                 values[table_place] = block_table.data_ptr()
-            if return_lse:
-                lse = q.new_empty(variant.heads, tokens, dtype=torch.float32)
-                values[lse_place] = lse.data_ptr()
+            for name, at in table_places:
+                values[at] = keywords.pop(name).data_ptr()
             if copies:
                 keywords.update(cu_q_lens=cu_q_lens, kv_lens=kv_lens, block_table=block_table)
-            if latent and "k_scale" in keywords and keywords.get("v_scale") is None:
-                keywords["v_scale"] = keywords["k_scale"]
             held: list[Any] = []
+            lse = splits = max_q_len = None
             if keywords:
+                splits, max_q_len = keywords.pop("splits", None), keywords.pop("max_q_len", None)
+                if keywords.pop("return_lse", False):
+                    lse = q.new_empty(variant.heads, tokens, dtype=torch.float32)
+                    values[lse_place] = lse.data_ptr()
+                if latent and "k_scale" in keywords and keywords.get("v_scale") is None:
+                    keywords["v_scale"] = keywords["k_scale"]
                 fill(values, keywords, held)
 
             if plan is None:
-                room, planning = (
-                    self._room(tokens, requests, splits or 0, max_q_len),
-                    self._planning,
-                )
-                memory = kv_lens.new_empty(room.plan + room.scratch + room.counters)
+                room = self._room(tokens, requests, splits or 0, max_q_len)
+                plan_words, scratch_words, counters, values[_PARTS], lean = room
+                memory = kv_lens.new_empty(plan_words + scratch_words + counters)
                 values[0], values[splits_place] = memory.data_ptr(), splits or 0
-                values[_COUNTERS] = counters_at = values[0] + 4 * room.plan
-                values[_SCRATCH], values[_IS_FRESH] = counters_at + 4 * room.counters, True
+                values[_COUNTERS] = counters_at = values[0] + 4 * plan_words
+                values[_SCRATCH], values[_IS_FRESH] = counters_at + 4 * counters, 1
+                planning = self._planning
             else:
-                room, planning, values[0] = plan.room, (), plan.address
-                values[_COUNTERS], values[_SCRATCH] = plan.written(self._module.place(), held)
-            values[_PARTS], values[_LEAN] = room.parts, room.lean
+                _, _, _, values[_PARTS], lean = plan.room
+                values[_COUNTERS], values[_SCRATCH] = plan.written(place(), held)
+                planning, values[0] = (), plan.address
+            values[_LEAN] = lean
             if summaries:
                 planning = summaries.launches(values, q, held) + planning
             if odd_strides or (q_at | out_at | (k_at | v_at) & cache_bits) & 15:
                 values[_PLAIN], maps, launches = True, self._no_maps, self._unaligned
             else:
-                maps, launches = maps_of(k_at, v_at), self._lean if room.lean else self._aligned
-            self._module.launch(pack(*values) + maps, planning + launches)
-            return (out, lse) if return_lse else out
+                maps, launches = maps_of(k_at, v_at), self._lean if lean else self._aligned
+            launch(pack(*values) + maps, planning + launches)
+            return out if lse is None else (out, lse)
 
         return attend
 

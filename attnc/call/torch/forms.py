@@ -5,7 +5,7 @@ share one. It holds no address and no tensor.
 """
 
 from collections.abc import Callable, Mapping
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 Known = TypeVar("Known")
@@ -16,7 +16,6 @@ _Form = tuple[Callable[[Arguments], bool], Known]
 
 # Each that does not fit costs a call a little time, and an earlier step's seldom come again.
 _MOST_FORMS = 4
-_is_nested = attrgetter("is_nested")
 
 
 class Forms(Generic[Known]):
@@ -29,8 +28,7 @@ class Forms(Generic[Known]):
     def find(self, arguments: Arguments, tables: Mapping[str, Any]) -> Known | None:
         roles = _absent(arguments)
         if tables:
-            roles += tuple(tables)
-            arguments += tuple(tables.values())
+            roles, arguments = (*roles, *tables), (*arguments, *tables.values())
         for fits, known in self._forms.get(roles, ()):
             if fits(arguments):
                 misplaced = self._alignment > 1 and arguments[1].data_ptr() % self._alignment
@@ -74,7 +72,10 @@ def _like(arguments: Arguments) -> Callable[[Arguments], bool] | None:
         tensors = pick(others)
         try:
             # A guard asks for strides, and a nested tensor's refusal would abort the process.
-            if any(map(_is_nested, tensors)) or not same(*tensors):
+            for tensor in tensors:
+                if tensor.is_nested:
+                    return False
+            if not same(*tensors):
                 return False
         except AttributeError:  # not a tensor
             return False
