@@ -62,6 +62,18 @@ typedef struct {
 
 #endif
 
+#ifndef ATTNC_SCALE
+#define ATTNC_SCALE
+
+/* A real value is the stored one times this. */
+typedef struct {
+    float number; /* 1 for no scaling */
+    const float* values; /* or, unless NULL, values[kv_head * stride] */
+    int64_t stride;
+} attnc_scale;
+
+#endif
+
 #ifndef ATTNC_CALL
 #define ATTNC_CALL
 
@@ -73,13 +85,6 @@ typedef struct {
     int64_t slot_stride;
     int64_t head_stride;
 } attnc_cache;
-
-/* A real value is the stored one times this. */
-typedef struct {
-    float number; /* 1 for no scaling */
-    const float* values; /* or, unless NULL, values[kv_head * stride] */
-    int64_t stride;
-} attnc_scale;
 
 /* The requests of a step. */
 typedef struct {

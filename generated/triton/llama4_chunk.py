@@ -516,6 +516,14 @@ def _search(rising, count, samples, wanted):
 
 
 @triton.jit
+def _read_span(kv_lens, key_range, r, real):
+    ranged = real & _is_given(key_range)
+    start = tl.load(key_range + r * 2, mask=ranged, other=0)
+    stop = tl.load(key_range + r * 2 + 1, mask=ranged, other=2147483647)
+    return tl.load(kv_lens + r, mask=real, other=0), start, stop
+
+
+@triton.jit
 def _is_outside(page, pages):
     """Unsigned, so that -1 is too."""
     return page.to(tl.uint32) >= pages.to(tl.uint32)
@@ -581,14 +589,6 @@ MISORDERED, LISTINGS, TALL_ITEMS, ITEMS, MERGES = (tl.constexpr(word) for word i
 FIELDS = tl.constexpr(12)
 # A part has each head's normalised sums, and then each head's greatest logit and total weight.
 PART_WORDS = tl.constexpr(5200)
-
-
-@triton.jit
-def _read_span(kv_lens, key_range, r, real):
-    ranged = real & _is_given(key_range)
-    start = tl.load(key_range + r * 2, mask=ranged, other=0)
-    stop = tl.load(key_range + r * 2 + 1, mask=ranged, other=2147483647)
-    return tl.load(kv_lens + r, mask=real, other=0), start, stop
 
 
 @triton.jit
