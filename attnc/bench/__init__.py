@@ -2,5 +2,6 @@
 
 `suite`, `parts` and `draw` name the cases, `problem` and `tables` make their tensors, `timing` and
 `floor` measure, `rivals` lists the other kernels, and `run` puts these together for one case.
+`training` does the same for forward and backward passes.
 `session` runs them all; `report` prints the results, and `page` and `chart` show them.
 """

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnc.bench.report import GROUP_TITLES, relative
+from attnc.bench.report import GROUP_TITLES, over_each, relative
 from attnc.bench.results import CaseResult, Measurement, Summary, ratios, summarise
-from attnc.bench.suite import CASES
+from attnc.bench.suite import CASES, TRAINING
+from attnc.bench.training.cases import DETERMINISTIC, FORWARD
 from attnc.dsl.errors import InputError
 
 BEGIN, END = "<!-- attnc bench: begin -->", "<!-- attnc bench: end -->"
@@ -21,6 +22,9 @@ _PART_TITLES = {
     "sparse": "Sparse attention",
     "fp8": "An fp8 cache",
     "context": "Ten times the context",
+    FORWARD: GROUP_TITLES[FORWARD],
+    TRAINING: GROUP_TITLES[TRAINING],
+    DETERMINISTIC: "Training, in deterministic mode",
 }
 _COLUMNS = ("Case", "Floor", "Ours", "With planning", "Against", "Its time", "Speed-up")
 
@@ -93,6 +97,8 @@ def _findings(results: Sequence[CaseResult]) -> Iterator[str]:
     for name, group in summarise(results).items():
         if group.compared:
             yield f"{GROUP_TITLES.get(name, name)}: {_means(group)}"
+        if name == TRAINING and len(group.by_rival) > 1:
+            yield f"Forward and backward, by rival: {over_each(group, TIMES)}."
     for ratio in ratios(results):
         yield f"{ratio.case}: {relative(ratio.time, TIMES)} {ratio.baseline}."
     lost = sorted((round(r.speedup, 2), r.case) for r in results if r.speedup)

@@ -4,16 +4,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from attnc.bench.draw import draw_cases
-from attnc.bench.suite import CASES, Case, Entry, Figures, Suite, load_suite, spread
+from attnc.bench.suite import CASES, TRAINING, Case, Entry, Figures, Suite, load_suite, spread
+from attnc.bench.training.cases import bundled
 from attnc.dsl.errors import InputError
 
 DRAWN = 20
 
 
 def cases_in(
-    names: Iterable[str], cases: Sequence[Case], drawn: int = DRAWN, seed: int = 0
+    names: Iterable[str],
+    cases: Sequence[Case],
+    drawn: int = DRAWN,
+    seed: int = 0,
+    layers: Sequence[Case] = (),
 ) -> tuple[Case, ...]:
-    """The cases of the named parts, of which the part `cases` is given."""
+    """The cases of the named parts, of which `cases` is given, and `training` may be."""
     suite = load_suite()
     parts: dict[str, Callable[[], Iterable[Case]]] = {
         CASES: lambda: cases,
@@ -22,6 +27,7 @@ def cases_in(
         "sparse": lambda: _sparse(suite),
         "fp8": lambda: _fp8(suite),
         "context": lambda: _context(suite),
+        TRAINING: lambda: layers or bundled(),
     }
     chosen = set(names)
     if unknown := sorted(chosen - {*parts, "all"}):

@@ -8,7 +8,9 @@ from typing import Any
 
 from rich.console import Console
 
-from attnc.bench.results import CaseResult, Ceilings, Measurement, ratios, summarise
+from attnc.bench.results import CaseResult, Ceilings, Measurement, Summary, ratios, summarise
+from attnc.bench.suite import TRAINING
+from attnc.bench.training.cases import FORWARD
 from attnc.targets.files import write
 
 GROUP_TITLES = {
@@ -18,6 +20,8 @@ GROUP_TITLES = {
     "drawn": "Drawn batches",
     "masks": "Masks that no rival has built in",
     "sparse": "The indexer",
+    FORWARD: "Training, forward",
+    TRAINING: "Training, forward and backward",
 }
 
 
@@ -107,6 +111,8 @@ class Table:
                     f"lowest {_times(group.slowest_speedup)}, {group.slowest_case}"
                 )
             self._console.print(line)
+            if len(group.by_rival) > 1:
+                self._console.print(f"  {over_each(group)}")
         if pairs := ratios(results):
             self._console.print("\nAgainst our own time", style="bold")
         for ratio in pairs:
@@ -129,6 +135,13 @@ def relative(time: float | None, sign: str = "x") -> str:
     if time is None:
         return "cannot be compared with"
     return f"{1 / time:.2f}{sign} the speed of" if time < 1 else f"{time:.2f}{sign} the time of"
+
+
+def over_each(group: Summary, sign: str = "x") -> str:
+    return ", ".join(
+        f"{speedup:.2f}{sign} {name} on {cases}"
+        for name, (cases, speedup) in group.by_rival.items()
+    )
 
 
 def _cell(measurement: Measurement | None) -> str:

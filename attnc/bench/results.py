@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from statistics import geometric_mean
 from typing import Any, Literal
 
-from attnc.bench.suite import CASES
+from attnc.bench.suite import CASES, TRAINING
 
 Status = Literal["ok", "wrong", "failed", "absent"]
 
@@ -100,6 +100,8 @@ class Summary:
     slowest_case: str | None
     slowest_speedup: float | None
     over_floor: float | None
+    # Over each rival alone: the cases that both got right, and the speed-up on those.
+    by_rival: Mapping[str, tuple[int, float]]
 
 
 def summarise(results: Sequence[CaseResult]) -> dict[str, Summary]:
@@ -116,7 +118,7 @@ def summarise(results: Sequence[CaseResult]) -> dict[str, Summary]:
     }
     paired = {name for r in results if r.baseline for name in (r.case, r.baseline)}
     for result in results:
-        if result.part != CASES and result.case not in paired:
+        if result.part == TRAINING or (result.part != CASES and result.case not in paired):
             groups.setdefault(result.part, []).append(result)
     return {name: _summary(group) for name, group in groups.items() if group}
 
@@ -151,6 +153,11 @@ def ratios(results: Sequence[CaseResult]) -> list[Ratio]:
 def _summary(results: Sequence[CaseResult]) -> Summary:
     speedups = {result.case: result.speedup for result in results if result.speedup}
     slowest = min(speedups, key=speedups.__getitem__, default=None)
+    by_rival: dict[str, list[float]] = {}
+    for result in results:
+        for name, theirs in result.rivals.items():
+            if theirs.valid_us and result.ours.valid_us:
+                by_rival.setdefault(name, []).append(theirs.valid_us / result.ours.valid_us)
     return Summary(
         cases=len(results),
         compared=len(speedups),
@@ -159,6 +166,7 @@ def _summary(results: Sequence[CaseResult]) -> Summary:
         slowest_case=slowest,
         slowest_speedup=speedups[slowest] if slowest else None,
         over_floor=_mean([us / r.floor_us for r in results if (us := r.ours.valid_us)]),
+        by_rival={name: (len(each), geometric_mean(each)) for name, each in by_rival.items()},
     )
 
 

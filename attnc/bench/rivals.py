@@ -17,21 +17,27 @@ from attnc.bench.paged import Paged, can_restate, restate
 from attnc.bench.problem import Problem
 from attnc.bench.suite import Batch, Case, Figures
 from attnc.bench.timing import Launch
+from attnc.bench.training import rivals as training
 from attnc.dsl.errors import InputError
 
 WORKSPACE_BYTES = 1 << 30
+
+
+def _nothing(figures: Figures, batch: Batch) -> bool:
+    return False
 
 
 @dataclass(frozen=True)
 class Rival:
     name: str
     module: str
-    expresses: Callable[[Figures, Batch], bool]
+    expresses: Callable[[Figures, Batch], bool] = _nothing
     # Does the per-step planning, which is not timed, and returns the per-layer call.
-    prepare: Callable[[ModuleType, Problem, Figures], Launch]
+    prepare: Callable[[ModuleType, Problem, Figures], Launch] | None = None
     paged: bool = True
     default: bool = True
     prebuilt: bool = False
+    trainer: training.Trainer | None = None  # if it has a backward pass
 
     def load(self) -> ModuleType:
         # A benchmark must not fetch binaries or report usage.
@@ -229,7 +235,12 @@ RIVALS = (
         )
         for backend in ("fa2", "fa3")
     ),
-    Rival("flex", _FLEX, _flex_expresses, flex_attention, paged=False),
+    Rival("cudnn", "torch.nn.attention", prebuilt=True, trainer=training.CUDNN),
+    # vLLM's build has no backward pass.
+    Rival(
+        "fa3_training", "flash_attn_interface", prebuilt=True, trainer=training.FLASH_ATTENTION_3
+    ),
+    Rival("flex", _FLEX, _flex_expresses, flex_attention, paged=False, trainer=training.FLEX),
     Rival("torch_index", "torch", _index_expresses, compiled_index, paged=False),
 )
 
@@ -254,6 +265,8 @@ def contenders(case: Case, rivals: Iterable[Rival]) -> tuple[Rival, ...]:
     can express the case, whether or not that kernel is installed.
     """
     figures, batch = case.figures, case.batch
+    if mods := case.mods:
+        return tuple(r for r in rivals if r.trainer and r.trainer.expresses(mods))
     if figures is None:
         return ()
     has_paged = any(rival.paged and rival.expresses(figures, batch) for rival in RIVALS)

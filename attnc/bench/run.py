@@ -51,13 +51,13 @@ class Judge:
     def __init__(self, problem: Problem) -> None:
         self._tokens = len(problem.q)
         spread = torch.arange(SAMPLED_ROWS) * (self._tokens - 1) // (SAMPLED_ROWS - 1)
-        self._rows = spread.unique().to(problem.q.device)
+        self.rows = spread.unique().to(problem.q.device)
         attend = partial(
             reference.attention,
             problem.variant,
             *problem.arguments,
             inputs=problem.inputs,
-            rows=self._rows,
+            rows=self.rows,
         )
         self._exact, _ = attend()
         self._plain, _ = attend(precision=problem.q.dtype)
@@ -75,14 +75,14 @@ class Judge:
         if comparison.passed:
             return None
         sample, *place = comparison.index
-        return str(replace(comparison, index=(int(self._rows[sample]), *place)))
+        return str(replace(comparison, index=(int(self.rows[sample]), *place)))
 
     def fault_of_rival(self, out: Tensor) -> str | None:
         error = self.error(out)
         return None if error <= RIVAL_ERROR else f"a row's relative error is {error:.3g}"
 
     def _sample(self, out: Tensor) -> Tensor:
-        return out.reshape(self._tokens, *self._exact.shape[1:])[self._rows]
+        return out.reshape(self._tokens, *self._exact.shape[1:])[self.rows]
 
 
 def run_case(
@@ -110,7 +110,7 @@ def run_case(
         return Measurement("wrong" if fault else "ok", timing.us, finite_error, fault or "")
 
     def measure_rival(rival: Rival) -> Measurement:
-        assert case.figures is not None
+        assert case.figures is not None and rival.prepare is not None
         if (reason := absence(rival)) is not None:
             return Measurement("absent", detail=reason)
         prepare = partial(rival.prepare, rival.load(), problem, case.figures)

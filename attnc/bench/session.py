@@ -13,8 +13,10 @@ from attnc.bench.report import Heading, Report
 from attnc.bench.results import CaseResult, Ceilings, Measurement
 from attnc.bench.rivals import Rival, contenders
 from attnc.bench.run import absence, run_case
-from attnc.bench.suite import Case
+from attnc.bench.suite import TRAINING, Case
 from attnc.bench.timing import environment
+from attnc.bench.training.cases import lines
+from attnc.bench.training.run import run_training
 from attnc.bench.warm import affordable_jobs, builds_of, run_once
 from attnc.call import loading
 from attnc.dsl.errors import TargetError
@@ -62,7 +64,8 @@ def run_cases(
             workers.keep(_KEPT_WORKERS)
             progress.print(f"Compiled in {time.monotonic() - began:.0f} s.")
 
-        heading = workers.call(partial(_survey, list(latent), target, rivals, device))
+        names = [line.name for c in cases for line in (lines(c) if c.part == TRAINING else [c])]
+        heading = workers.call(partial(_survey, names, target, rivals, device))
         if isinstance(heading, Failure):
             raise TargetError(f"cannot measure the device: {heading.words}")
         for report in reports:
@@ -73,15 +76,16 @@ def run_cases(
             stuck = {r.name: _failed(f) for r in rivals if (f := hung.get((case.name, r.name)))}
             others = [rival for rival in rivals if rival.name not in stuck]
             task = partial(_time_case, case, target, others, heading.ceilings, device)
-            result = hung[case.name, None] if (case.name, None) in hung else workers.call(task)
-            if isinstance(result, Failure):
-                ours = _failed(result)
-                result = CaseResult(
-                    case.name, latent[case.name], 0, 0, 0, ours, ours, {}, case.part, case.baseline
-                )
-            results.append(replace(result, rivals={**result.rivals, **stuck}))
-            for report in reports:
-                report.case(results[-1])
+            timed = hung[case.name, None] if (case.name, None) in hung else workers.call(task)
+            if isinstance(timed, Failure):
+                ours = _failed(timed)
+                failed = CaseResult(case.name, latent[case.name], 0, 0, 0, ours, ours, {})
+                timed = [replace(failed, part=case.part, baseline=case.baseline)]
+            for result in timed:
+                lost = {} if result.baseline else stuck
+                results.append(replace(result, rivals={**result.rivals, **lost}))
+                for report in reports:
+                    report.case(results[-1])
         for report in reports:
             report.finish(results)
     return results
@@ -98,8 +102,9 @@ def _survey(
 
 def _time_case(
     case: Case, target: str, rivals: Sequence[Rival], ceilings: Ceilings, device: torch.device
-) -> CaseResult:
-    return run_case(case, _compile(case.spec, target=target), rivals, ceilings, device)
+) -> list[CaseResult]:
+    given = case, _compile(case.spec, target=target), rivals, ceilings, device
+    return run_training(*given) if case.part == TRAINING else [run_case(*given)]
 
 
 def _failed(failure: Failure) -> Measurement:

@@ -1,7 +1,7 @@
 """The workloads: variants described by their figures, batches by their lengths. Needs no torch."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from importlib.resources import files
@@ -12,6 +12,8 @@ from attnc.dsl.errors import InputError
 
 # The part of a run that holds a workloads file's own cases.
 CASES = "cases"
+# The part whose cases are dense calls, and go backward too.
+TRAINING = "training"
 
 # A count of requests, their query length, and their shortest and longest context.
 Entry = tuple[int, int, int, int]
@@ -99,6 +101,21 @@ class Figures:
 
 
 @dataclass(frozen=True)
+class Mods:
+    """A dense call in the terms that trainers' kernels know. Zero turns a feature off."""
+
+    causal: bool = True
+    window: int = 0
+    softcap: float = 0.0
+    sink: bool = False
+    # What only FlexAttention can express: a further mask of (inputs, r, q, k), and in place of the
+    # cap a score of (inputs, s, h, q, k).
+    mask: Callable[..., Any] | None = None
+    score: Callable[..., Any] | None = None
+    documents: tuple[int, ...] = ()  # their lengths in each row, for the input `doc`
+
+
+@dataclass(frozen=True)
 class Batch:
     """Each request's new tokens, and all its tokens."""
 
@@ -108,7 +125,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Case:
-    """One line of the table. Without `figures`, no rival can be asked to run it."""
+    """One line of the table. Without `figures` or `mods`, no rival can be asked to run it."""
 
     name: str  # variant/batch
     spec: str
@@ -116,6 +133,7 @@ class Case:
     batch: Batch
     part: str = CASES
     baseline: str | None = None  # an earlier case, whose time this one's is set against
+    mods: Mods | None = None  # in the part `training`
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The stopwatch: the median replay of a CUDA graph, with the L2 cache flushed in between."""
+"""Stopwatches: the median of many runs, with the L2 cache flushed in between."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +44,13 @@ def time_graph(launch: Launch, milliseconds: int = 100) -> Timing:
     out.fill_(float("nan") if out.is_floating_point() else -2)
     median = do_bench(graph.replay, warmup=20, rep=milliseconds, return_mode="median")
     return Timing(1e3 * median, out)
+
+
+def time_eager(step: Callable[[], object], milliseconds: int = 100) -> float:
+    """In microseconds. The host's time counts wherever the device has to wait for it."""
+    from triton.testing import do_bench
+
+    return 1e3 * float(do_bench(step, warmup=20, rep=milliseconds, return_mode="median"))
 
 
 def environment(device: torch.device) -> dict[str, str]:

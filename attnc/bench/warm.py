@@ -8,7 +8,8 @@ import torch
 
 from attnc.bench.rivals import Rival, contenders
 from attnc.bench.run import absence, our_launch, problem_of
-from attnc.bench.suite import Case
+from attnc.bench.suite import TRAINING, Case
+from attnc.bench.training.run import train_once
 from attnc.call import loading
 
 # Room for one process's CUDA context and tensors, on average.
@@ -40,7 +41,7 @@ def builds_of(cases: Sequence[Case], rivals: Sequence[Rival]) -> list[Build]:
             if rival.prebuilt:
                 continue
             # An unpaged kernel is compiled for its lengths, a paged one for its variant.
-            key = rival.name, case.figures, None if rival.paged else case.batch
+            key = rival.name, case.figures or case.name, None if rival.paged else case.batch
             build = builds.setdefault(key, Build(rival, []))
             if rival.paged or not build.cases:
                 build.cases.append(case)
@@ -54,12 +55,16 @@ def run_once(build: Build, target: str, device: torch.device) -> None:
         return
     op = loading.compile(build.cases[0].spec, target=target)
     for case in build.cases:
+        if case.part == TRAINING:
+            train_once(case, op, rival, device)
+            torch.cuda.empty_cache()
+            continue
         problem = problem_of(case, op, device)
         if rival is None:
             our_launch(op, problem)()
             our_launch(op, problem, planned=False)()
         else:
-            assert case.figures is not None
+            assert case.figures is not None and rival.prepare is not None
             rival.prepare(rival.load(), problem, case.figures)()
         del problem
         torch.cuda.empty_cache()

@@ -10,7 +10,8 @@ from attnc.bench import chart, page
 from attnc.bench.parts import DRAWN, cases_in
 from attnc.bench.recognise import cases_of
 from attnc.bench.report import JsonLines, Report, Table
-from attnc.bench.suite import CASES, load_suite, select
+from attnc.bench.suite import CASES, TRAINING, load_suite, select
+from attnc.bench.training.cases import of_variants
 from attnc.call.loading import require_torch
 from attnc.cli import options
 from attnc.cli.options import argument, blaming, option, refuse
@@ -33,8 +34,9 @@ def bench(
     target: str = option("--target", "The target to time.", "auto"),
     rival_names: list[str] | None = option(
         "--rival NAME",
-        "Only these rivals: fa3, flashmla, vllm_triton, flex, torch_index, flashinfer, "
-        "'all', or 'default', which leaves out flashinfer because it compiles for minutes.",
+        "Only these rivals: fa3, flashmla, vllm_triton, flex, torch_index, flashinfer, cudnn, "
+        "fa3_training, 'all', or 'default', which leaves out flashinfer because it compiles for "
+        "minutes.",
     ),
     no_rivals: bool = option("--no-rivals", "Time our kernels alone.", False),
     settings: list[str] | None = options.SET,
@@ -44,7 +46,7 @@ def bench(
     as_json: bool = option("--json", "Print one JSON object a line, as results arrive.", False),
     parts: list[str] | None = option(
         "--part NAME",
-        "What to time: cases (the default), drawn, masks, sparse, fp8, context, or 'all'.",
+        "What to time: cases (default), drawn, masks, sparse, fp8, context, training, or 'all'.",
     ),
     draw: int | None = option(
         "--draw N", f"Time N batches drawn at random. `--part drawn` draws {DRAWN}.", min=1
@@ -76,18 +78,18 @@ def bench(
     if save:
         require_room(save, JsonLines.MARK)
     suite = load_suite(workloads)
-    cases = suite.cases
+    cases, layers = suite.cases, []
     if specs:
         selected = require_variants(specs, None, settings, as_json)
         attention = [each.variant for each in selected if not each.variant.is_indexer]
         if not attention:
             raise typer.BadParameter("it times `attention` blocks, and these are all indexers")
-        cases = cases_of(attention, suite)
+        cases, layers = cases_of(attention, suite), list(of_variants(attention))
     names = [*(parts or ()), *(["drawn"] if draw else ())] or [CASES]
-    if specs or workloads:
+    if workloads or (specs and TRAINING not in names):
         names.append(CASES)
     with blaming("--part"):
-        cases = cases_in(names, cases, draw or DRAWN, seed)
+        cases = cases_in(names, cases, draw or DRAWN, seed, layers)
     with blaming("--case"):
         cases = select(cases, patterns or ())
 

@@ -43,14 +43,16 @@ def gradients(
     key_range: Tensor | None = None,
     inputs: Mapping[str, Operand] | None = None,
     wanted: Collection[str] | None = None,
+    rows: Tensor | None = None,
     precision: torch.dtype = torch.float64,
     sizes: bool = False,
 ) -> Gradients:
     """Of `sum(out * d_out) + sum(lse * d_lse)`, in float64, for caches that are split and plain.
 
-    `wanted` names inputs, by default all that are f32. A lower `precision` rounds where plain
-    PyTorch in that dtype would. A request with wrong metadata has NaN in its rows of `q`'s
-    gradient, and adds to no other.
+    `wanted` names inputs, by default all that are f32. With `rows`, which are distinct, the sums
+    are over those rows of `q` alone. A lower `precision` rounds where plain PyTorch in that dtype
+    would. A request with wrong metadata has NaN in its rows of `q`'s gradient, and adds to no
+    other.
 
     With `sizes`, an element is instead the root of the summed squares of its terms: how large it
     would be, and so how much a rounding moves it, if nothing cancelled.
@@ -71,13 +73,12 @@ def gradients(
     if is_misordered(cu_q_lens):
         sums.q.fill_(math.nan)
         return sums
-    for request, rows in requests(
-        torch.arange(len(q), device="cpu"), cu_q_lens, kv_lens, key_range
-    ):
+    chosen = torch.arange(len(q), device="cpu") if rows is None else rows.cpu().long()
+    for request, places in requests(chosen, cu_q_lens, kv_lens, key_range):
         if request.is_spoiled(len(q), call.keys, given):
-            sums.q[rows] = math.nan
+            sums.q[chosen[places]] = math.nan
             continue
-        for part in torch.split(rows.to(q.device), call.step_rows):
+        for part in torch.split(chosen[places].to(q.device), call.step_rows):
             call.add(request, part)
     for each in sums.q, sums.k, sums.v:
         if each is not None:

@@ -60,6 +60,14 @@ def test_gradients_are_autograds(score, latent, monkeypatch):
     torch.testing.assert_close(got, list(expected), rtol=1e-10, atol=1e-11)
 
 
+def test_the_gradients_of_some_rows_are_those_with_no_other_cotangents():
+    arguments, keywords = problem("s + x[h, k]")
+    found = reference.dense_gradients(*arguments, **keywords, rows=torch.tensor([9, 2, 13]))
+    for name in "d_out", "d_lse":
+        keywords[name][0, :, [0, 1, 3, 4, 5, 6]] = keywords[name][1, :, [0, 1, 3, 4, 5]] = 0
+    torch.testing.assert_close(found, reference.dense_gradients(*arguments, **keywords))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", ["q", "k", "v", "x", "sinks"])
 def test_the_tolerance_lets_rounding_pass_and_no_more(dtype, name):
