@@ -39,12 +39,18 @@ def options(words, known):
     parser.add_argument("--specs", type=int, default=100, help="which the targets take in turn")
     parser.add_argument("--cases", type=int, default=6, help="calls of each spec, beside `append`")
     parser.add_argument("--case", help="only this one, as a failure prints it")
+    parser.add_argument(
+        "--gradients", action="store_true", help="only backward passes, and so no indexers"
+    )
     parser.add_argument("--minutes", type=float, help="start no spec after this time")
     parser.add_argument("--shrink", action="store_true", help="make each failing call small")
     given = parser.parse_args(words)
     if given.seed < 0 or given.specs < 1 or given.cases < 0:
         parser.error("--seed and --cases count from 0, and --specs from 1")
-    given.target = given.target or list(known)
+    able = [n for n in known if not given.gradients or dispatch.has_backward(known[n])]
+    given.target = given.target or able
+    if unable := sorted(set(given.target) - set(able)):
+        parser.error(f"{unable[0]} has no backward pass")
     try:
         given.case = given.case and parse_case(given.case)
     except AttncError as error:
@@ -63,17 +69,19 @@ def main(words):
     known = all_targets()
     given, started = options(words, known), time.monotonic()
     ran, failed = Counter(), Counter()
-    seeds = range(given.seed, given.seed + given.specs)
-    for seed, name in zip(seeds, itertools.cycle(given.target)):
+    seeds = itertools.count(given.seed)
+    for name in itertools.islice(itertools.cycle(given.target), given.specs):
         if given.minutes is not None and time.monotonic() - started > 60 * given.minutes:
             break
         on_gpu = has_gpu() and dispatch.takes_gpu_tensors(known[name])
         device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         where = name, torch.cuda.get_device_name(device) if on_gpu else "the CPU"
+        trials = (Trial(name, known[name], device, seed) for seed in seeds)
+        trial = next(t for t in trials if not (given.gradients and t.op.variant.is_indexer))
+        seed, drawn = trial.seed, trial.backward_cases if given.gradients else trial.cases
         # Before the run, so that a crash leaves the options that repeat it.
         print(f"--target {name} --seed {seed} --specs 1 ", end="", flush=True)
-        trial = Trial(name, known[name], device, seed)
-        for case in [given.case] if given.case else trial.cases(given.cases):
+        for case in [given.case] if given.case else drawn(given.cases):
             fault = trial.fault(case, given.shrink)
             ran[where] += 1
             print("F" if fault else ".", end="", flush=True)

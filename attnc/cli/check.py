@@ -47,7 +47,9 @@ def _proof(variant: Variant, seconds: float) -> Proof:
     # Refusing a spec must be quick, and needs no code generator.
     from attnc.codegen.program import lower
 
-    return prove(lower(variant), seconds)
+    # An indexer has no backward pass, and listed keys have no walk along queries.
+    transposed = [] if variant.is_indexer or variant.keys else [lower(variant, along="q")]
+    return prove(lower(variant), *transposed, seconds=seconds)
 
 
 def _account(proof: Proof) -> str:

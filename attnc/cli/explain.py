@@ -39,8 +39,8 @@ def explain(
     ),
     tile: str = option(
         "--tile ROWSxKEYS",
-        "A row is one query head of one token. A cuda architecture, such as sm_90a, "
-        "stands for the tiles that the request gets there.",
+        "A row is one query head of one token. A cuda or pallas architecture, such as sm_90a or "
+        "v6e, stands for the tiles that the request gets there.",
         "128x64",
     ),
     output: Path | None = option("--output -o", "Also draw it in this .svg or .png file."),
@@ -54,8 +54,10 @@ def explain(
     from attnc.explain.survey import survey, tile_for
 
     formats = {".svg": pictures.as_svg, ".png": pictures.as_png}
-    cuda = targets.get("cuda")
-    asked = None if tile in cuda.architectures else _tile(tile, cuda.architectures)
+    owners = {
+        on: each for each in map(targets.get, ("cuda", "pallas")) for on in each.architectures
+    }
+    asked = None if tile in owners else _tile(tile, list(owners))
     is_unknown = output and output.suffix.lower() not in formats
     refuse("--output", is_unknown, "its name must end in .svg or .png")
     selected = require_variants(specs, name, settings, as_json)
@@ -67,10 +69,12 @@ def explain(
         if variant.keys is None:
             inputs = given.checked(variant, found, file) if file else None
             drawn, costed = requests(variant, inputs, tokens, context)
-            shape = asked or tile_for(cuda.schedules(variant)[tile], variant, drawn)
-            tiles = cost = survey(lower(variant), drawn, shape, inputs)
+            shape = asked or tile_for(owners[tile].schedules(variant)[tile], variant, drawn)
+            walked = getattr(owners.get(tile), "walked", None)
+            program, shape = walked(variant, shape) if walked else (lower(variant), shape)
+            tiles = cost = survey(program, drawn, shape, inputs)
             if costed != drawn:
-                cost = survey(lower(variant), costed, shape, inputs, _COSTED_LINES)
+                cost = survey(program, costed, shape, inputs, _COSTED_LINES)
         if output:
             if tiles is None:
                 raise TargetError(

@@ -1,12 +1,10 @@
 """What a proof is about: the functions that narrow down one walk."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
-from attnc.codegen.ir.expressions import Along, Scope, builtins
+from attnc.codegen.ir.expressions import Along
 from attnc.codegen.ir.statements import Function
-from attnc.codegen.mask import analyse
-from attnc.codegen.mask.bits import row_bits
 from attnc.codegen.mask.blocks import BlockTest
 from attnc.codegen.mask.runs import Runs
 from attnc.codegen.mask.search import Search
@@ -34,25 +32,5 @@ class Stages:
     walks_one_interval: bool = False
 
 
-def along_keys(lowered: Program) -> Stages:
-    names = Stages.__dataclass_fields__.keys() - {"along"}
-    return Stages(along="k", **{name: getattr(lowered, name) for name in names})
-
-
-def along_queries(lowered: Program) -> Stages:
-    """The walk of a tile of keys through the tokens that see it."""
-    variant = lowered.variant
-    scope = Scope(builtins(variant, "q"), "q")
-    found = analyse(variant.mask, scope, 1, variant.keys is not None, gathers=True)
-    strides = {1, found.runs.stride if found.runs else 1}
-    return Stages(
-        variant,
-        "q",
-        lowered.visible,
-        found.walk,
-        found.search,
-        found.tile_test,
-        found.runs,
-        tuple(dict.fromkeys(found.summaries.values())),
-        {stride: row_bits(variant.mask, scope, found.summaries, stride) for stride in strides},
-    )
+def stages_of(lowered: Program) -> Stages:
+    return Stages(**{each.name: getattr(lowered, each.name) for each in fields(Stages)})

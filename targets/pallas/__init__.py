@@ -78,6 +78,8 @@ class PallasTarget:
         shapes = tuple(TileShape(t.tokens * variant.group, t.keys) for t in tilings)
         return dict.fromkeys(self.architectures, shapes)
 
+    walked = staticmethod(source.walked)
+
     def kernels(self, variant: Variant, on: device) -> Kernels:
         _require_cpu(on)
         tensors = _with_jax("tensors")

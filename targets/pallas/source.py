@@ -15,6 +15,7 @@ from attnc.codegen.score import Line
 from attnc.codegen.work.survey import is_tall
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
+from attnc.targets.base import TileShape
 from attnc.targets.pallas import dialect, schedule
 from attnc.targets.pallas.dense import as_packed
 from attnc.targets.pallas.packing import by_head, device_shape, packing, remedy_for_copying
@@ -116,6 +117,15 @@ def exact_helpers(variant: Variant, definitions: str) -> frozenset[str]:
 def lowered(variant: Variant) -> Program:
     """With boxes of queries that are shaped for a device's tallest tile."""
     return lower(variant, schedule.for_device(variant)[-1].tokens * variant.group)
+
+
+def walked(variant: Variant, tile: TileShape) -> tuple[Program, TileShape]:
+    """For `explain`. Where a step is gathered from aligned runs, a run stands for a tile."""
+    program = lowered(variant)
+    runs = gather(program, packing(variant))
+    if runs is None or (program.runs and program.runs.stride == runs.stride):
+        return program, tile
+    return replace(program, runs=None), replace(tile, keys=runs.keys)
 
 
 def require_loadable(variant: Variant) -> None:

@@ -131,7 +131,8 @@ def test_gen_writes_what_the_target_runs():
     files = as_json("gen two.attn two.attn --name local --set span=5 -o out")["files"]
     triton, variant = targets.get("triton"), parse(SPEC).variant("local", {"span": 5})
     written = {path.name: path.read_text() for path in Path("out/triton").iterdir()}
-    assert written == {**triton.sources(variant), **triton.shared_sources()}
+    sources = triton.sources(variant) | triton.backward_sources(variant)
+    assert written == sources | triton.shared_sources()
     assert sorted(files) == sorted(str(path) for path in Path("out").glob("*/*"))
 
 

@@ -25,6 +25,7 @@ from attnc.explain.lengths import telling_length
 from attnc.explain.survey import Cell, survey
 from attnc.specs import bundled
 from attnc.targets.base import TileShape
+from attnc.targets.pallas import source as pallas_source
 from attnc.verify.case import Request
 from attnc.verify.suite import CPU, DEVICE, make_cases
 
@@ -107,6 +108,19 @@ def test_an_architecture_stands_for_the_tile_that_the_request_gets():
     assert "rounded down to a multiple of" in explained("gpt_oss_local").splitlines()[0]
     first, *rest = explained("block_sparse").splitlines()
     assert "one head to a tile" in first and any("256 tokens or more" in line for line in rest)
+
+
+def test_a_tpu_s_boxes_and_runs_are_those_of_its_kernel(tmp_path):
+    def explained(statements):
+        (path := tmp_path / "a.attn").write_text(variant(statements).listing)
+        done = explain(path, "--tile", "v6e", "--context", 2304, "--json")
+        return json.loads(done.stdout)["variants"][0]
+
+    image = "mask = abs(q // 48 - k // 48) <= 4 and abs(q % 48 - k % 48) <= 4"
+    height = pallas_source.lowered(variant(image)).runs.height
+    assert explained(image)["runs"]["height"] == height != lower(variant(image)).runs.height
+    documents = explained("input doc: i32[_]; mask = doc[q] == doc[k]")
+    assert (documents["tile"]["keys"], documents["runs"]) == (32, None)
 
 
 def test_tiles_of_one_head_are_verified_beside_shared_ones():

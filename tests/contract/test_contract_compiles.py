@@ -8,10 +8,9 @@ from itertools import cycle
 import pytest
 
 from support.calls import misaligned
+from support.machine import CACHES
 
 pytestmark = pytest.mark.kernels_only
-
-CACHES = ("ATTNC_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def test_new_lengths_tables_batches_and_inputs_never_recompile(kit, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnc
+import attnc.torch_ops
 from attnc import targets
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
@@ -221,7 +222,6 @@ def test_under_torchs_tracers(kit, way):
 @pytest.mark.slow("triton", "pallas", "sycl")
 @pytest.mark.parametrize(("batch", "q_len"), [(2, 5), (1, 1), (0, 3)])
 def test_the_operator_keeps_torchs_rules(kit, batch, q_len):
-
     op = kit.op(**GROUPED)
     arguments = *op.identity, *tensors(kit, op, batch, q_len, 9), "", [], [], True
     rules = "test_schema", "test_faketensor"

@@ -36,7 +36,10 @@ def test_training_and_then_generating(target, device, steps):
     ours, op = Model().to(device), attnc.compile(SPEC, target=target)
     plain = copy.deepcopy(ours)
     losses = list(train(ours, partial(dense, op), steps))
-    assert losses == pytest.approx(list(train(plain, plainly, steps)), abs=1e-3)
+    expected = list(train(plain, plainly, steps))
+    apart = max(abs(a - b) for a, b in zip(losses, expected, strict=True))
+    print(f"\nloss {losses[0]:.3f} to {losses[-1]:.3f}, at most {apart:.1e} from plain attention's")
+    assert losses == pytest.approx(expected, abs=1e-3)
     assert losses[-1] < losses[0] * (0.2 if steps > 8 else 0.9)
     for layer, theirs in zip(ours.layers, plain.layers, strict=True):
         assert layer.sinks.all()
@@ -46,4 +49,5 @@ def test_training_and_then_generating(target, device, steps):
     tokens, chances = generate(ours, op, prompts, 7)
     positions = torch.arange(tokens.shape[1], device=device)
     trainer = ours(tokens, positions, dense(op, torch.zeros_like(tokens)))
+    print(f"log-probabilities at most {(chances - trainer[:, 3:-1]).abs().max():.1e} apart")
     torch.testing.assert_close(chances, trainer[:, 3:-1], rtol=0, atol=1e-4)

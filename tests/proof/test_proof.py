@@ -46,9 +46,12 @@ def shown(proof, name):
     return int(re.search(rf"\b{name} = (\d+)", proof.detail)[1])
 
 
+@pytest.mark.slow(but={"along": ["k"]})
+@pytest.mark.parametrize("along", ["k", "q"])
 @pytest.mark.parametrize("name", bundled())
-def test_a_bundled_variant_is_proved(name):
-    proof = prove(lower(dsl.parse_file(bundled()[name]).variant(name)), seconds=300)
+def test_a_bundled_variant_is_proved(name, along):
+    variant = dsl.parse_file(bundled()[name]).variant(name)
+    proof = prove(lower(variant, along=along), seconds=300)
     assert proof.verdict is Verdict.PROVED, proof
 
 
@@ -223,6 +226,12 @@ def test_what_a_sketch_assumes_is_true_of_its_operator(prim):
         assert z3.is_true(z3.simplify(z3.substitute(real, *zip((x, y), pair, strict=True))))
 
 
+def test_a_fault_in_the_walk_along_queries_is_refuted_and_named():
+    right, wrong = (lower(lowered(f"window({n})").variant, along="q") for n in (100, 99))
+    proof = prove(replace(right, walk=wrong.walk))
+    assert proof.verdict is Verdict.REFUTED and "backward pass" in proof.claim
+
+
 def test_the_command_says_proved_or_undecided():
     def check(*options):
         result = CliRunner().invoke(app, ["check", "streaming", "--prove", "--json", *options])
@@ -230,6 +239,8 @@ def test_the_command_says_proved_or_undecided():
 
     status, proof = check()
     assert (status, proof["verdict"]) == (0, "proved")
+    forward = prove(lower(dsl.parse_file(bundled()["streaming"]).variant("streaming")))
+    assert proof["claims"] == 2 * forward.claims  # of both walks
     assert check("--time-limit", "inf") == (status, proof)
     status, proof = check("--time-limit", "0")
     assert (status, proof["verdict"], proof["detail"]) == (1, "undecided", "the time ran out")

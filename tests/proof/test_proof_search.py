@@ -23,7 +23,7 @@ from attnc.proof.bits import of_bits
 from attnc.proof.claims import of_tests
 from attnc.proof.ranges import of_key_order, of_search, of_token_order
 from attnc.proof.search import settle
-from attnc.proof.stages import along_keys, along_queries
+from attnc.proof.stages import stages_of
 from attnc.proof.summaries import of_leaves
 from attnc.proof.tile import Tile
 
@@ -32,16 +32,16 @@ TABLES = """input ids: i32[_]; input doc: i32[requests, _]; input merit: f32[_]
 IMAGE = "abs(q // 48 - k // 48) <= 4 and abs(q % 48 - k % 48) <= 4"
 DILATED = "window(2048) and (q - k) % 4 == 0"
 LABELS = "ids[q] == ids[k]"
-BOTH_WAYS = pytest.mark.parametrize("along", [along_keys, along_queries])
+BOTH_WAYS = pytest.mark.parametrize("along", ["k", "q"])
 
 
 def exhaustive(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
-def stages(mask, along=along_keys):
+def stages(mask, along="k"):
     text = f"attention a {{ heads = 4; kv_heads = 2; head_dim = 8; {TABLES}\nmask = {mask} }}"
-    return along(lower(dsl.parse(text).variant(lenient=True)))
+    return stages_of(lower(dsl.parse(text).variant(lenient=True), along=along))
 
 
 def changed(fn, name, change):
@@ -62,13 +62,13 @@ def shown(proof, name):
 @pytest.mark.parametrize(
     ("mask", "along"),
     [
-        (DILATED, along_keys),
-        (LABELS, along_queries),
-        exhaustive(DILATED, along_queries),
-        exhaustive(LABELS, along_keys),
+        (DILATED, "k"),
+        (LABELS, "q"),
+        exhaustive(DILATED, "q"),
+        exhaustive(LABELS, "k"),
         *(
             exhaustive(mask, along)
-            for along in (along_keys, along_queries)
+            for along in ("k", "q")
             for mask in (
                 IMAGE,
                 "causal and doc[r, q] == doc[r, k]",
@@ -125,11 +125,11 @@ def test_a_strided_test_of_other_keys_is_refuted(along):
 @pytest.mark.parametrize(
     ("claims", "along"),
     [
-        (of_search, along_keys),
-        (of_tests, along_queries),
-        exhaustive(of_bits, along_keys),
-        exhaustive(of_search, along_queries),
-        exhaustive(of_tests, along_keys),
+        (of_search, "k"),
+        (of_tests, "q"),
+        exhaustive(of_bits, "k"),
+        exhaustive(of_search, "q"),
+        exhaustive(of_tests, "k"),
     ],
 )
 def test_a_stretch_that_misses_its_last_entry_is_refuted(monkeypatch, claims, along):

@@ -5,6 +5,8 @@ import os
 from functools import cache
 
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+# The variables that say where compiled code is kept.
+CACHES = ("ATTNC_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 if WORKERS > 1:
     # The workers already fill the cores. This must be set before torch is imported.

@@ -45,11 +45,11 @@ class TracedOp:
         q, k_cache, v_cache, _, _, block_table = positional
         given = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "out": out, **keywords}
         if needy := _first_with_gradient(given):
-            _none_written(needy, out=out)
             if block_table is not None:
                 remedy = f"train on unpaged keys (`kv_starts=`) or with op.dense; or {NO_GRADIENTS}"
                 expected = "a tensor that needs no gradient (a paged cache has no backward pass)"
                 raise wrong(needy, expected, "one with requires_grad=True", remedy)
+            _none_written(needy, out=out)
         both: tuple[Array, Array]
         if block_table is None and out is None and (needy or _may_train_later()):
             both = _ops.differentiable(*self.identity, *positional[:5], *_flat(keywords))

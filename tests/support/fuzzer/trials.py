@@ -45,11 +45,17 @@ class Trial:
         self.device_may_be_lost = False
 
     def cases(self, count, gradients=True):
-        size = 1 if self.device.type == "cpu" else 8
-        calls = [draw_case(self.op.variant, self.seed, index, size) for index in range(count)]
+        calls = self._drawn(count)
         if gradients and self.has_backward and not self.op.variant.is_indexer:
-            calls += [self._backward(case) for case in calls[: -(-count // 3)]]
+            calls += self.backward_cases(-(-count // 3))
         return [*calls, "append"]
+
+    def backward_cases(self, count):
+        return [self._backward(case) for case in self._drawn(count)]
+
+    def _drawn(self, count):
+        size = 1 if self.device.type == "cpu" else 8
+        return [draw_case(self.op.variant, self.seed, index, size) for index in range(count)]
 
     def _backward(self, case):
         """Only the dense call has gradients whatever the cache's format."""
