@@ -108,6 +108,7 @@ def _walk(program: Program) -> str:
 def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) -> str:
     schedules = knobs.schedules(variant, settings or {})
     program = lower(variant)
+    score = program.staged.ramped if program.staged else program.score
     # An indexer's scores decide its picks, and no rounded probability hides their error.
     fast_tanh = variant.dtype is not DType.F32 and not variant.is_indexer
     printer = dialect.Functions(dialect.dialect(fast_tanh))
@@ -134,7 +135,7 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         walk=_walk(program),
         intervals=program.walk.may_count,
         # Such a score lacks a tile's shape.
-        score_ignores_dot=bool(program.staged and "s" not in program.staged.ramped.names),
+        score_ignores_dot=bool(score and "s" not in score.names),
         # Whether one multiply-add takes a dot product to its exponent.
         in_base_2=program.score is None and variant.dtype is not DType.F32,
         scoring=_scoring(program),

@@ -124,8 +124,8 @@ def test_pages_come_by_the_copy_engine_and_short_items_take_their_own_products()
 
 def test_a_block_s_entry_is_read_once_a_row_and_not_once_a_key():
     code = attention_code(variant("block_sparse"), "sm_90a")
-    between = re.search(r"DEPBAR.LE gsb0, 0x0(.*?)MUFU.EX2", code, re.S)[1]
-    assert between.count("LDG.") == 2
+    between = re.search(r"HGMMA[^;]*gsb0(.*?)MUFU.EX2", code, re.S)[1]
+    assert between.count("LDG.") == 2 * 2  # a thread's rows, by a tile's blocks
 
 
 def test_an_indexer_s_score_takes_no_approximate_function():
