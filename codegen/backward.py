@@ -5,16 +5,20 @@ gradient `p * (dot(d_out, v) - delta)`, and a row's sink has `-exp(sink - lse) *
 multiplied by a slope of the functions here, and summed.
 """
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.derivatives import derivative
-from attnc.codegen.ir.expressions import input_name
+from attnc.codegen.ir.expressions import Along, builtins, input_name
 from attnc.codegen.ir.statements import Function, function
 from attnc.codegen.ir.values import Axis, Prim, Value
 from attnc.codegen.program import Program, lower
-from attnc.dsl.ir import Input, Type, Variant
+from attnc.codegen.score.distance import find_distance
+from attnc.codegen.score.rewriting import names_of
+from attnc.dsl.ir import INT_MAX, Input, Type, Variant
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,28 @@ class Use:
     slope: str  # its name among the results of `Slopes.function`
     place: Function | None  # `inside`, then `index0`...; None for a scalar
     axes: Axis  # along which that element changes; along the others, a tile's terms are summed
+    by_distance: bool  # whether only `q - k` moves its element within a tile
+
+    def _reads(self, *names: str) -> bool:
+        return self.place is not None and not set(names).isdisjoint(self.place.names)
+
+    @property
+    def by_key(self) -> bool:
+        return self._reads("k")
+
+    @property
+    def by_token(self) -> bool:
+        return self._reads("q", "t")
+
+    @property
+    def by_head(self) -> bool:
+        return self._reads("h")
+
+    @property
+    def is_small(self) -> bool:
+        """Whether an element's offset is sure to fit 32 bits."""
+        sizes = (dim if isinstance(dim, int) else math.inf for dim in self.input.dims)
+        return math.prod(sizes) <= INT_MAX
 
 
 @dataclass(frozen=True)
@@ -60,13 +86,14 @@ def lower_backward(variant: Variant) -> Backward:
         forward,
         transposed,
         _slopes(forward.score, variant) if forward.score else None,
-        _slopes(transposed.score, variant) if transposed.score else None,
+        _slopes(transposed.score, variant, "q") if transposed.score else None,
         _slopes(forward.sink, variant) if forward.sink else None,
         _slopes(forward.dot_scale, variant),
     )
 
 
-def _slopes(whole: Function, variant: Variant) -> Slopes:
+def _slopes(whole: Function, variant: Variant, along: Along = "k") -> Slopes:
+    names = builtins(variant, along)
     (root,) = whole.results.values()
     results, uses = dict(whole.results), list[Use]()
     if whole.name == "score":
@@ -80,9 +107,18 @@ def _slopes(whole: Function, variant: Variant) -> Slopes:
         if (slope := derivative(root, value)) is not None:
             name = f"{whole.name}_read{len(uses)}"
             results[f"by_{name}"] = slope
-            uses.append(Use(input, f"by_{name}", _place(name, value), value.axes))
+            place = _place(name, value)
+            uses.append(Use(input, f"by_{name}", place, value.axes, _by_distance(place, names)))
     summary = f"The {whole.name.replace('_', ' ')}, and its derivatives."
     return Slopes(function(f"{whole.name}_slopes", summary, **results), tuple(uses))
+
+
+def _by_distance(place: Function | None, names: Mapping[str, Value]) -> bool:
+    moving = set[str]()
+    for index in place.results.values() if place else ():
+        rest, distance = find_distance(index, names)
+        moving |= {"q", "k", "t", str(distance.param.data)}.intersection(names_of(rest))
+    return moving == {"distance"}
 
 
 def _place(name: str, read: Value) -> Function | None:

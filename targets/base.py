@@ -86,10 +86,9 @@ class BackwardKernels(Protocol):
         v: Tensor | None,
         results: tuple[Tensor, Tensor],
         d_results: tuple[Tensor, Tensor | None],
-        /,
-        *,
         wanted: tuple[str, ...],
         deterministic: bool,
+        /,
         **keywords: Any,
     ) -> tuple[Tensor, Tensor, Tensor | None, dict[str, Tensor]]:
         """Unless the variant is dense, `keywords` has `cu_q_lens`, `kv_lens` and `kv_starts`."""

@@ -7,13 +7,25 @@ from collections.abc import Mapping
 from copy import copy
 from typing import TYPE_CHECKING, cast
 
+from attnc.codegen.backward import lower_backward
 from attnc.codegen.program import lower
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
-from attnc.targets.base import Binary, Kernels, SharedKernels, TileShape, Tunable, require_known
+from attnc.targets.base import (
+    BackwardKernels,
+    Binary,
+    Kernels,
+    SharedKernels,
+    TileShape,
+    Tunable,
+    require_known,
+)
 from attnc.targets.cuda import ampere, compiler, hopper, machine_code, records, source
+from attnc.targets.cuda.backward import source as backward_source
+from attnc.targets.cuda.backward.schedule import Tiling, Tilings, tilings
 from attnc.targets.cuda.index_schedule import IndexLimits, index_tiles
 from attnc.targets.cuda.schedule import Schedule
+from attnc.targets.cuda.tiles import LEAST_SHARED
 
 if TYPE_CHECKING:
     from torch import device
@@ -42,6 +54,9 @@ class CudaTarget(Tunable):
             return source.indexer_sources(variant, index_tiles(variant))
         return source.variant_sources(variant, self.schedule(variant))
 
+    def backward_sources(self, variant: Variant) -> Mapping[str, str]:
+        return backward_source.sources(lower_backward(variant), self.backward_tilings(variant))
+
     def shared_sources(self) -> Mapping[str, str]:
         return source.shared_sources()
 
@@ -61,6 +76,16 @@ class CudaTarget(Tunable):
         kind = kernels.DenseKernels if variant.dense else kernels.Kernels
         return kind(variant, chosen.on(self.architecture(on)), module, chosen.box)
 
+    def backward_kernels(self, variant: Variant, on: device) -> BackwardKernels:
+        tiling, backward = (
+            self._backward_tiling(variant, self.architecture(on)),
+            lower_backward(variant),
+        )
+        module = self.module(self.backward_sources(variant), on)
+        from attnc.targets.cuda.backward.kernels import Kernels
+
+        return Kernels(backward, tiling, module)
+
     def shared_kernels(self, on: device) -> SharedKernels:
         module = self.module(self.shared_sources(), on)
         from attnc.targets.cuda import shared_kernels
@@ -70,9 +95,15 @@ class CudaTarget(Tunable):
     def build(self, variant: Variant | None, architecture: str) -> tuple[Binary, ...]:
         require_known("cuda", architecture, self.architectures)
         sources = self.shared_sources() if variant is None else self.sources(variant)
-        built = machine_code.kernels(compiler.build(compiler.keep(sources), architecture))
         shared_bytes = self._shared_bytes(variant, architecture) if variant else {}
-        return tuple(Binary(name, shared_bytes.get(name, 0), code) for name, code in built.items())
+        return _binaries(sources, architecture, shared_bytes)
+
+    def build_backward(self, variant: Variant, architecture: str) -> tuple[Binary, ...]:
+        require_known("cuda", architecture, self.architectures)
+        tiling = self._backward_tiling(variant, architecture)
+        name = f"{records.prefix(variant)}_backward_tiles_kernel"
+        shared_bytes = {name: tiling.shared_bytes} if tiling else {}
+        return _binaries(self.backward_sources(variant), architecture, shared_bytes)
 
     def toolchain(self) -> str:
         return compiler.version()
@@ -80,6 +111,9 @@ class CudaTarget(Tunable):
     def schedule(self, variant: Variant) -> Schedule:
         families = hopper.tiles(variant, self._settings), ampere.tiles(variant)
         return Schedule(tuple(filter(None, families)))
+
+    def backward_tilings(self, variant: Variant) -> Tilings | None:
+        return tilings(lower_backward(variant))
 
     def choices(self, variant: Variant, architecture: str) -> Mapping[str, tuple[int, ...]]:
         has_knobs = architecture == hopper.ARCHITECTURE and not variant.is_indexer
@@ -126,6 +160,19 @@ class CudaTarget(Tunable):
 
         return Module(compiler.keep(sources), architecture, on)
 
+    def _backward_tiling(self, variant: Variant, architecture: str) -> Tiling | None:
+        found = self.backward_tilings(variant)
+        if (
+            found
+            and found.on(architecture) is found.least
+            and found.least.shared_bytes > LEAST_SHARED
+        ):
+            raise TargetError(
+                f"the cuda target's backward pass for `{variant.name}` needs more shared memory "
+                f'than {architecture} has; use target="triton"'
+            )
+        return found.on(architecture) if found else None
+
     def _shapes(self, variant: Variant, architecture: str) -> tuple[TileShape, ...]:
         if variant.is_indexer:
             return (TileShape(IndexLimits.rows * variant.heads, index_tiles(variant).keys),)
@@ -149,6 +196,13 @@ class CudaTarget(Tunable):
         if variant.is_indexer:
             return {f"{prefix}_score_kernel": index_tiles(variant).shared_bytes}
         return {f"{prefix}_attend_kernel": self.schedule(variant).on(architecture).shared_bytes}
+
+
+def _binaries(
+    sources: Mapping[str, str], architecture: str, shared_bytes: Mapping[str, int]
+) -> tuple[Binary, ...]:
+    built = machine_code.kernels(compiler.build(compiler.keep(sources), architecture))
+    return tuple(Binary(name, shared_bytes.get(name, 0), code) for name, code in built.items())
 
 
 TARGET = CudaTarget()

@@ -29,11 +29,10 @@ class Appender:
 
     def _summariser(self, packer: Packer) -> Summaries | None:
         program = lower(self._variant)
-        return (
-            Summaries(program, self._module, packer.places, self._threads)
-            if program.summaries
-            else None
-        )
+        if not program.summaries:
+            return None
+        prefix = records.prefix(self._variant)
+        return Summaries(program, prefix, self._module, packer.places, self._threads)
 
     def append(
         self,

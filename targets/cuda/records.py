@@ -64,12 +64,17 @@ def _fields(argument: abi.Argument) -> Iterator[Field]:
         yield Field(types[field.role], field.name, "" if at else argument.comment, default or 0)
 
 
-def of(variant: Variant, operation: str) -> Record:
-    fields = (field for each in lower(variant).operations[operation] for field in _fields(each))
-    if operation == "append":
-        return Record(f"{prefix(variant)}_append_args", tuple(fields))
-    workspace = Field("void*", "workspace", "On 32 bytes. It need not be cleared")
-    return Record(f"{prefix(variant)}_args", (workspace, *fields))
+def with_workspace(name: str, operation: abi.Operation, alignment: int) -> Record:
+    workspace = Field("void*", "workspace", f"On {alignment} bytes. It need not be cleared")
+    return Record(name, (workspace, *(field for each in operation for field in _fields(each))))
+
+
+def of(variant: Variant, name: str) -> Record:
+    operation = lower(variant).operations[name]
+    if name != "append":
+        return with_workspace(f"{prefix(variant)}_args", operation, 32)
+    fields = (field for each in operation for field in _fields(each))
+    return Record(f"{prefix(variant)}_append_args", tuple(fields))
 
 
 def _state(const: str, suffix: str, lse: str) -> list[Field]:

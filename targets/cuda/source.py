@@ -37,20 +37,24 @@ def _element(dtype: DType) -> str:
     return "float" if dtype is DType.F32 else str(dtype)
 
 
-def _functions(program: Program, more: Iterable[Function]) -> list[Function]:
-    """Those that the kernels call: a sparse row walks its list, and a tile test knows interiors."""
-    variant, walk, work = program.variant, program.walk, program.work
-    by_blocks = program.block_test
+def walking(program: Program) -> list[Function | None]:
+    """What a walk calls to step through its tiles. A tile test knows interiors."""
+    walk, by_blocks = program.walk, program.block_test
     tests: list[Function | None]
     tests = [by_blocks.blocks, by_blocks.rest] if by_blocks else [program.tile_test]
     if search := program.search:
         tests += search.extremes, search.test, search.strided_test if program.runs else None
     tests += (f for summary in program.summaries for f in (summary.jobs, summary.leaf))
-    dense = walk.steps, walk.tile_start, *(tests if any(tests) else [walk.interior])
+    return [walk.steps, walk.tile_start, *(tests if any(tests) else [walk.interior])]
+
+
+def _functions(program: Program, more: Iterable[Function]) -> list[Function]:
+    """Those that the kernels call. A sparse row walks its list."""
+    variant, walk, work = program.variant, program.walk, program.work
     candidates = (
         *(program.dot_scale, program.visible, program.score, program.sink),
         *(walk.bounds, walk.reached),
-        *((program.listed_key,) if variant.keys else dense),
+        *((program.listed_key,) if variant.keys else walking(program)),
         *(work.rows, work.paged_capacity, work.candidates),
         *more,
         None if program.deals_tiles else work.share,
@@ -72,34 +76,47 @@ def _scoring(program: Program) -> list[Function]:
     return [*(term.function for term in staged.steady), *found]
 
 
-def _files(name: str, template: str, /, **variables: Any) -> dict[str, str]:
+def files(name: str, template: str, /, **variables: Any) -> dict[str, str]:
     def text(suffix: str) -> str:
         return render("cuda", f"{template}.{suffix}.j2", element=_element, **variables)
 
     return {f"{name}.{suffix}": tidy(wrap(text(suffix))) for suffix in ("cu", "h")}
 
 
+def printed(
+    program: Program, printer: Functions, functions: Sequence[Function], on_host: Sequence[Function]
+) -> dict[str, Any]:
+    """What templates need to define these functions, and to call them."""
+    on_host = *on_host, *(summary.jobs for summary in program.summaries)
+    definitions = list(printer.define(functions, on_host))
+    text = "".join(definitions)
+    return {
+        "reads_tables": any(function.tables for function in functions),
+        "fast_tanh": "fast_tanh(" in text,
+        "compares_float_rows": "greatest(" in text,
+        "job_words": JOB_WORDS,
+        "most_jobs": MOST_JOBS,
+        "type_of": lambda each: cpp_forms.TYPES[each.type],
+        "waves": [name for name in ("fast_turn", "exact_wave") if f"{name}(" in text],
+        "helpers": cpp_forms.helpers(text, "__host__ DEVICE", "floor"),
+        "definitions": definitions,
+        "invoke": printer.invoke,
+        "gather": gather,
+        "number": printer.number,
+    }
+
+
 def _block_files(
     program: Program, more: Iterable[Function], on_host: Sequence[Function], **variables: Any
 ) -> dict[str, str]:
     variant, printer = program.variant, Functions(program.variant, program.operation)
-    functions = _functions(program, (*more, *on_host))
-    on_host = *on_host, *(summary.jobs for summary in program.summaries)
-    definitions = list(printer.define(functions, on_host))
-    printed = "".join(definitions)
-    return _files(
+    return files(
         variant.name,
         "indexer" if variant.is_indexer else "attention",
         **facts(program),
+        **printed(program, printer, _functions(program, (*more, *on_host)), on_host),
         types=_types(variant),
-        reads_tables=any(function.tables for function in functions),
-        fast_tanh="fast_tanh(" in printed,
-        compares_float_rows="greatest(" in printed,
         skips=bool(program.search or program.tile_test),
-        job_words=JOB_WORDS,
-        most_jobs=MOST_JOBS,
-        type_of=lambda each: cpp_forms.TYPES[each.type],
-        waves=[name for name in ("fast_turn", "exact_wave") if f"{name}(" in printed],
         indexes=variant.is_indexer,
         prefix=records.prefix(variant),
         caches=records.caches(variant),
@@ -108,11 +125,6 @@ def _block_files(
         args=records.of(variant, program.operation.name),
         append=records.of(variant, "append"),
         append_lanes=append_lanes(variant),
-        helpers=cpp_forms.helpers(printed, "__host__ DEVICE", "floor"),
-        definitions=definitions,
-        invoke=printer.invoke,
-        gather=gather,
-        number=printer.number,
         **variables,
     )
 
@@ -178,4 +190,4 @@ def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
 def shared_sources() -> dict[str, str]:
     unused = dict.fromkeys(("fast_tanh", "unpacks_codes", "pairs_codes"), False)
     structs = {"merge": records.MERGE, "slots": records.SLOTS, "types": records.MERGED_TYPES}
-    return _files("shared_ops", "shared", limits=Limits(), **structs, **unused)
+    return files("shared_ops", "shared", limits=Limits(), **structs, **unused)

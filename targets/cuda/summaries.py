@@ -11,7 +11,6 @@ from attnc.codegen.ir.python_forms import on_host
 from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program
 from attnc.dsl.errors import InputError
-from attnc.targets.cuda import records
 
 if TYPE_CHECKING:
     from attnc.targets.cuda.driver import Kernel, Module
@@ -19,10 +18,10 @@ if TYPE_CHECKING:
 
 class Summaries:
     def __init__(
-        self, program: Program, module: Module, places: Mapping[str, int], threads: int
+        self, program: Program, prefix: str, module: Module, places: Mapping[str, int], threads: int
     ) -> None:
         """`places` are those of the arguments' fields, which the summaries' addresses follow."""
-        name = f"{records.prefix(program.variant)}_summarise_kernel"
+        name = f"{prefix}_summarise_kernel"
         self._kernel, self._first = module.kernel(name, threads), len(places)
         self._threads = threads
         self._tables = ", ".join(f"`{each.table.name}`" for each in program.summaries)

@@ -15,12 +15,20 @@ _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 CacheFields = tuple[int, ...]
 
 
-class TensorMaps:
-    def __init__(self, variant: Variant, box: int, module: Module, offset: int) -> None:
+class MapFields:
+    def __init__(self, count: int, offset: int) -> None:
         """`offset` is that of `Call::mapped`."""
-        self._variant, self._box, self._module = variant, box, module
         self._flag = struct.Struct(f"i{-(offset + 4) % _MAP_ALIGNMENT}x")
-        self.absent = self._flag.pack(0) + bytes(_MAP_BYTES * len(caches(variant)))
+        self.absent = self._flag.pack(0) + bytes(_MAP_BYTES * count)
+
+    def holding(self, maps: list[bytes]) -> bytes:
+        return self._flag.pack(1) + b"".join(maps) if all(maps) else self.absent
+
+
+class TensorMaps(MapFields):
+    def __init__(self, variant: Variant, box: int, module: Module, offset: int) -> None:
+        super().__init__(len(caches(variant)), offset)
+        self._variant, self._box, self._module = variant, box, module
         # A map holds only addresses and shapes, so it is good for whatever tensor has the same.
         self.of = lru_cache(maxsize=1024)(self._encode)
 
@@ -33,4 +41,4 @@ class TensorMaps:
                 strides = 2 * slot, 2 * head, 2 * (page if slots else slot)
                 sizes = dim, slots or pages, variant.kv_heads, pages if slots else 1
                 maps.append(self._module.tensor_map(start, sizes, strides, (64, self._box, 1, 1)))
-        return self._flag.pack(1) + b"".join(maps) if all(maps) else self.absent
+        return self.holding(maps)

@@ -196,10 +196,9 @@ class TorchBackwardKernels(_VariantKernels):
         self._is_dense, self._settings = variant.dense, module.SETTINGS
         self._backward = _on_cpu(module, "_backward", static_argnums=(0, 1))
 
-    def backward(
-        self, /, *tensors: Any, wanted: tuple[str, ...], deterministic: bool, **given: Any
-    ) -> Any:
+    def backward(self, /, *arguments: Any, **given: Any) -> Any:
         """It always adds in one order."""
+        *tensors, wanted, _ = arguments
         if self._is_dense:
             ints = partial(torch.tensor, dtype=torch.int32, device="cpu")
             return dense.backward(self._packed, ints, *tensors, wanted, **given)

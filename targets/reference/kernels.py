@@ -51,10 +51,9 @@ class ReferenceKernels:
         v: Tensor | None,
         results: tuple[Tensor, Tensor],
         d_results: tuple[Tensor, Tensor | None],
-        /,
-        *,
         wanted: tuple[str, ...],
         deterministic: bool,
+        /,
         **keywords: Any,
     ) -> tuple[Tensor, Tensor, Tensor | None, dict[str, Tensor]]:
         """It finds the results again, unrounded, and always adds in one order."""

@@ -30,10 +30,9 @@ class Kernels:
         v: Tensor | None,
         results: tuple[Tensor, Tensor],
         d_results: tuple[Tensor, Tensor | None],
-        /,
-        *,
         wanted: tuple[str, ...],
         deterministic: bool,
+        /,
         **keywords: Any,
     ) -> tuple[Tensor, Tensor, Tensor | None, dict[str, Tensor]]:
         variant, (out, lse), (d_out, d_lse) = self._variant, results, d_results

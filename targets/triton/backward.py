@@ -1,13 +1,12 @@
 """The text of the module that has a variant's backward pass."""
 
-import math
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 from attnc.codegen import abi
 from attnc.codegen.backward import Backward, Use, lower_backward
-from attnc.codegen.ir.expressions import builtins, input_name
+from attnc.codegen.ir.expressions import input_name
 from attnc.codegen.ir.printer import Dialect
 from attnc.codegen.ir.python_forms import host_definition
 from attnc.codegen.ir.statements import Function
@@ -16,10 +15,8 @@ from attnc.codegen.mask.runs import MOST_STRIDE, RUN
 from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program
 from attnc.codegen.render import facts, render, tidy
-from attnc.codegen.score.distance import find_distance
-from attnc.codegen.score.rewriting import names_of
 from attnc.dsl.errors import TargetError
-from attnc.dsl.ir import INT_MAX, DType, Input, Variant
+from attnc.dsl.ir import DType, Input, Variant
 from attnc.targets.triton import arguments, backward_schedule, dialect, schedule, source
 
 # With these, the pairs of a tile may read the same element.
@@ -41,25 +38,10 @@ class Sum:
 
 
 @dataclass(frozen=True)
-class Read:
-    """A `Use`, and the ways in which its terms can be summed before they reach memory."""
+class Read(Use):
+    """With the names that a kernel has for it."""
 
     of: str  # the function that reads
-    input: Input
-    slope: str
-    place: Function | None
-    by_distance: bool  # whether only `q - k` moves its element within a tile
-
-    @staticmethod
-    def describe(of: str, use: Use, variant: Variant) -> "Read":
-        names, moving = builtins(variant), set()
-        for index in use.place.results.values() if use.place else ():
-            rest, distance = find_distance(index, names)
-            moving |= {"q", "k", "t", str(distance.param.data)}.intersection(names_of(rest))
-        return Read(of, use.input, use.slope, use.place, moving == {"distance"})
-
-    def _reads(self, *names: str) -> bool:
-        return self.place is not None and not set(names).isdisjoint(self.place.names)
 
     @property
     def name(self) -> str:
@@ -70,18 +52,6 @@ class Read:
         return Sum.of(self.input)
 
     @property
-    def by_key(self) -> bool:
-        return self._reads("k")
-
-    @property
-    def by_token(self) -> bool:
-        return self._reads("q", "t")
-
-    @property
-    def by_head(self) -> bool:
-        return self._reads("h")
-
-    @property
     def may_coincide(self) -> bool:
         return self.place is not None and any(
             value.prim in _FLATTENING or value.prim is Prim.LOAD for value in self.place.values
@@ -89,8 +59,7 @@ class Read:
 
     @property
     def offset_type(self) -> str:
-        sizes = (dim if isinstance(dim, int) else math.inf for dim in self.input.dims)
-        return "tl.int32" if math.prod(sizes) <= INT_MAX else "tl.int64"
+        return "tl.int32" if self.is_small else "tl.int64"
 
 
 class _Printer(dialect.Functions):
@@ -107,10 +76,9 @@ class _Printer(dialect.Functions):
 
 
 def _reads(backward: Backward) -> list[Read]:
-    variant = backward.forward.variant
     parts = {"score": backward.score, "sink": backward.sink, "dot_scale": backward.dot_scale}
     return [
-        Read.describe(name, use, variant)
+        Read(**vars(use), of=name)
         for name, slopes in parts.items()
         for use in (slopes.uses if slopes else ())
     ]

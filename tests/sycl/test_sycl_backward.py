@@ -140,7 +140,7 @@ def test_both_passes_skip_what_the_forward_pass_skips(icpx, mask, most):
     given = call.keywords | {"cu_q_lens": call.cu_q_lens, "kv_lens": call.kv_lens}
     results, d_results = (out, lse), (out, memory[:length].view(1, length))
     backward = Counting(Body.CPU).backward_kernels(op.variant, CPU).backward
-    backward(call.q, call.k, call.v, results, d_results, wanted=(), deterministic=False, **given)
+    backward(call.q, call.k, call.v, results, d_results, (), False, **given)
     ratios = memory[length:] * 64 * 64 / lse.exp().sum()
     print(f"{ratios.tolist()} times the visible pairs")
     assert ((ratios >= 1) & (ratios <= most)).all()

@@ -84,7 +84,7 @@ class Backward:
         kernels, keywords = self.kernels(q.device), self._keywords(q, given)
         fixed = self._variant.batch_invariant or torch.are_deterministic_algorithms_enabled()
         d_q, d_k, d_v, by_name = kernels.backward(
-            *tensors, results, (d_out, d_lse), wanted=wanted, deterministic=fixed, **keywords
+            *tensors, results, (d_out, d_lse), wanted, fixed, **keywords
         )
         found = [x for x in (d_q, d_k, d_v) if x is not None]
         return found + [by_name[n].reshape(given[n].shape).to(given[n].dtype) for n in wanted]

@@ -43,6 +43,15 @@ class HopperTiles(Tiles):
         return architecture == ARCHITECTURE
 
     @property
+    def shared_products(self) -> list[int]:
+        """The widths of those whose operands are both in shared memory."""
+        return [self.keys]
+
+    @property
+    def register_products(self) -> list[int]:
+        return [self.width]
+
+    @property
     def even_registers(self) -> int:
         """What each thread of a core's only block starts with."""
         return 65536 // self.threads // 8 * 8

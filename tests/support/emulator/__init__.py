@@ -43,7 +43,9 @@ def write_for_cpu(sources, architecture, folder):
     flags = [*FLAGS, f"-I{folder}", f"-DF16_OPERANDS={f16}", "-x", "c++", str(main)]
     if architecture == "sm_90a" and hopper:
         return [*flags, "-D__CUDA_ARCH_FEAT_SM90_ALL", f"-DATTEND_THREADS={hopper[1]}"]
-    return [*flags, "-DATTEND_THREADS=128"]
+    threads = re.search(r"#else\n[^#]*?THREADS = (\d+)", before)
+    flags += ["-D__CUDA_ARCH__=890"] * (architecture == "sm_89")
+    return [*flags, f"-DATTEND_THREADS={threads[1] if threads else 128}"]
 
 
 def compile_with(*arguments):

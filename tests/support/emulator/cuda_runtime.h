@@ -21,6 +21,8 @@ template <class T> T max(T a, T b) { return a > b ? a : b; }
 
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
+inline long long __double2ll_rn(double x) { return llrint(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 
@@ -41,7 +43,11 @@ inline float __fsqrt_rn(float x) { return sqrtf(x); }
 #define __logf logf
 #define __log2f log2f
 
-inline unsigned atomicAdd(unsigned* at, unsigned x) { return (*at += x) - x; }
+template <class T>
+T atomicAdd(T* at, decltype(+*at) x) {
+    const T old = *at;
+    return *at += x, old;
+}
 
 inline unsigned atomicInc(unsigned* at, unsigned most) {
     const unsigned old = *at;

@@ -53,6 +53,7 @@ inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess;
 inline cudaError_t cudaDeviceGetAttribute(int* cores, int, int) { return *cores = 3, cudaSuccess; }
 inline cudaError_t cudaFreeAsync(void* at, cudaStream_t) { return free(at), cudaSuccess; }
 inline cudaError_t cudaMallocAsync(void** at, size_t bytes, cudaStream_t) { return *at = memset(malloc(bytes), 0xff, bytes), cudaSuccess; }
+inline cudaError_t cudaMemsetAsync(void* at, int byte, size_t bytes, cudaStream_t) { return memset(at, byte, bytes), cudaSuccess; }
 inline cudaError_t cudaFree(void* at) { return free(at), cudaSuccess; }
 inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, int) { return memcpy(to, from, bytes), cudaSuccess; }
 inline cudaError_t cudaMalloc(void** at, size_t bytes) { return *at = memset(malloc(bytes), 0xff, bytes), cudaSuccess; }

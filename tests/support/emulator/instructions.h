@@ -150,6 +150,26 @@ inline void arrive_when_copied(u32 barrier) {
 
 inline void store_shared(u32 to, const u32 (&x)[4]) { memcpy(shared_at<Chunk>(to), x, 16); }
 
+// ---- The backward pass.
+
+inline i64 load_fresh(const i64* at) { return *at; }
+inline i64 load_acquiring(const i64* at) { return *at; }
+inline void store_releasing(i64* at, i64 x) { *at = x; }
+inline void rest() { fail("a wait for a block, though all earlier ones have ended"); }
+
+inline void add_four(float* at, float a, float b, float c, float d) {
+    if (i64(at) % 16) fail("a misaligned addition");
+    at[0] += a, at[1] += b, at[2] += c, at[3] += d;
+}
+
+inline void add_bulk(float* to, u32 from, u32 bytes) { for (u32 i = 0; i < bytes / 4; ++i) to[i] += *shared_at<float>(from + 4 * i); }
+template <bool> void await_bulk() {}
+
+inline void store_matrices(u32 to, const u32 (&x)[4]) {
+    const auto rows = exchange(to);
+    for (int n = 0; n < 4; ++n) *shared_at<u32>(rows[8 * n + threadIdx.x % 32 / 4] + threadIdx.x % 4 * 4) = x[n];
+}
+
 // ---- Products across a warp.
 
 // Lanes 8n to 8n + 7 name the rows of matrix n.
@@ -189,6 +209,8 @@ __attribute__((noinline)) inline void multiply(float* d, const u32 (&a)[4], u32 
 
 // ---- Hopper.
 
+#if HOPPER
+
 inline void init_barrier(u32 barrier, int count) { *shared_at<Phases>(barrier) = {u32(count), u32(count), 0, 0}; }
 
 inline void await_phase(u32 barrier, u32 parity) {
@@ -219,17 +241,17 @@ struct Product {
     float* d;
     int count;
     u32 a, b, group;
-    bool add, in_registers;
+    bool add, in_registers, a_flipped, b_flipped;
     float rows[2][16];
 
     void make() {
         const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-        for (int i = 0; i < 32 && !in_registers; ++i) rows[i / 16][i % 16] = by_depth(a, row + i / 16 * 8, i % 16);
+        for (int i = 0; i < 32 && !in_registers; ++i) rows[i / 16][i % 16] = (a_flipped ? by_column : by_depth)(a, row + i / 16 * 8, i % 16);
         for (int i = 0; i < count; i += 1 + i % 2 * 2) {
             const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
             if (!add) d[i] = d[i + 2] = 0.0f;
             for (int k = 0; k < 16; ++k) {
-                const float x = in_registers ? by_column(b, column, k) : by_depth(b, column, k);
+                const float x = b_flipped ? by_column(b, column, k) : by_depth(b, column, k);
                 d[i] += rows[0][k] * x, d[i + 2] += rows[1][k] * x;
             }
         }
@@ -240,16 +262,16 @@ struct Products { Product waiting[64]; u32 made, issued, groups; };
 
 inline Products products[emulator::MOST_THREADS];
 
-inline Product& issue(float* d, int count, u32 a, u32 b, bool add, bool in_registers) {
+inline Product& issue(float* d, int count, u32 a, u32 b, bool add, bool in_registers, bool a_flipped, bool b_flipped) {
     Products& own = products[threadIdx.x];
-    return own.waiting[own.issued++ % 64] = {d, count, a, b, own.groups, add, in_registers};
+    return own.waiting[own.issued++ % 64] = {d, count, a, b, own.groups, add, in_registers, a_flipped, b_flipped};
 }
 
-template <int N>
-void multiply_async(float (&d)[N], u32 a, u32 b, bool add) { issue(d, N, a, b, add, false); }
+template <bool A_FLIPPED = false, bool B_FLIPPED = false, int N>
+void multiply_async(float (&d)[N], u32 a, u32 b, bool add) { issue(d, N, a, b, add, false, A_FLIPPED, B_FLIPPED); }
 
 template <int N>
-void multiply_async(float (&d)[N], const u32 (&a)[4], u32 b) { gather_rows(share(a, 0, 0), issue(d, N, 0, b, true, true).rows); }
+void multiply_async(float (&d)[N], const u32 (&a)[4], u32 b) { gather_rows(share(a, 0, 0), issue(d, N, 0, b, true, true, false, true).rows); }
 
 inline void commit_products() { ++products[threadIdx.x].groups; }
 
@@ -259,3 +281,5 @@ void await_products() {
     while (own.made != own.issued && own.waiting[own.made % 64].group + PENDING < own.groups) own.waiting[own.made++ % 64].make();
     __syncwarp();
 }
+
+#endif

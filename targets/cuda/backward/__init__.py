@@ -1,0 +1,1 @@
+"""The backward pass: a source of its own for each variant."""
