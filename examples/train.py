@@ -112,7 +112,7 @@ def generate(model: Model, op: attnc.Op, prompts: Tensor, steps: int) -> tuple[T
         cu_q_lens = torch.arange(requests + 1, dtype=torch.int32, device=device) * len(positions)
         kv_lens = (positions[-1:] + 1).int().expand(requests)
         out: Tensor = op(q, k_cache, v_cache, cu_q_lens, kv_lens, table, doc=doc, sinks=heads[3])
-        return out.unflatten(0, (requests, -1)).transpose(1, 2)
+        return torch.unflatten(out, 0, (requests, -1)).transpose(1, 2)
 
     tokens, cached, chances = prompts, 0, []
     for _ in range(steps):

@@ -73,7 +73,7 @@ def backward_source(variant: Variant) -> str:
     # Listed keys are gathered by XLA, and need no walk.
     walked = {"": program, "_along_queries": lowered.along_queries} if not variant.keys else {}
     read = dict.fromkeys((x.table, x.axis) for each in walked.values() for x in each.summaries)
-    summaries = {key: Summary.of(*key, number) for number, key in enumerate(read)}
+    summaries = {key: Summary.of(*key, str(number)) for number, key in enumerate(read)}
     sides = [_side(each, suffix, summaries) for suffix, each in walked.items()]
 
     slopes = [each for each in (score, sink, scale) if each]
@@ -92,7 +92,7 @@ def backward_source(variant: Variant) -> str:
     made = [each.words for each in summaries.values()]
     printer = dialect.Functions(readable, made)
     definitions = "".join(map(printer.define, functions))
-    in_kernel = program.inputs_of(program.visible, score and score.function, *searches)
+    in_kernel = program.inputs_of(program.visible, score.function if score else None, *searches)
     passed = [name for name in source.passed_names(operation) if name != "block_table"]
 
     def add_to(use: Use, terms: str) -> str:

@@ -65,7 +65,7 @@ def main() -> None:
     import jax
 
     # Recording where each operation came from takes a good part of a build's time.
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # type: ignore[no-untyped-call]
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     # Tracing makes many objects and few cycles.
     gc.set_threshold(100_000)
     # Whatever a library prints must not be taken for a reply.

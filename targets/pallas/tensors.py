@@ -201,7 +201,8 @@ class TorchBackwardKernels(_VariantKernels):
         *tensors, wanted, _ = arguments
         if self._is_dense:
             ints = partial(torch.tensor, dtype=torch.int32, device="cpu")
-            return dense.backward(self._packed, ints, *tensors, wanted, **given)
+            q, k, v, results, d_results = tensors
+            return dense.backward(self._packed, ints, q, k, v, results, d_results, wanted, **given)
         lengths = given.pop("cu_q_lens"), given.pop("kv_lens")
         return self._packed(*tensors[:3], *lengths, *tensors[3:], wanted, **given)
 

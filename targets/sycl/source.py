@@ -32,7 +32,8 @@ def walk_functions(program: Program) -> list[Function]:
         called += [walk.steps, walk.tile_start]
         called += [program.tile_test or (None if search else walk.interior)]
     if search:
-        called += [search.extremes, search.test, search.strided_test, runs and runs.first_key]
+        called += [search.extremes, search.test, search.strided_test]
+        called += [runs.first_key] if runs else []
     return [each for each in called if each]
 
 

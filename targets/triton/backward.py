@@ -34,7 +34,8 @@ class Sum:
 
     @staticmethod
     def of(input: Input) -> "Sum":
-        return Sum(*(input_name(input, role) for role in ("floats", "fixed", "WANTS")), input)
+        floats, fixed, wanted = (input_name(input, role) for role in ("floats", "fixed", "WANTS"))
+        return Sum(floats, fixed, wanted, input)
 
 
 @dataclass(frozen=True)

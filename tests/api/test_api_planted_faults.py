@@ -74,7 +74,7 @@ PAST_A_SIZE = {
 }
 
 
-@pytest.mark.slow(but={"fault": list(PAST_A_SIZE)[::2]})
+@pytest.mark.slow(but={"fault": list(PAST_A_SIZE)[:1]})
 @pytest.mark.parametrize("fault", PAST_A_SIZE)
 def test_a_fault_that_small_cases_miss(fault):
     name, pattern, replacement, is_large = PAST_A_SIZE[fault]

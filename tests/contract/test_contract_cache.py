@@ -83,18 +83,19 @@ def test_a_latent_cache_has_no_values_to_append(kit):
     assert_same_bits(cache, expected)
 
 
-def append_fp8(kit, values, dtype, **scales):
+def append_fp8(kit, values, **scales):
     """What a cache holds, for K and for V, after these values are appended."""
     rows = torch.nn.functional.pad(values, (0, -len(values) % 1024)).view(-1, 1, 64)
     k_cache, v_cache = torch.zeros(2, len(rows) // 16, 16, 1, 64, device=kit.device).to(FP8)
     slots = torch.arange(len(rows), device=kit.device)
-    kit.op(kv_dtype="fp8_e4m3", dtype=dtype).append(rows, rows, k_cache, v_cache, slots, **scales)
+    fields = {"dtype": "f32"} if values.dtype is torch.float32 else {}
+    kit.op(kv_dtype="fp8_e4m3", **fields).append(rows, rows, k_cache, v_cache, slots, **scales)
     return k_cache.flatten()[: len(values)], v_cache.flatten()[: len(values)]
 
 
 def test_fp8_rounds_ties_to_even_and_saturates(kit):
     values = kit.floats([256, 272, 320, 448, 465, -1000, INF, -INF], torch.bfloat16)
-    for stored in append_fp8(kit, values, "bf16"):
+    for stored in append_fp8(kit, values):
         assert stored.float().tolist() == [256, 256, 320, 448, 448, -448, 448, -448]
 
 
@@ -103,13 +104,13 @@ def test_fp8_rounds_as_torch_does_around_every_value(kit):
     ties = (exact[:-1] + exact[1:]) / 2
     values = torch.cat([exact, ties, ties.nextafter(exact[:-1]), ties.nextafter(exact[1:])])
     values = torch.cat([values, -values])
-    for stored in append_fp8(kit, values.to(kit.device), "f32"):
+    for stored in append_fp8(kit, values.to(kit.device)):
         assert_same_bits(stored.cpu(), values.to(FP8))
 
 
 def test_append_divides_by_each_scale(kit):
     values = kit.floats([1, -6, 1000], torch.bfloat16)
-    k, v = append_fp8(kit, values, "bf16", k_scale=0.25, v_scale=kit.floats(4))
+    k, v = append_fp8(kit, values, k_scale=0.25, v_scale=kit.floats(4))
     assert (k.float().tolist(), v.float().tolist()) == ([4, -24, 448], [0.25, -1.5, 256])
 
 
@@ -204,11 +205,11 @@ def test_an_fp8_cache_may_be_held_as_bytes(kit):
 @pytest.mark.slow("pallas", "sycl", but={"kv_dtype": ["fp8_e4m3"]})
 @pytest.mark.parametrize("kv_dtype", ["bf16", "fp8_e4m3"])
 def test_a_scale_of_zero_stores_zeros(kit, kv_dtype):
-    op = kit.op(heads=2, kv_heads=2, kv_dtype=kv_dtype)
+    op = kit.op(heads=4, kv_heads=2, kv_dtype=kv_dtype)
     call = kit.call(op, [1], [1], k_scale=0.0, v_scale=kit.floats([0, 1]))
     new = kit.floats([0, 3], torch.bfloat16).repeat(1, 2, 32)
     op.append(new, new, call.k, call.v, call.table[0, :1] * 16, **call.keywords)
-    assert call.run()[0].tolist() == [[[0] * 64, [0, 3] * 32]]
+    assert call.run()[0].tolist() == [[[0] * 64] * 2 + [[0, 3] * 32] * 2]
 
 
 @pytest.mark.parametrize(

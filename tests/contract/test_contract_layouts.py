@@ -60,7 +60,7 @@ def test_the_shape_of_the_cache(fields, shape):
     assert attnc.compile(f"attention a {{ heads = 24; {fields} }}").variant.cache_shape == shape
 
 
-@pytest.mark.slow("pallas", but={"layout": ["interleaved"]})
+@pytest.mark.slow("pallas", "sycl", but={"layout": ["interleaved"]})
 @pytest.mark.slow("pallas", "sycl", but={"sizes": [(128, 3, "bf16", "fp8_e4m3")]})
 @LAYOUTS
 @SIZES
@@ -89,8 +89,7 @@ def test_append_writes_its_rows_and_no_padding(kit, layout, sizes):
     assert_same_bits(cache, packed(layout, *old, padding=7.0))
 
 
-@pytest.mark.slow("sycl", but={"layout": ["interleaved"]})
-@pytest.mark.slow("pallas", but={"layout": ["concat"]})
+@pytest.mark.slow("pallas", "sycl", but={"layout": ["concat"]})
 @LAYOUTS
 def test_narrower_values_unpaged(kit, layout):
     split, op = ops(kit, layout, (72, 2, "bf16", "bf16"), value_dim=24)

@@ -38,9 +38,9 @@ def test_a_window_counts_its_own_token_and_ignores_page_edges(kit, span, kv_len,
 
 @pytest.mark.slow("pallas")
 def test_a_window_far_from_the_first_page(kit):
-    op = kit.op(mask="window(16)")
+    op = kit.op(mask="window(20)")
     result = kit.call(op, [1, 1], [4096, 4096], values=lambda r, k, g: r + 1).run()
-    assert_rows(result, [1, 2], [log(16)] * 2)
+    assert_rows(result, [1, 2], [log(20)] * 2)
 
 
 @pytest.mark.slow("sycl")
@@ -95,15 +95,13 @@ def test_the_scale_comes_before_the_score(kit):
     assert out[0, 0, 0].item() == pytest.approx(weight / (1 + weight), rel=2**-7)
 
 
-@pytest.mark.slow("sycl")
 def test_a_score_of_minus_infinity_hides_its_key(kit):
-    op = kit.op("input bias: f32[requests, _]", score="s + bias[r, k]")
+    op = kit.op("input bias: f32[_, _]", score="s + bias[t, k]")
     bias = kit.floats([[-INF] * 200 + [0, -INF, 0], [-INF] * 203])
     result = kit.ramp(op, [1, 1], [203, 150]).run(bias=bias)
     assert_rows(result, [201, 0], [log(2), -INF])
 
 
-@pytest.mark.slow("pallas")
 def test_a_masked_score_is_dropped_even_if_it_is_nan(kit):
     op = kit.op("input bias: f32[_, _]", score="s + bias[t, k]")
     bias = kit.floats([[0, NAN, INF], [0, 0, NAN], [0, 0, 0]])
@@ -129,7 +127,7 @@ def test_listed_keys_skip_holes_and_count_repeats(kit):
 
 
 def test_listed_keys_still_pass_through_the_mask(kit):
-    op = kit.op("input picks: i32[tokens, 4]", keys="picks")
+    op = kit.op("input picks: i32[tokens, 4]", keys="picks", mask="causal and k != 35")
     result = kit.ramp(op, [2], [10]).run(picks=kit.ints([[9, 8, 0, -1]] * 2))
     assert_rows(result, [4, 17 / 3], [log(2), log(3)])
 

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from support.calls import SINK, assert_rows, assert_same_bits, misaligned
 
 Q_LENS, KV_LENS = [1, 20, 0, 3], [700, 20, 5, 130]
+BOUNDED = SINK, "input span: i32; input kept: i32[requests]; mask = window(span) or first(kept[r])"
 
 
 @pytest.fixture
@@ -74,8 +75,7 @@ def test_a_plan_is_refreshed_in_place(kit, op, splits):
 
 
 def test_a_plan_follows_the_inputs_and_the_range_that_bound_the_mask(kit):
-    op = kit.op("input span: i32; input kept: i32[requests]", mask="window(span) or first(kept[r])")
-    call, plan = kit.call(op, [1, 5], [300, 200]), None
+    call, plan = kit.call(kit.op(*BOUNDED), [1, 5], [300, 200], sinks=kit.floats([2])), None
     for span, kept, key_range in [(4, [0, 2], [[0, 300]] * 2), (150, [70, 1], [[9, 280], [0, 7]])]:
         bounds = {"span": kit.ints(span), "kept": kit.ints(kept), "key_range": kit.ints(key_range)}
         plan = call.plan(out=plan, **bounds)
@@ -114,11 +114,11 @@ def test_a_plan_follows_lengths_that_change_in_place(kit, op):
 
 
 def test_a_plan_from_other_inputs_and_ranges_is_only_a_hint(kit):
-    op = kit.op(SINK, "input span: i32", mask="window(span)")
-    call = kit.call(op, [1, 5], [900, 200], sinks=kit.floats([2]))
+    kept = kit.ints([0, 0])
+    call = kit.call(kit.op(*BOUNDED), [1, 5], [900, 200], sinks=kit.floats([2]), kept=kept)
     for span, then in (800, 3), (3, 800):
         for key_range in None, kit.ints([[0, 800], [150, 190]]):
-            plan = call.plan(span=span, key_range=key_range)
+            plan = call.plan(span=span, kept=kept, key_range=key_range)
             call.check(plan=plan, span=then, key_range=kit.ints([[20, 900], [0, 199]]))
 
 

@@ -34,8 +34,8 @@ def test_every_channel_of_a_small_or_odd_head_is_written(kit, head_dim):
     assert_rows(kit.ramp(kit.op(head_dim=head_dim), [1], [2]).run(), [0.5])
 
 
-@pytest.mark.slow("pallas", but={"page": [48, 2048]})
-@pytest.mark.slow("sycl", but={"page": [3, 544]})
+@pytest.mark.slow("pallas", but={"page": [48]})
+@pytest.mark.slow("sycl", but={"page": [544]})
 @pytest.mark.parametrize(
     ("page", "kv_len"), [(1, 70), (3, 70), (48, 49), (544, 545), (2048, 2100), (256, 6144)]
 )
@@ -62,18 +62,20 @@ def test_k_and_v_each_have_their_own_strides(kit):
 
 
 @pytest.mark.slow("pallas")
-def test_q_and_out_may_be_views_on_every_call(kit):
-    call = kit.call(kit.op(heads=4, kv_heads=2, head_dim=256), [3], [20])
+@pytest.mark.slow("sycl", but={"head_dim": [64]})
+@pytest.mark.parametrize("head_dim", [64, 256])
+def test_q_and_out_may_be_views_on_every_call(kit, head_dim):
+    call = kit.call(kit.op(heads=4, kv_heads=2, head_dim=head_dim), [3], [20])
     expected = call.check()
-    fused = call.q.new_full((3, 4 + 2 + 2, 256), NAN)
+    fused = call.q.new_full((3, 4 + 2 + 2, head_dim), NAN)
     fused[:, :4] = call.q
     head_major = call.q.transpose(0, 1).contiguous().transpose(0, 1)
     for q in (fused[:, :4], head_major) * 2:
         assert_same_bits(call.but(q=q).run(), expected)
 
-    wide = call.q.new_full((4, 3, 512), 7)
-    assert_same_bits(call.run(out=wide[..., :256].transpose(0, 1)), expected)
-    assert (wide[..., 256:] == 7).all()
+    wide = call.q.new_full((4, 3, 2 * head_dim), 7)
+    assert_same_bits(call.run(out=wide[..., :head_dim].transpose(0, 1)), expected)
+    assert (wide[..., head_dim:] == 7).all()
 
 
 def test_nothing_needs_to_be_aligned(kit):

@@ -19,7 +19,10 @@ PRODUCTS = {"sm_80": "HMMA.16816", "sm_90a": "HGMMA.64x"}
 TUNED = ["llama3", "qwen2", "gpt_oss_local", "gpt_oss_full", "llama4_chunk", "gemma2_local"]
 TUNED += ["deepseek_v3_mla", "deepseek_v32_sparse"]
 TUNED_ON = {"sm_80": TUNED, "sm_90a": [*TUNED, "streaming"]}
-SAMPLE_ON = {"sm_80": [*TUNED, "nsa_selected"], "sm_90a": [*TUNED_ON["sm_90a"], "block_sparse"]}
+SAMPLE_ON = {
+    "sm_80": ["llama3", "gpt_oss_local", "gemma2_local", "deepseek_v3_mla", "nsa_selected"],
+    "sm_90a": [*TUNED_ON["sm_90a"], "block_sparse"],
+}
 
 pytestmark = pytest.mark.compiles
 

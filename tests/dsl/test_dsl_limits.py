@@ -115,9 +115,8 @@ LONG_MASKS = {
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize(
-    "kind", [pytest.param("clauses", marks=pytest.mark.exhaustive), "holes", "scans"]
-)
+@pytest.mark.slow(but={"kind": ["scans"]})
+@pytest.mark.parametrize("kind", ["clauses", "holes", "scans"])
 def test_a_mask_ten_times_longer_costs_about_ten_times_more(kind):
     """From the text to all that `check`, `explain` and `gen` make of it, counted in calls."""
 

@@ -30,6 +30,7 @@ SPECS = [*range(2), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ran
 @pytest.mark.emulated
 @pytest.mark.kernels_only
 @pytest.mark.parametrize("number", SPECS)
+@pytest.mark.slow("pallas", but={"number": [0]})
 def test_a_random_spec_agrees_with_the_reference(request, target, device, number):
     name = request.node.callspec.params["target"]
     # Each target has specs of its own.

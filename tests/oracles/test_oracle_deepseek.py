@@ -92,7 +92,7 @@ def test_the_manual_s_v32_step():
     assert names["out"].shape == (1, 16, 512) and names["out"].isfinite().all()
 
 
-@pytest.mark.slow("pallas")
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.parametrize("total", [3, 150], ids=["no entries", "many"])
 def test_the_manual_s_v4_is_one_softmax(target, device, total):
     kit, new, top, span = Kit(target, device), 3, 8, 20

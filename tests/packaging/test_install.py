@@ -105,6 +105,6 @@ def test_gen_and_verify_work_outside_the_checkout(request, origin, tmp_path):
     kernels = [path.read_text() for path in (tmp_path / "out" / "triton").rglob("*.py")]
     assert any("@triton.jit" in text and "attention smollm2" in text for text in kernels)
 
-    small = ("--set", "heads=3", "--set", "kv_heads=1")
+    small = ("--set", "heads=3", "--set", "kv_heads=1", "--case", "3:20/unpaged/gradients")
     said = run(programs / "attnc", "verify", "smollm2", "--target", "triton", *small, cwd=tmp_path)
     assert "ran on" in said

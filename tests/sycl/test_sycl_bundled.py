@@ -15,9 +15,9 @@ from attnc.verify.operations import check_append
 from support.calls import INF, SINK, Kit
 
 CPU = torch.device("cpu")
-# One of each kind of mask, score, cache and list of keys.
-UNLIKE = ["gpt_oss_local", "llama4_chunk", "gemma2_local", "gemma3_local", "bloom", "mimo_local"]
-UNLIKE += ["block_sparse", "draft_tree", "deepseek_v3_mla", "nsa_selected"]
+# One of each kind of mask and cache. The contract's tests have scores and lists of keys.
+UNLIKE = ["gpt_oss_local", "llama4_chunk", "gemma3_local", "mimo_local", "block_sparse"]
+UNLIKE += ["draft_tree", "deepseek_v3_mla"]
 
 
 @pytest.mark.slow(but={"name": UNLIKE})

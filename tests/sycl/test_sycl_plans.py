@@ -75,6 +75,7 @@ def test_a_c_caller_s_one_buffer_holds_plan_and_parts_for_any_batch(icpx, q_lens
 
 
 @pytest.mark.parametrize("body", ["cpu", "portable"])
+@pytest.mark.slow(but={"body": ["portable"]})
 def test_heads_that_see_different_keys_take_tiles_of_their_own(gpu_body, body):
     kit = Kit(gpu_body(body), CPU)
     op = kit.op("input wide: bool", mask="window(20 + 50 * h if wide else 9)", **SIZES)

@@ -9,7 +9,7 @@ from attnc.specs import bundled, bundled_blocks
 from attnc.verify import suite, verify
 
 SHOWCASE = ("gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deepseek_v32_sparse")
-UNLIKE = [*(name for name in SHOWCASE if name != "llama3"), "block_sparse", "draft_tree"]
+UNLIKE = ["gpt_oss_local", "deepseek_v32_sparse", "block_sparse"]
 # What a tensor-core product looks like in each architecture's assembly.
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",

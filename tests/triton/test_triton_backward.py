@@ -77,7 +77,9 @@ def checked(of, q, k, v, inputs, deterministic=False, **batch):
         results = kernels.attention(q, k, v, *lengths, return_lse=True, **own, **inputs)
     d_out, d_lse = normal(*results[0].shape, dtype=dtype), normal(*results[1].shape)
     backward = TARGET.backward_kernels(of, DEVICE).backward
-    got = Gradients(*backward(q, k, v, results, (d_out, d_lse), wanted, deterministic, **batch, **inputs))
+    got = Gradients(
+        *backward(q, k, v, results, (d_out, d_lse), wanted, deterministic, **batch, **inputs)
+    )
     expected = (
         gradients(of, q, k, v, *lengths, d_out=d_out, d_lse=d_lse, inputs=inputs, **own, **how)
         for how in ({}, {"precision": dtype}, {"sizes": True})

@@ -71,19 +71,19 @@ def _flex(module: ModuleType, layer: Layer, mods: Mods) -> Attend:
     flex = module.flex_attention
 
     def changed(s: Tensor, r: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return own(inputs, s, h, q, k) if own else cap * torch.tanh(s / cap)
+        logit: Tensor = own(inputs, s, h, q, k) if own else cap * torch.tanh(s / cap)
+        return logit
 
     score = changed if own or cap else None
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out: Tensor
         if sinks is None:
-            out = flex(q, k, v, score, blocks, scale=scale, enable_gqa=True)
+            out: Tensor = flex(q, k, v, score, blocks, scale=scale, enable_gqa=True)
             return out
         # It has no sinks: the keys keep their share of the whole weight.
         out, lse = flex(q, k, v, score, blocks, scale=scale, enable_gqa=True, return_lse=True)
         share = torch.sigmoid(lse - sinks.view(-1, 1))
-        return (out * share.unsqueeze(-1)).to(out.dtype)
+        return torch.mul(out, share.unsqueeze(-1)).to(out.dtype)
 
     return compiled(attend)
 

@@ -95,7 +95,8 @@ def train_once(case: Case, op: Op, rival: Rival | None, device: torch.device) ->
 
 def _attend(case: Case, op: Op, layer: Layer, rival: Rival | None) -> Attend:
     if rival is None:
-        return partial(op.dense, **layer.inputs)
+        dense: Attend = op.dense
+        return partial(dense, **layer.inputs)
     assert rival.trainer is not None and case.mods is not None
     return rival.trainer.prepare(rival.load(), layer, case.mods)
 

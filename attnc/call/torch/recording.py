@@ -63,14 +63,13 @@ class TracedOp:
     ) -> Array | tuple[Array, Array]:
         flag("return_lse", return_lse)
         both: tuple[Array, Array]
-        has_gradient = _first_with_gradient({"q": q, "k": k, "v": v}) or _first_with_gradient(
-            inputs
-        )
-        if has_gradient or _may_train_later():
+        needy = _first_with_gradient({"q": q, "k": k, "v": v}) or _first_with_gradient(inputs)
+        if needy or _may_train_later():
             both = _ops.differentiable(*self.identity, q, k, v, None, None, *_flat(inputs))
         else:
             both = _ops.dense(*self.identity, q, k, v, *_flat(inputs), return_lse)
-        return both if return_lse else both[0]
+        out: Array = both[0]
+        return both if return_lse else out
 
     def append(
         self,
