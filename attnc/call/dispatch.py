@@ -62,6 +62,11 @@ def has_backward(target: Target) -> bool:
 def with_backward(named: Target | None, on: device, variant: Variant) -> list[Target]:
     """Those that may run a call's backward pass, the best first."""
     choices = [named] if named else [fastest(on, variant), targets.get(_FASTEST[on.type])]
+    if choices[0].name == "cuda" and not named and find_spec("triton"):
+        from attnc.targets.cuda import TARGET as cuda
+
+        # Without tiles it is far the slower.
+        choices = choices if cuda.backward_tilings(variant) else choices[::-1]
     if found := list(filter(has_backward, dict.fromkeys(choices))):
         return found
     others = ", ".join(name for name in targets.names() if has_backward(targets.get(name)))

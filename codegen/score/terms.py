@@ -1,10 +1,11 @@
 """Choosing the terms of a score that are worth working out apart from it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.hoisting import with_parameters
-from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.statements import Function, decided, function
 from attnc.codegen.ir.values import SMOOTH, Axis, Prim, Value, ordered
 from attnc.codegen.score.distance import Distance, sums, total
 from attnc.codegen.score.rewriting import moves, names_of, outermost
@@ -40,6 +41,17 @@ def steady_terms(roots: Iterable[Value]) -> list[Value]:
         return _cost(value) >= _DEAR and not moves(value) and of_tile.isdisjoint(names_of(value))
 
     return outermost(roots, is_steady)[:_MOST_STEADY]
+
+
+def hoist_steady(whole: Function) -> tuple[Function, list[Function]]:
+    """`whole`, taking its steady terms as parameters, and a function of that name for each."""
+    names = {v: f"steady{n}" for n, v in enumerate(steady_terms(whole.results.values()))}
+    deciding, summary = decided(*whole.results.values()), "A term that a walk does not change."
+    found = (
+        replace(function(name, summary, term=v), feeds_decision=v in deciding)
+        for v, name in names.items()
+    )
+    return with_parameters(whole, names), list(found)
 
 
 def table_terms(logit: Value, by_head: bool) -> list[Value]:

@@ -14,8 +14,8 @@ from attnc.targets.cuda.tiles import LEAST_SHARED, PANEL, round_up, suits_tensor
 LEAST_ARCHITECTURES, _ROOMY_SHARED = (86, 89), 166912
 # Of a thread's 232 registers, those that its sums and its pairs may take.
 _REGISTERS = 208
-# For barriers, and for each stage's item and tile.
-_BOOKKEEPING, _FOR_A_NOTICE = 128, 96
+# For barriers and jobs, and for each stage's item and tile.
+_BOOKKEEPING, _FOR_A_NOTICE = 384, 104
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def tilings(backward: Backward) -> Tilings | None:
 
     best = first(384, hopper.SHARED, 3, 2)
     return Tilings(
-        replace(best, box=RUN if backward.along_queries.runs else best.tokens),
+        replace(best, copier_registers=40 if best.early else 24, box=RUN if backward.along_queries.runs else best.tokens),
         first(256, _ROOMY_SHARED, 2, 1),
         first(256, LEAST_SHARED, 2, 1),
     )

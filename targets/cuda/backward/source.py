@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from attnc.codegen import abi
-from attnc.codegen.backward import Backward
+from attnc.codegen.backward import Backward, Slopes
 from attnc.codegen.ir.build import TRUE
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.program import Program
 from attnc.codegen.render import facts
+from attnc.codegen.score.terms import hoist_steady
 from attnc.dsl.ir import DType
 from attnc.targets.cuda import records, source
 from attnc.targets.cuda.backward import layout
@@ -35,11 +36,10 @@ def _row_bits(program: Program) -> Function:
     return program.row_bits[program.runs.stride if program.runs else 1]
 
 
-def _functions(backward: Backward, is_tiled: bool) -> Iterator[Function | None]:
+def _functions(backward: Backward, score: Slopes | None, is_tiled: bool) -> Iterator[Function | None]:
     forward, work = backward.forward, backward.forward.work
     yield from (work.rows, work.candidates, forward.dot_scale, forward.visible)
     yield None if forward.variant.dense else work.unpaged_capacity  # type: ignore[union-attr]
-    score = backward.score_along_queries if is_tiled else backward.score
     for slopes in filter(None, (score, backward.sink, backward.dot_scale)):
         yield slopes.function if slopes.uses or slopes is not backward.dot_scale else None
         yield from (use.place for use in slopes.uses)
@@ -57,7 +57,11 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
     forward, is_tiled = backward.forward, tilings is not None
     variant, operation = forward.variant, layout.operation(backward)
     program, printer = summarised(backward, is_tiled), Functions(variant, operation)
-    functions = list(filter(None, _functions(backward, is_tiled)))
+    score, steady = backward.score_along_queries if is_tiled else backward.score, []
+    if score and is_tiled:
+        rest, steady = hoist_steady(score.function)
+        score = replace(score, function=rest)
+    functions = [*steady, *filter(None, _functions(backward, score, is_tiled))]
     line, name = forward.staged and forward.staged.line, f"{variant.name}_backward"
     known: dict[str, Any] = facts(forward) | {"program": program}
     if tilings:
@@ -88,7 +92,8 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
         args=layout.record(backward),
         backward=backward,
         forward=forward,
-        score=backward.score_along_queries if is_tiled else backward.score,
+        score=score,
+        steady=steady,
         sink=backward.sink,
         sums=bool(backward.inputs) or not is_tiled,
         summarised=program,
