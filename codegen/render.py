@@ -54,6 +54,7 @@ def facts(program: Program) -> dict[str, Any]:
         "record": MLA_RECORD if variant.kv_dtype is DType.FP8_DS_MLA else None,
         "cache_format": _CACHE_FORMATS.get(variant.layout if variant.fused else variant.kv_dtype),
         "picking": _PICKING,
+        "results": lambda function: tuple(function.results),
         "e4m3_max": E4M3_MAX,
         "least_magnitude": LEAST_MAGNITUDE,
     }

@@ -51,6 +51,12 @@ class Function:
         return tuple(str(param.data) for param in self.params)
 
     @property
+    def type(self) -> Type:
+        """Of its only result."""
+        (result,) = self.results.values()
+        return result.type
+
+    @property
     def values(self) -> list[Value]:
         return ordered(*self.results.values())
 

@@ -196,7 +196,6 @@ def variant_source(variant: Variant) -> str:
         has_gaps=has_gaps,
         # Whether a bad page in reach may be one that no row sees.
         asks_mask=not variant.is_indexer and (has_gaps or variant.keys is not None),
-        results=lambda function: tuple(function.results),
         define=printer.define,
         invoke=printer.invoke,
         on_item=printer.fields,

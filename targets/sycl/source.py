@@ -83,6 +83,8 @@ def variables(program: Program, printer: Functions, printed: str) -> dict[str, A
         "invoke": printer.invoke,
         "call": printer.call,
         "members": members,
+        "from_inputs": lambda function: members(inputs=function.names),
+        "shares_pieces": "piece" in program.work.share.names,
         "loaded": abi.loaded,
         "types": cpp_forms.TYPES,
     }

@@ -122,6 +122,8 @@ def backward_source(variant: Variant) -> str:
     batch = "requests", "tokens", "cu_q_lens", "kv_lens", "kv_starts"
     left_out = ("d_k", "d_v") if variant.keys else ()
     line = forward.staged and forward.staged.line
+    score = backward.score.function if backward.score else None
+    of_rows = [forward.visible, forward.walk.bounds, forward.sink, forward.dot_scale, score]
     known = facts(forward) | source.INTERPRETER
     known |= {
         "is_bounded": bool(line and line.is_bounded),
@@ -129,6 +131,9 @@ def backward_source(variant: Variant) -> str:
         "forward": forward,
         "visible": forward.visible,
         "score": backward.score,
+        "score_ignores_dot": bool(score and "s" not in score.names),
+        "constant_slopes": [n for n, x in score.results.items() if x.is_const] if score else [],
+        "reads_position": any("q" in each.names for each in of_rows if each),
         "sink": backward.sink,
         "dot_scale": backward.dot_scale,
         "uses": uses,

@@ -146,6 +146,7 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         meaning=meaning,
         rules=rules,
         helpers=helpers(meaning + rules),
+        bounds_read_head="h" in program.walk.bounds.names,
         reads_position=any("q" in function.names for function in functions),
         exact_floats=any(function.exact for function in (*functions, *of_workers)),
         head_width=width,

@@ -107,14 +107,14 @@ def test_one_key(kit):
     torch.testing.assert_close(found.v[keys_of(call, 0)][0], d_out.sum(0))
 
 
-@slow
+@pytest.mark.slow("pallas")
 def test_a_request_with_keys_and_no_queries(kit):
     call = common(kit, [0, 5], [70, 5])
     found = check_gradients(call)
     assert not found.k[keys_of(call, 0)].any() and not found.v[keys_of(call, 0)].any()
 
 
-@slow
+@pytest.mark.slow("pallas")
 def test_rows_past_the_last_request(kit):
     call = common(kit, [5, 2], [5, 9], padding=3)
     d_lse = kit.normal(4, 10)
@@ -129,7 +129,8 @@ def test_rows_that_see_no_key(kit):
     assert is_finite(found) and not found.q[:2].any() and not found.q[4:].any()
 
 
-@slow
+@pytest.mark.slow("pallas")
+@pytest.mark.slow("triton", "sycl", but={"layout": ["summed"]})
 @pytest.mark.parametrize("layout", ["summed", "one_row", "by_head", "misaligned"])
 def test_cotangents_with_strides_of_their_own(kit, layout):
     call = common(kit, [20], [37])

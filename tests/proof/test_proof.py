@@ -24,6 +24,9 @@ from attnc.targets.cuda import hopper
 from attnc.targets.triton import knobs
 
 INTERIOR = "an interior tile is in a must interval"
+# The other bundled masks differ from these only in their constants.
+UNLIKE = ["llama3", "gpt_oss_local", "llama4_chunk", "gemma3_local", "streaming", "prefix_lm"]
+UNLIKE += ["block_sparse", "draft_tree", "nsa_selected", "deepseek_v4_index"]
 SPEAKERS = "the block test cannot tell a block's rows apart"
 
 
@@ -46,7 +49,7 @@ def shown(proof, name):
     return int(re.search(rf"\b{name} = (\d+)", proof.detail)[1])
 
 
-@pytest.mark.slow(but={"along": ["k"]})
+@pytest.mark.slow(but={"along": ["k"], "name": UNLIKE})
 @pytest.mark.parametrize("along", ["k", "q"])
 @pytest.mark.parametrize("name", bundled())
 def test_a_bundled_variant_is_proved(name, along):

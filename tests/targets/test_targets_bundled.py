@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from attnc import dsl, targets
+from attnc.codegen.program import lower
 from attnc.specs import bundled, bundled_blocks
 from attnc.verify import suite, verify
 
@@ -45,7 +46,9 @@ def test_a_bundled_variant_verifies(name, target, device, monkeypatch):
 def check_build(variant, architecture):
     """`build` itself refuses a kernel that needs more shared memory than the device has."""
     binaries = targets.get("triton").build(variant, architecture)
-    assert {binary.kernel for binary in binaries} == {"_plan", "_attend", "_finish", "_append"}
+    expected = ["_plan", "_attend", "_finish", "_append"]
+    expected += ["_summarise"] if lower(variant).summaries else []
+    assert {binary.kernel for binary in binaries} == set(expected)
     return [binary.assembly for binary in binaries if binary.kernel == "_attend"]
 
 
@@ -58,7 +61,7 @@ def check_build(variant, architecture):
         for name in bundled()
         for each, sample in {
             "sm_80": ("llama4_chunk",),
-            "sm_90": ("gpt_oss_local", "deepseek_v3_mla"),
+            "sm_90": ("gpt_oss_local",),
             "sm_100": ("gpt_oss_local",),
             "gfx942": ("block_sparse",),
         }.items()

@@ -133,7 +133,11 @@ def tilings(backward: Backward) -> Tilings | None:
 
     best = first(384, hopper.SHARED, 3, 2)
     return Tilings(
-        replace(best, copier_registers=40 if best.early else 24, box=RUN if backward.along_queries.runs else best.tokens),
+        replace(
+            best,
+            copier_registers=40 if best.early else 24,
+            box=RUN if backward.along_queries.runs else best.tokens,
+        ),
         first(256, _ROOMY_SHARED, 2, 1),
         first(256, LEAST_SHARED, 2, 1),
     )

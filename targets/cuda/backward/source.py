@@ -36,10 +36,12 @@ def _row_bits(program: Program) -> Function:
     return program.row_bits[program.runs.stride if program.runs else 1]
 
 
-def _functions(backward: Backward, score: Slopes | None, is_tiled: bool) -> Iterator[Function | None]:
+def _functions(
+    backward: Backward, score: Slopes | None, is_tiled: bool
+) -> Iterator[Function | None]:
     forward, work = backward.forward, backward.forward.work
     yield from (work.rows, work.candidates, forward.dot_scale, forward.visible)
-    yield None if forward.variant.dense else work.unpaged_capacity  # type: ignore[union-attr]
+    yield None if forward.variant.dense else work.unpaged_capacity
     for slopes in filter(None, (score, backward.sink, backward.dot_scale)):
         yield slopes.function if slopes.uses or slopes is not backward.dot_scale else None
         yield from (use.place for use in slopes.uses)
@@ -94,6 +96,7 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
         forward=forward,
         score=score,
         steady=steady,
+        steady_by_key={term.name for term in steady if "k" in term.names},
         sink=backward.sink,
         sums=bool(backward.inputs) or not is_tiled,
         summarised=program,
