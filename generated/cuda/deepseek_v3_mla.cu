@@ -233,8 +233,9 @@ DEVICE void pin(u32 (&x)[N][4]) {
 // groups of eight rows lie 1024 bytes apart, and are swizzled over 128 bytes.
 constexpr u32 LAYOUT = 1u << 30 | 1024 / 16;
 
-// d[64, TILE_KEYS] = a[64, 16] b[TILE_KEYS, 16]', plus d if `add`.
-DEVICE void multiply_async(float (&d)[TILE_KEYS / 2], u32 a, u32 b, bool add) {
+// d[64, 64] = a[64, 16] b[64, 16]', plus d if `add`. An operand that is flipped lies transposed.
+template <bool A_FLIPPED = false, bool B_FLIPPED = false>
+DEVICE void multiply_async(float (&d)[32], u32 a, u32 b, bool add) {
     asm volatile(
         "{ .reg .pred add; .reg .b64 a, b; setp.ne.u32 add, %35, 0;"
         "mov.b64 a, {%32, %34}; mov.b64 b, {%33, %34};"
@@ -242,16 +243,16 @@ DEVICE void multiply_async(float (&d)[TILE_KEYS / 2], u32 a, u32 b, bool add) {
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, "
         "%14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, "
         "%28, %29, %30, %31},"
-        "a, b, add, 1, 1, 0, 0; }"
+        "a, b, add, 1, 1, %36, %37; }"
         : EIGHT(d, 0),
           EIGHT(d, 8),
           EIGHT(d, 16),
           EIGHT(d, 24)
-        : "r"(a), "r"(b), "n"(LAYOUT), "r"(u32(add)));
+        : "r"(a), "r"(b), "n"(LAYOUT), "r"(u32(add)), "n"(int(A_FLIPPED)), "n"(int(B_FLIPPED)));
 }
 
-// d[64, WIDTH] += a[64, 16] b[16, WIDTH].
-DEVICE void multiply_async(float (&d)[WIDTH / 2], const u32 (&a)[4], u32 b) {
+// d[64, 256] += a[64, 16] b[16, 256].
+DEVICE void multiply_async(float (&d)[128], const u32 (&a)[4], u32 b) {
     asm volatile(
         "{ .reg .b64 b; mov.b64 b, {%132, %133};"
         "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
@@ -825,6 +826,16 @@ DEVICE spec::RequestRows rows_of(const Call& call, int r) {
     return spec::request_rows(r, offset_of(call, r), offset_of(call, r + 1), call.tokens);
 }
 
+DEVICE int length_of(const Call& call, int r) { return call.kv_lens[r]; }
+
+DEVICE int range_start_of(const Call& call, int r) {
+    return call.key_range ? call.key_range[2LL * r] : 0;
+}
+
+DEVICE int range_stop_of(const Call& call, int r) {
+    return call.key_range ? call.key_range[2LL * r + 1] : 2147483647;
+}
+
 // A plan lists the work. An item is one split of one tile, for one KV head. Items form two queues:
 // the tall, which keep the tensor cores busy, and then the short, which keep memory busy.
 struct alignas(16) Summary {
@@ -895,16 +906,6 @@ DEVICE Summary summary_of(const Call& call, bool is_misordered) {
     summary.is_misordered = is_misordered;
     summary.lean = call.lean;
     return summary;
-}
-
-DEVICE int length_of(const Call& call, int r) { return call.kv_lens[r]; }
-
-DEVICE int range_start_of(const Call& call, int r) {
-    return call.key_range ? call.key_range[2LL * r] : 0;
-}
-
-DEVICE int range_stop_of(const Call& call, int r) {
-    return call.key_range ? call.key_range[2LL * r + 1] : 2147483647;
 }
 
 // The keys of a batch's tiles, in all: each tile at its request's most keys, or at its mean.
@@ -1899,10 +1900,10 @@ template <int N>
 struct Ring {
     i64 full[N], empty[N];
 
-    DEVICE void init(int arrivals = 33 * COPIERS) {
+    DEVICE void init(int arrivals = 33 * COPIERS, int readers = 4 * CONSUMERS) {
         for (int stage = 0; stage < N; ++stage) {
             init_barrier(address(&full[stage]), arrivals);
-            init_barrier(address(&empty[stage]), 4 * CONSUMERS);
+            init_barrier(address(&empty[stage]), readers);
         }
     }
 

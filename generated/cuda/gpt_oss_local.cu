@@ -269,8 +269,9 @@ DEVICE void pin(u32 (&x)[N][4]) {
 // groups of eight rows lie 1024 bytes apart, and are swizzled over 128 bytes.
 constexpr u32 LAYOUT = 1u << 30 | 1024 / 16;
 
-// d[64, TILE_KEYS] = a[64, 16] b[TILE_KEYS, 16]', plus d if `add`.
-DEVICE void multiply_async(float (&d)[TILE_KEYS / 2], u32 a, u32 b, bool add) {
+// d[64, 160] = a[64, 16] b[160, 16]', plus d if `add`. An operand that is flipped lies transposed.
+template <bool A_FLIPPED = false, bool B_FLIPPED = false>
+DEVICE void multiply_async(float (&d)[80], u32 a, u32 b, bool add) {
     asm volatile(
         "{ .reg .pred add; .reg .b64 a, b; setp.ne.u32 add, %83, 0;"
         "mov.b64 a, {%80, %82}; mov.b64 b, {%81, %82};"
@@ -281,7 +282,7 @@ DEVICE void multiply_async(float (&d)[TILE_KEYS / 2], u32 a, u32 b, bool add) {
         "%42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
         "%56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, "
         "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79},"
-        "a, b, add, 1, 1, 0, 0; }"
+        "a, b, add, 1, 1, %84, %85; }"
         : EIGHT(d, 0),
           EIGHT(d, 8),
           EIGHT(d, 16),
@@ -292,11 +293,11 @@ DEVICE void multiply_async(float (&d)[TILE_KEYS / 2], u32 a, u32 b, bool add) {
           EIGHT(d, 56),
           EIGHT(d, 64),
           EIGHT(d, 72)
-        : "r"(a), "r"(b), "n"(LAYOUT), "r"(u32(add)));
+        : "r"(a), "r"(b), "n"(LAYOUT), "r"(u32(add)), "n"(int(A_FLIPPED)), "n"(int(B_FLIPPED)));
 }
 
-// d[64, WIDTH] += a[64, 16] b[16, WIDTH].
-DEVICE void multiply_async(float (&d)[WIDTH / 2], const u32 (&a)[4], u32 b) {
+// d[64, 64] += a[64, 16] b[16, 64].
+DEVICE void multiply_async(float (&d)[32], const u32 (&a)[4], u32 b) {
     asm volatile(
         "{ .reg .b64 b; mov.b64 b, {%36, %37};"
         "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
@@ -914,6 +915,16 @@ DEVICE spec::RequestRows rows_of(const Call& call, int r) {
     return spec::request_rows(r, offset_of(call, r), offset_of(call, r + 1), call.tokens);
 }
 
+DEVICE int length_of(const Call& call, int r) { return call.kv_lens[r]; }
+
+DEVICE int range_start_of(const Call& call, int r) {
+    return call.key_range ? call.key_range[2LL * r] : 0;
+}
+
+DEVICE int range_stop_of(const Call& call, int r) {
+    return call.key_range ? call.key_range[2LL * r + 1] : 2147483647;
+}
+
 // A plan lists the work. An item is one split of one tile, for one KV head. Items form two queues:
 // the tall, which keep the tensor cores busy, and then the short, which keep memory busy.
 struct alignas(16) Summary {
@@ -984,16 +995,6 @@ DEVICE Summary summary_of(const Call& call, bool is_misordered) {
     summary.is_misordered = is_misordered;
     summary.lean = call.lean;
     return summary;
-}
-
-DEVICE int length_of(const Call& call, int r) { return call.kv_lens[r]; }
-
-DEVICE int range_start_of(const Call& call, int r) {
-    return call.key_range ? call.key_range[2LL * r] : 0;
-}
-
-DEVICE int range_stop_of(const Call& call, int r) {
-    return call.key_range ? call.key_range[2LL * r + 1] : 2147483647;
 }
 
 // The keys of a batch's tiles, in all: each tile at its request's most keys, or at its mean.
@@ -2243,10 +2244,10 @@ template <int N>
 struct Ring {
     i64 full[N], empty[N];
 
-    DEVICE void init(int arrivals = 33 * COPIERS) {
+    DEVICE void init(int arrivals = 33 * COPIERS, int readers = 4 * CONSUMERS) {
         for (int stage = 0; stage < N; ++stage) {
             init_barrier(address(&full[stage]), arrivals);
-            init_barrier(address(&empty[stage]), 4 * CONSUMERS);
+            init_barrier(address(&empty[stage]), readers);
         }
     }
 
@@ -2372,7 +2373,7 @@ struct Box {
 
     static DEVICE int column() { return min(lane(), BOXES - 1) * BOX; }
 
-    // A NaN in a hidden key spoils only that key's score, which is dropped. One in a value does not.
+    // A NaN in a hidden key spoils only its score, which is dropped. One in a value does not.
     DEVICE Box(
         const Call& call, const Task& task, Tile tile, u32 page, bool has_values
     ) : key{tile.key(column()), page}, alive(WHOLE) {
@@ -3062,40 +3063,51 @@ using EncodeMap = int (*)(
     TensorMap*, int, u32, const void*, const Size*, const Size*, const u32*, const u32*, int, int,
     int, int
 );
+static thread_local void* encoder = nullptr;
 
-cudaError_t map_caches(Call& call) {
-    static thread_local void* found = nullptr;
+cudaError_t find_encoder() {
 #if CUDART_VERSION >= 12050
-    if (!found) RETURN_IF_FAILED(
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault)
+    if (!encoder) RETURN_IF_FAILED(
+        cudaGetDriverEntryPointByVersion(
+            "cuTensorMapEncodeTiled", &encoder, 12000, cudaEnableDefault
+        )
     );
 #else
-    if (!found) RETURN_IF_FAILED(
-        cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault)
+    if (!encoder) RETURN_IF_FAILED(
+        cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encoder, cudaEnableDefault)
     );
 #endif
-    if (!found) return cudaErrorInvalidValue;
-    const auto encode = [&](
-        TensorMap& map, const void* cache, Size dim, i64 page, i64 slot, i64 head
-    ) {
-        constexpr int UINT16 = 1, SWIZZLE_128B = 3, PROMOTE_128B = 2;
-        const Size pages = call.pages;
-        const Size sizes[] =
-            {dim, call.kv_starts ? pages : PAGE, KV_HEADS, call.kv_starts ? 1 : pages};
-        const Size strides[] =
-            {2 * Size(slot), 2 * Size(head), 2 * Size(call.kv_starts ? slot : page)};
-        const u32 box[] = {64, BOX, 1, 1}, steps[] = {1, 1, 1, 1};
-        return reinterpret_cast<EncodeMap>(found)(
-            &map, UINT16, 4, cache, sizes, strides, box, steps, 0, SWIZZLE_128B, PROMOTE_128B, 0
-        ) == 0;
-    };
+    return encoder ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+// For boxes of 64 channels and `rows` rows, innermost axis first. False if the driver refuses.
+bool encode(
+    TensorMap& map, const void* start, u32 rows, const Size (&sizes)[4], const i64 (&strides)[3]
+) {
+    constexpr int UINT16 = 1, SWIZZLE_128B = 3, PROMOTE_128B = 2;
+    const Size bytes[] = {2 * Size(strides[0]), 2 * Size(strides[1]), 2 * Size(strides[2])};
+    const u32 box[] = {64, rows, 1, 1}, steps[] = {1, 1, 1, 1};
+    return reinterpret_cast<EncodeMap>(encoder)(
+        &map, UINT16, 4, start, sizes, bytes, box, steps, 0, SWIZZLE_128B, PROMOTE_128B, 0
+    ) == 0;
+}
+
+cudaError_t map_caches(Call& call) {
+    RETURN_IF_FAILED(find_encoder());
+    const Size slots = call.kv_starts ? call.pages : PAGE, pages = call.kv_starts ? 1 : call.pages;
     call.mapped = encode(
-        call.k_map, call.k_cache, HEAD_DIM, call.k_page_stride, call.k_slot_stride,
-        call.k_head_stride
+        call.k_map, call.k_cache, BOX, {HEAD_DIM, slots, KV_HEADS, pages},
+        {
+            call.k_slot_stride, call.k_head_stride,
+            call.kv_starts ? call.k_slot_stride : call.k_page_stride
+        }
     );
     call.mapped &= encode(
-        call.v_map, call.v_cache, VALUE_DIM, call.v_page_stride, call.v_slot_stride,
-        call.v_head_stride
+        call.v_map, call.v_cache, BOX, {VALUE_DIM, slots, KV_HEADS, pages},
+        {
+            call.v_slot_stride, call.v_head_stride,
+            call.kv_starts ? call.v_slot_stride : call.v_page_stride
+        }
     );
     return cudaSuccess;
 }

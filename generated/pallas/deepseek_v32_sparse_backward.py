@@ -271,7 +271,7 @@ def _keys_and_values(k_cache, v_cache):
 
 
 def _share(total):
-    """What a row's weights are multiplied by. One that is NaN spoils only the pairs that it sees."""
+    """The factor of a row's weights. One that is NaN spoils only the pairs that it sees."""
     return jnp.where(total > 0, 1 / total, 1.0)
 
 

@@ -412,7 +412,7 @@ def _clear(results):
 
 
 def _query_kernel(requests, neighbours, scales, held, streamed, *rest):
-    """A block of tokens of one head. Its results lack the scale, and the division by the weights."""
+    """A block of tokens of one head. Its results lack the scale and the division by weight."""
     (queries, d_out, lse, shift), ((d_q, *sums), buffers, semaphores) = held, rest
     head, block, size, inputs = pl.program_id(0), pl.program_id(1), len(queries), {}
     g, h = lax.div(head, GROUP), jnp.full((size, 1), head)
@@ -576,7 +576,7 @@ def _keys_and_values(k_cache, v_cache):
 
 
 def _share(total):
-    """What a row's weights are multiplied by. One that is NaN spoils only the pairs that it sees."""
+    """The factor of a row's weights. One that is NaN spoils only the pairs that it sees."""
     return jnp.where(total > 0, 1 / total, 1.0)
 
 

@@ -388,7 +388,6 @@ def _of_queries(
     # A large lse is too coarse to give weights that sum to 1, so masked tiles then sum them anew.
     is_coarse = _any((tl.abs(base) > 1024.0) & (base < float("inf")))
     tl.store(coarse + r, 1, mask=is_coarse)
-    may_unmask = ~is_coarse
     base *= LOG2_E
     tl.store(bases + h * tokens + t, base, mask=real)
     tl.store(deltas + h * tokens + t, delta, mask=real)
@@ -799,7 +798,7 @@ def _total(sum, gain):
 
 
 def backward(
-    q, k_cache, v_cache, results, d_results, /, *, wanted=(), deterministic=False, cu_q_lens,
+    q, k_cache, v_cache, results, d_results, wanted=(), deterministic=False, /, *, cu_q_lens,
     kv_lens, kv_starts, k_scale=None, v_scale=None, key_range=None, **inputs
 ):
     """The gradients of `q`, `k` and `v`, and by name those of the inputs in `wanted`.

@@ -504,7 +504,7 @@ def _of_keys(
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, SM: tl.constexpr,
     FOR_K: tl.constexpr, FOR_V: tl.constexpr,
 ):
-    """The gradients of a tile of the cache's rows, for one KV head. A row's sums read no other's."""
+    """One KV head's gradients for a tile of the cache's rows. A row's sums read no other's."""
     tile, g = _deal(tiles, KV_HEADS)
     k_scale = _scalar(k_scales, g * k_scale_stride, k_scale)
     v_scale = _scalar(v_scales, g * v_scale_stride, v_scale)
@@ -872,7 +872,7 @@ def _by_rows(x):
 
 
 def backward(
-    q, k_cache, v_cache, results, d_results, /, *, wanted=(), deterministic=False, cu_q_lens,
+    q, k_cache, v_cache, results, d_results, wanted=(), deterministic=False, /, *, cu_q_lens,
     kv_lens, kv_starts, k_scale=None, v_scale=None, key_range=None, **inputs
 ):
     """The gradients of `q`, `k` and `v`, and by name those of the inputs in `wanted`.
