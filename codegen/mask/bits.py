@@ -131,7 +131,7 @@ class _Words:
         step = self._step(expr)
         if step < GRAIN or (step < RUN and self._digit(expr)):
             return None
-        word, passed = b.ZERO, floor_mod(self.first, step)
+        word, passed = b.ZERO, floor_mod(self._scope.position(self._scope.along, self.first), step)
         for start in range(0, RUN - 1 + step, step):
             offset = b.maximum(b.sub(start, passed), 0)
             at = b.add(self.first, min(start, RUN - 1))
@@ -205,5 +205,5 @@ def _divisor(node: Expr, scope: Scope) -> int | None:
     divisor = int(by.value) if node.op is Op.FLOORDIV else 1 << int(by.value) % 32
     if period := period_of(x):
         x, divisor = operands(x)[0], gcd(period, divisor) * (divisor > 0)
-    is_index = isinstance(x, Builtin) and scope.origins.get(x.name) is b.ZERO
+    is_index = isinstance(x, Builtin) and x.name == scope.along
     return divisor if is_index and 0 < divisor <= INT_MAX // 2 else None

@@ -84,7 +84,7 @@ class Solver:
             same = (expr.op is Op.EQ) == holds
             return self._branch(args[0], self.where(args[1], same), self.where(args[1], not same))
         keys = self._comparison(expr, holds)
-        if not keys.must:
+        if keys.partial or not keys.must:
             self.open_terms.append(expr)
         return keys.moving(self._motion(expr, holds, keys))
 

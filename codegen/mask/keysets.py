@@ -61,6 +61,8 @@ class KeySet:
     must: tuple[Interval, ...]
     # Whether intervals of `may` were merged to meet the cap, letting in the keys between them.
     coarse: bool = False
+    # Whether some part of the condition could not be solved, though others may have been.
+    partial: bool = False
 
     @property
     def both(self) -> tuple[tuple[Interval, ...], tuple[Interval, ...]]:
@@ -71,7 +73,7 @@ class KeySet:
 
 
 _ALL = (Interval(b.ZERO, END),)
-UNKNOWN = KeySet(may=_ALL, must=())
+UNKNOWN = KeySet(may=_ALL, must=(), partial=True)
 
 
 def between(lo: Value, hi: Value) -> KeySet:
@@ -88,31 +90,31 @@ def trusted_if(condition: Value, keys: KeySet) -> KeySet:
     if condition is b.TRUE:
         return keys
     if not keys.may:
-        return KeySet(everything_if(b.negate(condition)).may, ())
+        return replace(keys, may=everything_if(b.negate(condition)).may, must=())
     first, *rest = keys.may
     widened = replace(
         first, lo=b.select(condition, first.lo, 0), hi=b.select(condition, first.hi, END)
     )
     must = [replace(part, hi=b.select(condition, part.hi, 0)) for part in keys.must]
-    return KeySet(_tidy([widened, *rest]), _tidy(must), keys.coarse)
+    return replace(keys, may=_tidy([widened, *rest]), must=_tidy(must))
 
 
 def intersection(x: KeySet, y: KeySet) -> KeySet:
     may = [p.meet(q) for p in x.may for q in y.may]
     must = [p.meet(q) for p in x.must for q in y.must]
-    return _capped(may, must, x.coarse or y.coarse)
+    return _capped(may, must, x, y)
 
 
 def union(x: KeySet, y: KeySet) -> KeySet:
-    return _capped([*x.may, *y.may], [*x.must, *y.must], x.coarse or y.coarse)
+    return _capped([*x.may, *y.may], [*x.must, *y.must], x, y)
 
 
-def _capped(may: list[Interval], must: list[Interval], coarse: bool) -> KeySet:
+def _capped(may: list[Interval], must: list[Interval], x: KeySet, y: KeySet) -> KeySet:
     parts = list(_tidy(may))
-    coarse |= len(parts) > MOST_INTERVALS
+    coarse = x.coarse or y.coarse or len(parts) > MOST_INTERVALS
     while len(parts) > MOST_INTERVALS:
         parts.append(_hull(parts.pop(), parts.pop()))
-    return KeySet(tuple(parts), _tidy(must)[:MOST_INTERVALS], coarse)
+    return KeySet(tuple(parts), _tidy(must)[:MOST_INTERVALS], coarse, x.partial or y.partial)
 
 
 def without_empty_ends(part: Interval) -> Interval:

@@ -54,10 +54,13 @@ def choose(
 ) -> Runs:
     """`searching` takes a stride, and a tile has `tokens`. Inputs count as unknown."""
     searching, periods = cache(searching), _periods(mask)
-    length = min(max([4096, *(16 * period for period in periods)]), _LONGEST)
-    sizes = {"q_len": length, "kv_len": length, "k_stop": length}
+    # The longest period may be half of a request, or one of its many lines.
+    longest = max(periods, default=1)
+    lengths = {max(2 * longest, _LONGEST // 16), min(max(16 * longest, _LONGEST // 4), _LONGEST)}
 
-    def cost(runs: Runs) -> float:
+    @cache
+    def cost(runs: Runs, length: int) -> float:
+        sizes = {"q_len": length, "kv_len": length, "k_stop": length}
         search, count = searching(runs.stride), 0
         functions = [bounds, search.test, *filter(None, [search.extremes, search.strided_test])]
         # With sizes of 0, a read gives 0.
@@ -74,4 +77,7 @@ def choose(
             count += len(visits.gathered(search, runs, given | run(bounds, given))[0])
         return count * _STRIDE_COST ** (runs.stride > 1) * _BOX_COST ** (runs.height > 1)
 
-    return min([Runs(), *_options(periods, tokens)], key=cost) if periods else Runs()
+    def beside_plain(runs: Runs) -> float:
+        return sum(cost(runs, length) / max(cost(Runs(), length), 1) for length in lengths)
+
+    return min([Runs(), *_options(periods, tokens)], key=beside_plain) if periods else Runs()

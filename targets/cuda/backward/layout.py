@@ -86,7 +86,7 @@ def regions(backward: Backward, is_tiled: bool) -> list[Region]:
         found += [Region("owners", "u32", ("key_tiles", 2), note)]
     if variant.group > 1:
         found += [
-            Region("handed_counts", "i64", (*tiles, 8), "of each warp: the splits that are in")
+            Region("handed_counts", "i64", tiles, "of each tile: the splits that are in")
         ]
         found += [Region("handed", "float", (*tiles, "handed"), "their sums", False)]
     return [

@@ -33,9 +33,7 @@ class Tiling:
     stages: int = 1
     threads: int = 256
     box: int = 0  # the tokens that the copy engine moves at once; 0 if it is not used
-    bulk: bool = False
-    ablate: bool = False
-    keys_first: bool = False
+    staged: bool = False
     copier_registers: int = 40
     job_tiles: int = 96
     cached_bytes: int = 24 << 20
@@ -57,8 +55,9 @@ class Tiling:
     def shared_bytes(self) -> int:
         row = 128 * (self.key_panels + self.value_panels)
         scores = 2 * self.held * self.tokens * (1 + self.is_wide) * (1 + (self.threads > 256))
+        staged = 2 * 4 * PANEL * PANEL if self.staged else 0
         stage = self.tokens * (row + 12) + _FOR_A_NOTICE
-        return self.held * row + self.stages * stage + scores + _BOOKKEEPING + 32768 * self.bulk
+        return self.held * row + self.stages * stage + scores + _BOOKKEEPING + staged
 
     @property
     def shared_products(self) -> list[int]:
@@ -132,8 +131,13 @@ def tilings(backward: Backward) -> Tilings | None:
         return next((t for t in found if t.shared_bytes <= most_bytes), found[-1])
 
     best = first(384, hopper.SHARED, 3, 2)
+    # It gains 2% where both warpgroups have one whole panel each, and nothing elsewhere.
+    runs, staged = backward.along_queries.runs, replace(best, stages=2, staged=True)
+    is_in_order = not runs or runs.stride == 1
+    if variant.head_dim == 2 * PANEL and is_in_order and staged.shared_bytes <= hopper.SHARED:
+        best = staged
     return Tilings(
-        replace(best, copier_registers=40 if best.early else 24, box=RUN if backward.along_queries.runs else best.tokens),
+        replace(best, copier_registers=40 if best.early else 24, box=RUN if runs else best.tokens),
         first(256, _ROOMY_SHARED, 2, 1),
         first(256, LEAST_SHARED, 2, 1),
     )

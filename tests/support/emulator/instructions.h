@@ -162,8 +162,20 @@ inline void add_four(float* at, float a, float b, float c, float d) {
     at[0] += a, at[1] += b, at[2] += c, at[3] += d;
 }
 
-inline void add_bulk(float* to, u32 from, u32 bytes) { for (u32 i = 0; i < bytes / 4; ++i) to[i] += *shared_at<float>(from + 4 * i); }
-template <bool> void await_bulk() {}
+struct Bulk { float* to; u32 from, bytes; };
+
+inline Bulk bulks[emulator::MOST_THREADS];
+
+inline void add_bulk(float* to, u32 from, u32 bytes) {
+    if (i64(to) % 16 || bytes % 16 || bulks[threadIdx.x].bytes) fail("a misaligned addition, or one that was never awaited");
+    bulks[threadIdx.x] = {to, from, bytes};
+}
+
+template <bool>
+void await_bulk() {
+    Bulk& own = bulks[threadIdx.x];
+    for (; own.bytes; own.bytes -= 4) own.to[own.bytes / 4 - 1] += *shared_at<float>(own.from + own.bytes - 4);
+}
 
 inline void store_matrices(u32 to, const u32 (&x)[4]) {
     const auto rows = exchange(to);
