@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from attnc import dsl
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.evaluate import bind_inputs, run
-from attnc.codegen.ir.expressions import Scope, builtins
 from attnc.codegen.ir.statements import function
-from attnc.codegen.mask import analyse, visits
+from attnc.codegen.mask import visits
 from attnc.codegen.program import lower
 from attnc.codegen.work.machine import MOST
 from attnc.dsl import reference
@@ -416,15 +415,11 @@ def test_work_is_counted_in_visible_keys():
     assert list(found["keys"]) == [50, 104, 104]
 
 
-def along_queries(variant):
-    scope = Scope(builtins(variant, "q"), "q")
-    return analyse(variant.mask, scope, 1, is_listed=False, gathers=True)
-
-
 @drawn(60, masks() | searched_masks(), SEEDS)
 def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, seed):
     variant, rng = lowered_mask(mask).variant, np.random.default_rng(seed)
-    analysis = along_queries(variant)
+    lowered = lower(variant, along="q")
+    analysis = lowered.analysis
     found, search, test = analysis.walk, analysis.search, analysis.tile_test
     q_len, kv_len, h = int(rng.choice([1, 40, 200])), int(rng.integers(1, 300)), rng.integers(HEADS)
     keys = np.minimum(rng.integers(kv_len) + np.arange(rng.choice([1, 16, 64])), kv_len - 1)
@@ -448,6 +443,14 @@ def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, s
     live = np.broadcast_to(run(found.reached, names | {"token": np.int32(tokens)})["live"], q_len)
     assert live[seen.any(0)].all()
 
+    for stride, row_bits in lowered.row_bits.items():
+        starts = np.arange(0, q_len, 24, dtype=np.int32)
+        words = run(row_bits, names | {"k": names["k"][:, None], "k_first": starts[None, :]})
+        padded = np.pad(seen, ((0, 0), (0, 32 * stride)))
+        wanted = padded[:, starts[:, None] + stride * np.arange(32)]
+        bits = (np.asarray(words["bits"])[..., None] >> np.arange(32) & 1).astype(bool)
+        assert (bits | ~wanted).all() and (~words["decided"] | (bits == wanted).all(-1)).all()
+
     firsts = np.arange(0, q_len, 16, dtype=np.int32)
     names = visits.with_extremes(search, names) if search else names
     names |= {"k": names["k"][:, None], "k_first": firsts[None, :], "k_last": firsts[None, :] + 15}
@@ -466,7 +469,34 @@ def test_a_walk_along_queries_finds_every_token_that_sees_a_tile_of_keys(mask, s
 )
 def test_a_walk_along_queries_is_tight(mask, tokens):
     """Key 300, of a request whose 900 tokens follow 100 cached ones."""
-    found = along_queries(lowered_mask(mask).variant)
+    found = lower(lowered_mask(mask).variant, along="q").analysis
     given = {"k": [300], "q_len": 900, "kv_len": 1000, "k_start": 0, "k_stop": 900}
     bounds = run(found.walk.bounds, {name: np.int32(value) for name, value in given.items()})
     assert tuple(bounds.values()) == tokens * 2 and not found.open_terms
+
+
+def moved_inwards(x, y, side):
+    return f"abs(min(max({x}, 8), {side - 9}) - {y}) <= 8"
+
+
+IMAGE = f"{moved_inwards('q // 96', 'k // 96', 96)} and {moved_inwards('q % 96', 'k % 96', 96)}"
+HALVES = "(q < 4608 and k < 4608 and q // 16 == k // 16) or (k >= 4608 and k % 4608 < q % 4608)"
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("along", ["k", "q"])
+@pytest.mark.parametrize(("mask", "most"), [(IMAGE, 5), (HALVES, 1.2)], ids=["image", "halves"])
+def test_digits_skip_as_much_along_queries_as_along_keys(mask, most, along):
+    """A clamped digit is solved in part, and a period may be half of the request."""
+    variant = dsl.parse(f"attention a {{ heads = 1; head_dim = 64; mask = {mask} }}").variant()
+    lowered, length, visited, visible = lower(variant, along=along), 96 * 96, 0, 0
+    given = {"q_len": length, "kv_len": length, "k_start": 0, "k_stop": length}
+    given = {name: np.int32(value) for name, value in given.items()}
+    rows_name, everyone = "q" if along == "k" else "k", np.arange(length, dtype=np.int32)
+    for first in range(0, length, 7 * 128):
+        rows = visits.in_order(lowered.runs, everyone[first : first + 128], length)
+        stages = lowered.walk, lowered.search, lowered.tile_test, lowered.runs
+        visited += 128 * visits.tiles(given | {rows_name: rows}, 64, *stages).keys.size
+        pairs = {rows_name: rows[:, None], along: everyone}
+        visible += run(lower(variant).visible, given | pairs)["seen"].sum()
+    assert visible <= visited <= most * visible

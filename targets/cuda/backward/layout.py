@@ -1,4 +1,4 @@
-"""A backward call's arguments, its workspace and its launches, for the host in C++ and in Python."""
+"""A backward call's arguments, workspace and launches, for the hosts in C++ and in Python."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -85,9 +85,7 @@ def regions(backward: Backward, is_tiled: bool) -> list[Region]:
         note = "of each tile: its first request, counted from the end, and its last plus one"
         found += [Region("owners", "u32", ("key_tiles", 2), note)]
     if variant.group > 1:
-        found += [
-            Region("handed_counts", "i64", tiles, "of each tile: the splits that are in")
-        ]
+        found += [Region("handed_counts", "i64", tiles, "of each tile: the splits that are in")]
         found += [Region("handed", "float", (*tiles, "handed"), "their sums", False)]
     return [
         *found,
