@@ -77,7 +77,7 @@ def _scalars(call: Callable[[Arrays], Any], job: dict[str, Any]) -> list[dict[st
         for batch in job["batches"]:
             noted.append({})
             run({name: np.array(values, np.int32) for name, values in batch.items()})
-            jax.effects_barrier()  # type: ignore[no-untyped-call]
+            jax.effects_barrier()
     return noted
 
 

@@ -1262,7 +1262,7 @@ struct WalkOf {
         return begin + skipped;
     }
 
-    DEVICE bool ends_within(Place step, int tiles) const { return end - step < tiles; }
+    DEVICE bool ends_within(Place place, int tiles) const { return end - place < tiles; }
 
     DEVICE Tile next(const Call& call, const Item& item, Place& step, int stride = 1) const {
         if (step >= end) return {MOST_KEYS, true};

@@ -45,20 +45,21 @@ constexpr int PLAIN_THREADS = 256;
 // Keeps the last tile's positions within 32 bits.
 constexpr int MOST_KEYS = 2147479552;
 
-// Two warpgroups share HELD keys, and sum KEY_WIDTH and VALUE_WIDTH channels of each one's gradients.
+// Two warpgroups share HELD keys, and sum KEY_WIDTH and VALUE_WIDTH channels of their gradients.
 // Where registers are short, a tile's second product is not EARLY, and its weights wait PACKED.
+// If the gradient of `q` is STAGED, the copy engine adds it from shared memory.
 #if HOPPER
-constexpr int HELD = 128, TOKENS = 64, STAGES = 3, THREADS = 384, SHARED_BYTES = 199608;
+constexpr int HELD = 128, TOKENS = 64, STAGES = 2, THREADS = 384, SHARED_BYTES = 198736;
 constexpr int KEY_PANELS = 2, VALUE_PANELS = 2, KEY_WIDTH = 128, VALUE_WIDTH = 128;
-constexpr bool EARLY = true, PACKED = false;
+constexpr bool EARLY = true, PACKED = false, STAGED = true;
 #elif __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
 constexpr int HELD = 64, TOKENS = 64, STAGES = 1, THREADS = 256, SHARED_BYTES = 83176;
 constexpr int KEY_PANELS = 2, VALUE_PANELS = 2, KEY_WIDTH = 64, VALUE_WIDTH = 64;
-constexpr bool EARLY = true, PACKED = false;
+constexpr bool EARLY = true, PACKED = false, STAGED = false;
 #else
 constexpr int HELD = 128, TOKENS = 64, STAGES = 2, THREADS = 256, SHARED_BYTES = 149584;
 constexpr int KEY_PANELS = 2, VALUE_PANELS = 2, KEY_WIDTH = 128, VALUE_WIDTH = 128;
-constexpr bool EARLY = true, PACKED = false;
+constexpr bool EARLY = true, PACKED = false, STAGED = false;
 #endif
 
 // The driver's description of a tensor, as [requests, heads, tokens, channels].
@@ -75,7 +76,7 @@ struct Call : attnc_llama3_backward_args {
     u32* state;  // counters and flags
     i64* progress;  // of each job
     u32* owners;  // of each tile: its first request, counted from the end, and its last plus one
-    i64* handed_counts;  // of each warp: the splits that are in
+    i64* handed_counts;  // of each tile: the splits that are in
     float* handed;  // their sums
     float* bases;  // each row's lse, by head
     float* deltas;  // what each of a row's weights loses
@@ -213,12 +214,30 @@ DEVICE void store_matrices(u32 to, const u32 (&x)[4]) {
 #endif
 }
 
-#if HOPPER
 DEVICE void add_four(float* at, float a, float b, float c, float d) {
+#if HOPPER
     asm volatile(
         "red.global.add.v4.f32 [%0], { %1, %2, %3, %4 };" ::"l"(at), "f"(a), "f"(b), "f"(c),
         "f"(d) : "memory"
     );
+#else
+    atomicAdd(at, a), atomicAdd(at + 1, b), atomicAdd(at + 2, c), atomicAdd(at + 3, d);
+#endif
+}
+
+#if HOPPER
+DEVICE void add_bulk(float* to, u32 from, u32 bytes) {
+    asm volatile(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+        "r"(from), "r"(bytes) : "memory"
+    );
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+template <bool WRITTEN>
+DEVICE void await_bulk() {
+    if (WRITTEN) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    else asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 #endif
 
@@ -742,7 +761,8 @@ DEVICE void survey(const Call& call) {
 // ---- A block holds a tile of keys, and tiles of tokens stream past it.
 
 // A job takes as many of a group's heads as make about this many tiles. Longer jobs would drift
-// apart, and find in the L2 cache nothing of what their neighbours have just read.
+// apart, and find in the L2 cache nothing of what their neighbours have just read. Where jobs add
+// in order it takes a third as many, as each head but the first waits for the longest job before.
 constexpr int JOB_TILES = 96;
 // Lanes go through their tiles together for as long as their rows come to no more than this.
 constexpr int CACHED_BYTES = 25165824;
@@ -760,7 +780,15 @@ struct Job {
         const int lanes = lanes_of(call), tiles = call.key_tiles;
         int span = GROUP == 1
             ? 1
-            : min(max(JOB_TILES * SAMPLES / max(int(call.state[SAMPLED]), 1), 1), GROUP);
+            : min(
+                max(
+                    JOB_TILES * SAMPLES / (call.deterministic ? 3 : 1) / max(
+                        int(call.state[SAMPLED]), 1
+                    ),
+                    1
+                ),
+                GROUP
+            );
         while (span > 1 && lanes * tiles * ((GROUP + span - 1) / span) < 2 * gridDim.x)
             span = (span + 1) / 2;
         splits = (GROUP + span - 1) / span;
@@ -769,9 +797,14 @@ struct Job {
         const int rows = max(call.tokens / max(call.requests, 1), 1) * span;
         const u32 together =
             min(max(CACHED_BYTES / (6 * HEAD_DIM + 2 * VALUE_DIM) / rows, 1), lanes);
-        const u32 first =
-            index / (together * splits * tiles) * together, within = index - first * splits * tiles;
-        const u32 width = min(together, lanes - first);
+        // The last lanes are so many that all of their long jobs start well before the end.
+        const u32 last = lanes - min(
+            max(together, (2 * gridDim.x + tiles - 1) / tiles), u32(lanes)
+        ), passed = index / (splits * tiles);
+        const u32 first = passed < last
+            ? passed / together * together
+            : last, within = index - first * splits * tiles;
+        const u32 width = first < last ? min(together, last - first) : lanes - last;
         lane =
             first + within % width, split = within / width / tiles, order = within / width % tiles;
         // Early keys tend to be seen most, so they start first. But late keys meet late tokens
@@ -783,6 +816,8 @@ struct Job {
     DEVICE int r() const { return lane / KV_HEADS; }
 
     DEVICE int g() const { return lane % KV_HEADS; }
+
+    DEVICE bool hands_on() const { return split + 1 < splits; }
 
     // Of the cache, or -1 past its end.
     DEVICE int row(const Call& call, int n) const {
@@ -873,7 +908,7 @@ struct WalkOf {
         return begin + skipped;
     }
 
-    DEVICE bool ends_within(Place step, int tiles) const { return end - step < tiles; }
+    DEVICE bool ends_within(Place place, int tiles) const { return end - place < tiles; }
 
     DEVICE Tile next(const Call& call, const Item& item, Place& step, int stride = 1) const {
         if (step >= end) return {MOST_KEYS, true};
@@ -889,7 +924,7 @@ struct WalkOf {
 
 using Walk = WalkOf<HELD, TOKENS, 8>;
 
-// A job's tiles: for each request that has some of its keys, each head's walk. A whole warp goes in step.
+// A job's tiles: for each request that has some of its keys, each head's walk. A warp goes in step.
 struct Visit {
     Item item;
     Walk walk;
@@ -967,15 +1002,30 @@ DEVICE void sample_walks(const Call& call) {
 }
 
 // The gradient of `q` is summed in f32, by head and panel of 64 channels. A lane has 16 of those in
-// each of its rows, as a product leaves them. They lie so that a warp adds to whole lines.
+// each of its rows, as a product leaves them. They lie so that a warp adds to whole lines or,
+// if STAGED, so that it stores to all banks.
 constexpr int ADDED = HOPPER ? 4 : 1;
 
-DEVICE float* row_sums(const Call& call, u32 h, u32 panel, u32 t) {
-    const i64 pair = i64(h * SUM_PANELS + panel) * (u32(call.tokens + 1) / 2) + t / 2;
-    return call.q_sums + pair * 128 + (t % 2 * 4 + threadIdx.x % 4) * ADDED;
+DEVICE float* panel_sums(const Call& call, u32 h, u32 panel) {
+    return call.q_sums + i64(h * SUM_PANELS + panel) * (u32(call.tokens + 1) / 2) * 128;
 }
 
-DEVICE int sum_offset(u32 t, int element) { return element / ADDED * ADDED * 8 + element % ADDED; }
+DEVICE float* row_sums(float* panel, u32 t) {
+    return STAGED
+        ? panel + i64(t) * 64 + threadIdx.x % 4 * 4
+        : panel + i64(t / 2) * 128 + (t % 2 * 4 + threadIdx.x % 4) * ADDED;
+}
+
+DEVICE int sum_offset(u32 t, int element) {
+    return (STAGED ? (element / 4 ^ t % 2) * 16 : element / ADDED * ADDED * 8) + element % ADDED;
+}
+
+// From element `i` of a lane's share of a row.
+DEVICE Run<float, ADDED>& sums_at(const Call& call, const Query& row, int i) {
+    return *reinterpret_cast<Run<float, ADDED>*>(
+        row_sums(panel_sums(call, row.h, i / 16), row.t) + sum_offset(row.t, i % 16)
+    );
+}
 
 // Of a coarse row's weights, which are summed in units of 2^-30.
 DEVICE void add_weight(const Call& call, int row, float weight) {
@@ -992,7 +1042,7 @@ DEVICE float half_of(u32 pair, int which) {
     return widen(Data{static_cast<unsigned short>(pair >> 16 * which)});
 }
 
-// WIDTH channels of a row, as four lanes have them from a product. They trade, to write whole sectors.
+// WIDTH channels of a row, as four lanes have them from a product. They trade, to fill sectors.
 template <int WIDTH, class Element>
 DEVICE void store_row(Data* to, int channels, Element element) {
     const bool is_odd = lane() % 2;
@@ -1031,11 +1081,7 @@ KERNEL(PLAIN_THREADS) attnc_llama3_backward_prepare_kernel(const __grid_constant
     const float base = row.base(call) * LOG2_E, delta = row.delta(call, sum_over<4>(product));
     if (own_token() >= call.tokens) return;
 #pragma unroll
-    for (int i = 0; i < 16 * SUM_PANELS; i += ADDED)
-        *reinterpret_cast<Run<float, ADDED>*>(
-            row_sums(call, row.h, i / 16, row.t) + sum_offset(row.t, i % 16)
-        ) =
-            {};
+    for (int i = 0; i < 16 * SUM_PANELS; i += ADDED) sums_at(call, row, i) = {};
     if (lane() % 4) return;
     const int at = row.h * call.tokens + row.t;
     call.bases[at] = base, call.deltas[at] = delta;
@@ -1053,10 +1099,7 @@ KERNEL(PLAIN_THREADS) attnc_llama3_backward_finish_kernel(const __grid_constant_
     const float scale = is_spoiled ? NAN : has_request ? item.scale : 0.0f;
     Run<float, ADDED> sums[SUM_PANELS * 16 / ADDED];
 #pragma unroll
-    for (int i = 0; i < 16 * SUM_PANELS; i += ADDED)
-        sums[i / ADDED] = *reinterpret_cast<const Run<float, ADDED>*>(
-            row_sums(call, row.h, i / 16, row.t) + sum_offset(row.t, i % 16)
-        );
+    for (int i = 0; i < 16 * SUM_PANELS; i += ADDED) sums[i / ADDED] = sums_at(call, row, i);
     store_row<64 * SUM_PANELS>(
         d_q_at(call, row.r, row.h, row.index), is_real ? HEAD_DIM : 0,
         [&](int i) { return sums[i / ADDED].at[i % ADDED] * scale; }
@@ -1070,8 +1113,8 @@ constexpr int COLUMNS = WIDE ? TOKENS / 2 : TOKENS, MULTIPLIERS = 256;
 // With no barrier between two tiles, each has its own buffer of scores.
 constexpr int SCORE_STAGES = HOPPER ? 2 : 1;
 
-// A tile is a row of panels, each of 64 columns. Within a panel, the eight chunks of 16 bytes of each
-// row are permuted by the row's number.
+// A tile is a row of panels, each of 64 columns. Within a panel, the eight chunks of 16 bytes of
+// each row are permuted by the row's number.
 DEVICE u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
 
 // What those who multiply learn of a tile, beside its rows. With no tile, it starts a job.
@@ -1092,6 +1135,7 @@ struct Buffers {
     ];
     // The gradients of the scores, a row for each key. If WIDE, the weights follow.
     unsigned char scores[SCORE_STAGES][1 + WIDE][TOKENS * HELD * 2];
+    float staged[2][STAGED ? 64 * 64 : 2];
     Notice notices[STAGES];
 };
 
@@ -1186,36 +1230,42 @@ DEVICE void await_keys(Buffers& buffers) {
 struct Gradients {
     float keys[KEY_WIDTH / 2] = {}, values[VALUE_WIDTH / 2] = {};
 
+    // The first split stores its sums, the last takes them, and those between add theirs.
     template <int N>
-    static DEVICE void hand_on(float (&sums)[N], Run<float, 4>* handed, bool takes, bool gives) {
+    static DEVICE void hand_on(float (&sums)[N], Run<float, 4>* handed, const Job& job) {
+        if (job.split == 0) {
 #pragma unroll
-        for (int i = 0; i < N && takes; i += 4) {
-            const Run<float, 4> earlier = handed[i / 4 * MULTIPLIERS];
+            for (int i = 0; i < N; i += 4)
+                handed[i / 4 * MULTIPLIERS] = { {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]} };
+        } else if (job.hands_on()) {
 #pragma unroll
-            for (int n = 0; n < 4; ++n) sums[i + n] += earlier.at[n];
+            for (int i = 0; i < N; i += 4)
+                add_four(
+                    handed[i / 4 * MULTIPLIERS].at, sums[i], sums[i + 1], sums[i + 2], sums[i + 3]
+                );
+        } else {
+#pragma unroll
+            for (int i = 0; i < N; i += 4) {
+                const Run<float, 4> earlier = handed[i / 4 * MULTIPLIERS];
+#pragma unroll
+                for (int n = 0; n < 4; ++n) sums[i + n] += earlier.at[n];
+            }
         }
-#pragma unroll
-        for (int i = 0; i < N && gives; i += 4)
-            handed[i / 4 * MULTIPLIERS] = { {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]} };
     }
 
-    // Each split of the heads adds what the one before hands it, and the last writes the results.
-    DEVICE void store(const Call& call, const Job& job) {
+    // A barrier, and then `say_handed`, must follow.
+    DEVICE void store(const Call& call, const Job job) {
         if (call.pass != ADDING) return;
         const int warp = multiplier() / 32;
-        const i64 tile = job.lane * call.key_tiles + job.tile;
-        const bool takes = job.split > 0, gives = job.split + 1 < job.splits;
-        i64* count = call.handed_counts + tile * (MULTIPLIERS / 32) + warp;
-        auto* handed = reinterpret_cast<Run<float, 4>*>(call.handed) + tile * (
-            KEY_WIDTH + VALUE_WIDTH
-        ) / 8 * MULTIPLIERS + multiplier();
-        while (takes && load_acquiring(count) < job.split) rest();
-        hand_on(keys, handed, takes, gives);
-        hand_on(values, handed + KEY_WIDTH / 8 * MULTIPLIERS, takes, gives);
-        if (gives) {
-            __syncwarp();
-            if (lane() == 0) store_releasing(count, job.split + 1);
-            return;
+        if (job.splits > 1) {
+            const i64 tile = job.lane * call.key_tiles + job.tile;
+            auto* handed = reinterpret_cast<Run<float, 4>*>(call.handed) + tile * (
+                KEY_WIDTH + VALUE_WIDTH
+            ) / 8 * MULTIPLIERS + multiplier();
+            while (job.split > 0 && load_acquiring(call.handed_counts + tile) < job.split) rest();
+            hand_on(keys, handed, job);
+            hand_on(values, handed + KEY_WIDTH / 8 * MULTIPLIERS, job);
+            if (job.hands_on()) return;
         }
         const float scale = spec::dot_scale(call, job.g()), v_scale = call.v_scales
             ? call.v_scales[job.g() * call.v_scale_stride]
@@ -1225,15 +1275,22 @@ struct Gradients {
         for (int half = 0; half < 2; ++half) {
             const int row = job.row(call, warp * 16 % HELD + half * 8 + lane() / 4);
             const auto own = [&](int i) { return i / 2 * 4 + half * 2 + i % 2; };
-            store_row<KEY_WIDTH>(d_k_at(call, job.r(), job.g(), max(row, 0)) + part * KEY_WIDTH, row < 0 ? 0 : HEAD_DIM - part * KEY_WIDTH, [&](int i) {
+            Data* const k_row = d_k_at(call, job.r(), job.g(), max(row, 0)) + part * KEY_WIDTH;
+            store_row<KEY_WIDTH>(k_row, row < 0 ? 0 : HEAD_DIM - part * KEY_WIDTH, [&](int i) {
                 return keys[own(i)] * scale;
             });
-            store_row<VALUE_WIDTH>(d_v_at(call, job.r(), job.g(), max(row, 0)) + part * VALUE_WIDTH, row < 0 ? 0 : VALUE_DIM - part * VALUE_WIDTH, [&](int i) {
+            Data* const v_row = d_v_at(call, job.r(), job.g(), max(row, 0)) + part * VALUE_WIDTH;
+            store_row<VALUE_WIDTH>(v_row, row < 0 ? 0 : VALUE_DIM - part * VALUE_WIDTH, [&](int i) {
                 return values[own(i)] * v_scale;
             });
         }
     }
 };
+
+DEVICE void say_handed(const Call& call, const Job& job) {
+    if (call.pass == ADDING && job.hands_on() && lane() == 0)
+        store_releasing(call.handed_counts + job.lane * call.key_tiles + job.tile, job.split + 1);
+}
 
 #if !HOPPER
 DEVICE void begin_products() {}
@@ -1243,7 +1300,7 @@ template <class T> DEVICE void pin(T&) {}
 DEVICE void show_stores_to_products() {}
 DEVICE void meet(int, int) { __syncthreads(); }
 
-// An operand is its address, and in its high half the distance between its panels, in units of 16 bytes.
+// An operand is its address, and in its high half the distance between its panels, in 16 bytes.
 DEVICE u32 operand_at(u32 operand, int row, int column) {
     return swizzled(
         (operand & 0x3fff) * 16 + row * 128 + column % 64 * 2
@@ -1447,22 +1504,25 @@ DEVICE void add_unit(
     if (call.pass != ADDING || unit >= UNITS) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const int token = notice.tile.key(
-            unit % BLOCKS * 64 + warp * 16 + half * 8 + lane() / 4
+        const int row = warp * 16 + half * 8 + lane() / 4, token = notice.tile.key(
+            unit % BLOCKS * 64 + row
         ), t = item.first_token + token;
-        if (token >= item.q_len) continue;
-        float* sums = row_sums(call, item.h, unit / BLOCKS, t);
+        if (!STAGED && token >= item.q_len) continue;
+        float* sums = STAGED
+            ? row_sums(buffers.staged[unit], row)
+            : row_sums(panel_sums(call, item.h, unit / BLOCKS), t);
         const auto own = [&](int i) { return d[i / 2 * 4 + half * 2 + i % 2]; };
 #pragma unroll
         for (int i = 0; i < 16; i += ADDED) {
-            if (HEAD_DIM % 64 && unit / BLOCKS * 64 + i / 2 * 8 >= HEAD_DIM) break;
-#if HOPPER
-            add_four(sums + sum_offset(t, i), own(i), own(i + 1), own(i + 2), own(i + 3));
-#else
-            atomicAdd(sums + sum_offset(t, i), own(i));
-#endif
+            float* to = sums + sum_offset(t, i);
+            if constexpr (STAGED) *reinterpret_cast<Run<float, 4>*>(to) =
+                { {own(i), own(i + 1), own(i + 2), own(i + 3)} };
+            else if (HEAD_DIM % 64 && unit / BLOCKS * 64 + i / 2 * 8 >= HEAD_DIM) break;
+            else if constexpr (ADDED == 4) add_four(to, own(i), own(i + 1), own(i + 2), own(i + 3));
+            else atomicAdd(to, own(i));
         }
     }
+    if constexpr (STAGED) show_stores_to_products();
 }
 
 // A thread for each token.
@@ -1552,7 +1612,8 @@ DEVICE void take_step(
 }
 
 // Every job meets requests, heads and tokens in one order, and says how far it has come. It adds to
-// a tile once all earlier jobs of its lane and split are past it. They were claimed earlier, so they run.
+// a tile once all earlier jobs of its lane and split are past it. They were claimed earlier, so
+// they run.
 struct Turns {
     static constexpr i64 DONE = ~0ull >> 1;
     i64 *waited, *own = nullptr;  // the earliest job that may not be done, and this one
@@ -1572,7 +1633,7 @@ struct Turns {
     // The block's additions so far must have been ordered before this, by a barrier.
     DEVICE void reach(i64 place) const { if (own && lane() == 0) store_releasing(own, place); }
 
-    // A whole warp waits. It needs no fence, as only additions follow, and those are made in the L2 cache.
+    // A whole warp waits. It needs no fence, as only additions follow, which the L2 cache makes.
     DEVICE void await(i64 place) {
         while (allowed < place) {
             i64 least = DONE, first = DONE;
@@ -1728,7 +1789,10 @@ DEVICE void produce(const Call& call, Shared& shared) {
     await_copies<0>();
 }
 
-DEVICE void keep_order(const Call& call, Shared& shared) {
+DEVICE bool has_keeper(const Call& call) { return STAGED || takes_turns(call); }
+
+// Sees that the gradient of `q` is added in its turn.
+DEVICE void keep_sums(const Call& call, Shared& shared) {
     Turns turns;
     Cursor<1> turn;
     u32 count = 0;
@@ -1739,17 +1803,33 @@ DEVICE void keep_order(const Call& call, Shared& shared) {
             const Job job = shared.jobs[count++ % JOBS];
             shared.ring.release(at);
             if (takes_turns(call)) turns.reach(Turns::DONE);
-            if (!job.exists) return;
+            if (!job.exists) return await_bulk<true>();
             turns.begin(call, job);
             continue;
         }
         i64 start, stop;
         Turns::locate(notice, start, stop);
+        // If STAGED, a lane adds 32 tokens of a unit.
+        const int unit = lane() / 2 % 2, first = notice.tile.key(
+            unit % BLOCKS * 64 + lane() % 2 * 32
+        ), count = min(notice.item.q_len - first, 32);
+        float* to = panel_sums(
+            call, notice.item.h, unit / BLOCKS
+        ) + i64(notice.item.first_token + first) * 64;
         shared.ring.release(at);
-        turns.reach(start);
-        turns.await(stop);
-        shared.turn.publish_stores(turn);
+        if constexpr (STAGED) shared.turn.publish_stores(turn);
+        if (takes_turns(call)) turns.reach(start), turns.await(stop);
+        if constexpr (!STAGED) shared.turn.publish_stores(turn);
         shared.turn.reserve(turn);
+        if constexpr (STAGED) {
+            if (lane() < 2 * UNITS && count > 0 && call.pass == ADDING)
+                add_bulk(
+                    to, address(shared.buffers.staged[unit] + lane() % 2 * 32 * 64), count * 256
+                );
+            if (takes_turns(call)) await_bulk<true>();
+            else await_bulk<false>();
+            __syncwarp();
+        }
     }
 }
 
@@ -1766,15 +1846,15 @@ DEVICE void consume(const Call& call, Shared& shared, int part, int warp) {
     };
     shared.ring.await(at);
     bool exists = open(shared.jobs[0]);
-    for (u32 count = 0; exists; ++count) {
-        await_keys(buffers);
-        show_stores_to_products();
-        meet(1, MULTIPLIERS);
+    for (u32 count = 0;; ++count) {
+        if (exists) await_keys(buffers), show_stores_to_products();
+        meet(2, MULTIPLIERS + 32);
+        if (!exists) return;
         Gradients sums;
         for (
             ; shared.ring.await(at), buffers.notices[at.stage()].has_tile(); shared.ring.release(at)
         ) {
-            const bool waits = takes_turns(call);
+            const bool waits = has_keeper(call);
             take_step(
                 call, buffers, __shfl_sync(WARP, at.stage(), 0), turn.parity(), part, warp, sums,
                 [&] { if (waits) shared.turn.await(turn); },
@@ -1787,13 +1867,22 @@ DEVICE void consume(const Call& call, Shared& shared, int part, int warp) {
     }
 }
 
+// The fence before a job's sums are handed on would hold up those who multiply.
+DEVICE void hand_over(const Call& call, Shared& shared) {
+    for (u32 count = 0;; ++count) {
+        meet(2, MULTIPLIERS + 32);
+        const bool exists = shared.jobs[count % JOBS].exists;
+        if (count > 0) say_handed(call, shared.jobs[(count - 1) % JOBS]);
+        if (!__any_sync(WARP, exists)) return;
+    }
+}
+
 KERNEL(THREADS, 1) attnc_llama3_backward_tiles_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int warp = warp_index();
-    const bool keeps_order = takes_turns(call);
     if (threadIdx.x == 0)
         shared.ring.init(
-            33, 4 * CONSUMERS + keeps_order
+            33, 4 * CONSUMERS + has_keeper(call)
         ), shared.turn.init(1), show_stores_to_products();
     await_previous_kernel();
     if (!has_work(call)) return;
@@ -1801,7 +1890,8 @@ KERNEL(THREADS, 1) attnc_llama3_backward_tiles_kernel(const __grid_constant__ Ca
     if (warp < 4) {
         shrink_registers<40>();
         if (warp == 0) produce(call, shared);
-        if (warp == 1 && keeps_order) keep_order(call, shared);
+        if (warp == 1 && has_keeper(call)) keep_sums(call, shared);
+        if (warp == 2) hand_over(call, shared);
     } else {
         grow_registers<232>();
         consume(call, shared, warp / 4 % 2, warp % 4);
@@ -1861,6 +1951,8 @@ KERNEL(THREADS, 1) attnc_llama3_backward_tiles_kernel(const __grid_constant__ Ca
         __syncthreads();
         if (warp == 0 && takes_turns(call)) turns.reach(Turns::DONE);
         sums.store(call, job);
+        __syncthreads();
+        if (warp == 0) say_handed(call, job);
     }
 }
 
@@ -1906,7 +1998,7 @@ cudaError_t find_family(Family& family) {
     RETURN_IF_FAILED(cudaFuncGetAttributes(&built, attnc_llama3_backward_tiles_kernel));
     const bool is_least =
         built.ptxVersion == 86 || built.ptxVersion == 89 || built.ptxVersion >= 120;
-    if (built.maxThreadsPerBlock == 384) family = {384, 199608, 128, 32768};
+    if (built.maxThreadsPerBlock == 384) family = {384, 198736, 128, 32768};
     else if (is_least) family = {256, 83176, 64, 16384};
     else family = {256, 149584, 128, 32768};
     return cudaSuccess;
@@ -1932,7 +2024,7 @@ cudaError_t lay_out(Call& call, const Family& family, size_t& cleared, size_t& b
     take(call.state, 8);
     take(call.progress, lanes * key_tiles * 4 * deterministic);
     take(call.owners, key_tiles * 2);
-    take(call.handed_counts, lanes * key_tiles * 8);
+    take(call.handed_counts, lanes * key_tiles);
     cleared = bytes;
     take(call.handed, lanes * key_tiles * handed);
     take(call.bases, tokens * 32);

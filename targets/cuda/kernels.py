@@ -80,7 +80,8 @@ class Kernels(Appender):
 
     def attention(self, /, *tensors: Any, **keywords: Any) -> Result:
         like: tuple[Any, ...] = *tensors, keywords.pop("out", None)
-        return self.attention_like(*like, {})(*like, keywords.pop("plan", None), keywords)
+        prepare: Callable[..., Callable[..., Result]] = self.attention_like
+        return prepare(*like, {})(*like, keywords.pop("plan", None), keywords)
 
     def attention_like(
         self,

@@ -151,7 +151,7 @@ def test_kernels_are_told_when_the_order_must_be_fixed(monkeypatch, mode, invari
     told, backward = [], ReferenceKernels.backward
 
     def spy(*arguments, **keywords):
-        told.append(keywords["deterministic"])
+        told.append(arguments[-1])
         return backward(*arguments, **keywords)
 
     monkeypatch.setattr(ReferenceKernels, "backward", spy)

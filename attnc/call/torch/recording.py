@@ -62,14 +62,13 @@ class TracedOp:
         self, q: Array, k: Array, v: Array | None, /, *, return_lse: bool = False, **inputs: Any
     ) -> Array | tuple[Array, Array]:
         flag("return_lse", return_lse)
-        both: tuple[Array, Array]
         needy = _first_with_gradient({"q": q, "k": k, "v": v}) or _first_with_gradient(inputs)
         if needy or _may_train_later():
             both = _ops.differentiable(*self.identity, q, k, v, None, None, *_flat(inputs))
         else:
             both = _ops.dense(*self.identity, q, k, v, *_flat(inputs), return_lse)
-        out: Array = both[0]
-        return both if return_lse else out
+        result: Array | tuple[Array, Array] = both if return_lse else both[0]
+        return result
 
     def append(
         self,

@@ -73,11 +73,10 @@ def regions(backward: Backward, is_tiled: bool) -> list[Region]:
         entries = "deterministic", f"entries_{x.name}"
         found += [Region(f"fixed_{x.name}", _FIXED, entries, "its gradient, in fixed point")]
     if not is_tiled:
-        for x, dim in zip(
-            records.caches(variant), (variant.head_dim, variant.value_dim), strict=False
-        ):
-            found += [Region(f"{x}_floats", "float", (*tiles, dim), "a gradient's sums")]
-            found += [Region(f"{x}_fixed", _FIXED, (*tiles, dim, "deterministic"), "likewise")]
+        dims = variant.head_dim, variant.value_dim
+        for name, dim in zip(records.caches(variant), dims, strict=False):
+            found += [Region(f"{name}_floats", "float", (*tiles, dim), "a gradient's sums")]
+            found += [Region(f"{name}_fixed", _FIXED, (*tiles, dim, "deterministic"), "likewise")]
         return found
     rows, sums = ("tokens", variant.heads), 2 * PANEL * -(-variant.head_dim // PANEL)
     found += [Region("progress", "i64", (*tiles, variant.group, "deterministic"), "of each job")]

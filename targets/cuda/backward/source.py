@@ -59,7 +59,8 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
     forward, is_tiled = backward.forward, tilings is not None
     variant, operation = forward.variant, layout.operation(backward)
     program, printer = summarised(backward, is_tiled), Functions(variant, operation)
-    score, steady = backward.score_along_queries if is_tiled else backward.score, []
+    score = backward.score_along_queries if is_tiled else backward.score
+    steady: list[Function] = []
     if score and is_tiled:
         rest, steady = hoist_steady(score.function)
         score = replace(score, function=rest)
