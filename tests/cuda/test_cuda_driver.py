@@ -1,5 +1,6 @@
 """What a user is told when the driver refuses, with a driver that does nothing else."""
 
+from ctypes import CFUNCTYPE, POINTER, c_int, c_void_p, cast
 from types import SimpleNamespace
 
 import pytest
@@ -20,11 +21,15 @@ def test_a_failed_launch_gives_the_driver_s_words_and_the_kept_source(monkeypatc
     for name in fine.split():
         monkeypatch.setattr(cuda, name, lambda *_: (0, 1))
     refusal = cuda.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
-    entries = {
-        b"cuCtxGetCurrent": lambda at: setattr(at._obj, "value", 1),
-        b"cuLaunchKernelEx": lambda *_: int(refusal),
-    }
-    monkeypatch.setattr(Module, "_entry", lambda _, name: entries[name])
+
+    @CFUNCTYPE(c_int, POINTER(c_void_p))
+    def get_current(context):
+        context[0] = 1
+        return 0
+
+    launch = CFUNCTYPE(c_int, *[c_void_p] * 4)(lambda *_: int(refusal))
+    entries = {b"cuCtxGetCurrent": get_current, b"cuLaunchKernelEx": launch}
+    monkeypatch.setattr(Module, "_entry", lambda _, name: cast(entries[name], c_void_p).value)
     monkeypatch.setattr(cuda, "cuGetErrorString", lambda _: (0, b"too many resources"))
     cores = SimpleNamespace(multi_processor_count=1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: cores)
