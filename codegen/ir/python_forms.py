@@ -46,7 +46,8 @@ def host_definition(function: Function, name: str) -> str:
     """Plain Python. It takes keywords, and ignores those that it has no use for."""
     printed = print_function(function, _HOST)
     body = f'"""{function.summary}"""', *printed.lines, f"return {', '.join(printed.results)}"
-    return "\n    ".join([f"def {name}(*, {', '.join(function.names)}, **_):", *body])
+    parameters = ["*", *function.names] if function.names else []
+    return "\n    ".join([f"def {name}({', '.join([*parameters, '**_'])}):", *body])
 
 
 def on_host(function: Function) -> Callable[..., Any]:

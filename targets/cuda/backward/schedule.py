@@ -14,8 +14,8 @@ from attnc.targets.cuda.tiles import LEAST_SHARED, PANEL, round_up, suits_tensor
 LEAST_ARCHITECTURES, _ROOMY_SHARED = (86, 89), 166912
 # Of a thread's 232 registers, those that its sums and its pairs may take.
 _REGISTERS = 208
-# For barriers and jobs, and for each stage's item and tile.
-_BOOKKEEPING, _FOR_A_NOTICE = 384, 104
+# For barriers, jobs and tiles to come, and for each stage's item and tile.
+_BOOKKEEPING, _FOR_A_NOTICE = 768, 104
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,6 @@ class Tiling:
     key_width: int
     value_width: int
     early: bool
-    packed: bool
     stages: int = 1
     threads: int = 256
     box: int = 0  # the tokens that the copy engine moves at once; 0 if it is not used
@@ -55,7 +54,8 @@ class Tiling:
     def shared_bytes(self) -> int:
         row = 128 * (self.key_panels + self.value_panels)
         scores = 2 * self.held * self.tokens * (1 + self.is_wide) * (1 + (self.threads > 256))
-        staged = 2 * 4 * PANEL * PANEL if self.staged else 0
+        # Either has 32 floats from each thread that multiplies.
+        staged = 4 * 32 * 256 * (self.staged + (not self.early))
         stage = self.tokens * (row + 12) + _FOR_A_NOTICE
         return self.held * row + self.stages * stage + scores + _BOOKKEEPING + staged
 
@@ -104,19 +104,14 @@ def _options(backward: Backward) -> Iterator[Tiling]:
     kept = len({name for _, name in factors(backward) if name})
     panels = [-(-dim // PANEL) for dim in dims]
     widths = [round_up(dim, 32) for dim in dims]
-    # In halves of a thread's pairs: weights, products and rounded weights, as far as all are live.
-    ways = (
-        (True, False, 5),
-        (True, True, 4 + is_sloped(backward)),
-        (False, True, 3 + is_sloped(backward)),
-    )
-    for tokens in (128, 64) if max(dims) <= PANEL else (64,):
-        for early, packed, halves in ways[: 3 if tokens == 64 else 2]:
-            if sum(widths) // 2 + (halves + 2 * kept) * tokens // 4 <= _REGISTERS:
-                yield Tiling(128, tokens, *panels, *widths, early, packed)  # type: ignore[call-arg, arg-type]
+    # A piece of 64 tokens has 32 registers of weights, as many of products, and 16 of roundings.
+    for tokens, early, pairs in (128, True, 144), (64, True, 80), (64, False, 48):
+        fits = sum(widths) // 2 + pairs + 32 * kept <= _REGISTERS
+        if fits and (tokens == 64 or max(dims) <= PANEL):
+            yield Tiling(128, tokens, panels[0], panels[1], widths[0], widths[1], early)
     k, v = (round_up(count, 2) for count in panels)
     v = k if variant.latent else v
-    yield Tiling(64, 64, k, v, k * PANEL // 2, v * PANEL // 2, early=True, packed=False)
+    yield Tiling(64, 64, k, v, k * PANEL // 2, v * PANEL // 2, early=True)
 
 
 def tilings(backward: Backward) -> Tilings | None:

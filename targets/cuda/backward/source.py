@@ -20,7 +20,7 @@ from attnc.targets.cuda.dialect import Functions
 from attnc.targets.cuda.tiles import Limits
 
 # From here an lse's rounding passes that of a weight.
-_COARSE_FROM = {DType.BF16: 8192.0, DType.F16: 1024.0, DType.F32: 16.0}
+_COARSE_FROM = {DType.BF16: 8192.0, DType.F16: 1024.0}
 
 
 def summarised(backward: Backward, is_tiled: bool) -> Program:
@@ -74,6 +74,7 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
                 printer.invoke, k="row.k", h="item.h", first_token="item.first_token"
             ),
             "row_bits": bits,
+            "coarse_from": _COARSE_FROM[variant.dtype],
             "leaves_bits_open": bits.results["decided"] is not TRUE and forward.visible,
             "mask_reads_head": bool(forward.visible and "h" in forward.visible.names),
             "boxed": variant.dense and runs and runs.token,
@@ -112,7 +113,6 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
         passes=[each.name for each in layout.Pass],
         alignment=layout.ALIGNMENT,
         block_rows=layout.block_rows(is_tiled),
-        coarse_from=_COARSE_FROM[variant.dtype],
         caches=records.caches(variant),
         limits=Limits(),
         types=(variant.dtype,),
