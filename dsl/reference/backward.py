@@ -140,12 +140,18 @@ class _Backward(Call):
             if by_scale:
                 self._to_inputs(by_scale, d_s * self._term(dots), seen)
 
-            d_dots = d_s * self._term(scale) * (p if self.sizes else 1)
+            weights = p
+            if self.sizes and variant.keys is not None:
+                # A key that is listed n times has one term, n times as large.
+                _, which, counts = positions.unique(return_inverse=True, return_counts=True)
+                weights = p * counts[which]
+            d_dots = d_s * self._term(scale) * (weights if self.sizes else 1)
             d_dots = self._round(d_dots).where(seen, 0.0)
             self.sums.q[rows] += mix(d_dots, seen, self._term(keys)).flatten(0, 1).transpose(0, 1)
             d_values = self.sums.k if self.sums.v is None else self.sums.v
+            by_value = p * weights if self.sizes else p
             self._to_keys(self.sums.k, self.keys, r, positions, d_dots, seen, queries)
-            self._to_keys(d_values, self.values, r, positions, self._term(p), seen, d_out)
+            self._to_keys(d_values, self.values, r, positions, by_value, seen, d_out)
 
     def _term(self, x: Tensor) -> Tensor:
         return x * x if self.sizes else x

@@ -68,6 +68,23 @@ def test_the_gradients_of_some_rows_are_those_with_no_other_cotangents():
     torch.testing.assert_close(found, reference.dense_gradients(*arguments, **keywords))
 
 
+def test_listing_every_key_many_times_changes_no_gradient_and_no_term_s_size():
+    text = "attention a { heads = 4; kv_heads = 2; head_dim = 16; value_dim = 8; dtype = f32\n"
+    variant = dsl.parse(text + "input picks: i32[tokens, _]; keys = picks }").variant()
+    (_, *tensors), keywords = problem("s")
+    for sizes in False, True:
+        once, often = (
+            reference.dense_gradients(
+                variant,
+                *tensors,
+                **keywords | {"inputs": {"picks": torch.arange(9).repeat(14, times)}},
+                sizes=sizes,
+            )
+            for times in (1, 50)
+        )
+        torch.testing.assert_close(often, once)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", ["q", "k", "v", "x", "sinks"])
 def test_the_tolerance_lets_rounding_pass_and_no_more(dtype, name):
