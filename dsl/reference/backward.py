@@ -104,7 +104,7 @@ class _Backward(Call):
             grouped = x.transpose(0, 1).reshape(variant.kv_heads, variant.group, len(rows), -1)
             return grouped.to(self._working)
 
-        out, lse = map(by_head, self.attend(request, rows))
+        out, lse, lost = map(by_head, self.attend(request, rows))
         queries, d_out = (self._round(by_head(x[rows])) for x in (self.q, self.d_out))
         d_lse = by_head(self.d_lse.T[rows])
         # A logit's gradient is `p * (dot(d_out, v) + shift)`.
@@ -117,7 +117,7 @@ class _Backward(Call):
             sink = self._round(evaluate(variant.sink, env, self.inputs))
             seen = (sink != -math.inf).expand_as(lse)
             _, reads = slopes(variant.sink, env, self.inputs)
-            self._to_inputs(reads, self._round((sink - lse).exp()) * shift, seen)
+            self._to_inputs(reads, self._round((sink - lse - lost).exp()) * shift, seen)
 
         for positions, mask in self._seen_keys(request, rows, env):
             keys, values = (
@@ -129,7 +129,7 @@ class _Backward(Call):
             pair = {**env, "k": positions, "s": self._round(dots * scale)}
             logits = self._round(evaluate(variant.score, pair, self.inputs))
             seen = (mask & (logits != -math.inf)).expand_as(dots)
-            p = self._round((logits - lse).exp()).where(seen, 0.0)
+            p = self._round((logits - lse - lost).exp()).where(seen, 0.0)
             d_p = self._round(product(self._term(d_out), self._term(values).mT))
             # With `sizes` this has `p` where its square belongs. An input's terms from one row err
             # together, and that bounds the square of their sum.

@@ -57,7 +57,7 @@ def attention(
             out[places] = lse[places] = math.nan
             continue
         for part in torch.split(places, call.step_rows):
-            out[part], lse[part] = call.attend(request, chosen[part].to(q.device))
+            out[part], lse[part], _ = call.attend(request, chosen[part].to(q.device))
     return out, lse.T.contiguous()
 
 
@@ -104,8 +104,10 @@ class Call:
     def _round(self, x: Tensor) -> Tensor:
         return x.to(self.precision).to(self._working)
 
-    def attend(self, request: Request, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Some rows of one request: out [rows, heads, value_dim] and lse [rows, heads]."""
+    def attend(self, request: Request, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Some rows of one request: out [rows, heads, value_dim], lse [rows, heads], and what the
+        lse lost to rounding. Beside a logit such as the least f32, that is the whole denominator.
+        """
         variant = self.variant
         env = request.builtins(variant, rows)
         shape = (variant.kv_heads, variant.group, len(rows))
@@ -136,8 +138,9 @@ class Call:
             mixed = mix(self._round(weights / divisor), logits != -math.inf, values)
             out = out * (earlier / divisor) + mixed
 
-        lse = (peak.double() + total.double().log()).reshape(variant.heads, -1)
-        return self._round(out).double().flatten(0, 1).transpose(0, 1), lse.T
+        peak, rest = (x.reshape(variant.heads, -1).T for x in (peak.double(), total.double().log()))
+        lse = peak + rest
+        return self._round(out).double().flatten(0, 1).transpose(0, 1), lse, peak - lse + rest
 
     def _products(self, queries: Tensor, request: Request, positions: Tensor) -> Tensor:
         cache, variant = self.keys, self.variant

@@ -354,6 +354,22 @@ def test_scores_and_sinks_of_minus_infinity(kit):
     assert is_finite(check_gradients(call))
 
 
+@slow
+def test_rows_hidden_by_adding_the_least_float(kit):
+    """Every logit of such a row rounds to one number, which its lse then equals."""
+    op = kit.op("input pad: f32[_]", "score = s + pad[q]", "sink = pad[q]")
+    pad = kit.floats([0] * 8 + [torch.finfo(torch.float32).min])
+    call = unpaged(kit, op, [9], [9], pad=pad)
+    d_out, d_lse = torch.zeros_like(call.q), kit.floats([[0] * 8 + [1]])
+    d_out[8] = 1
+    found = gradients(call, d_out=d_out, d_lse=d_lse)
+    d_v = found.v[keys_of(call, 0)].float()
+    torch.testing.assert_close(d_v, torch.full_like(d_v, 1 / 10), rtol=2**-7, atol=0)
+    # It moves the sink and all logits alike, so it moves only the lse.
+    found = gradients(call, d_out=0 * d_out, d_lse=d_lse)
+    torch.testing.assert_close(found.inputs["pad"], d_lse[0], rtol=2**-7, atol=0)
+
+
 MASKS = {
     "window": "window(40)",
     "window_and_first": "window(40) or (causal and k < 4)",
