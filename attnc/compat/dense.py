@@ -104,7 +104,9 @@ def autocast(*tensors: Tensor) -> list[Tensor]:
     """As torch's own attention has them under `torch.autocast`."""
     kind = tensors[0].device.type
     if torch.is_autocast_enabled(kind):
-        return [x.to(torch.get_autocast_dtype(kind)) for x in tensors]
+        dtype = torch.get_autocast_dtype(kind)
+        # It leaves float64 and ints as they are.
+        return [x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x for x in tensors]
     return list(tensors)
 
 

@@ -68,6 +68,15 @@ def test_sdpa_s_mask_has_a_gradient(wrap):
 def test_sdpa_follows_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         assert sdpa(*normal(*[(5, 8)] * 3)).dtype is torch.bfloat16
+        for dtype in torch.float64, torch.int32:
+            with pytest.raises(InputError, match="`query`"):
+                sdpa(*[torch.ones(5, 8, dtype=dtype)] * 3)
+
+
+def test_sdpa_with_a_row_of_padding_at_the_least_float():
+    *tensors, mask = normal((2, 4, 5, 8), (2, 4, 9, 8), (2, 4, 9, 8), (5, 9))
+    mask[2] = torch.finfo(torch.float32).min
+    assert_same(sdpa, F.scaled_dot_product_attention, *tensors, mask)
 
 
 def test_refusals():
