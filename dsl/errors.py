@@ -52,6 +52,10 @@ class TargetError(AttncError, RuntimeError):
     """A target cannot do this here; the message says what is missing and how to get it."""
 
 
+class KernelError(TargetError):
+    """Source did not compile, or did not launch. Unlike a target's limit, nothing steps past it."""
+
+
 def did_you_mean(name: str, candidates: Iterable[str], otherwise: str) -> str:
     """A remedy that names the nearest candidate, if one is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in candidates}

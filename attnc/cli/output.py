@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from attnc.dsl.errors import AttncError, SpecError
+from attnc.dsl.errors import AttncError, SpecError, TargetError
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -67,7 +67,8 @@ def _error_text(error: Exception) -> str:
 
 
 def _error_fields(error: Exception) -> dict[str, Any]:
-    fields: dict[str, Any] = {"type": type(error).__name__, "message": _error_text(error)}
+    kind = TargetError if isinstance(error, TargetError) else type(error)
+    fields: dict[str, Any] = {"type": kind.__name__, "message": _error_text(error)}
     if isinstance(error, SpecError):
         fields |= {"type": "SpecError", **error.as_json()}
     return fields

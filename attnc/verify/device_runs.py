@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from attnc.dsl.errors import InputError
+from attnc.dsl.errors import InputError, TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
 from attnc.targets.files import write
@@ -34,8 +35,14 @@ class DeviceRun:
 
 
 def source_hash(target: Target, variant: Variant) -> str:
-    """Of all that `verify` runs: the variant's files and the shared ones."""
+    """Of all that `verify` runs: the variant's files, for each of its calls, and the shared ones."""
     files = {**target.sources(variant), **target.shared_sources()}
+    if not variant.is_indexer:
+        files |= target.sources(variant.for_dense())
+    if hasattr(target, "backward_sources") and not variant.is_indexer:
+        for trained in [variant] * variant.has_plain_cache + [variant.for_dense()]:
+            with suppress(TargetError):  # `verify` leaves out what is past a target's limit
+                files |= target.backward_sources(trained)
     return hashlib.sha256(json.dumps(sorted(files.items())).encode()).hexdigest()
 
 

@@ -15,7 +15,7 @@ from attnc.call import dispatch
 from attnc.call.loading import Spec, make_op, open_spec
 from attnc.call.op import Op
 from attnc.dsl import SpecFile
-from attnc.dsl.errors import AttncError, InputError, SpecError, TargetError
+from attnc.dsl.errors import AttncError, InputError, KernelError, SpecError, TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Reach, Target, Tunable
 from attnc.tuned import stored
@@ -99,7 +99,7 @@ def verify(
         try:
             outcome = run(each)
         except TargetError as error:
-            if each not in (*large, *backward, "append_large"):
+            if isinstance(error, KernelError) or each not in (*large, *backward, "append_large"):
                 raise
             notes.append(f"case {each} was left out: {error}")
             continue
@@ -144,9 +144,11 @@ def build(
     block = _Block(spec, name, overrides)
     variant = block.variant()
     chosen = targets.get(target) if isinstance(target, str) else target
-    kernels, failure = 0, None
+    kernels, failure, notes = 0, None, list[str]()
     try:
         kernels = sum(len(chosen.build(each, architecture)) for each in (variant, None))
+        if dispatch.has_backward(chosen) and not variant.is_indexer:
+            kernels += _build_backward(chosen, variant, architecture, notes)
     except AttncError:
         raise
     except Exception as error:
@@ -160,8 +162,24 @@ def build(
         cases=kernels,
         worst=0.0,
         seconds=time.perf_counter() - started,
+        notes=tuple(notes),
         failure=failure,
     )
+
+
+def _build_backward(target: Any, variant: Variant, architecture: str, notes: list[str]) -> int:
+    """That of the packed call or, if the cache has no gradient, that of the dense one."""
+    reason = f"the {target.name} target builds it only on a device"
+    if hasattr(target, "build_backward"):
+        trained = variant if variant.has_plain_cache else variant.for_dense()
+        try:
+            return len(target.build_backward(trained, architecture))
+        except KernelError:
+            raise
+        except TargetError as limit:
+            reason = str(limit)
+    notes.append(f"the backward pass was left out: {reason}")
+    return 0
 
 
 def choose_device(device: str | torch.device | None, target: Target | None = None) -> torch.device:

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from attnc.dsl.errors import TargetError
+from attnc.dsl.errors import KernelError, TargetError
 from attnc.targets.cache import cached, with_files
 
 CUBIN, LOG = "kernels.cubin", "compiler.log"
@@ -46,7 +46,7 @@ def build(source: Path, architecture: str) -> Path:
     def write(folder: Path) -> None:
         cubin, log = _compile(source, [*options, f"--include-path={source.parent}"])
         if cubin is None:
-            raise TargetError(f"NVRTC could not build {source} for {architecture}:\n{log.strip()}")
+            raise KernelError(f"NVRTC could not build {source} for {architecture}:\n{log.strip()}")
         (folder / CUBIN).write_bytes(cubin)
         (folder / LOG).write_text(log, encoding="utf-8")
 

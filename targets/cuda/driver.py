@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cuda
 
-from attnc.dsl.errors import TargetError
+from attnc.dsl.errors import KernelError
 from attnc.targets.cuda import compiler
 
 # The most that a kernel's parameters may take on every driver.
@@ -165,7 +165,7 @@ class Module:
     def _check(self, action: str, answer: tuple[Any, ...]) -> Any:
         if answer[0]:
             words = (cuda.cuGetErrorString(answer[0])[1] or b"").decode()
-            raise TargetError(
+            raise KernelError(
                 f"the driver could not {action} {self._source}: {answer[0].name} ({words})"
             )
         return answer[-1]

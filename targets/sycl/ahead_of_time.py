@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from attnc.dsl.errors import TargetError
+from attnc.dsl.errors import KernelError, TargetError
 from attnc.targets.base import Binary, require_known
 from attnc.targets.sycl import builds, toolchain
 from attnc.targets.sycl.schedule import Body
@@ -55,7 +55,7 @@ def build(
         printed = icpx.run(folder, file, *options, "-o", builds.LIBRARY, variables=variables)
         (folder / "ocloc").unlink()
         if "Build succeeded." not in printed:
-            raise TargetError(f"{backend} did not build {file} for {architecture}:\n{printed}")
+            raise KernelError(f"{backend} did not build {file} for {architecture}:\n{printed}")
         for dump in (folder / _DUMPS).glob("*"):
             if dump.suffix not in (".asm", ".zeinfo"):
                 dump.unlink()
@@ -65,7 +65,7 @@ def build(
     # A kernel that the device cannot run is skipped, with the status of a success.
     found = Counter(binary.kernel for binary in binaries)
     if missing := Counter(f"{body} {kernel}" for kernel in kernels) - found:
-        raise TargetError(f"{backend} made no code for {architecture} of: {', '.join(missing)}")
+        raise KernelError(f"{backend} made no code for {architecture} of: {', '.join(missing)}")
     return binaries
 
 

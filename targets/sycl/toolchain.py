@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from attnc.dsl.errors import TargetError
+from attnc.dsl.errors import KernelError, TargetError
 
 INSTALL = "micromamba create -p DIR -c conda-forge dpcpp_linux-64 intel-opencl-rt"
 
@@ -49,7 +49,7 @@ class Toolchain:
             lines = [line[:200] for line in done.stdout.splitlines()]
             errors = [line for line in lines if "error" in line or "undefined" in line]
             shown = errors[:8] or lines[-8:]
-            raise TargetError("\n".join([f"icpx failed with status {done.returncode}:", *shown]))
+            raise KernelError("\n".join([f"icpx failed with status {done.returncode}:", *shown]))
         return done.stdout
 
 

@@ -10,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import attnc
 from attnc import InputError, TargetError, dsl, targets
 from attnc.call import dispatch
+from attnc.call.torch.backward import Backward
+from attnc.dsl.errors import KernelError
 from attnc.targets.reference import ReferenceTarget
 from attnc.targets.reference.kernels import ReferenceKernels
-from attnc.verify import verify
+from attnc.verify import build, verify
 from support import recipes
 from support.calls import SINK, Kit, assert_same_bits
 from support.fuzzer.trials import Trial
@@ -195,6 +197,50 @@ def test_verify_finds_a_wrong_gradient(monkeypatch, fields):
     assert failure.message.startswith("d_sinks") and failure.case.endswith("/gradients")
     monkeypatch.undo()
     assert verify(program, target="reference", device="cpu", case=failure.case).passed
+
+
+class Unable(ReferenceTarget):
+    """Its backward pass raises, when it is run and when it is built."""
+
+    def __init__(self, error):
+        self.error = error
+
+    def build(self, variant, architecture):
+        return ()
+
+    def backward_kernels(self, variant, on):
+        raise self.error(variant.name)
+
+    build_backward = backward_kernels
+
+
+@pytest.mark.parametrize(("fields", "name"), [("", "a"), ("kv_dtype = fp8_e4m3", "a_dense")])
+@pytest.mark.parametrize(
+    "check",
+    [partial(build, architecture="any"), partial(verify, device="cpu")],
+    ids=["arch", "run"],
+)
+def test_verify_notes_a_backward_limit_but_not_a_failed_build(monkeypatch, check, fields, name):
+    monkeypatch.setattr("attnc.verify.suite.make_cases", lambda *_: [])
+    monkeypatch.setattr("attnc.verify.suite.limits", lambda *_: [])
+    monkeypatch.setattr("attnc.verify.run.large_cases", lambda *_: [])
+    program = dsl.parse(f"attention a {{ heads = 1; head_dim = 16; {fields} }}")
+    report = check(program, target=Unable(TargetError))
+    assert report.passed and report.notes[-1].endswith(f"was left out: {name}")
+    with pytest.raises(KernelError):
+        check(program, target=Unable(KernelError))
+
+
+def test_auto_steps_past_a_backward_limit_but_not_a_failed_build(monkeypatch):
+    def kernels(error):
+        monkeypatch.setattr(
+            dispatch, "with_backward", lambda *_: [Unable(error), ReferenceTarget()]
+        )
+        return Backward(unpaged().op.variant, None).kernels(KIT.device)
+
+    assert isinstance(kernels(TargetError), ReferenceKernels)
+    with pytest.raises(KernelError):
+        kernels(KernelError)
 
 
 @pytest.mark.parametrize("seed", range(4))

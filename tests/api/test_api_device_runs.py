@@ -28,6 +28,17 @@ def run(tmp_path):
     )
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_run_s_hash_covers_the_backward_pass(monkeypatch, run, dense):
+    cuda = targets.get("cuda")
+    written = cuda.backward_sources
+    monkeypatch.setattr(
+        type(cuda), "backward_sources", lambda _, v: {} if v.dense == dense else written(v)
+    )
+    variant = dsl.parse(SPEC).variant(None, {"span": 5})
+    assert device_runs.source_hash(cuda, variant) != run.source_sha256
+
+
 def test_a_run_is_current_until_its_source_changes(tmp_path, run):
     file = tmp_path / "runs.json"
     device_runs.add(file, [run])

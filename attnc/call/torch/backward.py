@@ -10,7 +10,7 @@ from attnc.call import dispatch
 from attnc.call.narrowing import checked_lengths, narrow
 from attnc.call.wording import number, wrong
 from attnc.codegen.backward import lower_backward
-from attnc.dsl.errors import InputError, TargetError
+from attnc.dsl.errors import InputError, KernelError, TargetError
 from attnc.dsl.ir import Type, Variant
 from attnc.targets.base import BackwardKernels, Target
 
@@ -56,6 +56,8 @@ class Backward:
             try:
                 kernels: BackwardKernels = target.backward_kernels(self._variant, on)
                 return kernels
+            except KernelError:
+                raise
             except TargetError as refusal:
                 refusals.append(refusal)
         raise refusals[-1]
