@@ -26,7 +26,8 @@ from attnc.targets.cuda import TARGET, compiler
 
 assert (TARGET.toolchain(), cuda.bindings.__version__[:2]) == (f"NVRTC {release}", "12")
 variant = dsl.parse_file(bundled_blocks()[name]).variant(name)
-for sources in TARGET.sources(variant), TARGET.shared_sources():
+backward = [] if variant.is_indexer else [TARGET.backward_sources(variant.for_dense())]
+for sources in TARGET.sources(variant), TARGET.shared_sources(), *backward:
     print((compiler.build(compiler.keep(sources), architecture) / compiler.LOG).read_text())
 """
 # One for each family of kernels on an H100, where `auto` takes this target.
