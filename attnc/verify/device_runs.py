@@ -35,7 +35,7 @@ class DeviceRun:
 
 
 def source_hash(target: Target, variant: Variant) -> str:
-    """Of all that `verify` runs: the variant's files, for each of its calls, and the shared ones."""
+    """Of all that `verify` runs: the files of each of the variant's calls, and shared ones."""
     files = {**target.sources(variant), **target.shared_sources()}
     if not variant.is_indexer:
         files |= target.sources(variant.for_dense())
