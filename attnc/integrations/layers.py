@@ -1,42 +1,123 @@
 """From what an engine says about a layer to an op. Layers that are alike share one."""
 
+from functools import cache, lru_cache
+from typing import NamedTuple
+
 import torch
 
-from attnc.call.loading import make_op
+from attnc.call.loading import from_listing
 from attnc.call.op import Op
-from attnc.call.torch.tensors import TORCH_DTYPES
-from attnc.dsl import parse
-from attnc.dsl.errors import InputError
-from attnc.dsl.ir import DType
+from attnc.dsl.errors import InputError, SpecError
+from attnc.integrations import model_spec
+from attnc.integrations.model_spec import KEY
+from attnc.integrations.reach import may_add_keys
+from attnc.integrations.rewriting import rewritten
 from attnc.targets.base import Target
 
-_DTYPES = {TORCH_DTYPES[dtype]: dtype.value for dtype in DType if not dtype.holds_scales}
+_DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+_DTYPES[torch.float8_e4m3fn] = "fp8_e4m3"
 _SHAPE = "heads", "kv_heads", "head_dim", "value_dim"
-_ops: dict[tuple[object, ...], Op] = {}
 
 
-def op_for(
-    name: str,
-    target: str | Target,
-    shape: tuple[int, int, int, int],
-    dtype: torch.dtype,
-    kv_dtype: torch.dtype,
-    *statements: str,
-) -> Op:
-    """`statements` are the rest of the block. None is warned of: the model's user wrote no spec."""
-    if (key := (name, target, shape, dtype, kv_dtype, statements)) not in _ops:
-        lines = [f"{field} = {size}" for field, size in zip(_SHAPE, shape, strict=True)]
-        lines += f"dtype = {_dtype(dtype)}", f"kv_dtype = {_dtype(kv_dtype)}", *statements
-        text = "\n".join([f"attention {name} {{", *lines, "}"])
-        _ops[key] = make_op(parse(text).variant(), target)
-    return _ops[key]
+class Layer(NamedTuple):
+    """The block `model`."""
+
+    # Heads, KV heads, and the widths of a key and of a value.
+    shape: tuple[int, int, int, int]
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    scale: float | None
+    mask: str
+    score: str = "s"
+    has_sinks: bool = False
+    page: int | None = None
+    # Inputs, `let`s and other fields.
+    statements: tuple[str, ...] = ()
+    # False for a key that is padding, or another sequence's. No spec can show it.
+    real: str = "true"
+
+
+class Custom(NamedTuple):
+    """A model's `attnc_spec`, and how it sees one layer."""
+
+    text: str
+    index: int | None
+    # A position counts from `origin`, on the scale of `q` and `k`.
+    q: str = "q"
+    k: str = "k"
+    origin: str = ""
+    # If the engine drops keys that the model cannot see, how many it surely has, up to a query's.
+    kept: int | None = None
+    # Whether a query may run before the keys that follow it exist.
+    is_stepwise: bool = False
+    # If heads are sharded: this shard's first, and all the model's heads and KV heads.
+    shard: tuple[int, int, int] | None = None
+
+
+@lru_cache(maxsize=4096)
+def op_for(name: str, target: str | Target, layer: Layer, custom: Custom | None = None) -> Op:
+    lines = [*_constants(layer, layer.shape), *layer.statements]
+    lines += ["input sinks: f32[heads]"] * layer.has_sinks
+    if custom is None:
+        lines += [f"score = {layer.score}", *["sink = sinks[h]"] * layer.has_sinks]
+        lines.append(f"mask = {both(layer.mask, layer.real)}")
+    else:
+        lines = [line for line in lines if not line.startswith("scale =")]
+        lines += _customised(layer, custom)
+    try:
+        return _op("\n".join([f"attention {name} {{", *lines, "}"]), target)
+    except SpecError as error:
+        # Its place in a text that the user never saw would not help.
+        raise unsupported(f"this layer: {error.message}") from None
+
+
+def both(a: str, b: str) -> str:
+    if "true" in (a, b):
+        return b if a == "true" else a
+    return " and ".join(f"({x})" if " or " in x or " if " in x else x for x in (a, b))
 
 
 def unsupported(what: str, remedy: str = "") -> InputError:
     return InputError(f"attnc does not support {what}" + (remedy and f"; {remedy}"))
 
 
-def _dtype(dtype: torch.dtype) -> str:
-    if dtype not in _DTYPES:
-        raise unsupported(str(dtype), "use bfloat16, float16 or float32")
-    return _DTYPES[dtype]
+_op = cache(from_listing)
+
+
+def _constants(layer: Layer, shape: tuple[int, ...]) -> list[str]:
+    lines = [f"{field} = {size}" for field, size in zip(_SHAPE, shape, strict=True)]
+    for field, dtype in ("dtype", layer.dtype), ("kv_dtype", layer.kv_dtype):
+        if dtype not in _DTYPES:
+            raise unsupported(str(dtype), "use bfloat16, float16 or float32")
+        lines.append(f"{field} = {_DTYPES[dtype]}")
+    if layer.scale is not None:
+        lines.append(f"scale = {float(layer.scale)!r}")
+    return lines if layer.page is None else [*lines, f"page = {layer.page}"]
+
+
+def _customised(layer: Layer, custom: Custom) -> list[str]:
+    first, *heads = custom.shard or (0, *layer.shape[:2])
+    constants = _constants(layer, (*heads, *layer.shape[2:]))
+    variant = model_spec.evaluated(custom.text, custom.index, tuple(constants), layer.has_sinks)
+    where = f"`{KEY}`" + ("" if custom.index is None else f" in layer {custom.index}")
+    if custom.kept is not None and may_add_keys(variant.mask, least=custom.kept):
+        raise InputError(
+            f"{where} may see keys outside the model's own window or chunk, which the cache "
+            "drops; write `super.mask and (...)`, or take the window out of the config and "
+            "write it in the spec"
+        )
+    if custom.is_stepwise and may_add_keys(variant.mask, most=-1):
+        raise InputError(
+            f"{where} may see keys after the query, which a server that prefills in chunks does "
+            "not have yet; write `super.mask and (...)` or `causal and (...)`"
+        )
+
+    names = {"q": custom.q, "k": custom.k, model_spec.MASK: layer.mask}
+    names |= {model_spec.SCORE: layer.score, model_spec.SINK: "sinks[h]"}
+    if custom.shard:
+        names |= {"h": f"h + {first}", "g": f"(h + {first}) // {variant.group}"}
+    fields = {"scale": variant.scale, "score": variant.score, "sink": variant.sink}
+    given = {name: x for name, x in fields.items() if x is not None} | {"mask": variant.mask}
+    *lines, mask = rewritten(given, names, custom.origin)
+    lines += ["batch_invariant = true"] * variant.batch_invariant
+    return [*lines, f"mask = {both(mask.removeprefix('mask = '), layer.real)}"]

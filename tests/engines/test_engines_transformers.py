@@ -1,6 +1,5 @@
 """Models with `attn_implementation="attnc"` against the same models with eager attention."""
 
-import copy
 import inspect
 
 import pytest
@@ -12,42 +11,19 @@ import attnc
 from attnc import InputError, TargetError
 from attnc.integrations.transformers import register
 from support import recipes, spy
-
-SPAN, LENGTH, VOCABULARY = 6, 21, 64
-SMALL = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-LOCAL = {"sliding_window": SPAN, "layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-# A model's type, its settings, and what the spec of its first layer must hold.
-MODELS = {
-    "gpt_oss": (LOCAL | EXPERTS, ["- 6", "sink"]),
-    "llama4_text": (
-        EXPERTS
-        | {"attention_chunk_size": SPAN, "no_rope_layer_interval": 2, "intermediate_size_mlp": 32},
-        ["// 6"],
-    ),
-    "gemma2": (LOCAL | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9}, ["softcap"]),
-    "gemma3_text": (LOCAL | {"query_pre_attn_scalar": 9}, ["- 6"]),
-    "mistral": ({"sliding_window": SPAN}, ["- 6"]),
-}
-PADDINGS = {
-    "none": None,
-    "left": [range(0), range(4), range(LENGTH - 1)],
-    "right": [range(0), range(14, LENGTH), range(LENGTH)],
-    "holes": [range(0), range(8, 11), [0, 1, 9, 20]],
-}
-F32 = 5e-5  # of logits of about 4, after two layers
+from support.models import (
+    F32,
+    LENGTH,
+    MODELS,
+    PADDINGS,
+    SPAN,
+    VOCABULARY,
+    assert_same,
+    assert_same_generation,
+    batch,
+    pair,
+    small,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -58,54 +34,10 @@ def registered():
         yield
 
 
-def pair(config, device, auto=transformers.AutoModelForCausalLM):
-    """One random model on attnc, and on eager attention."""
-    ours, eager = (
-        auto.from_config(copy.deepcopy(config), attn_implementation=name).to(device).eval()
-        for name in ("attnc", "eager")
-    )
-    for name, parameter in eager.named_parameters():
-        if name.endswith("sinks"):
-            parameter.normal_(1, 1)
-    ours.load_state_dict(eager.state_dict())
-    return ours, eager
-
-
-def small(kind, **settings):
-    return transformers.AutoConfig.for_model(kind, **SMALL | MODELS.get(kind, [{}])[0] | settings)
-
-
-def batch(padding, device):
-    ids = torch.randint(2, VOCABULARY, (3, LENGTH), device=device)
-    if PADDINGS[padding] is None:
-        return {"input_ids": ids}
-    kept = torch.ones_like(ids)
-    for row, dropped in enumerate(PADDINGS[padding]):
-        kept[row, list(dropped)] = 0
-    return {"input_ids": ids, "attention_mask": kept}
-
-
 def skip_if_eager_fails_too(kind, cache):
     takes = inspect.signature(masking_utils.create_chunked_causal_mask).parameters
     if (kind, cache) == ("llama4_text", "static") and "block_sequence_ids" not in takes:
         pytest.skip("this release of transformers cannot run Llama 4 with a static cache")
-
-
-def assert_same(models, inputs, result="logits", kept="attention_mask"):
-    ours, eager = (model(**inputs)[result] for model in models)
-    assert ours.isfinite().all()
-    rows = inputs[kept].bool() if kept in inputs else ...
-    assert (ours - eager)[rows].abs().max() < F32
-
-
-def assert_same_generation(models, inputs, **options):
-    options = {"max_new_tokens": SPAN + 2, "do_sample": False, "disable_compile": True} | options
-    ours, eager = (
-        model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
-        for model in models
-    )
-    assert ours.sequences.tolist() == eager.sequences.tolist()
-    assert (torch.stack(ours.logits) - torch.stack(eager.logits)).abs().max() < F32
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -178,12 +110,12 @@ def test_hidden_keys_are_not_read(kind, device):
     assert logits.isfinite().all()
 
 
-def test_the_cache_is_read_in_place_and_layers_share_a_plan(device, monkeypatch):
+def test_the_cache_is_read_in_place_and_layers_share_an_op(device, monkeypatch):
     calls, (model, _) = spy.watch(monkeypatch), pair(small("llama"), device)
     cache = transformers.DynamicCache()
     model(**batch("left", device), past_key_values=cache)
     assert [call.k_cache.data_ptr() for call in calls] == [x.keys.data_ptr() for x in cache.layers]
-    assert calls[0].keywords["plan"] is calls[1].keywords["plan"]
+    assert calls[0].op is calls[1].op
 
 
 @pytest.mark.parametrize("kind", ["mistral", "llama4_text"])
@@ -240,18 +172,12 @@ def test_autocast(device, monkeypatch):
     assert {str(call.op.variant.dtype) for call in calls} == {"bf16"}
 
 
-@pytest.mark.exhaustive
-def test_a_compiled_model_runs_its_attention_outside_the_graph(device):
-    ours, eager = pair(small("gpt_oss"), device)
-    assert_same([torch.compile(ours, backend="eager"), eager], batch("left", device))
-
-
 @pytest.mark.parametrize(
     ("keywords", "named"),
     [
-        ({"attention_mask": torch.ones(3, 1, LENGTH, LENGTH)}, "ready-made `attention_mask`"),
+        ({"attention_mask": torch.ones(3, 1, LENGTH, 2)}, "`attention_mask`"),
         ({"output_attentions": True}, "`output_attentions`"),
-        ({"cu_seq_lens_q": torch.tensor([0, 9, 21])}, "`cu_seq_lens_q`"),
+        ({"cu_seq_lens_q": torch.tensor([[0, 9, 21]])}, "`cu_seq_lens_q`"),
         ({"position_bias": torch.zeros(1)}, "`position_bias`"),
         ({"a_new_idea": 0}, "`a_new_idea`"),
     ],
@@ -297,10 +223,60 @@ def test_a_mask_function_of_a_model_s_own_is_traced_or_refused_by_name(device):
         next(outputs(lambda batch, head, q, k: torch.atan(k) > 1))
 
 
-def test_a_model_with_its_own_attention_code_is_refused():
-    config = transformers.BloomConfig(vocab_size=VOCABULARY, hidden_size=32, n_layer=1, n_head=2)
-    with pytest.raises(InputError, match="computes with its attention mask"):
-        pair(config, "cpu")[0](**batch("left", "cpu"))
+@pytest.mark.parametrize("kind", ["bloom", "openai-gpt", "mamba"])
+def test_a_model_that_would_run_without_attnc_is_refused(kind):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, **sizes)
+    make = transformers.AutoModelForCausalLM.from_config
+    model = make(config, attn_implementation="eager")
+    with pytest.raises(InputError, match=type(model).__name__):
+        model.set_attn_implementation("attnc")
+    with pytest.raises(InputError, match=type(model).__name__):
+        make(config, attn_implementation="attnc")
+
+
+@pytest.mark.parametrize("kind", ["bools", "floats", "by_head"])
+def test_a_ready_made_mask(kind, device):
+    ours, eager = pair(small("gemma2"), device)
+    shape = (1, 4, LENGTH, LENGTH) if kind == "by_head" else (3, 1, LENGTH, LENGTH)
+    seen = (torch.rand(shape) < 0.5).logical_or(torch.eye(LENGTH)).to(device)
+    added = torch.randn(shape, device=device) * (kind != "bools")
+    added = added.where(seen, torch.finfo(torch.float32).min)
+    ids = batch("none", device)["input_ids"]
+    logits = ours(ids, attention_mask=seen if kind == "bools" else added).logits
+    assert (logits - eager(ids, attention_mask=added).logits).abs().max() < F32
+
+
+def test_t5_s_position_bias_and_its_gradient(device):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=1, **sizes)
+    models, inputs = (
+        pair(config, device, transformers.AutoModelForSeq2SeqLM),
+        batch("right", device),
+    )
+    inputs["attention_mask"][:, 0] = 1
+    assert_same_generation(models, inputs, max_new_tokens=2)
+    found = []
+    for model in models:
+        with torch.enable_grad():
+            model(**inputs, labels=inputs["input_ids"][:, :5].clone()).loss.backward()
+        found.append({name: each.grad for name, each in model.named_parameters()})
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_a_model_that_computes_with_its_mask_gets_eager_attention_s(device, monkeypatch):
+    calls = spy.watch(monkeypatch)
+    assert_same(pair(small("doge", keep_window_size=LENGTH), device), batch("left", device))
+    assert len(calls) == 2
+
+
+def test_deepseek_v32_attends_to_its_indices(device, monkeypatch):
+    widths = {"q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 8, "index_head_dim": 16}
+    widths |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "head_dim": 8}
+    config = small("deepseek_v32", num_key_value_heads=4, index_topk=5, **widths)
+    calls = spy.watch(monkeypatch)
+    assert_same(pair(config, device), batch("none", device))
+    assert [call.keywords["picks"].shape for call in calls] == [(3 * LENGTH, 5)] * 2
 
 
 def test_a_wrong_target_fails_at_once():

@@ -16,11 +16,16 @@ class Call:
 
 def watch(monkeypatch):
     """A list that grows by one with each call."""
-    calls, attend = [], Op.__call__
+    calls, attend, dense = [], Op.__call__, Op.dense
 
     def recorded(op, q, k_cache, v_cache, cu_q_lens, kv_lens, *rest, **keywords):
         calls.append(Call(op, cu_q_lens.diff().tolist(), kv_lens.tolist(), k_cache, keywords))
         return attend(op, q, k_cache, v_cache, cu_q_lens, kv_lens, *rest, **keywords)
 
+    def recorded_dense(op, q, k, v, **keywords):
+        calls.append(Call(op, [q.shape[2]] * len(q), [k.shape[2]] * len(q), k, keywords))
+        return dense(op, q, k, v, **keywords)
+
     monkeypatch.setattr(Op, "__call__", recorded)
+    monkeypatch.setattr(Op, "dense", recorded_dense)
     return calls

@@ -4,6 +4,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from attnc.call import dispatch
+from attnc.call.tracing import target_key
 from attnc.dsl.errors import TargetError
 from attnc.targets.base import Target
 
@@ -15,12 +16,12 @@ def register(target: str | Target = dispatch.AUTO) -> None:
     dispatch.named(target)
     if find_spec("transformers") is None or find_spec("torch") is None:
         raise TargetError("this needs transformers and PyTorch: pip install 'attnc[transformers]'")
-    from torch.compiler import disable
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    from attnc.integrations.transformers import models
     from attnc.integrations.transformers.attention import attention
     from attnc.integrations.transformers.masks import describe_mask
 
-    # Tracing predicates and compiling specs are no work for torch.compile to trace.
-    AttentionInterface.register(NAME, partial(disable(attention), target))
-    AttentionMaskInterface.register(NAME, disable(describe_mask))
+    AttentionInterface.register(NAME, partial(attention, target_key(target)))
+    AttentionMaskInterface.register(NAME, describe_mask)
+    models.watch(NAME)

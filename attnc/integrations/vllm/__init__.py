@@ -1,9 +1,11 @@
 """The attention backend `ATTNC` for vLLM, which finds `register` by its entry point."""
 
 import logging
+from functools import wraps
 from typing import Any
 
 NAME = "ATTNC"
+REMEDY = f"pass --attention-backend {NAME}"
 BACKEND = "attnc.integrations.vllm.backend.AttncBackend"
 
 
@@ -11,7 +13,7 @@ def register() -> Any:
     """Add the backend to vLLM's list, and return its entry there.
 
     Every vLLM process calls this, whichever backend it uses. So it imports no kernel, changes
-    nothing else, and does not stop a vLLM that is too old for it.
+    nothing for a model with no `attnc_spec`, and does not stop a vLLM that is too old for it.
     """
     try:
         from vllm.v1.attention.backends import registry
@@ -27,4 +29,36 @@ def register() -> Any:
         registry.register_backend(NAME, BACKEND)
         # A spawned engine unpickles its config, which holds this entry, before it loads plugins.
         backends[NAME].__reduce_ex__ = lambda protocol: (register, ())
+        _watch_configs()
     return backends[NAME]
+
+
+def _watch_configs() -> None:
+    """vLLM has no hook through which a plugin could see a model that another backend is given."""
+    from vllm.config import VllmConfig
+
+    finish = VllmConfig.__post_init__
+
+    @wraps(finish)
+    def finished(config: Any) -> None:
+        finish(config)
+        model = config.model_config
+        configs = () if model is None else (model.hf_config, model.hf_text_config)
+        if any(getattr(each, "attnc_spec", None) is not None for each in configs):
+            _require_backend(config, configs)
+
+    VllmConfig.__post_init__ = finished
+
+
+def _require_backend(config: Any, configs: tuple[Any, ...]) -> None:
+    from vllm.platforms import current_platform
+
+    from attnc.integrations import model_spec
+
+    model_spec.read(model_spec.spec_of(*configs) or "")
+    chosen = config.attention_config.backend
+    if current_platform.is_cpu():
+        raise model_spec.without_attnc("vLLM's CPU platform", "use a GPU or transformers")
+    if chosen is None or chosen.name != NAME:
+        found = "vLLM's default backend" if chosen is None else f"`{chosen.name}`"
+        raise model_spec.without_attnc(found, REMEDY)

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from attnc.call import dispatch
 from attnc.call.op import Op
-from attnc.integrations.layers import op_for, unsupported
+from attnc.integrations import model_spec, serving
+from attnc.integrations.layers import Custom, Layer, op_for, unsupported
 from attnc.integrations.vllm.metadata import AttncMetadata
 
 _FP8 = ("fp8", "fp8_e4m3")
@@ -58,6 +60,25 @@ class AttncImpl(AttentionImpl):
         self._target = settings.get("attnc_target", dispatch.AUTO)
         dispatch.named(self._target)  # a wrong name fails before the weights load
         self._ops: dict[tuple[object, ...], Op] = {}
+        self._config = get_current_vllm_config()
+
+    def prepare(self, layer: Any, page: int | None, device: torch.device, built: set[Op]) -> None:
+        """Refuses what it must, and builds every kernel that a step may need."""
+        is_cached, dtype = self.attn_type not in _UNCACHED, layer.dtype
+        kv_dtype = layer.kv_cache_torch_dtype if is_cached else dtype
+        if is_cached and self.kv_cache_dtype in _FP8:
+            kv_dtype = torch.float8_e4m3fn
+        kinds = [(False, False)]
+        if self.attn_type == AttentionType.DECODER:
+            is_either = layer.is_draft_layer or self._config.attention_config.use_non_causal
+            kinds = [(True, self._config.model_config.is_mm_prefix_lm), *kinds * is_either]
+        if is_cached:
+            kinds.append((True, False))  # which writes the cache
+        for causal, spans in kinds:
+            op = self._op(layer, dtype, kv_dtype, page if is_cached else None, causal, spans)
+            if op not in built:
+                built.add(op)
+                serving.build(op, dtype, kv_dtype, device, is_cached)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -65,7 +86,7 @@ class AttncImpl(AttentionImpl):
         if self.attn_type in _UNCACHED or not kv_cache.numel():
             return
         k_cache, v_cache = self._halves(kv_cache)
-        op = self._op(layer, key.dtype, k_cache, causal=True, spans=False)
+        op = self._op(layer, key.dtype, k_cache.dtype, k_cache.shape[1], causal=True, spans=False)
         op.append(key, value, k_cache, v_cache, slot_mapping, check=False, **self._scales(layer))
 
     def forward(
@@ -103,9 +124,13 @@ class AttncImpl(AttentionImpl):
         if spans is not None:
             inputs["image_first"], inputs["image_last"] = spans.unbind(1)
 
-        op = self._op(layer, query.dtype, keys, causal, spans is not None)
-        keywords |= {"out": output[:tokens], "plan": step.plan(op, layer, kv_lens, inputs)}
-        op(query[:tokens], keys, values, step.query_start_loc, kv_lens, **keywords, **inputs)
+        query, page = query[:tokens], keys.shape[1] if keys.dim() == 4 else None
+        if query.itemsize == 1:
+            query = _dequantised(query, layer._q_scale, output.dtype)
+        op = self._op(layer, query.dtype, keys.dtype, page, causal, spans is not None)
+        lengths, sizes = (step.query_start_loc, kv_lens), {"max_q_len": step.max_query_len}
+        keywords["plan"] = step.plans.of(op, layer, *lengths, tokens=tokens, **sizes, **inputs)
+        op(query, keys, values, *lengths, out=output[:tokens], **keywords, **inputs)
         return output
 
     def _halves(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,21 +146,49 @@ class AttncImpl(AttentionImpl):
             return {}
         return {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
 
-    def _op(self, layer: Any, dtype: torch.dtype, keys: Tensor, causal: bool, spans: bool) -> Op:
+    def _op(
+        self,
+        layer: Any,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        page: int | None,
+        causal: bool,
+        spans: bool,
+    ) -> Op:
         """The page size is known only once the cache is, and may differ between its builds."""
-        page = keys.shape[1] if keys.dim() == 4 else None
-        kind = dtype, keys.dtype, page, causal, spans
-        if kind not in self._ops:
-            statements = [f"scale = {self.scale!r}", *self._mask(layer, causal, spans)]
-            statements += self._logits()
-            if page is not None:
-                statements.append(f"page = {page}")
+        if (kind := (dtype, kv_dtype, page, causal, spans)) not in self._ops:
             shape = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v
-            stored = shape, dtype, keys.dtype
-            self._ops[kind] = op_for("vllm_layer", self._target, *stored, *statements)
+            statements = ["input slopes: f32[heads]"] * (self._slopes is not None)
+            statements += [
+                "input image_first: i32[tokens]",
+                "input image_last: i32[tokens]",
+            ] * spans
+            logits = self._mask(layer, causal, spans), self._score(), self.sinks is not None
+            model = Layer(shape, dtype, kv_dtype, self.scale, *logits, page, tuple(statements))
+            self._ops[kind] = op_for("vllm_layer", self._target, model, self._custom(layer, causal))
         return self._ops[kind]
 
-    def _mask(self, layer: Any, causal: bool, spans: bool) -> list[str]:
+    def _custom(self, layer: Any, causal: bool) -> Custom | None:
+        """A drafter's layers follow the drafter's config."""
+        model = self._config.model_config
+        if layer.is_draft_layer:
+            model = self._config.speculative_config.draft_model_config
+        if (text := model_spec.spec_of(model.hf_config, model.hf_text_config)) is None:
+            return None
+        kept = None
+        if self.attn_type not in _UNCACHED:
+            kept = 1 if getattr(layer, "attention_chunk_size", None) else self._window
+        ranks = self._config.parallel_config.tensor_parallel_size
+        rank = get_tensor_model_parallel_rank() if ranks > 1 else 0
+        # A shard of one KV head may share it with others.
+        kv_heads = self.num_kv_heads * ranks
+        if self.num_kv_heads == 1:
+            kv_heads = min(kv_heads, model.get_total_num_kv_heads())
+        shard = serving.shard_of(rank, ranks, self.num_heads, kv_heads)
+        index = model_spec.index_in(layer.layer_name)
+        return Custom(text, index, kept=kept, is_stepwise=causal, shard=shard)
+
+    def _mask(self, layer: Any, causal: bool, spans: bool) -> str:
         window, chunk = self._window, getattr(layer, "attention_chunk_size", None)
         terms = []
         if window is not None:
@@ -144,21 +197,22 @@ class AttncImpl(AttentionImpl):
             terms.append(f"chunk({chunk})" if causal else f"q // {chunk} == k // {chunk}")
         mask = " and ".join(terms) or ("causal" if causal else "true")
         if not spans:
-            return [f"mask = {mask}"]
+            return mask
         image = "image_first[t] <= k <= image_last[t]"
         if window is not None and layer.mm_prefix_clamp_sliding_window:
             image += f" and q - k < {window}"
-        declarations = "input image_first: i32[tokens]", "input image_last: i32[tokens]"
-        return [*declarations, f"mask = {mask} or {image}"]
+        return f"{mask} or {image}"
 
-    def _logits(self) -> list[str]:
-        statements, score = [], "s"
-        if self.logits_soft_cap:
-            score = f"softcap(s, {float(self.logits_soft_cap)!r})"
-        if self._slopes is not None:
-            distance = "sqrt(max(q - k, 0))" if self._alibi_sqrt else "abs(q - k)"
-            score += f" - slopes[h] * {distance}"
-            statements.append("input slopes: f32[heads]")
-        if self.sinks is not None:
-            statements += ["input sinks: f32[heads]", "sink = sinks[h]"]
-        return [*statements, f"score = {score}"]
+    def _score(self) -> str:
+        score = f"softcap(s, {float(self.logits_soft_cap)!r})" if self.logits_soft_cap else "s"
+        if self._slopes is None:
+            return score
+        return (
+            f"{score} - slopes[h] * {'sqrt(max(q - k, 0))' if self._alibi_sqrt else 'abs(q - k)'}"
+        )
+
+
+def _dequantised(query: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Some drafters pass fp8, with one scale or one for each KV head."""
+    grouped = query.float().unflatten(1, (scale.numel(), -1))
+    return (grouped * scale.view(-1, 1, 1)).flatten(1, 2).to(dtype)

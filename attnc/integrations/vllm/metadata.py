@@ -6,12 +6,15 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
 from attnc.call.op import Op
-from attnc.call.plan import Plan
+from attnc.integrations import model_spec
 from attnc.integrations.layers import unsupported
+from attnc.integrations.serving import Plans
+from attnc.integrations.vllm import NAME, REMEDY
 
 
 @dataclass
@@ -27,26 +30,12 @@ class AttncMetadata:
     causal: bool
     # i32[tokens, 2]: the first and last position of each row's image; -1 for a row of text.
     spans: Tensor | None
-    _plans: dict[Op, tuple[object, Plan]] = field(default_factory=dict, repr=False)
-
-    def plan(self, op: Op, layer: object, kv_lens: Tensor, inputs: dict[str, Any]) -> Plan:
-        """The first layer to use an op plans for the others, and does so in every pass.
-
-        vLLM may run one metadata twice, to warm up and then to capture, and the plan has to be
-        in the graph.
-        """
-        planner, plan = self._plans.get(op, (layer, None))
-        if plan is None or planner is layer:
-            tokens, longest = self.num_actual_tokens, self.max_query_len
-            plan = op.plan(
-                self.query_start_loc, kv_lens, tokens=tokens, max_q_len=longest, **inputs
-            )
-            self._plans[op] = layer, plan
-        return plan
+    plans: Plans = field(default_factory=Plans, repr=False)
 
 
 class AttncMetadataBuilder(AttentionMetadataBuilder):
     _cudagraph_support: ClassVar[Any] = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
 
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
@@ -59,6 +48,18 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
         if model.is_mm_prefix_lm:
             most = vllm_config.scheduler_config.max_num_batched_tokens
             self._spans = torch.full((most, 2), -1, dtype=torch.int32, device=device)
+
+        # Builders are made once the model and its cache are known, and before any request.
+        layers = vllm_config.compilation_config.static_forward_context
+        if model_spec.spec_of(model.hf_config, model.hf_text_config) is not None:
+            _require_attnc(layers)
+        built: set[Op] = set()
+        page = getattr(kv_cache_spec, "block_size", None)
+        for name in layer_names:
+            layers[name].impl.prepare(layers[name], page, device, built)
+
+    def update_draft_decode_metadata(self, metadata: AttncMetadata) -> None:
+        """The drafter moves the lengths on in place, and each pass plans from them anew."""
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -88,4 +89,14 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
         rows = np.full((common.num_actual_tokens, 2), -1, dtype=np.int32)
         lengths = common.query_start_loc_cpu, common.seq_lens_cpu_upper_bound
         fill_mm_prefix_query_ranges(rows, common.mm_req_doc_ranges, *lengths)
-        return self._spans[: len(rows)].copy_(torch.from_numpy(rows), non_blocking=True)
+        # Through pinned memory of this step's own, as an earlier step's copy may still be queued.
+        spans: Tensor = async_tensor_h2d(rows, out=self._spans[: len(rows)])
+        return spans
+
+
+def _require_attnc(layers: dict[str, Any]) -> None:
+    """A model, or `backend_per_kind`, may give some layers another backend."""
+    for name, layer in layers.items():
+        backend = getattr(layer, "attn_backend", None) if hasattr(layer, "impl") else None
+        if backend and not layer.is_draft_layer and backend.get_name() != NAME:
+            raise model_spec.without_attnc(f"`{backend.get_name()}` in `{name}`", REMEDY)

@@ -11,7 +11,7 @@ from tokenizers.models import WordLevel
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.model_executor.models import gemma2, llama, llama4
 
-from support import recipes, spy
+from support import models, recipes, spy
 
 SMALL = {
     "vocab_size": 256,
@@ -99,6 +99,15 @@ def test_the_recipe_serves_llama4_across_chunk_borders(tmp_path, monkeypatch):
     assert ["chunk(24)" in call.op.variant.listing for call in calls[:layers]] == [1, 1, 1, 0]
 
 
+def test_a_model_that_transformers_trained_with_a_spec_is_served_with_it(tmp_path):
+    model = models.trained_with_spec(tmp_path)
+    llm = LLM(str(tmp_path), attention_backend="ATTNC", dtype="float32", skip_tokenizer_init=True)
+    prompts = [torch.randint(3, models.VOCABULARY, (length,)).tolist() for length in (22, 9)]
+    replies = staggered(llm, prompts)
+    assert_same_as_eager(model, prompts, replies)
+    assert_same_as_eager(models.written_out(model), prompts, replies)
+
+
 @pytest.mark.exhaustive
 def test_gemma2_on_generated_kernels_with_freed_and_shared_blocks(tmp_path, monkeypatch):
     model, calls = saved(GEMMA2, tmp_path), spy.watch(monkeypatch)
@@ -110,6 +119,7 @@ def test_gemma2_on_generated_kernels_with_freed_and_shared_blocks(tmp_path, monk
         max_num_batched_tokens=48,
         max_num_seqs=4,
     )
+    calls.clear()
     shared = torch.randint(3, 256, (70,)).tolist()
     for prompts in ([shared, [5, 6, 7]], [[*shared, 9, 9]]):
         assert_same_as_eager(model, prompts, staggered(llm, prompts))

@@ -23,8 +23,9 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from attnc import InputError, TargetError
+from attnc import InputError, SpecError, TargetError
 from attnc.integrations.vllm import register
+from attnc.tuned import stored
 from support import spy
 
 # New tokens by request: a prefill, a mixed step, and a decode with a padding request.
@@ -122,8 +123,13 @@ def test_prefill_mixed_and_decode_in_every_layout(layout, tmp_path, monkeypatch)
 def test_generated_kernels_serve_the_three_steps(target, tmp_path, monkeypatch):
     calls = spy.watch(monkeypatch)
     config = engine_config(tmp_path, additional_config={"attnc_target": target})
-    assert Conversation(config, [GPT_OSS, CHUNKED], "BLHNC").worst() < F32
+    talk = Conversation(config, [GPT_OSS, CHUNKED], "BLHNC")
+    at_start_up = {call.op for call in calls}
+    calls.clear()
+    monkeypatch.setattr(stored, "kernels", None)  # which would build
+    assert talk.worst() < F32
     assert [call.op.target for call in calls] == [target] * 6
+    assert {call.op for call in calls} == at_start_up
 
 
 def test_a_chunked_layer_keeps_full_cuda_graphs_and_other_backends_do_not_change(tmp_path):
@@ -138,15 +144,17 @@ def test_a_chunked_layer_keeps_full_cuda_graphs_and_other_backends_do_not_change
 
 def test_metadata_that_was_built_once_follows_tensors_that_change_in_place(tmp_path, monkeypatch):
     """As in a captured graph. Layers that are alike share a plan, and each pass makes its own."""
-    calls = spy.watch(monkeypatch)
     config = engine_config(tmp_path, additional_config={"attnc_target": "triton"})
-    talk = Conversation(config, [CHUNKED, CHUNKED])
+    talk, calls = Conversation(config, [CHUNKED, CHUNKED]), spy.watch(monkeypatch)
     captured, slots = talk.rig.schedule([11, 1], for_cudagraph_capture=True)
     assert talk.errors([11, 1], captured, slots).max() < F32
     later, slots = talk.rig.schedule([2, 10])
     for name, step in captured.items():
         step.query_start_loc.copy_(later[name].query_start_loc)
         step.seq_lens.copy_(later[name].seq_lens)
+    for (group,) in talk.rig.groups:
+        assert group.supports_draft_decode_metadata_update
+        group.update_draft_decode_metadata(captured)
     assert talk.errors([2, 10], captured, slots).max() < F32
     plans = [call.keywords["plan"] for call in calls]
     assert plans[0] is plans[1] is not plans[2] is plans[3]
@@ -163,6 +171,58 @@ def test_an_fp8_cache_applies_the_layer_s_scales(scales, tmp_path):
     talk = Conversation(engine_config(tmp_path, kv_cache_dtype="fp8"), [FULL], stored=stored)
     talk.rig.layers[0]._k_scale, talk.rig.layers[0]._v_scale = scales
     assert talk.worst() < F32
+
+
+@pytest.mark.parametrize("scale", [0.5, [0.5, 2.0]], ids=["one", "by_head"])
+def test_a_drafter_s_fp8_queries(scale, tmp_path):
+    rig, scale = Rig(engine_config(tmp_path), [FULL[:2]]), torch.tensor(scale)
+    (layer,), (metadata, slots) = rig.layers, rig.schedule([9])
+    q, (k, v) = torch.randn(9, HEADS, DIM).to(torch.float8_e4m3fn), torch.randn(2, 9, KV_HEADS, DIM)
+    layer._q_scale = scale
+    with set_forward_context(metadata, rig.config, slot_mapping=slots):
+        out = layer(q.flatten(1), k, v, output_dtype=torch.float32).view(9, HEADS, DIM)
+    real = q.float() * scale.expand(KV_HEADS).repeat_interleave(HEADS // KV_HEADS)[:, None]
+    assert (out - written_out(real, k, v)).abs().max() < F32
+
+
+def with_spec(folder, statements, **options):
+    text = f"attention layer extends model {{ {statements} }}"
+    return engine_config(folder, {"attnc_spec": text}, **options)
+
+
+def test_a_model_s_spec_changes_each_layer(tmp_path):
+    statements = "mask = super.mask and (layer_index == 1 or k % 3 != 1); sink = h / 2"
+    sinks = torch.arange(HEADS) / 2
+    layers = [
+        (*GPT_OSS[:2], {"mask": lambda q, k: window(q, k) & (k % 3 != 1), "sink": sinks}),
+        (*ALIBI[:2], {"score": alibi, "sink": sinks}),
+        (*CHUNKED[:2], {"mask": lambda q, k: chunk(q, k) & (k % 3 != 1), "sink": sinks}),
+    ]
+    assert Conversation(with_spec(tmp_path, statements), layers).worst() < F32
+
+
+@pytest.mark.parametrize(
+    ("mask", "layer", "message"),
+    [
+        ("super.mask or first(4)", GPT_OSS, "which the cache drops"),
+        ("window(12)", CHUNKED, "which the cache drops"),
+        ("abs(q - k) < 4", FULL, "after the query"),
+    ],
+)
+def test_a_spec_that_sees_keys_that_vllm_lacks_stops_the_start(mask, layer, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        Rig(with_spec(tmp_path, f"mask = {mask}"), [layer[:2]])
+
+
+def test_a_model_with_a_spec_does_not_start_without_attnc(tmp_path):
+    for name in None, "TRITON_ATTN":
+        with pytest.raises(ValueError, match="would ignore; pass --attention-backend ATTNC"):
+            with_spec(tmp_path, "", attention_backend=name)
+    with pytest.raises(SpecError, match="`use` is refused"):
+        engine_config(tmp_path, hf_overrides={"attnc_spec": 'use "other.attn"'})
+    theirs = Attention, {"attn_backend": TritonAttentionBackend}
+    with pytest.raises(InputError, match=r"`TRITON_ATTN` in `layers\.1`"):
+        Rig(with_spec(tmp_path, ""), [FULL[:2], theirs])
 
 
 def test_bf16_with_narrower_values(tmp_path):

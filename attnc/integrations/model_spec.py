@@ -1,0 +1,115 @@
+"""`attnc_spec`: a spec in a model's config, and what it makes of one layer.
+
+The text is evaluated over a `model` whose mask, score and sink are opaque inputs. So it can name
+nothing of an engine's, and means the same in each.
+"""
+
+import re
+import warnings
+from functools import lru_cache
+from typing import Any
+
+from attnc.dsl import SpecFile, ir, syntax
+from attnc.dsl.errors import InputError, SpecError
+from attnc.dsl.ir import Variant
+from attnc.dsl.parser import parse_items
+from attnc.dsl.source import Source, Span, normalise
+
+KEY = "attnc_spec"
+MASK, SCORE, SINK = "mask_of_the_model", "score_of_the_model", "sink_of_the_model"
+_INDEX = "layer_index"
+_FIXED = "heads", "kv_heads", "head_dim", "value_dim", "latent", "dtype", "kv_dtype", "layout"
+_EXAMPLE = "write `attention layer extends model { ... }`"
+
+
+def spec_of(*configs: Any) -> str | None:
+    """Of a model's config and that of its text part. It refuses what no engine could run."""
+    found = [x for x in (getattr(each, KEY, None) for each in configs) if x is not None]
+    if not found:
+        return None
+    first, *others = found
+    if not isinstance(first, str):
+        raise InputError(f"`{KEY}`: expected a spec's text, got a {type(first).__name__}")
+    if any(other != first for other in others):
+        raise InputError(f"the config and its text config differ in `{KEY}`; set one to None")
+    crossing = "is_encoder_decoder", "add_cross_attention", "cross_attention_layers"
+    if any(getattr(each, name, None) for each in configs for name in crossing):
+        raise InputError(f"`{KEY}` cannot describe cross-attention, which this model has")
+    return first
+
+
+def without_attnc(found: object, remedy: str) -> InputError:
+    return InputError(
+        f"this model's attention is defined by the `{KEY}` in its config, which {found} would "
+        f"ignore; {remedy}, or set `{KEY}` to None"
+    )
+
+
+def index_in(name: str) -> int | None:
+    """Of a module such as `model.layers.3.self_attn`."""
+    numbers = re.findall(r"(?:^|\.)(\d+)(?=\.|$)", name)
+    return int(numbers[0]) if len(numbers) == 1 else None
+
+
+@lru_cache(maxsize=16)
+def read(text: str) -> tuple[frozenset[str], frozenset[str]]:
+    """The names that it gives, and those that it reads. No file is opened."""
+    source = Source(KEY, normalise(text))
+    blocks, given, nodes = {}, set(), []
+    for item in parse_items(source):
+        if isinstance(item, syntax.Use):
+            message = f"`use` is refused in `{KEY}`, which may be a stranger's"
+            raise SpecError(message, item.span, "paste the file's text here")
+        if isinstance(item, syntax.Definition):
+            given.add(item.name.text)
+            nodes.append(item.body)
+        elif isinstance(item, syntax.Block):
+            blocks[item.name.text] = item
+            for statement in item.statements:
+                if isinstance(statement, syntax.InputDeclaration):
+                    message = f"no engine has a value for the input `{statement.name.text}`"
+                    raise SpecError(message, statement.name.span, "compute it from `q`, `k` or `h`")
+                given.add(statement.name.text)
+                nodes.append(statement.value)
+    if "model" in blocks:
+        raise SpecError("`model` is the engine's block", blocks["model"].name.span, _EXAMPLE)
+    if "layer" not in blocks:
+        raise SpecError("there is no block named `layer`", Span(source, 1, 1), _EXAMPLE)
+    for block in blocks.values():
+        if block.parent is None:
+            raise SpecError(
+                f"`{block.name.text}` does not extend `model`", block.name.span, _EXAMPLE
+            )
+    return frozenset(given), frozenset(name.text for name in syntax.mentions(*nodes))
+
+
+def evaluated(text: str, index: int | None, fields: tuple[str, ...], has_sink: bool) -> Variant:
+    """The block `layer`. `fields` are the constant statements of `model`."""
+    given, used = read(text)
+    if _INDEX in given or _INDEX not in used:
+        return _evaluated(text, "", fields, has_sink)
+    if index is None:
+        raise InputError(f"`{KEY}` reads `{_INDEX}`, and this model's layers have no numbers")
+    return _evaluated(text, f"def {_INDEX} = {index}", fields, has_sink)
+
+
+@lru_cache(maxsize=1024)
+def _evaluated(text: str, definition: str, fields: tuple[str, ...], has_sink: bool) -> Variant:
+    model = [*fields, f"input {MASK}: bool; mask = {MASK}", f"input {SCORE}: f32; score = {SCORE}"]
+    model += [f"input {SINK}: f32; sink = {SINK}"] * has_sink
+    # The user's text comes first, so that errors give its own line numbers.
+    text = normalise(text)
+    whole = "\n".join([text, definition, "attention model {", *model, "}"])
+    program = SpecFile(Source(KEY, whole))
+    (variant, doubts), own = program.checked("layer"), program.variant("model", lenient=True)
+    for name in (*_FIXED, "page"):
+        if (stated := getattr(variant, name)) != (fixed := getattr(own, name)):
+            raise InputError(f"`{KEY}` sets `{name}` to {stated}, and the engine's is {fixed}")
+    for node in ir.walk(*variant.expressions):
+        if ir.is_builtin(node, "r", "t", "q_len", "kv_len"):
+            message = f"`{node.name}` depends on how an engine batches, so `{KEY}` cannot read it"
+            raise SpecError(message, node.span, "use `q` and `k`")
+    for doubt in doubts:
+        if doubt.line <= text.count("\n") + 1:
+            warnings.warn(doubt, stacklevel=2)
+    return variant

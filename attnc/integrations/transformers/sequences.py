@@ -1,0 +1,88 @@
+"""Where the sequences of a row begin: for `cu_seq_lens_q`, and for the positions of a spec."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc.call.wording import describe, wrong
+from attnc.integrations.layers import both, unsupported
+from attnc.integrations.transformers.masks import Mask
+
+_TABLE = "i32[requests, _]"
+
+
+def packed(mask: Mask, cu_q: Tensor, cu_k: Tensor | None, sizes: tuple[int, int, int]) -> Mask:
+    """As for FlashAttention, the offsets count through the rows of the batch, end to end."""
+
+    def make() -> Mask:
+        batch, q_len, kv_len = sizes
+        if not isinstance(cu_q, Tensor) or cu_q.ndim != 1 or cu_q.is_floating_point():
+            raise wrong("cu_seq_lens_q", "a vector of offsets", describe(cu_q))
+        if q_len != kv_len or (cu_k is not None and cu_k.shape != cu_q.shape):
+            raise unsupported("`cu_seq_lens_q` with cached keys, or another sequence's")
+        if not mask.packing and "//" in " ".join([mask.seen, *mask.statements]):
+            remedy = "pass `position_ids` too, with use_cache=False and no `attention_mask`"
+            raise unsupported("`cu_seq_lens_q` alone in a model that attends in chunks", remedy)
+        if cu_k is not None and cu_k is not cu_q:
+            torch._assert_async((cu_k == cu_q).all(), "`cu_seq_lens_k` is not `cu_seq_lens_q`")
+        tokens = torch.arange(batch * q_len, dtype=cu_q.dtype, device=cu_q.device)
+        numbers = torch.searchsorted(cu_q.contiguous(), tokens, right=True, out_int32=True)
+        new = mask.but()
+        new.add("sequence", _TABLE, numbers.view(batch, q_len))
+        new.not_padding = both(new.not_padding, "sequence[r, q] == sequence[r, k]")
+        new.packing = "sequence"
+        return new
+
+    return _once(mask, "packed", cu_q, make)
+
+
+def placed(mask: Mask) -> Mask:
+    """With the input `origin`, if a sequence may begin after its row does. A spec that ignores the
+    model's mask still sees only the keys of its own sequence.
+    """
+
+    def make() -> Mask:
+        new, padding = mask.but(), mask.given.get("attention_mask")
+        if mask.q != "q":
+            new.not_padding = both(mask.not_padding, f"{mask.k} <= {mask.q} + (kv_len - 1 - q)")
+        if name := mask.packing:
+            numbers = mask.inputs[name]
+            is_first = numbers != numbers.roll(1, 1)
+            places = torch.arange(numbers.shape[1], device=numbers.device)
+            origin = (places * is_first).cummax(1).values
+            if padding is not None:
+                origin = origin.maximum(_first_kept(padding)[:, None].to(origin.device))
+            new.add("origin", _TABLE, origin.int())
+            if name != "sequence":
+                new.not_padding = both(new.not_padding, f"{name}[r, q] == {name}[r, k]")
+        elif padding is not None:
+            new.add(
+                "origin",
+                "i32[requests]",
+                _first_kept(padding).expand(mask.given["batch_size"]).int(),
+            )
+        return new
+
+    return _once(mask, "placed", None, make)
+
+
+def origin_in(mask: Mask) -> str:
+    if "origin" not in mask.inputs:
+        return ""
+    return "origin[r, q]" if mask.packing else "origin[r]"
+
+
+def _first_kept(padding: Tensor) -> Tensor:
+    return (padding.cumsum(1) == 0).sum(1)
+
+
+def _once(mask: Mask, name: str, source: Any, make: Callable[[], Mask]) -> Mask:
+    """For all the layers of a forward pass. A compiler finds what they share by itself."""
+    if torch.compiler.is_dynamo_compiling():
+        return make()
+    if name not in mask.shared or mask.shared[name][0] is not source:
+        mask.shared[name] = source, make()
+    made: Mask = mask.shared[name][1]
+    return made
