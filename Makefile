@@ -17,6 +17,7 @@ export ATTNC_LIBTPU ?= $(TOOLS)/libtpu
 export ATTNC_TPU_INFERENCE ?= $(TOOLS)/tpu-inference
 export ATTNC_ATTN_GYM ?= $(TOOLS)/attn-gym
 export ATTNC_VLLM ?= $(TOOLS)/vllm
+export ATTNC_SGLANG ?= $(TOOLS)/sglang
 export ATTNC_NVRTC_12 ?= $(TOOLS)/nvrtc
 # The releases in torch's builds for CUDA 12.
 NVRTC_12 := $(TOOLS)/nvrtc/12.6/.ready $(TOOLS)/nvrtc/12.8/.ready
@@ -37,7 +38,8 @@ ONLY := $(if $(TARGET), and $(TARGET))
 NEEDS_cuda := nvrtc-12
 NEEDS_pallas := $(TOOLS)/tpu-inference/.ready libtpu-if-served
 NEEDS_sycl := oneapi
-NEEDS_ := $(NEEDS_cuda) $(NEEDS_pallas) $(NEEDS_sycl) $(TOOLS)/vllm/.ready $(TOOLS)/attn-gym/.ready
+ENGINES := $(TOOLS)/vllm/.ready $(TOOLS)/sglang/.ready
+NEEDS_ := $(NEEDS_cuda) $(NEEDS_pallas) $(NEEDS_sycl) $(ENGINES) $(TOOLS)/attn-gym/.ready
 $(if $(filter-out cuda triton pallas sycl,$(TARGET)),$(error TARGET is cuda, triton, pallas or sycl))
 DEMO ?= gpt_oss_local
 SHOWCASE := gpt_oss_local llama3 llama4_chunk deepseek_v3_mla deepseek_v32_sparse
@@ -119,8 +121,8 @@ $(patsubst %,$(TOOLS)/%/.ready,libtpu tpu-inference attn-gym) $(NVRTC_12): Makef
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) $(PACKAGES)
 	touch $@
 
-# With its dependencies, vLLM would bring its own torch and gigabytes of CUDA libraries.
-$(TOOLS)/vllm/.ready: tests/engines/vllm-requirements.txt | $(READY)
+# With its dependencies, each would bring its own torch and gigabytes of CUDA libraries.
+$(ENGINES): $(TOOLS)/%/.ready: tests/engines/%-requirements.txt | $(READY)
 	rm -rf $(@D) && mkdir -p $(@D)
 	[ "$$(uname -sm)" != "Linux x86_64" ] || $(BIN)/python -m pip install --quiet --no-deps \
 		--no-compile --only-binary :all: --target $(@D) --requirement $<

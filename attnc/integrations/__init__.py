@@ -5,4 +5,4 @@ from typing import TYPE_CHECKING
 from attnc.lazy import on_first_use
 
 if not TYPE_CHECKING:
-    __getattr__ = on_first_use(__name__, {}, ("transformers", "vllm"))
+    __getattr__ = on_first_use(__name__, {}, ("sglang", "transformers", "vllm"))

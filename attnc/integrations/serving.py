@@ -28,9 +28,12 @@ class Plans:
         return plan
 
 
-def shard_of(rank: int, ranks: int, heads: int, all_kv_heads: int) -> tuple[int, int, int] | None:
-    """For `Custom`. `heads` is a shard's count."""
-    return (rank * heads, ranks * heads, all_kv_heads) if ranks > 1 else None
+def shard_of(
+    rank: int, ranks: int, heads: int, kv_heads: int, all_kv_heads: int
+) -> tuple[int, int, int]:
+    """For `Custom`, from a shard's counts. A shard of one KV head may share it with others."""
+    total = kv_heads * ranks if kv_heads > 1 else min(ranks, all_kv_heads)
+    return rank * heads, ranks * heads, total
 
 
 def build(op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, paged: bool) -> None:

@@ -28,7 +28,7 @@ _CLASSES = (
 KINDS = sorted(_CLASSES)
 EQUAL, LEFT, REFUSED, UNTRIED = "equal", "equal but for left padding", "refused", "untried"
 
-_VOCABULARY, _LENGTH, _MOST_PARAMETERS = 300, 12, 120e6
+_VOCABULARY, _LENGTH, _MOST_PARAMETERS = 300, 12, 300e6
 # Settings by the patterns of their names. None is raised.
 _COUNTS = {
     r".*vocab_size.*": _VOCABULARY,
@@ -39,6 +39,21 @@ _COUNTS = {
     r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk": 6,
     r"max_position_embeddings": 512,
     r"(mamba_)?chunk_size": 8,
+    r"rotary_dim": 8,
+}
+# For settings that a config leaves at None, and its model needs.
+_MISSING = {"head_dim": 16, "num_key_value_heads": 4, "vocab_size": _VOCABULARY}
+_MISSING |= {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_OWN = {
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_head": 32},
+    "bailing_hybrid": _HYBRID,
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
+    "esmc": {"vocab_size": _VOCABULARY},
+    "granitemoehybrid": _HYBRID | {"mamba_n_heads": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "xmod": {"default_language": "en_XX"},
 }
 _DEPTH = {r"num_(hidden_|decoder_|encoder_)?layers|n_layers?|(en|de)coder_layers|depth": 4}
 _WIDTHS = {
@@ -47,10 +62,12 @@ _WIDTHS = {
     r"(q|kv|o)_lora_rank": 16,
 }
 _HEAD = {r"head_dim|d_kv|d_head": 16}
+_FILLED = _COUNTS | _DEPTH | _WIDTHS | _HEAD
 # From the smallest. A model whose sizes depend on each other may need a later one.
 _RECIPES = (
     _COUNTS | _DEPTH | _WIDTHS | _HEAD,
     _COUNTS | _DEPTH | _WIDTHS,
+    _FILLED,
     _COUNTS | _WIDTHS | _HEAD,
     _COUNTS | _WIDTHS,
     _COUNTS | _DEPTH | _WIDTHS | {r"hidden_size": 512},
@@ -72,11 +89,13 @@ def _shrunk(config, recipe):
             settings[name] = 1 if name.startswith(("pad", "bos", "eos", "dec")) else _VOCABULARY - 1
         elif name in ("pad_token_id", "decoder_start_token_id") and value is None:
             settings[name] = 1
+        elif recipe is _FILLED and name in _MISSING and getattr(config, name, None) is None:
+            settings[name] = _MISSING[name]
         elif type(value) is int and field.default is not None:
             for pattern, most in recipe.items():
                 if re.fullmatch(pattern, name):
                     settings[name] = min(value, most)
-    return type(config)(**settings)
+    return type(config)(**settings | _OWN.get(config.model_type, {}))
 
 
 def _inputs(model, padded):
@@ -114,7 +133,9 @@ def _eager_models(kind):
     maker = getattr(transformers, name if isinstance(name, str) else name[0])
     for recipe in _RECIPES:
         try:
-            config = _shrunk(transformers.AutoConfig.for_model(kind), recipe)
+            config = transformers.AutoConfig.for_model(kind)
+            config = config if isinstance(config, maker.config_class) else config.get_text_config()
+            config = _shrunk(config, recipe)
             if getattr(config, "is_encoder_decoder", False) and "CausalLM" in maker.__name__:
                 config.is_encoder_decoder = False
             options = {"attn_implementation": "eager", "dtype": torch.float32}

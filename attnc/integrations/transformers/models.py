@@ -1,7 +1,7 @@
 """Whole models: those that would run without attnc are stopped, and layers learn their spec.
 
 transformers takes any registered name for any model, and shows an attention function only its own
-layer. So three methods of `PreTrainedModel` are wrapped.
+layer. So four methods of `PreTrainedModel` are wrapped.
 """
 
 import inspect
@@ -12,6 +12,7 @@ import torch
 from torch.nn import Module
 from transformers import PreTrainedModel
 
+from attnc.dsl.errors import InputError
 from attnc.integrations import model_spec
 from attnc.integrations.layers import unsupported
 from attnc.integrations.model_spec import KEY
@@ -24,6 +25,16 @@ _GIVEN, LAYER_SPEC = "_attnc_given", "_attnc_spec"
 def watch(name: str) -> None:
     base: Any = PreTrainedModel
     post_init, choose = base.post_init, base.set_attn_implementation
+    accept = base.get_correct_attn_implementation
+
+    @wraps(accept)
+    def accepted(model: Any, *args: Any, **keywords: Any) -> Any:
+        """Such a model would look the name up among classes of its own as it builds its layers."""
+        found = accept(model, *args, **keywords)
+        names = dir(inspect.getmodule(type(model))) if found == name else ()
+        if any(each.endswith("_ATTENTION_CLASSES") for each in names):
+            raise _own_code(model)
+        return found
 
     @wraps(post_init)
     def built(model: Any) -> None:
@@ -52,6 +63,7 @@ def watch(name: str) -> None:
         return super(base, model).__call__(*args, **keywords)
 
     base.post_init, base.set_attn_implementation, base.__call__ = built, chosen, called
+    base.get_correct_attn_implementation = accepted
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -92,8 +104,12 @@ def _require_dispatch(model: Any, name: str | None) -> None:
     if has_text_part and any(getattr(part, "config", None) is text for part in parts):
         parts = next(x for x in parts if getattr(x, "config", None) is text).modules()
     if not any(_dispatches(type(part)) for part in parts):
-        what = f"`{type(model).__name__}`, whose attention, if it has any, is code of its own"
-        raise unsupported(what, "use another attn_implementation")
+        raise _own_code(model)
+
+
+def _own_code(model: Any) -> InputError:
+    what = f"`{type(model).__name__}`, whose attention, if it has any, is code of its own"
+    return unsupported(what, "use another attn_implementation")
 
 
 @cache

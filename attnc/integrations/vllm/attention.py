@@ -178,13 +178,10 @@ class AttncImpl(AttentionImpl):
         kept = None
         if self.attn_type not in _UNCACHED:
             kept = 1 if getattr(layer, "attention_chunk_size", None) else self._window
-        ranks = self._config.parallel_config.tensor_parallel_size
-        rank = get_tensor_model_parallel_rank() if ranks > 1 else 0
-        # A shard of one KV head may share it with others.
-        kv_heads = self.num_kv_heads * ranks
-        if self.num_kv_heads == 1:
-            kv_heads = min(kv_heads, model.get_total_num_kv_heads())
-        shard = serving.shard_of(rank, ranks, self.num_heads, kv_heads)
+        shard = None
+        if (ranks := self._config.parallel_config.tensor_parallel_size) > 1:
+            heads = self.num_heads, self.num_kv_heads, model.get_total_num_kv_heads()
+            shard = serving.shard_of(get_tensor_model_parallel_rank(), ranks, *heads)
         index = model_spec.index_in(layer.layer_name)
         return Custom(text, index, kept=kept, is_stepwise=causal, shard=shard)
 

@@ -1,0 +1,7 @@
+"""The SGLang backend, under SGLang's official wheel, which patches transformers as it is imported."""
+
+from support import engines
+
+
+def test_the_checks_under_sglang_pass(tmp_path):
+    engines.run_checks("sglang", "", tmp_path, {}, SGLANG_CACHE_DIR=str(tmp_path / "cache"))
