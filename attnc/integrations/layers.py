@@ -1,7 +1,7 @@
 """From what an engine says about a layer to an op. Layers that are alike share one."""
 
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,6 @@ from attnc.integrations import model_spec
 from attnc.integrations.model_spec import KEY
 from attnc.integrations.reach import may_add_keys
 from attnc.integrations.rewriting import rewritten
-from attnc.targets.base import Target
 
 _DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 _DTYPES[torch.float8_e4m3fn] = "fp8_e4m3"
@@ -41,7 +40,7 @@ class Custom(NamedTuple):
     """A model's `attnc_spec`, and how it sees one layer."""
 
     text: str
-    index: int | None
+    layer_index: int | None
     # A position counts from `origin`, on the scale of `q` and `k`.
     q: str = "q"
     k: str = "k"
@@ -55,7 +54,7 @@ class Custom(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def op_for(name: str, target: str | Target, layer: Layer, custom: Custom | None = None) -> Op:
+def op_for(name: str, target: Any, layer: Layer, custom: Custom | None = None) -> Op:
     lines = [*_constants(layer, layer.shape), *layer.statements]
     lines += ["input sinks: f32[heads]"] * layer.has_sinks
     if custom is None:
@@ -98,8 +97,9 @@ def _constants(layer: Layer, shape: tuple[int, ...]) -> list[str]:
 def _customised(layer: Layer, custom: Custom) -> list[str]:
     first, *heads = custom.shard or (0, *layer.shape[:2])
     constants = _constants(layer, (*heads, *layer.shape[2:]))
-    variant = model_spec.evaluated(custom.text, custom.index, tuple(constants), layer.has_sinks)
-    where = f"`{KEY}`" + ("" if custom.index is None else f" in layer {custom.index}")
+    index = custom.layer_index
+    variant = model_spec.evaluated(custom.text, index, tuple(constants), layer.has_sinks)
+    where = f"`{KEY}`" + ("" if index is None else f" in layer {index}")
     if custom.kept is not None and may_add_keys(variant.mask, least=custom.kept):
         raise InputError(
             f"{where} may see keys outside the model's own window or chunk, which the cache "

@@ -21,7 +21,8 @@ def may_add_keys(mask: Expr, least: float = -math.inf, most: float = math.inf) -
     @cache
     def line(x: Expr) -> _Line | None:
         if isinstance(x, Const) and x.type is Type.I32:
-            return 0, 0, int(x.value)
+            # A larger one might make a sum wrap.
+            return (0, 0, int(x.value)) if abs(x.value) <= 2**28 else None
         if isinstance(x, Builtin):
             return {"q": (1, 0, 0), "k": (0, 1, 0)}.get(x.name)
         if isinstance(x, Apply) and x.op in (Op.ADD, Op.SUB):

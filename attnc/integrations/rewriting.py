@@ -49,7 +49,9 @@ def rewritten(fields: Mapping[str, Expr], names: Mapping[str, str], origin: str)
 
 def _widened(x: Apply) -> list[Expr]:
     """Beside a float, an int needs no conversion written out."""
-    ints = {y: y.args[0] for y in x.args if isinstance(y, Apply) and y.op is Op.FLOAT}
+    ints: dict[Expr, Expr] = {
+        y: y.args[0] for y in x.args if isinstance(y, Apply) and y.op is Op.FLOAT
+    }
     has_float = any(y.type is Type.F32 and y not in ints for y in x.args)
     return [ints.get(y, y) if has_float else y for y in x.args]
 

@@ -20,7 +20,7 @@ class Plans:
     def __init__(self) -> None:
         self._made: dict[Op, tuple[object, Plan]] = {}
 
-    def of(self, op: Op, layer: object, cu_q_lens: Tensor, kv_lens: Tensor, **rest: Any) -> Plan:
+    def of(self, op: Op, layer: object, cu_q_lens: Tensor, kv_lens: Tensor, /, **rest: Any) -> Plan:
         planner, plan = self._made.get(op, (layer, None))
         if plan is None or planner is layer:
             plan = op.plan(cu_q_lens, kv_lens, **rest)
@@ -50,11 +50,11 @@ def build(op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, p
     rows = (1, variant.page) if paged else (1,)
     widths = variant.head_dim, variant.value_dim
     caches = [zeros(*rows, variant.kv_heads, width, dtype=kv_dtype) for width in widths]
-    where = {"block_table": zeros(1, 1)} if paged else {"kv_starts": zeros(1)}
+    where: dict[str, Any] = {"block_table": zeros(1, 1)} if paged else {"kv_starts": zeros(1)}
     if paged:
         k, v = (zeros(1, variant.kv_heads, width, dtype=dtype) for width in widths)
         op.append(k, v, caches[0], caches[1], zeros(1, dtype=torch.int64))
-    inputs = {
+    inputs: dict[str, Any] = {
         each.name: zeros(
             *(size if isinstance(size, int) else 1 for size in each.dims),
             dtype=getattr(torch, each.type.element),

@@ -1,4 +1,4 @@
-"""The SGLang backend, under SGLang's official wheel, which patches transformers as it is imported."""
+"""The SGLang backend, under SGLang's wheel, which patches transformers as it is imported."""
 
 from support import engines
 

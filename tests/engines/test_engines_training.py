@@ -46,7 +46,7 @@ def one_by_one(model, sequences):
 
 @pytest.mark.parametrize(
     ("kind", "by_offsets", "reentrant"),
-    [("gpt_oss", False, None), ("mistral", True, False), ("llama", False, True)],
+    [("gpt_oss", True, None), ("mistral", False, False), ("llama", False, True)],
 )
 def test_a_packed_batch_has_the_gradients_of_its_sequences(kind, by_offsets, reentrant, device):
     ours, _ = pair(small(kind), device)
@@ -106,7 +106,7 @@ def test_a_static_cache_s_decode_steps_are_one_graph(padding, device):
     expected = model.generate(**inputs, **options).logits
     found = model.generate(**inputs, **options, **compiled(backend)).logits
     assert (torch.stack(found) - torch.stack(expected)).abs().max() < F32
-    assert [graph.code.count("torch.ops.attnc.dense") for graph in graphs] == [2]
+    assert [graph.code.count("torch.ops.attnc.") for graph in graphs] == [2]
 
 
 @pytest.mark.exhaustive

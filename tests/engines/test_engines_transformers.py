@@ -223,15 +223,16 @@ def test_a_mask_function_of_a_model_s_own_is_traced_or_refused_by_name(device):
         next(outputs(lambda batch, head, q, k: torch.atan(k) > 1))
 
 
-@pytest.mark.parametrize("kind", ["bloom", "openai-gpt", "mamba"])
+@pytest.mark.parametrize("kind", ["bloom", "openai-gpt", "mamba", "gpt_neo"])
 def test_a_model_that_would_run_without_attnc_is_refused(kind):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"num_layers": 1, "attention_types": [[["global"], 1]]}
     config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, **sizes)
     make = transformers.AutoModelForCausalLM.from_config
     model = make(config, attn_implementation="eager")
     with pytest.raises(InputError, match=type(model).__name__):
         model.set_attn_implementation("attnc")
-    with pytest.raises(InputError, match=type(model).__name__):
+    with pytest.raises(InputError, match="code of its own"):
         make(config, attn_implementation="attnc")
 
 
@@ -245,6 +246,21 @@ def test_a_ready_made_mask(kind, device):
     ids = batch("none", device)["input_ids"]
     logits = ours(ids, attention_mask=seen if kind == "bools" else added).logits
     assert (logits - eager(ids, attention_mask=added).logits).abs().max() < F32
+
+
+def test_pixtral_s_images_see_only_themselves(device):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "patch_size": 4}
+    config = transformers.PixtralVisionConfig(num_hidden_layers=1, initializer_range=0.2, **sizes)
+    inputs = {"pixel_values": torch.randn(2, 3, 12, 12, device=device)}
+    inputs["image_sizes"] = torch.tensor([[12, 12], [8, 12]])
+    assert_same(pair(config, device, transformers.AutoModel), inputs, "last_hidden_state")
+
+
+def test_the_mask_of_the_last_queries_stays_a_spec(device):
+    embeds, config = torch.empty(1, 9, 0, device=device), pair(small("llama"), device)[0].config
+    mask = masking_utils.create_causal_mask(config, embeds, None, None)
+    assert not torch.is_tensor(last := mask[:, :, -2:]) and torch.is_tensor(mask[:, :, :2])
+    assert (last == 0)[0, 0].tolist() == [[True] * 8 + [False], [True] * 9]
 
 
 def test_t5_s_position_bias_and_its_gradient(device):

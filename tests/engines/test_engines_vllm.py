@@ -3,17 +3,12 @@
 vLLM rewrites parts of torch as it is imported, so the checks in under_vllm/ run in a child process.
 """
 
-import os
-import subprocess
 import sys
-import tomllib
 from enum import Enum
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from attnc import TargetError
 from attnc.integrations.vllm import register
 from support import engines
 

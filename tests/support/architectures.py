@@ -28,7 +28,7 @@ _CLASSES = (
 KINDS = sorted(_CLASSES)
 EQUAL, LEFT, REFUSED, UNTRIED = "equal", "equal but for left padding", "refused", "untried"
 
-_VOCABULARY, _LENGTH, _MOST_PARAMETERS = 300, 12, 300e6
+_VOCABULARY, _LENGTH, _MOST_PARAMETERS = 300, 12, 120e6
 # Settings by the patterns of their names. None is raised.
 _COUNTS = {
     r".*vocab_size.*": _VOCABULARY,
@@ -40,6 +40,7 @@ _COUNTS = {
     r"max_position_embeddings": 512,
     r"(mamba_)?chunk_size": 8,
     r"rotary_dim": 8,
+    r"encoder_hash_byte_group_vocab|d_latents|num_latents": 64,
 }
 # For settings that a config leaves at None, and its model needs.
 _MISSING = {"head_dim": 16, "num_key_value_heads": 4, "vocab_size": _VOCABULARY}
@@ -48,10 +49,14 @@ _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _OWN = {
     "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_head": 32},
     "bailing_hybrid": _HYBRID,
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64},
+    },
     "esmc": {"vocab_size": _VOCABULARY},
     "granitemoehybrid": _HYBRID | {"mamba_n_heads": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "xmod": {"default_language": "en_XX"},
 }

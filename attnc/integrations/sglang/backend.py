@@ -75,7 +75,7 @@ class AttncBackend(AttentionBackend):
         step = self.forward_metadata
         assert step is not None
         keys, values = self._caches(layer)
-        scales = {}
+        scales: dict[str, Any] = {}
         if keys.itemsize == 1:
             scales = {"k_scale": layer.k_scale_float, "v_scale": layer.v_scale_float}
         if save_kv_cache and k is not None:
@@ -83,7 +83,8 @@ class AttncBackend(AttentionBackend):
             slots = KVWriteLoc.for_batch(forward_batch, window_locs=windowed)
             self.kv_layers.layer(layer.layer_id).store(layer, slots, k, v, **scales)
 
-        op, inputs = self._op(layer, sinks is not None), {} if sinks is None else {"sinks": sinks}
+        inputs: dict[str, Any] = {} if sinks is None else {"sinks": sinks}
+        op = self._op(layer, sinks is not None)
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
         lengths = step.cu_q_lens, step.kv_lens
         plan = step.plans.of(op, layer, *lengths, tokens=len(q), max_q_len=step.max_q_len, **inputs)

@@ -113,7 +113,8 @@ def _op(target: str, shape: Any, scaling: float | None, dtype: torch.dtype, *res
     """It takes plain values, which are all that torch.compile can hold constant."""
     seen, score, has_sinks, statements, real, spec = rest
     layer = Layer(shape, dtype, dtype, scaling, seen, score, has_sinks, None, statements, real)
-    return op_for("hf_layer", keyed_target(target), layer, spec and Custom(*spec))
+    named: Any = keyed_target(target)
+    return op_for("hf_layer", named, layer, spec and Custom(*spec))
 
 
 def _identity(*arguments: Any) -> tuple[str, str]:

@@ -137,10 +137,10 @@ def describe_mask(
     if isinstance(q_offset, Tensor):
         # The cache's own count moves on as the first layer runs.
         q_offset, q_end = q_offset.to(torch.int32, copy=True), end
-        mask.add("q_offset", "i32[1]", q_offset.reshape(1))
-        mask.q = "q - (kv_len - q_len) + q_offset[0]"
+        mask.add("q_shift", "i32[1]", (q_offset + (q_length - kv_length)).reshape(1))
     elif (q_end := q_offset + q_length) != kv_length:
         mask.add("q_shift", "i32[1]", _number(q_end - kv_length, device))
+    if mask.inputs:
         mask.q = "q + q_shift[0]"
     if kv_offset:
         mask.add("k_shift", "i32[1]", _number(kv_offset, device))

@@ -4,15 +4,15 @@ transformers takes any registered name for any model, and shows an attention fun
 layer. So four methods of `PreTrainedModel` are wrapped.
 """
 
+import ctypes
 import inspect
-from functools import cache, wraps
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, NoReturn
 
 import torch
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from attnc.dsl.errors import InputError
 from attnc.integrations import model_spec
 from attnc.integrations.layers import unsupported
 from attnc.integrations.model_spec import KEY
@@ -29,11 +29,11 @@ def watch(name: str) -> None:
 
     @wraps(accept)
     def accepted(model: Any, *args: Any, **keywords: Any) -> Any:
-        """Such a model would look the name up among classes of its own as it builds its layers."""
-        found = accept(model, *args, **keywords)
-        names = dir(inspect.getmodule(type(model))) if found == name else ()
-        if any(each.endswith("_ATTENTION_CLASSES") for each in names):
-            raise _own_code(model)
+        """Some models look the name up among classes of their own as they build their layers."""
+        found, module = accept(model, *args, **keywords), inspect.getmodule(type(model))
+        for label, classes in vars(module).items() if module and found == name else ():
+            if label.endswith("_ATTENTION_CLASSES") and isinstance(classes, dict):
+                classes[name] = partial(_refuse, type(model))
         return found
 
     @wraps(post_init)
@@ -59,7 +59,7 @@ def watch(name: str) -> None:
             raise model_spec.without_attnc(f"`{found}`", remedy)
         if text is not None or hasattr(model, _GIVEN):
             # The text is an argument so that a compiled graph holds for that text alone.
-            _refresh(model, text)
+            _refresh(id(model), text)
         return super(base, model).__call__(*args, **keywords)
 
     base.post_init, base.set_attn_implementation, base.__call__ = built, chosen, called
@@ -67,8 +67,12 @@ def watch(name: str) -> None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _refresh(model: Any, text: object) -> bool:
-    """torch.compile runs this as it starts to trace, before it has looked at any layer."""
+def _refresh(address: int, text: object) -> bool:
+    """torch.compile runs this as it starts to trace, before it has looked at any layer.
+
+    torch 2.11 cannot pass it a module. The caller holds the model, so its `id` is valid.
+    """
+    model = ctypes.cast(address, ctypes.py_object).value
     if is_new := text != vars(model).get(_GIVEN):
         _give_spec(model)
     return is_new
@@ -94,7 +98,7 @@ def _text_config(model: Any) -> Any:
 def _text_layers(model: Any) -> list[tuple[str, Module]]:
     """Those that ask transformers for an attention function. Each may have a config of its own."""
     text = _text_config(model)
-    asking = [(n, x) for n, x in model.named_modules() if _dispatches(type(x))]
+    asking = [(n, x) for n, x in model.named_modules() if _dispatches(x)]
     return [(n, x) for n, x in asking if type(getattr(x, "config", text)) is type(text)]
 
 
@@ -103,17 +107,21 @@ def _require_dispatch(model: Any, name: str | None) -> None:
     has_text_part = text is not model.config and name in (None, text._attn_implementation)
     if has_text_part and any(getattr(part, "config", None) is text for part in parts):
         parts = next(x for x in parts if getattr(x, "config", None) is text).modules()
-    if not any(_dispatches(type(part)) for part in parts):
-        raise _own_code(model)
+    if not any(map(_dispatches, parts)):
+        _refuse(type(model))
 
 
-def _own_code(model: Any) -> InputError:
-    what = f"`{type(model).__name__}`, whose attention, if it has any, is code of its own"
-    return unsupported(what, "use another attn_implementation")
+def _refuse(kind: type, /, *args: Any, **keywords: Any) -> NoReturn:
+    what = f"`{kind.__name__}`, whose attention, if it has any, is code of its own"
+    raise unsupported(what, "use another attn_implementation")
+
+
+def _dispatches(module: Any) -> bool:
+    return _reads_table(module.__class__)
 
 
 @cache
-def _dispatches(kind: type) -> bool:
+def _reads_table(kind: type) -> bool:
     """Whether a method, or a function that one names, reads transformers' table of functions."""
     own = [x for x in kind.__mro__ if x not in PreTrainedModel.__mro__]
     methods = [inspect.unwrap(f) for x in own for f in vars(x).values() if inspect.isfunction(f)]

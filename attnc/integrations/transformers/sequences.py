@@ -46,7 +46,7 @@ def placed(mask: Mask) -> Mask:
     def make() -> Mask:
         new, padding = mask.but(), mask.given.get("attention_mask")
         if mask.q != "q":
-            new.not_padding = both(mask.not_padding, f"{mask.k} <= {mask.q} + (kv_len - 1 - q)")
+            new.not_padding = both(mask.not_padding, f"{mask.k} < kv_len + q_shift[0]")
         if name := mask.packing:
             numbers = mask.inputs[name]
             is_first = numbers != numbers.roll(1, 1)

@@ -211,5 +211,5 @@ class AttncImpl(AttentionImpl):
 
 def _dequantised(query: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Some drafters pass fp8, with one scale or one for each KV head."""
-    grouped = query.float().unflatten(1, (scale.numel(), -1))
+    grouped: Tensor = query.float().unflatten(1, (scale.numel(), -1))
     return (grouped * scale.view(-1, 1, 1)).flatten(1, 2).to(dtype)

@@ -32,7 +32,9 @@ CAPPED = {"logit_cap": 1.5}, {"cap": 1.5}
 def one_rank():
     torch.manual_seed(0)
     reset_context()
-    publish(ServerArgs(model_path="dummy", device="cpu"), role="test", ranks=SpawnRanks(world_rank=0))
+    publish(
+        ServerArgs(model_path="dummy", device="cpu"), role="test", ranks=SpawnRanks(world_rank=0)
+    )
 
 
 def written_out(q, k, v, mask=None, cap=None, sinks=None):
