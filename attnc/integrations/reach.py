@@ -26,7 +26,7 @@ def may_add_keys(mask: Expr, least: float = -math.inf, most: float = math.inf) -
         if isinstance(x, Builtin):
             return {"q": (1, 0, 0), "k": (0, 1, 0)}.get(x.name)
         if isinstance(x, Apply) and x.op in (Op.ADD, Op.SUB):
-            return joined(*x.args, sign=1 if x.op is Op.ADD else -1)
+            return joined(x.args[0], x.args[1], 1 if x.op is Op.ADD else -1)
         return None
 
     def joined(x: Expr, y: Expr, sign: int) -> _Line | None:

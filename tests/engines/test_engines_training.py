@@ -11,6 +11,7 @@ from support.models import (
     F32,
     SPEC,
     VOCABULARY,
+    assert_same,
     assert_same_generation,
     batch,
     pair,
@@ -142,6 +143,28 @@ def test_a_training_step_is_one_graph_for_all_lengths(kind, marks, backend, devi
             found = gradients(ours, step(**inputs, use_cache=False).loss)
         expected = gradients(written, one_by_one(written, sequences))
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.exhaustive
+@torch.no_grad()
+def test_a_compiled_model_follows_a_change_of_its_spec(device):
+    (ours, eager), inputs = pair(small("llama"), device), batch("none", device)
+    step = torch.compile(ours, fullgraph=True, backend="eager")
+    for text, same in (None, eager), (SPEC, written_out(ours)), (None, eager):
+        ours.config.attnc_spec = text
+        assert_same([step, same], inputs)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.kernels_only
+def test_every_target_trains_on_packed_sequences(target, device):
+    register(target)
+    ours, _ = pair(small("mistral", attnc_spec=SPEC, num_hidden_layers=1), device)
+    written = written_out(ours)
+    sequences = torch.randint(2, VOCABULARY, (21,), device=device).split(LENGTHS)
+    found = gradients(ours, ours(**flattened(sequences, device), use_cache=False).loss)
+    expected = gradients(written, one_by_one(written, sequences))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
 class Reads(TorchDispatchMode):
