@@ -170,9 +170,9 @@ class AttncImpl(AttentionImpl):
 
     def _custom(self, layer: Any, causal: bool) -> Custom | None:
         """A drafter's layers follow the drafter's config."""
-        model = self._config.model_config
-        if layer.is_draft_layer:
-            model = self._config.speculative_config.draft_model_config
+        model, drafting = self._config.model_config, self._config.speculative_config
+        if layer.is_draft_layer and drafting is not None:
+            model = drafting.draft_model_config or model
         if (text := model_spec.spec_of(model.hf_config, model.hf_text_config)) is None:
             return None
         kept = None

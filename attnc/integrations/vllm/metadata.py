@@ -98,5 +98,5 @@ def _require_attnc(layers: dict[str, Any]) -> None:
     """A model, or `backend_per_kind`, may give some layers another backend."""
     for name, layer in layers.items():
         backend = getattr(layer, "attn_backend", None) if hasattr(layer, "impl") else None
-        if backend and not layer.is_draft_layer and backend.get_name() != NAME:
+        if backend and backend.get_name() != NAME and not getattr(layer, "is_draft_layer", False):
             raise model_spec.without_attnc(f"`{backend.get_name()}` in `{name}`", REMEDY)
