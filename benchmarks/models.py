@@ -154,8 +154,8 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
-    # Unlike `is_available`, this leaves CUDA uninitialised, so that children may be forked.
-    if options.device.startswith("cuda") and not torch.cuda.device_count():
+    # To ask for a device would start its driver, which forked children could then not use.
+    if options.device.startswith("cuda") and not torch.backends.cuda.is_built():
         parser.error("this needs a GPU; `--device cpu` only checks the results")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
     jobs, fork = options.job or list(JOBS), multiprocessing.get_context("fork")
