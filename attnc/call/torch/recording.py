@@ -153,6 +153,11 @@ def _first_with_gradient(given: dict[str, Any]) -> str | None:
 
 def _may_train_later() -> bool:
     """A compiled graph is traced again for tensors that need a gradient. An exported one is not."""
+    # Traced, torch 2.11 would answer yes for any graph.
+    return bool(constant(_is_exporting))
+
+
+def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
