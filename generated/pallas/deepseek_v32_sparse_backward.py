@@ -277,7 +277,7 @@ def _share(total):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _backward(settings, wanted, call, true_shapes, results, d_results):
-    (out, lse), (d_out, d_lse), caches = results, d_results, (call["k_cache"], call["v_cache"])
+    (out, lse), (d_out, d_lse), caches = results, d_results, (call["k_cache"], None)
     d_inputs = {name: jnp.zeros(jnp.shape(call[name])) for name in wanted}
     if not len(out) or not len(call["kv_lens"]):
         return *jax.tree.map(jnp.zeros_like, (call["q"], *caches)), d_inputs

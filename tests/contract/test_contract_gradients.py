@@ -260,7 +260,8 @@ SHAPES = {
 }
 
 
-@slow
+@pytest.mark.slow("triton", "sycl")
+@pytest.mark.slow("pallas", but={"name": ["latent"]})
 @pytest.mark.parametrize("name", SHAPES)
 def test_shapes_and_types(kit, any_order, name):
     check_gradients(unpaged(kit, kit.op(**SHAPES[name]), [70, 2], [75, 131]))

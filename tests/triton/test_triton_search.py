@@ -125,3 +125,8 @@ def test_a_table_that_is_too_large_to_summarise_is_refused(kit):
     pairs = torch.ones((), dtype=torch.bool).expand(1 << 20, 1 << 20)
     with pytest.raises(TargetError, match="`pairs` has too many entries"):
         kit.call(op, [1], [1], pairs=pairs).run()
+
+
+def test_a_table_of_a_fixed_size_is_summarised(kit):
+    op = kit.op("input ids: i32[130]", mask="ids[k] == ids[q]")
+    kit.call(op, [3], [130], ids=kit.ints(range(130)) // 50).check()
