@@ -12,7 +12,7 @@ from enum import StrEnum
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import input_name
 from attnc.codegen.ir.values import Value
-from attnc.dsl.ir import DType, Input, Type, Variant
+from attnc.dsl.ir import DType, Format, Input, Type, Variant
 
 # A fixed size, a size that a call's tensors must agree on ("_" is any), or a fixed one with a name.
 Dim = int | str | tuple[str, int]
@@ -37,7 +37,7 @@ class Field:
 @dataclass(frozen=True)
 class Argument:
     name: str  # as Python passes it
-    type: Type | DType
+    type: Type | DType | Format
     note: str
     input: Input | None = field(default=None, kw_only=True)  # if the spec declares it
 
@@ -172,13 +172,14 @@ def _widths(variant: Variant) -> dict[str, tuple[str, int]]:
 def _caches(variant: Variant, written: bool) -> Iterator[Cache]:
     axes: tuple[str, ...] = "page", "slot", "head"
     if variant.is_indexer:  # it has one key a token, and a format may lay out its pages itself
-        axes = axes[: 1 if variant.kv_dtype.holds_scales else 2]
+        axes = axes[: 1 if variant.is_planar else 2]
     for x, width in _widths(variant).items():
-        row = ("bytes", variant.cache_shape[-1]) if variant.kv_dtype.holds_scales else width
+        format = variant.formats.get(x)
+        row = ("bytes", format.row_bytes) if format and not format.plain else width
         dims = "pages", ("page", variant.page), ("kv_heads", variant.kv_heads), row
         strides = tuple(f"{x}_{axis}_stride" for axis in axes)
         sizes, note = (((0, "pages"),), "unpaged, `pages` counts rows") if x == "k" else ((), "")
-        yield Cache(f"{x}_cache", variant.kv_dtype, note, dims, strides, sizes, written=written)
+        yield Cache(f"{x}_cache", format or variant.kv_dtype, note, dims, strides, sizes, written=written)
 
 
 def _ints(name: str, note: str, *dims: Dim, optional: bool = False) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from attnc.codegen import abi
+from attnc.codegen.cache import Formats, formats_of
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import Along, Scope, builtins, input_name
 from attnc.codegen.ir.statements import Function, function
@@ -61,6 +62,11 @@ class Program:
         if variant.is_indexer:
             return index_work(variant, found.keys)
         return work(variant, found, apart=bool(self.staged and self.staged.needs_one_head))
+
+    @property
+    def formats(self) -> Formats | None:
+        """None if the caches hold elements of one DType."""
+        return formats_of(self.variant) if self.variant.formats else None
 
     @cached_property
     def summaries(self) -> tuple[Summary, ...]:

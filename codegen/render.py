@@ -10,15 +10,13 @@ import jinja2
 
 from attnc import templates
 from attnc.codegen.program import Program
-from attnc.dsl.ir import E4M3_MAX, LEAST_MAGNITUDE, MLA_RECORD, DType, Layout
+from attnc.dsl.ir import Layout
 
 WIDTH = 100
 INDENT = "    "
 _OPENERS, _CLOSERS = "([{", ")]}"
 # What every target's manual says.
-_CACHE_FORMATS: dict[str, str] = {
-    DType.FP8_DS_MLA: "A token is 512 e4m3 channels, an f32 scale for each 128, then 64 in bf16.",
-    DType.FP8_DS_INDEX: "A page is one run of bytes: its keys in e4m3, then an f32 scale for each.",
+_LAYOUTS = {
     Layout.INTERLEAVED: "A token's row 2g is the key of KV head g, and row 2g + 1 its value.",
     Layout.CONCAT: "A token's row g is the key of KV head g, and then its value.",
 }
@@ -30,8 +28,10 @@ a key outside the cache's pages. Padding, and a request with wrong lengths, pick
 
 @cache
 def _environment(target: str) -> jinja2.Environment:
+    # What several targets print alike is found by its folder, as in `cpp/formats.j2`.
+    root = Path(templates.__file__).parent
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(templates.__file__).parent / target),
+        loader=jinja2.FileSystemLoader([root / target, root]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -51,11 +51,9 @@ def facts(program: Program) -> dict[str, Any]:
         "program": program,
         "variant": variant,
         "work": program.work,
-        "record": MLA_RECORD if variant.kv_dtype is DType.FP8_DS_MLA else None,
-        "cache_format": _CACHE_FORMATS.get(variant.layout if variant.fused else variant.kv_dtype),
+        "formats": program.formats,
+        "cache_layout": _LAYOUTS.get(variant.layout),
         "picking": _PICKING,
-        "e4m3_max": E4M3_MAX,
-        "least_magnitude": LEAST_MAGNITUDE,
     }
 
 

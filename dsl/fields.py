@@ -1,17 +1,19 @@
 """What each field may hold: checks a block's values and makes the Variant."""
 
 import math
+from dataclasses import replace
 
-from attnc.dsl import ir, names, syntax
+from attnc.dsl import ir, limits, syntax
 from attnc.dsl.builder import A_TYPE, CHOOSE_A_NUMBER, COMPARE_IT, check_divisors
 from attnc.dsl.errors import SpecError, quoted
 from attnc.dsl.flatten import Statements
-from attnc.dsl.ir import INT_MAX, Builtin, Const, DType, Expr, Input, Layout, Type, Variant
+from attnc.dsl.formats import Rows, as_dtype, as_format, build_format
+from attnc.dsl.ir import INT_MAX, Builtin, Const, DType, Expr, Format, Input, Layout, Type, Variant
 from attnc.dsl.scope import Scope, describe
 from attnc.dsl.source import Span
 
 MIN_WIDTH = 8
-MAX_WIDTH = 576
+MAX_WIDTH = limits.WIDTH
 MAX_KEY_BLOCK = 1 << 16
 MAX_TOP = 1 << 20
 
@@ -61,7 +63,7 @@ def build_variant(
         value_dim=value_dim,
         latent=latent,
         dtype=dtype,
-        kv_dtype=DType(_choice(scope, "kv_dtype")),
+        kv_dtype=dtype,
         layout=layout,
         page=_integer(scope, "page", 1, INT_MAX),
         scale=_scale(scope),
@@ -78,29 +80,39 @@ def build_variant(
     )
     if is_indexer:
         _forbid(variant.mask, "mask", "h", "an indexer's picks serve all heads; use `h` in `score`")
-    _check_stored_scales(variant, scope.span("kv_dtype"))
-    return variant
+    return _cache_types(scope, variant)
 
 
-def _check_stored_scales(variant: Variant, span: Span) -> None:
-    """DeepSeek's two formats each serve one kind of block."""
-    if variant.kv_dtype is DType.FP8_DS_INDEX:
-        if not variant.is_indexer:
-            remedy = "for attention, write `fp8_ds_mla` or `fp8_e4m3`"
-            raise SpecError("`fp8_ds_index` is the format of an indexer's cache", span, remedy)
-        if variant.head_dim % ir.SCALE_BYTES:
-            message = f"`fp8_ds_index` needs a `head_dim` that is a multiple of {ir.SCALE_BYTES}"
-            raise SpecError(message, span, "its f32 scales follow the keys, and must be aligned")
-    if variant.kv_dtype is DType.FP8_DS_MLA:
-        if variant.is_indexer:
-            remedy = "DeepSeek's index cache is `fp8_ds_index`"
-            raise SpecError("`fp8_ds_mla` is the format of attention's cache", span, remedy)
-        width, values = ir.MLA_RECORD.scaled + ir.MLA_RECORD.rotary, ir.MLA_RECORD.scaled
-        shape = variant.latent, variant.kv_heads, variant.head_dim, variant.value_dim
-        if shape != (True, 1, width, values):
-            remedy = f"set `latent = true; kv_heads = 1; head_dim = {width}; value_dim = {values}`"
-            message = "`fp8_ds_mla` holds only keys of DeepSeek's shape"
-            raise SpecError(message, span, f"{remedy}, or use `fp8_e4m3`")
+def _cache_types(scope: Scope, variant: Variant) -> Variant:
+    """`variant`, with the types of its caches."""
+    keys = _choice(scope, "kv_dtype")
+    values = _choice(scope, "v_dtype") if scope.sets("v_dtype") else keys
+    at = scope.span("kv_dtype"), scope.span("v_dtype" if scope.sets("v_dtype") else "kv_dtype")
+    if variant.latent and values != keys:
+        remedy = "with `latent`, a value lies in its key: set only `kv_dtype`"
+        raise SpecError(f"`v_dtype` is `{values}`, and `kv_dtype` is `{keys}`", at[1], remedy)
+    count = variant.page * variant.kv_heads
+    caches = [(keys, Rows("head_dim", variant.head_dim, count, at[0]))]
+    if not variant.latent:
+        caches += [(values, Rows("value_dim", variant.value_dim, count, at[1]))]
+
+    def stored(word: str, rows: Rows) -> DType | Format:
+        if word not in scope.formats:
+            return DType(word)
+        format = build_format(scope.formats[word], scope.defs, rows)
+        return as_dtype(format) or format
+
+    types = [stored(*each) for each in caches]
+    if isinstance(types[0], DType) and types[0] is types[-1]:
+        return replace(variant, kv_dtype=types[0])
+    if variant.fused:
+        message = f"`layout = {variant.layout}` packs keys and values of one plain type"
+        raise SpecError(message, scope.span("layout"), "use `layout = split` with these formats")
+    formats = [
+        each if isinstance(each, Format) else as_format(each, rows)
+        for each, (_, rows) in zip(types, caches, strict=True)
+    ]
+    return replace(variant, kv_dtype=formats[0], v_format=None if variant.latent else formats[1])
 
 
 def _wrong_kind(scope: Scope, field: str, wanted: str, remedy: str) -> SpecError:
@@ -134,10 +146,10 @@ def _integer(scope: Scope, field: str, least: int, most: int) -> int:
 
 def _choice(scope: Scope, field: str) -> str:
     value = scope.value(field)
-    if isinstance(value, str) and value in names.CHOICES[field]:
+    if isinstance(value, str) and value in scope.choices(field):
         return value
-    remedy = f"choose one of {quoted(names.CHOICES[field])}"
-    if field == "dtype" and value in names.CHOICES["kv_dtype"]:
+    remedy = f"choose one of {quoted(scope.choices(field))}"
+    if field == "dtype" and value in scope.choices("kv_dtype"):
         remedy = f"only the cache can be; write `kv_dtype = {value}`"
     raise SpecError(f"`{field}` cannot be {describe(value)}", scope.span(field), remedy)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnc.dsl.ir import COMPARISONS, INT_MAX, INT_MIN, Const, Op, Type
+from attnc.dsl.ir import COMPARISONS, INT_MAX, INT_MIN, Apply, Const, Op, Type
 from attnc.dsl.source import Span
 
 _Table = dict[Op, Callable[..., Any]]
@@ -75,6 +75,24 @@ def fold(op: Op, args: Sequence[Const], span: Span) -> Const:
     with np.errstate(all="ignore"):
         value = _FLOATS[op](*(np.float64(arg.value) for arg in args))
         return _float(float(value), float(_FLOATS[op](*map(np.float64, exact))), span)
+
+
+def on_arrays(expr: Apply, args: Sequence[Any]) -> Any:
+    """Ints are held in 64 bits and floats in float64, each within the range of its type."""
+    op = expr.op
+    with np.errstate(all="ignore"):
+        if op is Op.SELECT:
+            return np.where(*args)
+        if op in (Op.AND, Op.OR):
+            return (np.all if op is Op.AND else np.any)(args, 0)
+        if expr.type is Type.BOOL:
+            return ~args[0] if op is Op.NOT else ARITHMETIC[op](*args)
+        if op is Op.FLOOR:
+            return np.floor(np.nan_to_num(args[0])).clip(INT_MIN, INT_MAX).astype(np.int64)
+        if expr.type is Type.I32:
+            return _INTS[op](*args).astype(np.int32).astype(np.int64)
+        result = args[0] if op is Op.FLOAT else _FLOATS[op](*args)
+        return result.astype(np.float32).astype(np.float64)
 
 
 def _float(value: float, unrounded: float, span: Span) -> Const:

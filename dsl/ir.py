@@ -4,11 +4,14 @@ Expressions form a DAG and compare by identity, so a pass must memoise on the no
 exponential time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum
+from functools import cached_property
+from math import gcd
 from typing import Literal, TypeGuard
 
+from attnc.dsl.elements import Element
 from attnc.dsl.source import Span
 
 INT_MIN = -(2**31)
@@ -32,46 +35,25 @@ class DType(StrEnum):
     BF16 = "bf16"
     F16 = "f16"
     F32 = "f32"
-    FP8_E4M3 = "fp8_e4m3"
-    # A token is 512 e4m3 values, an f32 scale for each 128 of them, then 64 bf16 values.
-    FP8_DS_MLA = "fp8_ds_mla"
-    # A page is all its keys in e4m3, then an f32 scale for each.
-    FP8_DS_INDEX = "fp8_ds_index"
+    FP8_E4M3 = "fp8_e4m3"  # what a format comes to that only rounds each channel to e4m3
+
+    @property
+    def stored_as(self) -> Element:
+        return Element(self.removeprefix("fp8_"))
 
     @property
     def element(self) -> str:
         """Of a tensor, as torch and JAX name it."""
-        floats = {DType.BF16: "bfloat16", DType.F16: "float16", DType.F32: "float32"}
-        return "uint8" if self.holds_scales else floats.get(self, "float8_e4m3fn")
+        return str(self.stored_as.array_type)
 
     @property
     def bytes(self) -> int:
         """Of one element of a tensor."""
-        return {DType.F32: 4, DType.BF16: 2, DType.F16: 2}.get(self, 1)
-
-    @property
-    def holds_scales(self) -> bool:
-        """Such a cache is a tensor of bytes, whose keys and pages start on multiples of 4."""
-        return self in (DType.FP8_DS_MLA, DType.FP8_DS_INDEX)
+        return _BYTES[self]
 
 
-@dataclass(frozen=True)
-class MlaRecord:
-    """The parts of an `fp8_ds_mla` token. Offsets are in bytes."""
-
-    scaled: int = 512  # the leading channels, which are e4m3 from offset 0, and are the value
-    run: int = 128  # channels to a scale
-    rotary: int = 64  # the other channels, in bf16
-    scales_at: int = 512
-    rotary_at: int = 528
-    bytes: int = 656
-
-
-MLA_RECORD = MlaRecord()
-SCALE_BYTES = 4
-# `append` gives a run of channels the scale max(largest magnitude, LEAST_MAGNITUDE) / E4M3_MAX.
-E4M3_MAX = 448.0
-LEAST_MAGNITUDE = 1e-4
+_BYTES = {dtype: dtype.stored_as.bits // 8 for dtype in DType}
+E4M3_MAX = Element.E4M3.largest
 
 
 class Layout(StrEnum):
@@ -183,7 +165,7 @@ class Const(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Builtin(Expr):
-    """One of `q k h g r t q_len kv_len` (i32) or `s` (f32)."""
+    """One of `q k h g r t q_len kv_len` (i32) or `s` (f32); in a format, `i` or `c`."""
 
     name: str
 
@@ -204,6 +186,103 @@ class Apply(Expr):
     args: tuple[Expr, ...]
 
 
+NEW_ROW = "x"  # the Input that a format's stores read
+# The widest access that a kernel makes, in bytes.
+WIDEST = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Extreme(Input):
+    """Element `a` is the `peak`, `low` or `high` of `width` channels of the new row, from `a`.
+
+    It is NaN if one of them is, and never -0.
+    """
+
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Input):
+    """Elements of one type, which a format keeps for each row."""
+
+    element: Element
+    plane: int
+    offset: int  # in bytes, within the row's share of that plane
+    saturates: bool = True
+
+    @property
+    def count(self) -> int:
+        return int(self.dims[0])
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.element.bits // 8
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """How rows of one width lie in a cache. A row is one token's key or value, for one KV head.
+
+    With several planes a page is one run of bytes: each plane's share of all its rows, in turn.
+    """
+
+    name: str
+    dim: int
+    page_rows: int
+    parts: tuple[Part, ...]  # as they lie
+    stores: Mapping[Part, Expr]  # each after the parts that it reads
+    value: Expr
+    plain: DType | None = None  # the type of its tensor, if that is not bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def element(self) -> str:
+        """Like `bytes`, of its tensor, as a DType has it."""
+        return self.plain.element if self.plain else "uint8"
+
+    @property
+    def bytes(self) -> int:
+        return self.plain.bytes if self.plain else 1
+
+    @cached_property
+    def planes(self) -> tuple[int, ...]:
+        """The bytes that a row has in each."""
+        return tuple({part.plane: part.offset + part.bytes for part in self.parts}.values())
+
+    @property
+    def is_planar(self) -> bool:
+        return len(self.planes) > 1
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(self.planes)
+
+    def plane_start(self, plane: int) -> int:
+        """In bytes, from the start of a page."""
+        return self.page_rows * sum(self.planes[:plane])
+
+    def plane_alignment(self, plane: int) -> int:
+        """What every row of a plane starts on, in a cache with no gaps."""
+        page = self.page_rows * self.row_bytes
+        return gcd(WIDEST, page, self.plane_start(plane), self.planes[plane])
+
+    def unit(self, part: Part) -> int:
+        """The bytes of an element that one access may move."""
+        return gcd(max(part.element.bits // 8, 1), part.offset, self.plane_alignment(part.plane))
+
+    @cached_property
+    def alignment(self) -> int:
+        """What a cache's address and strides must be multiples of."""
+        return max(map(self.unit, self.parts))
+
+    @cached_property
+    def full_alignment(self) -> int:
+        """What they are multiples of in a cache with no gaps, as far as a kernel can tell."""
+        return max(map(self.plane_alignment, range(len(self.planes))))
+
+
 @dataclass(frozen=True, eq=False)
 class Variant:
     """One block, checked, with every default filled in.
@@ -218,7 +297,7 @@ class Variant:
     value_dim: int
     latent: bool
     dtype: DType
-    kv_dtype: DType
+    kv_dtype: DType | Format
     layout: Layout
     page: int
     scale: Expr  # f32; reads only constants and scalar inputs
@@ -236,11 +315,39 @@ class Variant:
     # Whether this serves `op.dense`. Request `r` then has all its keys in page `r`, which ends with
     # them, and all requests have one `q_len` and one `kv_len`. No spec can say so.
     dense: bool = False
+    # Beside keys that have a Format. If the two caches differ at all, each has one.
+    v_format: Format | None = None
 
     def for_dense(self) -> "Variant":
         """Expressions that read `page` keep the spec's value, as they are already folded."""
-        plain = replace(self, kv_dtype=self.dtype, layout=Layout.SPLIT, page=DENSE_PAGE)
-        return replace(plain, name=f"{self.name}_dense", dense=True)
+        plain = replace(self, kv_dtype=self.dtype, v_format=None, layout=Layout.SPLIT)
+        return replace(plain, name=f"{self.name}_dense", page=DENSE_PAGE, dense=True)
+
+    @property
+    def v_dtype(self) -> DType | Format:
+        return self.formats.get("v", self.kv_dtype)
+
+    @cached_property
+    def formats(self) -> Mapping[str, Format]:
+        """Of "k", and of "v" unless `latent`. Empty if the caches hold elements of one DType."""
+        if not isinstance(self.kv_dtype, Format):
+            return {}
+        return {"k": self.kv_dtype} | ({"v": self.v_format} if self.v_format else {})
+
+    @property
+    def is_planar(self) -> bool:
+        return any(each.is_planar for each in self.formats.values())
+
+    def row_bytes(self, cache: str) -> int:
+        """Of one token and KV head, in "k" or "v", with no padding."""
+        if self.formats:
+            return self.formats[cache].row_bytes
+        return self.kv_dtype.bytes * (self.head_dim if cache == "k" else self.value_dim)
+
+    def shape_of(self, cache: str) -> tuple[int, ...]:
+        """Of "k" or "v" as `layout = split` has it, after the pages axis."""
+        element = self.kv_dtype if cache == "k" else self.v_dtype
+        return self.page, self.kv_heads, self.row_bytes(cache) // element.bytes
 
     @property
     def is_indexer(self) -> bool:
@@ -269,12 +376,8 @@ class Variant:
     @property
     def cache_shape(self) -> tuple[int, ...]:
         """Of `k_cache`, after the pages axis. An unpaged cache has no `page` axis either."""
-        if self.kv_dtype is DType.FP8_DS_MLA:
-            return self.page, 1, MLA_RECORD.bytes
-        if self.kv_dtype is DType.FP8_DS_INDEX:
-            return self.page, 1, self.head_dim + SCALE_BYTES
         if self.layout is Layout.SPLIT:
-            return self.page, self.kv_heads, self.head_dim
+            return self.shape_of("k")
         if self.layout is Layout.INTERLEAVED:
             rows, width = 2 * self.kv_heads, max(self.head_dim, self.value_dim)
         else:

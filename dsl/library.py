@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from attnc.dsl import limits, names, syntax
+from attnc.dsl.elements import Element
 from attnc.dsl.errors import SpecError, did_you_mean, quoted
 from attnc.dsl.parser import parse_items
 from attnc.dsl.source import Source, Span, normalise
@@ -18,10 +19,19 @@ NOT_IN_A_DEF = "a `def` sees no `let` or input; pass it as an argument"
 
 
 @cache
-def prelude() -> Mapping[str, syntax.Definition]:
+def _prelude_items() -> list[syntax.Item]:
     text = Path(__file__).with_name("prelude.attn").read_text(encoding="utf-8")
-    items = parse_items(Source(PRELUDE_NAME, text))
-    return {item.name.text: item for item in items if isinstance(item, syntax.Definition)}
+    return parse_items(Source(PRELUDE_NAME, text))
+
+
+@cache
+def prelude() -> Mapping[str, syntax.Definition]:
+    return {x.name.text: x for x in _prelude_items() if isinstance(x, syntax.Definition)}
+
+
+@cache
+def prelude_formats() -> Mapping[str, syntax.Format]:
+    return {x.name.text: x for x in _prelude_items() if isinstance(x, syntax.Format)}
 
 
 def read_source(path: Path, asked_at: Span | None = None) -> Source:
@@ -47,14 +57,18 @@ def read_source(path: Path, asked_at: Span | None = None) -> Source:
 
 
 class Library:
-    """A file and all that it uses. They share one set of defs and one of blocks."""
+    """A file and all that it uses. They share one set each of defs, formats and blocks."""
 
     def __init__(self, source: Source) -> None:
         self.defs = dict(prelude())
         self.blocks: dict[str, syntax.Block] = {}
+        self.own_formats: dict[str, syntax.Format] = {}
         self._finished: dict[str, bool] = {}
         self._tokens = count()
         self._load(source)
+        self.formats = {**prelude_formats(), **self.own_formats}
+        for format in self.own_formats.values():
+            _check_format(format)
         for definition in self.defs.values():
             self._check_definition(definition)
         self._check_recursion()
@@ -93,6 +107,10 @@ class Library:
                 if earlier := self.defs.get(item.name.text):
                     raise _given_twice(item.name, earlier.name)
                 self.defs[item.name.text] = item
+            elif isinstance(item, syntax.Format):
+                if same := self.own_formats.get(item.name.text):
+                    raise _given_twice(item.name, same.name)
+                self.own_formats[item.name.text] = item
             elif other := self.blocks.get(item.name.text):
                 raise _given_twice(item.name, other.name)
             else:
@@ -122,8 +140,9 @@ class Library:
                 raise SpecError("a `def` has no `super`", node.span, "pass it as an argument")
         parameters = {parameter.text for parameter in definition.parameters}
         scopes = (parameters, self.defs, names.BUILTINS, names.FUNCTIONS, names.CONSTANT_FIELDS)
+        words = names.WORDS, self.formats, {"inf", "top"}
         for used in syntax.mentions(definition.body):
-            if not any(used.text in scope for scope in (*scopes, names.WORDS, {"inf", "top"})):
+            if not any(used.text in scope for scope in (*scopes, *words)):
                 known = [*(each for scope in scopes for each in scope), "true", "false"]
                 remedy = names.suggest(used.text, known, NOT_IN_A_DEF)
                 raise SpecError(f"unknown name `{used.text}`", used.span, remedy)
@@ -153,7 +172,7 @@ class Library:
             if isinstance(statement, syntax.Field):
                 if name.text not in fields:
                     raise self._wrong_field(name, fields)
-            elif taken := "a field" if name.text in fields else self._taken_as(name.text):
+            elif taken := self._taken_as(name.text, fields):
                 remedy = "choose another name"
                 if taken == "a field" and isinstance(statement, syntax.Let):
                     remedy = "remove `let` to set the field, or choose another name"
@@ -171,12 +190,47 @@ class Library:
             remedy = names.suggest(name.text, list(fields), otherwise)
         return SpecError(f"unknown field `{name.text}`", name.span, remedy)
 
-    def _taken_as(self, name: str) -> str | None:
+    def _taken_as(self, name: str, fields: tuple[str, ...]) -> str | None:
+        if name in fields and name not in names.YIELDING:
+            return "a field"
         if name in self.defs:
             return "a `def` of the prelude" if name in prelude() else "a `def`"
         if name in names.CALL_KEYWORDS:
             return "a keyword of `load` or of the call"
         return names.reserved_as(name)
+
+
+def _check_format(format: syntax.Format) -> None:
+    """What holds for rows of any width."""
+    name, types = format.name, [each.value for each in Element]
+    if taken := "a type or a layout" if name.text in names.WORDS else names.reserved_as(name.text):
+        raise SpecError(f"`{name.text}` is already {taken}", name.span, "choose another name")
+    if not 1 <= len(format.stores) <= limits.PARTS:
+        remedy = f"give it 1 to {limits.PARTS}, such as `store codes: i8[dim] = x[i]`"
+        raise SpecError(f"`{name.text}` has {len(format.stores)} parts", name.span, remedy)
+    own = [store.name for store in format.stores]
+    own += (each.name for each in format.statements if isinstance(each, syntax.Let))
+    for each in own:
+        if each.text in (*names.FORMAT_FIELDS, *names.FORMAT_BUILTINS):
+            message = f"`{each.text}` already has a meaning in a format"
+            raise SpecError(message, each.span, "choose another name")
+    fields = [each.name for each in format.statements if isinstance(each, syntax.Field)]
+    for each in fields:
+        if each.text not in names.FORMAT_FIELDS:
+            otherwise = "a format sets `value` and `planar`; others start with `store` or `let`"
+            remedy = did_you_mean(each.text, names.FORMAT_FIELDS, otherwise)
+            raise SpecError(f"unknown field `{each.text}`", each.span, remedy)
+    _check_distinct([*own, *fields])
+    if all(each.text != "value" for each in fields):
+        remedy = f"say what channel `c` reads as: `value = {own[0].text}[c]`"
+        raise SpecError(f"`{name.text}` does not set `value`", name.span, remedy)
+    for store in format.stores:
+        if (word := store.type).text not in types:
+            remedy = did_you_mean(word.text, types, f"choose one of {quoted(types)}")
+            raise SpecError(f"`{word.text}` is not a type of element", word.span, remedy)
+    for node in syntax.descendants(*format.expressions):
+        if isinstance(node, syntax.Inherited):
+            raise SpecError("a format has no `super`", node.span, "share it through a `def`")
 
 
 def _identity(path: str) -> str:

@@ -14,6 +14,10 @@ TERMS = 100_000  # evaluated for one block, once every `def` is expanded
 EXPONENT = 64  # of `int ** int`
 DIMENSIONS = 8  # of an input
 ELEMENTS = 2**40  # the product of its constant dimensions
+WIDTH = 576  # of a head
+PARTS = 16  # of a format
+ROW_BYTES = 4096  # of all its parts
+FORMAT_TERMS = 500  # of one of its expressions, with a `let` counted at each use
 
 
 class PastLimit(SpecError):

@@ -12,16 +12,23 @@ _ATOM = _POWER + 1
 
 
 def listing(name: str, statements: Statements, library: Library, kind: str = "attention") -> str:
-    """The flattened block, after the defs outside the prelude that it needs."""
+    """The flattened block, after the defs and formats outside the prelude that it needs."""
     roots = [node for statement in statements.values() for node in syntax.expressions(statement)]
-    pending = [each.text for each in syntax.mentions(*roots) if each.text in library.defs]
-    needed = set(prelude())
+    pending = [each.text for each in syntax.mentions(*roots)]
+    needed: set[str] = set()
     while pending:
-        if (callee := pending.pop()) not in needed:
-            needed.add(callee)
-            pending += library.called_by(library.defs[callee])
-    needed -= set(prelude())
-    lines = [_definition(library.defs[each]) for each in library.defs if each in needed]
+        if (used := pending.pop()) not in needed:
+            needed.add(used)
+            if definition := library.defs.get(used):
+                pending += library.called_by(definition)
+                mentioned = (each.text for each in syntax.mentions(definition.body))
+                pending += (each for each in mentioned if each in library.own_formats)
+            if format := library.own_formats.get(used):
+                pending += (each.text for each in syntax.mentions(*format.expressions))
+    defs = needed - set(prelude())
+    lines = [_definition(library.defs[each]) for each in library.defs if each in defs]
+    formats = (format for each, format in library.own_formats.items() if each in needed)
+    lines += (line for format in formats for line in _format(format))
     lines += [""] if lines else []
     lines += [f"{kind} {name} {{", *(f"  {_statement(s)}" for s in statements.values()), "}"]
     return "\n".join(lines) + "\n"
@@ -56,6 +63,15 @@ def _definition(definition: syntax.Definition) -> str:
     parameters = ", ".join(parameter.text for parameter in definition.parameters)
     head = f"{definition.name.text}({parameters})" if parameters else definition.name.text
     return f"def {head} = {show(definition.body)}"
+
+
+def _format(format: syntax.Format) -> list[str]:
+    stores = (
+        f"  store {each.name.text}: {each.type.text}[{show(each.count)}] = {show(each.value)}"
+        for each in format.stores
+    )
+    others = (f"  {_statement(each)}" for each in format.statements)
+    return [f"format {format.name.text} {{", *stores, *others, "}"]
 
 
 def _statement(statement: syntax.Statement) -> str:

@@ -13,6 +13,7 @@ FIELDS: dict[str, str | None] = {
     "latent": "false",
     "dtype": "bf16",
     "kv_dtype": "dtype",
+    "v_dtype": "kv_dtype",
     "layout": "split",
     "page": "16",
     "scale": "1 / sqrt(head_dim)",
@@ -32,14 +33,23 @@ BUILTINS = {
     "s": Type.F32,
 }
 FUNCTIONS = {op.value: op for op in (Op.MIN, Op.MAX, Op.ABS, Op.SQRT, *SMOOTH, Op.FLOOR)}
-# A `def`, a `let` or an input may take these names, and then hides the function.
-YIELDING = ("sigmoid", "sin", "cos", "erf")
+# A `def`, a `let` or an input may take these names, and then hides the built-in one.
+YIELDING = ("sigmoid", "sin", "cos", "erf", "v_dtype")
 OPEN_DIMS = ("requests", "tokens", "_")
+CACHE_TYPES = ("kv_dtype", "v_dtype")
+
+FORMAT_FIELDS = ("value", "planar")
+FORMAT_BUILTINS = ("dim", "x", "i", "c")
+FORMAT_FUNCTIONS = {
+    **dict.fromkeys(("peak", "low", "high"), ("first", "count")),
+    "clamp": ("x", "least", "most"),
+}
 
 # What a field of these may be set to. Like `inf`, they yield to a spec's own names.
 CHOICES = {
     "dtype": (DType.BF16.value, DType.F16.value, DType.F32.value),
-    "kv_dtype": tuple(dtype.value for dtype in DType),
+    # And any format.
+    **dict.fromkeys(CACHE_TYPES, (DType.BF16.value, DType.F16.value, DType.F32.value)),
     "layout": tuple(layout.value for layout in Layout),
 }
 WORDS = frozenset(word for words in CHOICES.values() for word in words)
@@ -58,6 +68,8 @@ FOREIGN_CONSTANTS = {
     **dict.fromkeys(("float16", "fp16", "half"), "f16"),
     **dict.fromkeys(("float32", "fp32", "float"), "f32"),
     **dict.fromkeys(("float8_e4m3fn", "fp8"), "fp8_e4m3"),
+    "float8_e5m2": "fp8_e5m2",
+    "float8_e4m3fnuz": "fp8_e4m3fnuz",
 }
 _FOREIGN_NAMES = {
     **FOREIGN_CONSTANTS,
@@ -88,7 +100,7 @@ def suggest(name: str, candidates: list[str], otherwise: str) -> str:
 
 def reserved_as(name: str) -> str | None:
     """What a name already is, if no `def`, `let` or input may take it."""
-    if name in FIELDS:
+    if name in FIELDS and name not in YIELDING:
         return "a field"
     if name in BUILTINS or name in OPEN_DIMS or (name in FUNCTIONS and name not in YIELDING):
         return "a built-in"

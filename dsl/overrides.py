@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -19,15 +19,18 @@ def overridable(lineage: Sequence[syntax.Block]) -> list[str]:
 
 
 def override_layer(
-    lineage: Sequence[syntax.Block], overrides: Mapping[str, object]
+    lineage: Sequence[syntax.Block], overrides: Mapping[str, object], formats: Collection[str]
 ) -> list[syntax.Statement]:
+    """`formats` are the spec's own, whose names win over other libraries' for a dtype."""
     allowed = overridable(lineage)
     layer: list[syntax.Statement] = []
     for name, value in overrides.items():
         if name not in allowed:
             raise _refusal(lineage, name, allowed)
-        source = Source(f"<override of {name}>", _text(name, value, lineage[-1].name.span))
-        kind = syntax.Field if name in names.fields_of(lineage[-1].kind.text) else syntax.Let
+        is_own = isinstance(value, str) and value in formats
+        text = str(value) if is_own else _text(name, value, lineage[-1].name.span)
+        source = Source(f"<override of {name}>", text)
+        kind = syntax.Let if isinstance(latest(lineage).get(name), syntax.Let) else syntax.Field
         layer.append(kind(syntax.Name(Span(source, 1, 1), name), parse_expression(source)))
     return layer
 

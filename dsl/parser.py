@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,16 @@ def _tokens(source: Source, counter: Iterator[int]) -> list[Token]:
         raise syntax_errors.unclosed(source, opened[-1], _CLOSERS[opened[-1]])
     last_line = source.text.rpartition("\n")[2]
     end = Token("_END", "\n", len(source.text), source.text.count("\n") + 1, len(last_line) + 1)
-    return [*tokens, end]
+    return _with_soft_keywords([*tokens, end])
+
+
+def _with_soft_keywords(tokens: list[Token]) -> list[Token]:
+    """`format` and `store` are names too, wherever no name follows them."""
+    for at, (token, following) in enumerate(pairwise(tokens)):
+        starts = not at or tokens[at - 1].type == "_END" or tokens[at - 1] in ("{", "}")
+        if starts and token in ("format", "store") and following.type == "NAME":
+            tokens[at] = token.update(type=token.upper())
+    return tokens
 
 
 def _check_size(source: Source, token: Token, number: int, depth: int) -> None:
@@ -105,9 +114,17 @@ class _Reader:
             name, parameters, body = parts
             names = tuple(map(self._name, parameters.children))
             return syntax.Definition(self._name(name), names, self.expression(body))
+        if tree.data == "format":
+            stores = tuple(self._store(*x.children) for x in parts[2:] if x.data == "store")
+            others: Any = (self._statement(x) for x in parts[2:] if x.data != "store")
+            return syntax.Format(self._name(parts[1]), stores, tuple(others))
         kind, name, parent, *statements = parts
         body = tuple(map(self._statement, statements))
         return syntax.Block(self._name(kind), self._name(name), parent and self._name(parent), body)
+
+    def _store(self, _: Token, name: Token, type: Token, size: Any, value: Any) -> syntax.Store:
+        names = self._name(name), self._name(type)
+        return syntax.Store(*names, self.expression(size), self.expression(value))
 
     def _statement(self, tree: Tree[Any]) -> syntax.Statement:
         parts: list[Any] = tree.children

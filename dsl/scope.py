@@ -8,7 +8,7 @@ from typing import cast
 from attnc.dsl import limits, names, slips, syntax
 from attnc.dsl.builder import A_TYPE, COMPARE_IT, Builder, check_divisors
 from attnc.dsl.errors import SpecError, count, quoted
-from attnc.dsl.flatten import Statements, default
+from attnc.dsl.flatten import default
 from attnc.dsl.ir import Builtin, Const, Dim, Expr, Input, Op, Type
 from attnc.dsl.library import NOT_IN_A_DEF, PRELUDE_NAME
 from attnc.dsl.source import Span
@@ -19,7 +19,7 @@ Value = Expr | Input | str | None
 
 
 @dataclass(slots=True)
-class _Frame:
+class Frame:
     """Where an expression is expanded: in the block, or in a `def` given these arguments."""
 
     in_def: bool = False
@@ -43,16 +43,29 @@ class Scope:
     """Evaluates each statement once, when it is first needed."""
 
     def __init__(
-        self, block: syntax.Name, statements: Statements, defs: Mapping[str, syntax.Definition]
+        self,
+        block: syntax.Name,
+        statements: Mapping[str, syntax.Statement],
+        defs: Mapping[str, syntax.Definition],
+        formats: Mapping[str, syntax.Format] | None = None,
     ) -> None:
         self.builder = Builder()
         self.suspects: list[slips.Suspect] = []
+        self.defs, self.formats = defs, formats or {}
         self._block = block
         self._statements = statements
-        self._defs = defs
         self._values: dict[str, Value] = {}
         self._active: list[str] = []
         self._depth = 0
+
+    def choices(self, field: str) -> tuple[str, ...]:
+        """The words that a field may be set to."""
+        formats = self.formats if field in names.CACHE_TYPES else ()
+        return *names.CHOICES.get(field, ()), *formats
+
+    def sets(self, field: str) -> bool:
+        """A `let` or an input may have the name of a field that yields."""
+        return isinstance(self._statements.get(field), syntax.Field)
 
     def span(self, name: str) -> Span:
         """Where a field gets its value; the block's name for a default."""
@@ -81,18 +94,28 @@ class Scope:
         elif (node := statement.value if statement else default(name)) is None:
             message = f"`{self._block.text}` does not set `{name}`"
             raise SpecError(message, self._block.span, f"add `{name} = ...` to the block")
-        elif isinstance(node, syntax.Name) and node.text in names.CHOICES.get(name, ()):
+        elif isinstance(node, syntax.Name) and self._is_choice(name, node.text):
             result = node.text  # `layout = split` beside a `let split`
         else:
-            result = self._expand(node, _Frame(call=None if statement else self._block.span))
+            result = self._expand(node, Frame(call=None if statement else self._block.span))
         self._active.pop()
         self._values[name] = result
         return result
 
+    def _is_choice(self, field: str, word: str) -> bool:
+        """A `let` that is named like a format of the prelude may choose among formats."""
+        is_field = self.sets(field) or field not in self._statements
+        is_own = word in self.formats and isinstance(self._statements.get(word), syntax.Let)
+        chooses = is_own and any(
+            each.text in (*self.formats, *names.WORDS)
+            for each in syntax.mentions(*syntax.expressions(self._statements[word]))
+        )
+        return is_field and word in self.choices(field) and not chooses
+
     def _dim(self, node: syntax.Node) -> Dim:
         if isinstance(node, syntax.Name) and node.text in names.OPEN_DIMS:
             return cast(Dim, node.text)
-        size = self._expand(node, _Frame())
+        size = self._expand(node, Frame())
         if isinstance(size, Expr):
             check_divisors(size)
         if not (isinstance(size, Const) and size.type is Type.I32 and size.value >= 1):
@@ -101,7 +124,7 @@ class Scope:
             raise SpecError(message, node.span, remedy)
         return int(size.value)
 
-    def _expand(self, node: syntax.Node, frame: _Frame) -> Value:
+    def _expand(self, node: syntax.Node, frame: Frame) -> Value:
         span = frame.at(node)
         self.builder.spend(1, span)
         self._depth += 1
@@ -133,14 +156,14 @@ class Scope:
         self._depth -= 1
         return result
 
-    def _operand(self, node: syntax.Node, frame: _Frame, condition_of: str | None = None) -> Expr:
+    def _operand(self, node: syntax.Node, frame: Frame, condition_of: str | None = None) -> Expr:
         expr = _scalar(self._expand(node, frame), frame.at(node))
         if condition_of and expr.type is not Type.BOOL:
             message = f"`{condition_of}` takes a bool, not {A_TYPE[expr.type]}"
             raise SpecError(message, frame.at(node), COMPARE_IT)
         return expr
 
-    def _unary(self, node: syntax.Compound, frame: _Frame) -> Expr:
+    def _unary(self, node: syntax.Compound, frame: Frame) -> Expr:
         span, sign, (written,) = frame.at(node), node.words[0].text, node.args
         match sign, written:
             case "-", syntax.Literal(value=int(value)) if value > 1:
@@ -152,7 +175,7 @@ class Scope:
             raise SpecError("`+` takes a number, not a bool", span, "remove the `+`")
         return operand
 
-    def _conditional(self, node: syntax.Compound, frame: _Frame) -> Value:
+    def _conditional(self, node: syntax.Compound, frame: Frame) -> Value:
         first, test, last = node.args
         condition = self._operand(test, frame, "if")
         then, otherwise = self._expand(first, frame), self._expand(last, frame)
@@ -162,7 +185,7 @@ class Scope:
         branches = _scalar(then, frame.at(first)), _scalar(otherwise, frame.at(last))
         return self.builder.select(condition, *branches, frame.at(node))
 
-    def _name(self, node: syntax.Name, frame: _Frame) -> Value:
+    def _name(self, node: syntax.Name, frame: Frame) -> Value:
         name, span = node.text, frame.at(node)
         if name in frame.arguments:
             return frame.arguments[name]
@@ -170,7 +193,7 @@ class Scope:
             return Builtin(names.BUILTINS[name], span, name)
         if self._is_function(name, frame):
             return self._call(node, (), frame, span)
-        if name in names.FIELDS:
+        if name in names.FIELDS and (self.sets(name) or name not in self._statements):
             value = self.value(name, span) if name in names.CONSTANT_FIELDS else None
             return self._readable(name, value, span)
         if isinstance(self._statements.get(name), syntax.Field):  # an indexer's `top`
@@ -180,15 +203,15 @@ class Scope:
             if isinstance(value, Input) and not value.dims:
                 return self.builder.read(value, (), span)
             return value
-        if name in names.WORDS:
+        if name in names.WORDS or name in self.formats:
             return name
         if name == "inf":
             return self.builder.literal(math.inf, span)
         raise self._unknown(node, frame)
 
-    def _is_function(self, name: str, frame: _Frame) -> bool:
+    def _is_function(self, name: str, frame: Frame) -> bool:
         hidden = name in self._statements and not frame.in_def
-        return name in self._defs or (name in names.FUNCTIONS and not hidden)
+        return name in self.defs or (name in names.FUNCTIONS and not hidden)
 
     def _readable(self, name: str, value: Value, span: Span) -> Value:
         """A field's value as an expression sees it."""
@@ -201,37 +224,37 @@ class Scope:
         remedy = f"name its value with `let`; for the parent's, write `super.{name}`"
         raise SpecError(f"`{name}` cannot be read: it is not a constant", span, remedy)
 
-    def _unknown(self, node: syntax.Name, frame: _Frame) -> SpecError:
+    def _unknown(self, node: syntax.Name, frame: Frame) -> SpecError:
         name, span = node.text, frame.at(node)
         if name in names.OPEN_DIMS:
             remedy = "it may stand alone as a dimension of an input; see also `q_len` and `kv_len`"
             return SpecError(f"`{name}` has no value", span, remedy)
         if frame.in_def:
             return SpecError(f"unknown name `{name}`", span, NOT_IN_A_DEF)
-        known = [*self._statements, *self._defs, *names.BUILTINS, *names.FUNCTIONS]
-        known += [*names.CONSTANT_FIELDS, *sorted(names.WORDS), *names.OPEN_DIMS]
+        known = [*self._statements, *self.defs, *names.BUILTINS, *names.FUNCTIONS]
+        known += [*names.CONSTANT_FIELDS, *sorted(names.WORDS), *self.formats, *names.OPEN_DIMS]
         known += ["true", "false", "none", "inf"]
         otherwise = f"declare it with `let {name} = ...` or `input {name}: ...`"
-        if choices := names.CHOICES.get(self._active[-1]):
+        if choices := self.choices(self._active[-1]):
             known, otherwise = list(choices), f"choose one of {quoted(choices)}"
         elif span.source.text.split("\n")[span.line - 1][: span.column - 1].endswith("// "):
             otherwise += "; a comment starts with `#`"
         return SpecError(f"unknown name `{name}`", span, names.suggest(name, known, otherwise))
 
     def _call(
-        self, callee: syntax.Name, args: tuple[syntax.Node, ...], frame: _Frame, span: Span
+        self, callee: syntax.Name, args: tuple[syntax.Node, ...], frame: Frame, span: Span
     ) -> Value:
         name = callee.text
         if name in frame.arguments or not self._is_function(name, frame):
             value = self._name(callee, frame)
             remedy = f"write `{name}[...]`" if isinstance(value, Input) else "is a `*` missing?"
             raise SpecError(f"`{name}` is not a function", frame.at(callee), remedy)
-        if definition := self._defs.get(name):
+        if definition := self.defs.get(name):
             parameters = [parameter.text for parameter in definition.parameters]
-            _check_arity(name, parameters, len(args), span)
+            check_arity(name, parameters, len(args), span)
             values = [self._expand(arg, frame) for arg in args]
             call = span if definition.name.span.source.name == PRELUDE_NAME else None
-            inner = _Frame(True, dict(zip(parameters, values, strict=True)), call)
+            inner = Frame(True, dict(zip(parameters, values, strict=True)), call)
             result = self._expand(definition.body, inner)
             if call and isinstance(result, Expr):
                 self.suspects += slips.in_prelude(name, values, result, span)
@@ -239,14 +262,14 @@ class Scope:
         op = names.FUNCTIONS[name]
         operands = [self._operand(arg, frame) for arg in args]
         if op not in (Op.MIN, Op.MAX):
-            _check_arity(name, ["x"], len(args), span)
+            check_arity(name, ["x"], len(args), span)
             return self.builder.operate(op, operands, span)
         if len(args) < 2:
             message = f"`{name}` takes 2 or more arguments, not {len(args)}"
             raise SpecError(message, span, f"write `{name}(a, b)`")
         return self.builder.extremum(op, operands, span)
 
-    def _index(self, node: syntax.Compound, frame: _Frame) -> Expr:
+    def _index(self, node: syntax.Compound, frame: Frame) -> Expr:
         name, span = node.words[0].text, frame.at(node)
         tensor = self._name(node.words[0], frame)
         if not isinstance(tensor, Input):
@@ -278,7 +301,7 @@ def _input_type(word: syntax.Name) -> Type:
     raise SpecError(f"`{word.text}` is not a type of input", word.span, remedy)
 
 
-def _check_arity(name: str, parameters: list[str], given: int, span: Span) -> None:
+def check_arity(name: str, parameters: list[str], given: int, span: Span) -> None:
     if given != len(parameters):
         message = f"`{name}` takes {count(len(parameters), 'argument')}, not {given}"
         usage = f"{name}({', '.join(parameters)})" if parameters else name

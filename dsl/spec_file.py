@@ -64,13 +64,14 @@ class SpecFile:
     def _build(self, name: str | None, overrides: Overrides) -> tuple[Variant, Iterator[Finding]]:
         block = self._block(name)
         lineage = self._library.lineage(block)
-        layers = [*(each.statements for each in lineage), override_layer(lineage, overrides)]
+        last = override_layer(lineage, overrides, self._library.own_formats)
+        layers = [*(each.statements for each in lineage), last]
         statements = Flattener(layers, self._library.defs).statements()
         text = listing(block.name.text, statements, self._library, block.kind.text)
         is_indexer = block.kind.text == "indexer"
         if is_indexer:
             statements |= implied_by_indexer(block.name.span)
-        scope = Scope(block.name, statements, self._library.defs)
+        scope = Scope(block.name, statements, self._library.defs, self._library.formats)
         variant = build_variant(block.name.text, statements, scope, text, is_indexer)
         found = slips.in_variant(variant, statements, scope.suspects)
         return variant, chain(found, slips.unread_inputs(variant, layers))

@@ -81,12 +81,32 @@ class Block:
 
 
 @dataclass(frozen=True, eq=False)
+class Store:
+    name: Name
+    type: Name
+    count: Node
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    name: Name
+    stores: tuple[Store, ...]
+    statements: tuple[Field | Let, ...]
+
+    @property
+    def expressions(self) -> list[Node]:
+        sizes = (store.count for store in self.stores)
+        return [*sizes, *(x.value for x in self.stores), *(x.value for x in self.statements)]
+
+
+@dataclass(frozen=True, eq=False)
 class Use:
     span: Span
     path: str
 
 
-Item = Use | Definition | Block
+Item = Use | Definition | Block | Format
 
 
 def descendants(*roots: Node) -> Iterator[Node]:

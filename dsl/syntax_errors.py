@@ -15,6 +15,7 @@ _KEYWORDS = frozenset(
 )
 _ITEMS = 'a file holds `attention name { ... }`, `def name = ...` and `use "other.attn"`'
 _STATEMENTS = "a block holds `field = ...`, `let name = ...` and `input name: type[dims]`"
+_PARTS = "a format holds `store name: type[size] = ...`, `value = ...` and `let name = ...`"
 _CONTINUE = "a line end finishes a statement; wrap the expression in ( ) to continue it"
 _NAMES = "a name is made of ASCII letters, digits and `_`"
 _COMMENT = "a comment starts with `#`"
@@ -80,7 +81,9 @@ def unclosed(source: Source, opener: Token, closer: str) -> SpecError:
 
 def unfinished(source: Source, tokens: list[Token]) -> SpecError:
     """Every token was taken, and only a block can still be open after a line end."""
-    opener = next(t for t in reversed(tokens) if t in ("{", "attention", "indexer"))
+    opener = next(
+        t for t in reversed(tokens) if t in ("{", "attention", "indexer") or t.type == "FORMAT"
+    )
     if opener == "{":
         return unclosed(source, opener, "}")
     return SpecError("this block has no body", span_of(source, opener), "add `{ ... }`")
@@ -116,7 +119,8 @@ def bad_token(source: Source, tokens: list[Token], position: int, expected: set[
     found = "the end of the line" if token == "\n" else f"`{token[:40]}`"
 
     if not statement and "NUMBER" not in expected and "LBRACE" not in expected:
-        return SpecError(f"a statement cannot start with {found}", span, _opening(token, in_block))
+        remedy = _PARTS if "STORE" in expected else _opening(token, in_block)
+        return SpecError(f"a statement cannot start with {found}", span, remedy)
     if token in _KEYWORDS and "NAME" in expected and "NUMBER" not in expected:
         return SpecError(f"`{token}` is a keyword", span, "choose another name")
     wanted = next((text for kind, text in _EXPECTATIONS.items() if kind in expected), None)
@@ -140,17 +144,23 @@ def _opening(token: Token, in_block: bool) -> str:
         return _COMMENT
     if token in ("and", "or", "if", "else", "+", "-", "*", "/", "&", "|"):
         return _CONTINUE
-    if in_block and token in ("def", "use", "attention", "indexer"):
+    if in_block and token in ("def", "use", "attention", "indexer", "format"):
         return f"`{token}` belongs outside any block; is a `}}` missing above?"
+    if token == "store":
+        return "`store` belongs in a `format name { ... }`"
     if in_block:
         return _STATEMENTS
-    return did_you_mean(token, ("attention", "def", "use"), _ITEMS)
+    return did_you_mean(token, ("attention", "def", "use", "format"), _ITEMS)
 
 
 def _remedy(statement: list[Token], token: Token, wanted: str | None) -> str:
     head = statement[0] if statement else ""
     if "//" in statement and token.type == "NAME":
         return f"`//` divides; {_COMMENT}"
+    if head == "store" and len(statement) > 1 and "=" not in statement:
+        return "write `store name: type[size] = ...`, as in `store scale: f32[1] = peak(0, dim)`"
+    if head == "format" and len(statement) > 1:
+        return "write `format name { ... }`"
     if wanted == "`=`":
         if head == "def":
             return "write `def name = ...` or `def name(a, b) = ...`"

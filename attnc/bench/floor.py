@@ -35,12 +35,10 @@ def count_work(problem: Problem) -> Work:
     if variant.top is not None:
         # An indexer has one product, no values, and its picks for an output.
         row_bytes = variant.dtype.bytes * variant.heads * variant.head_dim + 4 * variant.top
-        key_bytes = variant.kv_dtype.bytes * variant.head_dim
+        key_bytes = variant.row_bytes("k")
         return Work(2 * pairs * variant.head_dim, entries * key_bytes + first_row * row_bytes)
     width = variant.head_dim + variant.value_dim
-    entry_bytes = variant.kv_dtype.bytes * (variant.head_dim if variant.latent else width)
-    if variant.kv_dtype.holds_scales:
-        entry_bytes = variant.cache_shape[-1]
+    entry_bytes = sum(map(variant.row_bytes, "k" if variant.latent else "kv"))
     row_bytes = variant.dtype.bytes * variant.heads * width
     return Work(2 * pairs * width, entries * entry_bytes + first_row * row_bytes)
 

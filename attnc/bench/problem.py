@@ -11,7 +11,7 @@ from torch import Tensor
 from attnc.bench.suite import Batch
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.compat.rows import positions, request_of_row
-from attnc.dsl.ir import Const, Read, Type, Variant
+from attnc.dsl.ir import Const, DType, Read, Type, Variant
 from attnc.dsl.reference import to_slots, unfused
 from attnc.verify.case import Case, Request
 from attnc.verify.inputs import make_inputs
@@ -79,15 +79,17 @@ def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int
     block_table = torch.zeros_like(in_use, dtype=torch.int32)
     block_table[in_use] = torch.randperm(sum(counts), generator=generator, device=device).int()
 
-    dtype, kv_dtype = TORCH_DTYPES[variant.dtype], TORCH_DTYPES[variant.kv_dtype]
     slots = (sum(counts), variant.page, variant.kv_heads)
-    q = normal(dtype, sum(batch.q_lens), variant.heads, variant.head_dim)
-    if variant.kv_dtype.holds_scales:
-        k_cache, _ = stored(variant, normal(torch.bfloat16, *slots, variant.head_dim), None)
-    else:
+    q = normal(TORCH_DTYPES[variant.dtype], sum(batch.q_lens), variant.heads, variant.head_dim)
+    if isinstance(variant.kv_dtype, DType):
+        kv_dtype = TORCH_DTYPES[variant.kv_dtype]
         k_cache = normal(kv_dtype, sum(counts), *variant.cache_shape)
-    one_cache = variant.latent or variant.fused or variant.is_indexer
-    v_cache = None if one_cache else normal(kv_dtype, *slots, variant.value_dim)
+        one_cache = variant.latent or variant.fused
+        v_cache = None if one_cache else normal(kv_dtype, *slots, variant.value_dim)
+    else:
+        k = normal(torch.bfloat16, *slots, variant.head_dim)
+        v = None if variant.latent else normal(torch.bfloat16, *slots, variant.value_dim)
+        k_cache, v_cache = stored(variant, k, v)
 
     inputs = {}
     if variant.keys is not None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from attnc.dsl.ir import Variant
+from attnc.dsl.ir import Format, Variant
 from attnc.targets.base import Kernels, SharedKernels, Target
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ class Arrays(Protocol):
         """Kernels step through the two axes before a fused cache's lanes with one stride."""
         return
 
-    def words(self, name: str, cache: Any, whole_pages: bool) -> None:
-        """Kernels read f32 scales from a cache of bytes; with `whole_pages`, a page as one run."""
+    def words(self, name: str, cache: Any, format: Format) -> None:
+        """Kernels read whole elements from a cache of bytes, and a planar page as one run."""
         return
 
     def in_place(self, name: str) -> None:

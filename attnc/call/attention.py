@@ -14,7 +14,7 @@ from attnc.call.plan import Plan
 from attnc.call.torch.forms import Forms
 from attnc.call.torch.overlap import apart
 from attnc.call.wording import describe, flag, integer, row_bound, wrong
-from attnc.dsl.ir import SCALE_BYTES, Variant
+from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
 
 _PLAN_KEYWORDS = ("tokens", "max_q_len", "key_range", "splits", "out")
@@ -31,7 +31,7 @@ class Attention(Entry):
         super().__init__(variant, target)
         # A form of call gives its arrays, tokens, requests and entry point.
         self._forms = Forms[tuple[Arrays, int, int, Callable[..., Any]]](
-            SCALE_BYTES if variant.kv_dtype.holds_scales else 1
+            [format.alignment for format in variant.formats.values()]
         )
         self._plan_inputs: dict[Arrays, tuple[str, ...]] = {}
         self.dense = Dense(self.checks, self.named).attend

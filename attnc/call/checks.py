@@ -33,7 +33,7 @@ class Checks:
         self.variant = variant
         self.kv_dtypes = (variant.kv_dtype.element,)
         self._is_fp8 = variant.kv_dtype is DType.FP8_E4M3
-        self._holds_scales = variant.kv_dtype.holds_scales
+        self._formats = variant.formats
         self._is_fused, self._cache_shape = variant.fused, variant.cache_shape
         self._no_values = "an indexer has no values" if variant.is_indexer else _LATENT
         listed = (each for operation in abi.operations(variant).values() for each in operation)
@@ -113,9 +113,12 @@ class Checks:
 
     def caches(self, k_cache: Any, v_cache: Any, paged: bool, arrays: Arrays) -> None:
         variant = self.variant
-        if self._holds_scales:
-            self._records(k_cache, paged, arrays)
-            _absent("v_cache", v_cache, self._no_values)
+        if self._formats:
+            size = self._formatted("k", k_cache, None, paged, arrays)
+            if variant.latent:
+                _absent("v_cache", v_cache, self._no_values)
+            else:
+                self._formatted("v", v_cache, size, paged, arrays)
             return
         heads = variant.kv_heads
         dtypes = arrays.fp8 if self._is_fp8 else self.kv_dtypes
@@ -142,23 +145,36 @@ class Checks:
             raise wrong_shape("v_cache", shape, *dims, ("value_dim", variant.value_dim))
         arrays.channels("v_cache", v_cache)
 
-    def _records(self, cache: Any, paged: bool, arrays: Arrays) -> None:
+    def _formatted(self, x: str, cache: Any, size: int | None, paged: bool, arrays: Arrays) -> int:
+        """Returns its pages, or unpaged its rows. If `size` is given, they must be so many."""
+        name, format, own = f"{x}_cache", self._formats[x], self.variant.shape_of(x)
+        dtypes: DTypes = (format.element,)
+        codes = format.parts[0].element
         # Engines type these bytes either way, and only torch can view one as the other.
-        dtypes = self.kv_dtypes if is_jax_array(cache) else arrays.fp8
-        shape = arrays.shape("k_cache", cache, dtypes)
-        shapes = [self._cache_shape, *([self._whole_lanes()] if is_jax_array(cache) else [])]
-        if all(shape[1:] != each[0 if paged else 1 :] for each in shapes):
-            dims = self._cache_dims(paged, "pages" if paged else "rows")
-            raise wrong_shape("k_cache", shape, *dims, ("bytes", self._cache_shape[-1]))
-        arrays.channels("k_cache", cache)
-        arrays.words("k_cache", cache, self.variant.kv_dtype is DType.FP8_DS_INDEX)
+        if codes.bits == 8 and codes.array_type and not is_jax_array(cache):
+            dtypes = tuple(dict.fromkeys((codes.array_type, "uint8")))
+        shape = arrays.shape(name, cache, dtypes)
+        shapes = [own, *([self._whole_lanes(x)] if is_jax_array(cache) else [])]
+        if all(shape[1:] != each[0 if paged else 1 :] for each in shapes) or (
+            size not in (None, shape[0])
+        ):
+            first = "pages" if paged else "rows"
+            dims = self._cache_dims(paged, first if size is None else (first, size))
+            raise wrong_shape(name, shape, *dims, ("channels" if format.plain else "bytes", own[-1]))
+        if format.is_planar and not paged and shape[0] % own[0]:
+            expected = f"whole pages of {own[0]} rows, as `{format}` lays out a page's bytes"
+            raise wrong(name, expected, f"{shape[0]} rows")
+        arrays.channels(name, cache)
+        arrays.words(name, cache, format)
+        return shape[0]
 
-    def _whole_lanes(self) -> tuple[int, ...]:
-        """A cache of bytes as a TPU reads it in place: each record padded, or else each page."""
-        page, heads, size = self._cache_shape
-        if self.variant.kv_dtype is DType.FP8_DS_INDEX:
-            return -(-page * size // (WORD_BYTES * LANES)), WORD_BYTES, LANES
-        return page, heads, size + -size % LANES
+    def _whole_lanes(self, x: str) -> tuple[int, ...]:
+        """A cache of bytes as a TPU reads it in place: each row padded, or an indexer's pages."""
+        page, heads, size = shape = self.variant.shape_of(x)
+        if not self._formats[x].is_planar:
+            return page, heads, size + -size % LANES
+        words = -(-page * size // (WORD_BYTES * LANES))
+        return (words, WORD_BYTES, LANES) if self.variant.is_indexer else shape
 
     def _fused(self, cache: Any, shape: tuple[int, ...], paged: bool, arrays: Arrays) -> None:
         page, *token = self._cache_shape

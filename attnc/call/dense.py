@@ -20,7 +20,7 @@ class Dense:
         self._checks, self._named, self._variant = checks, named, checks.variant.for_dense()
         self._kernels: dict[Arrays, Any] = {}
         # A form of call gives its arrays, batch, q_len and entry point.
-        self._forms = Forms[tuple[Arrays, int, int, Callable[..., Any]]](1)
+        self._forms = Forms[tuple[Arrays, int, int, Callable[..., Any]]](())
 
     def attend(self, q: Any, k: Any, v: Any, /, *, return_lse: bool = False, **inputs: Any) -> Any:
         checks, given = self._checks, (q, k, v, *_NO_METADATA)

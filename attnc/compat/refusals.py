@@ -10,7 +10,7 @@ from attnc.dsl.errors import InputError
 from attnc.dsl.ir import DType
 
 # From the libraries' names to a spec's.
-STORED = {dtype.element: dtype.value for dtype in DType if not dtype.holds_scales}
+STORED = {dtype.element: dtype.value for dtype in DType}
 FP8 = DType.FP8_E4M3.value
 FLOATS = {name: word for name, word in STORED.items() if word != FP8}
 

@@ -10,7 +10,7 @@ from attnc.dsl.errors import InputError
 from attnc.dsl.ir import DType
 from attnc.targets.base import Target
 
-_DTYPES = {TORCH_DTYPES[dtype]: dtype.value for dtype in DType if not dtype.holds_scales}
+_DTYPES = {TORCH_DTYPES[dtype]: dtype.value for dtype in DType}
 _SHAPE = "heads", "kv_heads", "head_dim", "value_dim"
 _ops: dict[tuple[object, ...], Op] = {}
 

@@ -38,6 +38,9 @@ class MeshOp:
                 f"devices that share out the {whole.kv_heads} KV heads in whole rows of a cache"
             )
             raise wrong("axis", expected, f"{devices} devices", "repeat KV heads, or use fewer")
+        if self._kv_axis and devices > 1 and whole.is_planar:
+            got = "a planar one, whose pages mix the KV heads' bytes"
+            raise wrong("op", "a cache format that keeps each row together", got)
         # Where to allocate a paged cache, so that no call moves it.
         self.cache_sharding = NamedSharding(mesh, _spec(None, None, self._kv_axis))
         self._attend = jax.jit(self._sharded_attend, static_argnums=0)

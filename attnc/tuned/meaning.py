@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import fields
 
-from attnc.dsl.ir import Apply, Builtin, Const, Expr, Input, Read, Variant, operands
+from attnc.dsl.ir import Apply, Builtin, Const, Expr, Extreme, Format, Input, Read, Variant, operands
 
 _WORDING = ("name", "listing", "inputs")
 
@@ -19,6 +19,11 @@ def meaning(variant: Variant) -> Hashable:
 
     def own(part: object) -> Hashable:
         match part:
+            case Extreme():
+                return part.name, part.width
+            case Format():
+                stores = ((own(x), x.element, x.plane, number(part.stores[x])) for x in part.parts)
+                return part.plain, *stores, number(part.value)
             case Input():
                 return inputs.setdefault(part, len(inputs)), part.type, part.dims
             case Const():

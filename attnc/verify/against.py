@@ -201,7 +201,7 @@ class _Trial:
     def outputs(self) -> dict[str, Any] | None:
         """Values that pick out single keys turn an output into weights."""
         variant, (batch, q_len, kv_len) = self.variant, self.sizes
-        plain = replace(variant, latent=False, dtype=DType.F32, kv_dtype=DType.F32)
+        plain = replace(variant, latent=False, dtype=DType.F32, kv_dtype=DType.F32, v_format=None)
         q = self._normal(batch, variant.heads, q_len, variant.head_dim)
         k = self._normal(batch, variant.kv_heads, kv_len, variant.head_dim, stream=1)
         v = self._normal(batch, variant.kv_heads, kv_len, variant.value_dim, stream=2)

@@ -13,7 +13,7 @@ from attnc.call.op import Op
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
 from attnc.dsl.ir import DType, Variant
-from attnc.dsl.reference import records
+from attnc.dsl.reference import formats
 from attnc.verify.batch import SPACING, Arguments, Batch
 from attnc.verify.case import Case
 from attnc.verify.inputs import are_long_enough
@@ -79,11 +79,10 @@ def _with_rounded_cache(variant: Variant, call: Arguments) -> tuple[Tensor, Tens
     """
     q, k, v, *metadata = call.positional
     assert q is not None and k is not None
-    if variant.kv_dtype.holds_scales:
-        pages = k if metadata[-1] is not None else k[:, None]
-        slots = torch.ones(pages.shape[:2], dtype=torch.bool, device=k.device).nonzero().T
-        k = records.read(variant, pages, *slots).view(*k.shape[:-1], -1)
-        variant = replace(variant, kv_dtype=DType.F32)
+    if variant.formats:
+        k = formats.read_all(variant.formats["k"], k)
+        v = None if v is None else formats.read_all(variant.formats["v"], v)
+        variant = replace(variant, kv_dtype=DType.F32, v_format=None)
     k, v = (x if x is None else x.to(q.dtype).to(x.dtype) for x in (k, v))
     return _reference(variant, replace(call, positional=(q, k, v, *metadata)), torch.float64)
 

@@ -12,14 +12,15 @@ from torch.utils._pytree import tree_map_only
 
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.call.visibility import shown
-from attnc.dsl.ir import MLA_RECORD, DType, Variant
-from attnc.dsl.reference import listed_keys, records
+from attnc.dsl.ir import Variant
+from attnc.dsl.reference import listed_keys
 from attnc.verify.analysis import closed_form
 from attnc.verify.case import Case
 from attnc.verify.inputs import Array, make_inputs
-from attnc.verify.layouts import after_gap, place, place_cache, poison, stored
+from attnc.verify.layouts import after_gap, place, place_caches, poison, poison_slots, stored
 
 # Rows times keys times heads of a mask that are evaluated at once.
+_RUN = 32  # channels that share a size, in a cache that has a format
 _CHUNK = 1 << 24
 # Rows of a request whose edges are probed. More would mark every key of a long prefill.
 _PROBED_ROWS = 8
@@ -65,8 +66,9 @@ class Batch:
         q = self._normal(case.tokens, variant.heads, variant.head_dim)
         k = self._normal(*cache_shape, variant.kv_heads, variant.head_dim)
         v = None if variant.latent else self._normal(*k.shape[:-1], variant.value_dim)
-        if variant.kv_dtype.holds_scales:
+        if variant.formats:
             k *= self._run_sizes(k)
+            v = v if v is None else v * self._run_sizes(v)
         if case.data == "sharp":
             q *= 6
         elif case.data == "rising":
@@ -99,7 +101,7 @@ class Batch:
     def hostile(self) -> Arguments:
         layout, page = self.case.layout, self.variant.page
         q, *others = self.clean.positional
-        k, v = (x if x is None else place_cache(self.variant, x, layout) for x in others[:2])
+        k, v = place_caches(self.variant, others[:2], layout)
         cu_q_lens, kv_lens, table = (
             x if x is None else place(x, layout, channels=False) for x in others[2:]
         )
@@ -115,14 +117,14 @@ class Batch:
                 freed = torch.ones_like(table[r], dtype=torch.bool)
                 freed[needed // page] = False
                 table[r].masked_fill_(freed, -1)
-        is_index = self.variant.kv_dtype is DType.FP8_DS_INDEX
-        for part in records.parts(self.variant, k) if is_index else (k, v):
-            if part is not None:
-                poison(part, unused)
+        for which, cache in ("k", k), ("v", v):
+            if cache is not None:
+                poison_slots(self.variant, cache, which, unused)
 
         keywords = dict(self.clean.keywords)
         if self.case.gap:
-            skipped, (k, v) = after_gap((k, v), self.case.gap)
+            whole = page if table is None and self.variant.is_planar else 1
+            skipped, (k, v) = after_gap((k, v), self.case.gap, whole)
             if table is None:
                 keywords["kv_starts"] = keywords["kv_starts"] + skipped
             else:
@@ -141,7 +143,8 @@ class Batch:
             starts = np.empty_like(lengths)
             starts[order] = np.cumsum(lengths[order] + SPACING) - lengths[order]
             slots = [self._ints(s + k).long() for s, k in zip(starts, positions, strict=True)]
-            return starts, slots, (int((lengths + SPACING).sum()) + SPACING,)
+            rows = int((lengths + SPACING).sum()) + SPACING
+            return starts, slots, (rows + -rows % self.variant.page * self.variant.is_planar,)
         page = self.variant.page
         counts = -(-lengths // page)
         # Page 0 stays unused: a kernel that clamps a freed page to it must still ignore it.
@@ -200,8 +203,8 @@ class Batch:
 
     def _run_sizes(self, k: Tensor) -> Tensor:
         """Each run of channels gets a size of its own, so that reading a wrong scale shows."""
-        sizes = 2 ** (2 * self._uniform(*k.shape[:-1], -(-k.shape[-1] // MLA_RECORD.run)) - 1.5)
-        return sizes.repeat_interleave(MLA_RECORD.run, -1)[..., : k.shape[-1]]
+        sizes = 2 ** (2 * self._uniform(*k.shape[:-1], -(-k.shape[-1] // _RUN)) - 1.5)
+        return sizes.repeat_interleave(_RUN, -1)[..., : k.shape[-1]]
 
     def _few_keys(self, k: Tensor) -> Tensor:
         """Every slot holds one of a few keys of whole numbers, so that an indexer's sums tie."""

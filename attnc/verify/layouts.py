@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,10 +10,11 @@ from torch import Tensor
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
-from attnc.dsl.reference import append, unfused
+from attnc.dsl.reference import append, formats, unfused
 
 _POISON = {torch.bool: True, torch.uint8: 0xFF, torch.int32: 1 << 30, torch.int64: 1 << 30}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORDS = {1: torch.uint8, 2: torch.float16, 4: torch.float32}
 # Elements on both sides of every view; a multiple of 16, which keeps the view aligned.
 _GUARD = 64
 
@@ -55,25 +57,43 @@ def place(x: Tensor, layout: str, *, channels: bool = True) -> Tensor:
     return view
 
 
-def place_cache(variant: Variant, cache: Tensor, layout: str) -> Tensor:
+def place_cache(variant: Variant, cache: Tensor, layout: str, which: str = "k") -> Tensor:
     """As `place`. The two axes that number a fused cache's rows move as one.
 
-    A cache that holds scales moves by whole words, and an index cache's pages stay whole.
+    A cache of bytes moves by as many as its format's elements need, and planar pages stay whole.
     """
-    if variant.kv_dtype.holds_scales:
-        rows = cache.flatten(1) if variant.kv_dtype is DType.FP8_DS_INDEX else cache
-        return place(rows.view(torch.float32), layout).view(torch.uint8).view(cache.shape)
+    if (format := variant.formats.get(which)) and not format.plain:
+        rows = cache.flatten(cache.dim() - 3) if format.is_planar else cache
+        words = place(rows.view(_WORDS[format.alignment]), layout)
+        return words.view(torch.uint8).view(cache.shape)
     if not variant.fused:
         return place(cache, layout)
     return place(cache.flatten(-3, -2), layout).view(cache.shape)
 
 
-def after_gap(caches: Sequence[Tensor | None], mebibytes: int) -> tuple[int, list[Tensor | None]]:
+def place_caches(variant: Variant, caches: Sequence[Tensor | None], layout: str) -> list[Any]:
+    pairs = zip(caches, "kv", strict=True)
+    return [x if x is None else place_cache(variant, x, layout, which) for x, which in pairs]
+
+
+def poison_slots(variant: Variant, cache: Tensor, which: str, slots: Tensor) -> None:
+    """`slots` is a mask of the cache's first axes."""
+    format = variant.formats.get(which)
+    if not (format and format.is_planar):
+        poison(cache, slots)
+        return
+    pages = cache if cache.dim() == 4 else formats.as_pages(format, cache)
+    for plane in formats.planes(format, pages):
+        poison(plane, slots.view(pages.shape[:2]))
+
+
+def after_gap(caches: Sequence[Tensor | None], mebibytes: int, multiple: int = 1) -> tuple[int, list[Tensor | None]]:
     """How many pages fill that memory, and copies of placed caches with those ahead of their own.
 
     Nothing touches the gap, so on the CPU it takes addresses and no memory.
     """
     pages = -(-(mebibytes << 20) // max(x.stride(0) * x.itemsize for x in caches if x is not None))
+    pages += -pages % multiple
 
     def moved(cache: Tensor) -> Tensor:
         own, start = whole(cache), pages * cache.stride(0)
@@ -92,13 +112,16 @@ def after_gap(caches: Sequence[Tensor | None], mebibytes: int) -> tuple[int, lis
 
 def stored(variant: Variant, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Real keys and values, f32[..., kv_heads, dim], as the variant's caches."""
-    if not variant.kv_dtype.holds_scales:
+    if isinstance(variant.kv_dtype, DType):
         dtype = TORCH_DTYPES[variant.kv_dtype]
         return pack(variant, k.to(dtype), None if v is None else v.to(dtype))
-    cache = k.new_empty((*k.shape[:-1], variant.cache_shape[-1]), dtype=torch.uint8)
+    caches: list[Any] = [None, None]
+    for at, (which, format) in enumerate(variant.formats.items()):
+        shape = *k.shape[:-1], variant.shape_of(which)[-1]
+        caches[at] = k.new_empty(shape, dtype=getattr(torch, format.element))
     slots = torch.arange(math.prod(k.shape[:-2]), device=k.device)
-    append(variant, k.flatten(0, -3), None, cache, None, slots)
-    return cache, None
+    append(variant, k.flatten(0, -3), v if v is None else v.flatten(0, -3), caches[0], caches[1], slots)
+    return caches[0], caches[1]
 
 
 def pack(variant: Variant, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -38,7 +38,7 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
     ]
 
     def placed(caches: Iterable[Tensor | None], layout: str, start: int = 0) -> list[Any]:
-        return [x if x is None else layouts.place_cache(variant, x[start:], layout) for x in caches]
+        return layouts.place_caches(variant, [x if x is None else x[start:] for x in caches], layout)
 
     for layout, slot_dtype, scales in settings[:1] if gap else settings:
         inside = (torch.randperm(size - 2, generator=random)[:count] + 1).tolist()
@@ -52,7 +52,7 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
         for index, width in enumerate(widths):
             rows = 3 * torch.randn(len(slots) + 2, variant.kv_heads, width, generator=random)
             rows[3, :, : len(_AWKWARD)] = torch.tensor(_AWKWARD[:width])
-            if variant.kv_dtype.holds_scales:
+            if variant.formats:
                 rows[4] *= 1e-6  # under the least magnitude that sets a scale
             rows[0] = rows[len(slots) :] = math.nan
             new[index] = place(rows.to(device, dtype), layout)

@@ -231,6 +231,18 @@ def to_float(a: Value) -> Value:
     return real(Prim.TO_FLOAT, a)
 
 
+def as_float(a: Value) -> Value:
+    if a.is_const:
+        return const(float(np.int32(a.lo).view(np.float32)))
+    return make(Prim.AS_FLOAT, Type.F32, (a,))
+
+
+def as_bits(a: Value) -> Value:
+    if isinstance(a.data, float):
+        return const(int(np.float32(a.data).view(np.int32)))
+    return make(Prim.AS_BITS, Type.I32, (a,))
+
+
 _LOGIC: dict[Prim, Callable[..., Value]] = {Prim.LT: lt, Prim.LE: le, Prim.EQ: eq, Prim.NE: ne}
 _LOGIC |= {Prim.AND: both, Prim.OR: either, Prim.NOT: negate, Prim.SELECT: select}
 

@@ -32,6 +32,8 @@ _NUMPY = Dialect(
         Prim.REM: Form("divide({0}, {1})[1]"),
         Prim.TO_INT: Form("np.int32({0})"),
         Prim.TO_FLOAT: Form("np.float32({0})"),
+        Prim.AS_FLOAT: Form("np.asarray({0}, np.int32).view(np.float32)"),
+        Prim.AS_BITS: Form("np.asarray({0}, np.float32).view(np.int32)"),
         Prim.SELECT: Form("np.where({0}, {1}, {2})"),
         Prim.ROW_MIN: Form("np.min({0}, 0)"),
         Prim.ROW_MAX: Form("np.max({0}, 0)"),

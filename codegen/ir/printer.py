@@ -106,6 +106,11 @@ def print_function(function: Function, dialect: Dialect) -> Printed:
     return Printed(lines, tuple(map(printer.operand, function.results.values())))
 
 
+def print_value(value: Value, dialect: Dialect) -> str:
+    """As one expression, which needs no brackets around it."""
+    return _Printer(dialect).operand(value, ATOM)
+
+
 class _Printer:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect

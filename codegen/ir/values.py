@@ -58,6 +58,8 @@ class Prim(Enum):
     FLOOR = auto()  # float to float
     TO_INT = auto()  # of a whole number within the range of i32
     TO_FLOAT = auto()
+    AS_FLOAT = auto()  # the float that has an int's bits
+    AS_BITS = auto()
 
     LT = auto()
     LE = auto()

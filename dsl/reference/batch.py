@@ -8,9 +8,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from attnc.dsl.ir import Input, Variant
+from attnc.dsl.ir import Format, Input, Variant
 from attnc.dsl.overruns import overruns
-from attnc.dsl.reference import records
+from attnc.dsl.reference import formats
 from attnc.dsl.reference.expressions import Operand, evaluate
 
 
@@ -92,6 +92,7 @@ class Cache:
     scales: Tensor
     block_table: Tensor | None
     kv_starts: Tensor | None
+    format: Format | None = None
 
     def capacity(self, r: int) -> int:
         """No position from this one on has a slot."""
@@ -115,8 +116,11 @@ class Cache:
         stored = self.stored.unsqueeze(1) if self.block_table is None else self.stored
         pages, inside = self.pages(r, positions)
         places = pages[inside], positions[inside] % stored.shape[1]
-        if self.variant.kv_dtype.holds_scales:
-            real = records.read(self.variant, stored, *places).to(dtype)
+        if self.format:
+            if self.block_table is None:
+                stored = formats.as_pages(self.format, self.stored)
+                places = places[0] // stored.shape[1], places[0] % stored.shape[1]
+            real = formats.read(self.format, stored, *places).to(dtype)
         else:
             real = stored[places].to(dtype)
         if not inside.all():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import Variant
+from attnc.dsl.reference import formats
 from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests
 from attnc.dsl.reference.expressions import Operand, evaluate
 from attnc.dsl.reference.operations import Scale, head_scales
@@ -58,7 +59,8 @@ def index_sums(
     precision: torch.dtype = torch.float64,
 ) -> Iterator[Sums]:
     """A lower `precision` rounds the stored keys to it, and works in f32."""
-    cache = Cache(variant, k_cache, head_scales(None, q.device), block_table, None)
+    format = variant.formats.get("k")
+    cache = Cache(variant, k_cache, head_scales(None, q.device), block_table, None, format)
     working = torch.float64 if precision == torch.float64 else torch.float32
     given, device = inputs or {}, q.device
 
@@ -72,8 +74,8 @@ def index_sums(
         for start in range(0, request.stop, step):
             k = torch.arange(start, min(start + step, request.stop), device=device)
             keys = cache.gather(request.index, k, working)
-            # A format's own scale multiplies the product, and so rounds no key.
-            if not variant.kv_dtype.holds_scales:
+            # A factor that is the same along a key multiplies the product, and so rounds no key.
+            if not (format and formats.is_scaled_by_row(format)):
                 keys = keys.to(precision).to(working)
             s = (queries @ keys.mT * scale)[None]
             scores = evaluate(variant.score, {**env, "k": k, "s": s}, given).expand_as(s)[0]

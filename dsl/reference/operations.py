@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from attnc.dsl.ir import INT_MAX, Layout, Variant
-from attnc.dsl.reference import records
+from attnc.dsl.ir import INT_MAX, Format, Layout, Variant
+from attnc.dsl.reference import formats
 
 Scale = Tensor | float | None
 
@@ -46,23 +46,23 @@ def append(
 ) -> tuple[Tensor, Tensor | None]:
     """Stores `x / scale` in place, or 0 for a scale of 0. A latent cache has no `v_scale`."""
     keys, values = unfused(variant, k_cache, v_cache)
-    _store(variant, k, keys, slots, k_scale)
+    _store(variant.formats.get("k"), k, keys, slots, k_scale)
     if not variant.latent:
         assert v is not None and values is not None
-        _store(variant, v, values, slots, v_scale)
+        _store(variant.formats.get("v"), v, values, slots, v_scale)
     return k_cache, v_cache
 
 
-def _store(variant: Variant, x: Tensor, cache: Tensor, slots: Tensor, scale: Scale) -> None:
+def _store(format: Format | None, x: Tensor, cache: Tensor, slots: Tensor, scale: Scale) -> None:
     if cache.dim() == 3:
-        cache = cache.unsqueeze(1)  # unpaged rows are pages of one token
+        cache = formats.as_pages(format, cache)
     pages, page = cache.shape[:2]
     slots = slots[: len(x)].long()
     rows = ((slots >= 0) & (slots < pages * page)).nonzero()[:, 0]
     scales = head_scales(scale, x.device)
     stored = torch.where(scales == 0, 0.0, x[rows].float() / scales)
-    if variant.kv_dtype.holds_scales:
-        records.write(variant, cache, slots[rows] // page, slots[rows] % page, stored)
+    if format:
+        formats.write(format, cache, slots[rows] // page, slots[rows] % page, stored)
         return
     if cache.dtype == torch.float8_e4m3fn:
         largest = torch.finfo(cache.dtype).max

@@ -75,9 +75,12 @@ def keys_and_values(
         v_cache = k_cache
         v_scale = k_scale if v_scale is None else v_scale
     assert v_cache is not None
+    table, starts = places
+    of_keys, device = variant.formats.get("k"), k_cache.device
+    of_values = variant.formats.get("v", of_keys)
     return (
-        Cache(variant, k_cache, head_scales(k_scale, k_cache.device), *places),
-        Cache(variant, v_cache, head_scales(v_scale, k_cache.device), *places),
+        Cache(variant, k_cache, head_scales(k_scale, device), table, starts, of_keys),
+        Cache(variant, v_cache, head_scales(v_scale, device), table, starts, of_values),
     )
 
 

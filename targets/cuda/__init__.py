@@ -91,13 +91,16 @@ class CudaTarget(Tunable):
         return other
 
     def outruns_triton(self, variant: Variant, architecture: str) -> bool:
-        """What has not been timed stays with Triton: other devices, and other mixes of types."""
+        """What has not been timed stays with Triton: other devices, and other mixes of types.
+
+        One format was timed, and the others take the same path.
+        """
         if architecture != hopper.ARCHITECTURE:
             return False
         if variant.is_indexer:
             return index_tiles(variant).stages > 0
-        timed = variant.dtype, DType.FP8_E4M3, DType.FP8_DS_MLA
-        return variant.kv_dtype in timed and hopper.default_knobs(variant) is not None
+        timed = variant.formats or variant.kv_dtype in (variant.dtype, DType.FP8_E4M3)
+        return bool(timed) and hopper.default_knobs(variant) is not None
 
     def architecture(self, on: device) -> str:
         """What to build for a device."""

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from attnc.codegen import abi
-from attnc.codegen.ir import cpp_forms
+from attnc.codegen.cache.accesses import Access
+from attnc.codegen.ir import cpp_forms, statements
 from attnc.codegen.ir.cpp_forms import CppDialect
-from attnc.codegen.ir.printer import UNARY, Dialect, Form, address, by_name
+from attnc.codegen.ir.printer import UNARY, Dialect, Form, address, by_name, print_value
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import SMOOTH, Prim
 from attnc.dsl.ir import DType, Input, Type, Variant
@@ -16,6 +17,8 @@ from attnc.dsl.ir import DType, Input, Type, Variant
 _FORMS = {
     **cpp_forms.OPERATORS,
     Prim.ABS: Form("abs({0})"),
+    Prim.AS_FLOAT: Form("__uint_as_float({0})"),
+    Prim.AS_BITS: Form("int(__float_as_uint({0}))"),
     Prim.ROW_MIN: Form("__reduce_min_sync(WARP, {0})"),
     Prim.ROW_MAX: Form("__reduce_max_sync(WARP, {0})"),
     Prim.ROW_ANY: Form("bool(__any_sync(WARP, {0}))"),
@@ -103,6 +106,12 @@ class Functions:
             text = re.sub(rf"\b(in|len\d+|stride\d+)_({tables})\b", r"call.\g<0>", text)
             # One kernel may walk tiles of two sizes, so the constant's name is left to the caller.
             yield re.sub(r"\bTILE_KEYS\b", "tile_keys", text)
+
+    def index_of(self, access: Access) -> str:
+        """As an expression outside the namespace `spec`."""
+        made = statements.function("index", "", at=access.index)
+        helper = r"\b(quotient|modulo|wrap_\w+|floor_div|floor_mod|exact_wave)\("
+        return re.sub(helper, r"spec::\g<0>", print_value(access.index, self._dialect(made)))
 
     def invoke(self, function: Function, /, **given: Given) -> str:
         return f"spec::{function.name}({gather(self._parameters(function), **given)})"

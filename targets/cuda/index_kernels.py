@@ -60,7 +60,7 @@ class IndexKernels(Appender):
         values[0], values[at : at + 2] = workspace.data_ptr(), (picks.data_ptr(), picks.stride(0))
 
         bits = q.data_ptr() | (q.stride(0) | q.stride(1)) * variant.dtype.bytes
-        if not variant.kv_dtype.holds_scales:
+        if not variant.formats:
             page, slot, *_ = k_cache.stride()
             bits |= k_cache.data_ptr() | (page | slot) * variant.kv_dtype.bytes
         score = self._plain if bits & 15 else self._fast

@@ -6,7 +6,7 @@ from math import ceil
 
 from attnc.codegen.program import lower
 from attnc.codegen.score.terms import hoist_reads
-from attnc.dsl.ir import SCALE_BYTES, DType, Variant
+from attnc.dsl.ir import DType, Variant
 from attnc.targets.cuda.tiles import LEAST_SHARED, PANEL, round_up
 
 # What a thread can spare for its heads' queries, products and inputs.
@@ -46,7 +46,7 @@ def index_tiles(variant: Variant) -> IndexTiles:
     most = min(_HEAD_REGISTERS // _group_registers(variant), _MOST_GROUPS)
     head_groups = ceil(groups / ceil(groups / most))
 
-    staged = round_up(stored_row, 128) + SCALE_BYTES * variant.kv_dtype.holds_scales
+    staged = round_up(stored_row, 128) + 4 * bool(variant.formats)
     converted = 0 if variant.kv_dtype is variant.dtype else 4 * round_up(dim, PANEL)
     for keys, stages in product((64, 32, 16), (4, 3, 2)):
         needed = keys * (stages * staged + converted) + 4 * stages

@@ -11,6 +11,7 @@ from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.appending import Appender
 from attnc.targets.cuda.driver import Kernel, Module
+from attnc.targets.cuda.formats import alignments
 from attnc.targets.cuda.tensor_maps import TensorMaps
 from attnc.targets.cuda.tiles import Limits, Tiles
 from attnc.targets.cuda.workspace import Plan, Sizes
@@ -114,11 +115,13 @@ class Kernels(Appender):
         fused = int(fused) * variant.kv_dtype.bytes
         pages, slots = like[places["pages"]], 0 if block_table is None else variant.page
         # The fast kernels need every row on 16 bytes: no address or stride may have a low bit.
-        # Records that do not start there reach the tensor cores a word at a time.
-        cache_bits = 0 if variant.kv_dtype.holds_scales else 15
+        # A format's rows may need less.
+        cache_bits = max(alignments(variant).values(), default=16) - 1
         bits = (q.stride(0) | q.stride(1) | out_strides[0] | out_strides[1]) * variant.dtype.bytes
-        for stride in k_strides + v_strides:
-            bits |= stride * variant.kv_dtype.bytes & cache_bits
+        for x, type, strides in ("k", variant.kv_dtype, k_strides), ("v", variant.v_dtype, v_strides):
+            is_planar = x in variant.formats and variant.formats[x].is_planar
+            for stride in strides[: 1 if is_planar else 3]:
+                bits |= stride * type.bytes & cache_bits
         odd_strides = bits & 15 > 0
         # A latent variant has no place for values, so theirs is the keys'.
         q_place, out_place, k_place = places["q"], places["out"], places["k_cache"]

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from attnc.codegen import abi
 from attnc.codegen.program import lower
-from attnc.dsl.ir import DType, Type, Variant
+from attnc.dsl.ir import DType, Format, Type, Variant
 
 # In the order of the header's enum.
 MERGED_TYPES = (DType.F32, DType.F16, DType.BF16)
 
 _STRIDE = "long long"
 _CODES = {"int": "i", "float": "f", _STRIDE: "q"}
-_ELEMENTS: dict[Type | DType, str] = {
+_ELEMENTS: dict[Type | DType | Format, str] = {
     Type.BOOL: "unsigned char",
     Type.I32: "int",
     Type.F32: "float",

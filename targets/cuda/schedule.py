@@ -29,5 +29,5 @@ class Schedule:
 
 
 def append_lanes(variant: Variant) -> int:
-    """How many store one row. A whole warp finds the scale of a format that holds its own."""
-    return 32 if variant.kv_dtype.holds_scales else 8
+    """How many store one row. A whole warp finds a format's scales."""
+    return 32 if variant.formats else 8

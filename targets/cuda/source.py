@@ -12,10 +12,11 @@ from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
 from attnc.codegen.score.terms import hoist_reads
 from attnc.codegen.work import IndexWork, Work
-from attnc.dsl.ir import DType, Variant
+from attnc.dsl.ir import DType, Format, Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.ampere import AmpereTiles
 from attnc.targets.cuda.dialect import Functions, gather
+from attnc.targets.cuda.formats import Shares
 from attnc.targets.cuda.hopper import HopperTiles
 from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles
 from attnc.targets.cuda.schedule import PLAIN, Schedule, append_lanes
@@ -23,17 +24,9 @@ from attnc.targets.cuda.tiles import Limits
 from attnc.targets.cuda.wrapping import wrap
 
 
-def _types(variant: Variant) -> tuple[DType, ...]:
-    """A format that holds scales is e4m3 codes, and a record has bf16 channels too."""
-    if not variant.kv_dtype.holds_scales:
-        return variant.dtype, variant.kv_dtype
-    rotary = (DType.BF16,) if variant.kv_dtype is DType.FP8_DS_MLA else ()
-    return variant.dtype, DType.FP8_E4M3, *rotary
-
-
-def _element(dtype: DType) -> str:
-    if dtype.holds_scales:
-        return str(DType.FP8_E4M3)
+def _element(dtype: DType | Format) -> str:
+    if isinstance(dtype, Format):
+        return "unsigned char"
     return "float" if dtype is DType.F32 else str(dtype)
 
 
@@ -80,18 +73,30 @@ def _files(name: str, template: str, /, **variables: Any) -> dict[str, str]:
 
 
 def _block_files(
-    program: Program, more: Iterable[Function], on_host: Sequence[Function], **variables: Any
+    program: Program,
+    more: Iterable[Function],
+    on_host: Sequence[Function],
+    shares: Shares | None,
+    **variables: Any,
 ) -> dict[str, str]:
     variant, printer = program.variant, Functions(program.variant, program.operation)
     functions = _functions(program, (*more, *on_host))
     on_host = *on_host, *(summary.jobs for summary in program.summaries)
+    indices = ""
+    if shares and program.formats:
+        functions += program.formats.functions(shares.read)
+        indices = "".join(map(printer.index_of, program.formats.accesses(shares.read)))
     definitions = list(printer.define(functions, on_host))
-    printed = "".join(definitions)
+    printed = "".join(definitions) + indices
     return _files(
         variant.name,
         "indexer" if variant.is_indexer else "attention",
         **facts(program),
-        types=_types(variant),
+        types=(variant.dtype, *(shares.types if shares else [variant.kv_dtype])),
+        shares=shares,
+        index_of=printer.index_of,
+        qualifier="DEVICE",
+        spec_space="spec::",
         reads_tables=any(function.tables for function in functions),
         fast_tanh="fast_tanh(" in printed,
         compares_float_rows="greatest(" in printed,
@@ -133,13 +138,15 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item
     more += _scoring(program) if tiled else ()
     by_blocks = program.block_test
+    shares = Shares(variant, tiled, teamed) if variant.formats else None
     return _block_files(
         program,
         filter(None, more),
         (work.layout, work.room),
+        shares,
         limits=Limits(),
-        unpacks_codes=tiled and variant.kv_dtype.holds_scales,  # fp8 is loaded in words
-        pairs_codes=tiled and variant.kv_dtype is DType.FP8_E4M3,  # and converted two at a time
+        unpacks_codes=False,
+        pairs_codes=tiled and variant.kv_dtype is DType.FP8_E4M3,  # converted two at a time
         hopper=schedule.of(HopperTiles),
         ampere=schedule.of(AmpereTiles),
         plain=PLAIN,
@@ -165,17 +172,18 @@ def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
         program,
         (*reads.values(), work.peak_keys, work.split_evenly),
         (work.paged_capacity, work.slices),
+        Shares(variant, False, False) if variant.formats else None,
         limits=IndexLimits(),
         unpacks_codes=variant.kv_dtype.bytes == 1 and tiles.stages > 0,
         pairs_codes=False,
         hopper=None,
         reads=reads,
         tiles=tiles,
-        scaled_keys=variant.kv_dtype.holds_scales,
+        scaled_keys=bool(variant.formats),
     )
 
 
 def shared_sources() -> dict[str, str]:
-    unused = dict.fromkeys(("fast_tanh", "unpacks_codes", "pairs_codes"), False)
+    unused = dict.fromkeys(("fast_tanh", "unpacks_codes", "pairs_codes", "shares"), False)
     structs = {"merge": records.MERGE, "slots": records.SLOTS, "types": records.MERGED_TYPES}
     return _files("shared_ops", "shared", limits=Limits(), **structs, **unused)

@@ -12,7 +12,7 @@ from attnc.dsl.ir import Variant
 from attnc.targets.base import Binary, require_known
 from attnc.targets.pallas.dense import as_packed
 from attnc.targets.pallas.libtpu import Died, Server
-from attnc.targets.pallas.packing import device_shape
+from attnc.targets.pallas.packing import device_shape, packing, refuses_copies, remedy_for_copying
 from attnc.targets.pallas.source import shared_source, variant_source
 
 TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x2", "tpu7x": "tpu7x:2x2x1"}
@@ -26,13 +26,17 @@ def _array(dtype: str, *shape: int) -> dict[str, Any]:
 
 
 def variant_calls(variant: Variant) -> dict[str, dict[str, Any]]:
+    if refuses_copies(variant) and not packing(variant).in_place:
+        raise TargetError(
+            f"a TPU cannot read the cache of `{variant.name}` in place; {remedy_for_copying(variant)}"
+        )
     dtype, kv_dtype = variant.dtype.element, variant.kv_dtype.element
     pages, kv_heads = -(-_SLOTS // variant.page), variant.kv_heads
     values = kv_heads, variant.value_dim
     separate = not variant.latent and not variant.fused
     caches = {
         "k_cache": _array(kv_dtype, pages, *device_shape(variant)),
-        "v_cache": _array(kv_dtype, pages, variant.page, *values) if separate else None,
+        "v_cache": _array(kv_dtype, pages, *device_shape(variant, "v")) if separate else None,
     }
     sizes: dict[object, int] = {"tokens": _TOKENS, "requests": _REQUESTS, "_": _FREE_DIM}
     inputs = {

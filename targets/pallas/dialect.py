@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from attnc.codegen import abi
+from attnc.codegen.cache.accesses import Access
+from attnc.codegen.ir import statements
 from attnc.codegen.ir.expressions import input_name
-from attnc.codegen.ir.printer import STEP_NAME, Dialect, Form, by_name, print_function
+from attnc.codegen.ir.printer import STEP_NAME, Dialect, Form, by_name, print_function, print_value
 from attnc.codegen.ir.python_forms import COMPARE, OPERATORS, literal
 from attnc.codegen.ir.statements import Function, Loop
 from attnc.codegen.ir.values import SMOOTH, Axis, Prim
@@ -26,6 +28,8 @@ _FORMS = {
     Prim.MOD: Form("_exact_divmod({0}, {1})[1]"),
     Prim.TO_INT: Form("jnp.int32({0})"),
     Prim.TO_FLOAT: Form("jnp.float32({0})"),
+    Prim.AS_FLOAT: Form("lax.bitcast_convert_type({0}, jnp.float32)"),
+    Prim.AS_BITS: Form("lax.bitcast_convert_type({0}, jnp.int32)"),
     Prim.SELECT: Form("jnp.where({0}, {1}, {2})"),
     Prim.ROW_MIN: Form("jnp.min({0})"),
     Prim.ROW_MAX: Form("jnp.max({0})"),
@@ -62,6 +66,10 @@ def _dialect(function: Function) -> Dialect:
     if any(v.prim in _BY_TILE and Axis.KEY in v.axes for v in function.values):
         forms |= _BY_TILE
     return Dialect(forms, literal, _load, _EXACT_FORMS, loop=_LOOP + "{value}", end_loop=_END)
+
+
+def index_of(access: Access) -> str:
+    return print_value(access.index, _dialect(statements.function("index", "", at=access.index)))
 
 
 def _with_scans(function: Function, lines: Sequence[str]) -> Iterator[str]:

@@ -7,11 +7,11 @@ a word holds consecutive slots instead: such a cache is a *matrix* of slots by c
 
 from dataclasses import dataclass, replace
 
-from attnc.dsl.ir import DType, Layout, Variant
+from attnc.dsl.ir import Layout, Variant
 
 LANES = 128
 _TILE_ROWS = 8
-# Pages of `fp8_ds_index` that divide LANES, so that their scales fit in one word.
+# An indexer's pages that divide LANES, so that their scales fit in one word.
 _WHOLE_PAGES = (16, 32, 64, 128)
 
 
@@ -80,7 +80,7 @@ def _may_be_a_matrix(variant: Variant, per_word: int) -> bool:
         # Copies are aligned in the cache, so an unpaged request's place would order its sums.
         return not variant.batch_invariant
     # XLA does not see that the words of an fp8 matrix lie where a view by words needs them.
-    return per_word == 2 or variant.kv_dtype.holds_scales
+    return per_word == 2 or bool(variant.formats)
 
 
 def _split(variant: Variant, per_word: int) -> Packing:
@@ -88,12 +88,16 @@ def _split(variant: Variant, per_word: int) -> Packing:
     tiled = rows % _TILE_ROWS == 0 or (rows < _TILE_ROWS and rows.bit_count() == 1)
     block = min(rows, _TILE_ROWS) if tiled else 1
     widths = [variant.head_dim, variant.value_dim]
-    if variant.latent:
-        widths = [folds(variant.cache_shape[-1]) * LANES]
+    if variant.formats:
+        widths = [folds(variant.row_bytes(x)) * LANES for x in variant.formats]
+    elif variant.latent:
+        widths = [folds(variant.head_dim) * LANES]
     whole = all(width % LANES == 0 for width in widths)
     matrix = whole and rows == 1 < per_word and variant.page % (_TILE_ROWS * per_word) == 0
     matrix = matrix and _may_be_a_matrix(variant, per_word)
     in_place = matrix or (whole and tiled and block >= per_word)
+    # Rows of bytes would have to be put together first.
+    in_place &= not any(each.is_planar or each.plain for each in variant.formats.values())
     if by_head(variant):
         block = max(block, per_word)
     return Packing(
@@ -103,7 +107,7 @@ def _split(variant: Variant, per_word: int) -> Packing:
         key_folds=folds(variant.head_dim),
         value_folds=range(folds(variant.value_dim)),
         value_start=0,
-        padded_keys=variant.latent and variant.head_dim % LANES > 0,
+        padded_keys=bool(variant.latent or variant.formats) and variant.head_dim % LANES > 0,
         in_place=in_place,
         matrix=matrix,
     )
@@ -118,8 +122,8 @@ def _index_pages(variant: Variant, per_word: int) -> Packing:
 
 
 def packing(variant: Variant) -> Packing:
-    per_word = 4 // variant.kv_dtype.bytes
-    if variant.kv_dtype is DType.FP8_DS_INDEX:
+    per_word = 4 if variant.formats else 4 // variant.kv_dtype.bytes
+    if variant.formats and variant.is_indexer:
         return _index_pages(variant, per_word)
     if variant.layout is Layout.SPLIT:
         return _split(variant, per_word)
@@ -135,15 +139,25 @@ def packing(variant: Variant) -> Packing:
     return Packing(fused, "g", "g", keys, values, start, width < keys * LANES, in_place=True)
 
 
-def device_shape(variant: Variant) -> tuple[int, ...]:
-    """Of `k_cache` after the pages axis, with the padding that lets a TPU read it in place."""
+def device_shape(variant: Variant, cache: str = "k") -> tuple[int, ...]:
+    """Of a cache after the pages axis, with the padding that lets a TPU read it in place."""
     packed = packing(variant)
     if packed.whole_pages:
         per_word = packed.stores[0].packing
         return variant.page // per_word + 1, per_word, LANES
-    if variant.latent and variant.kv_dtype is not DType.FP8_DS_INDEX:
-        return *variant.cache_shape[:-1], packed.stores[0].channels
-    return variant.cache_shape
+    format = variant.formats.get(cache)
+    if not (format.is_planar or format.plain) if format else variant.latent:
+        return variant.page, variant.kv_heads, packed.stores["kv".index(cache)].channels
+    return variant.cache_shape if cache == "k" else variant.shape_of(cache)
+
+
+def refuses_copies(variant: Variant) -> bool:
+    """A format is chosen to move fewer bytes, which a copy at each call would undo.
+
+    A latent cache of whole rows is only warned of, as it is when it has no format.
+    """
+    is_rows = variant.latent and not variant.is_planar
+    return bool(variant.formats) and not (is_rows or variant.is_indexer)
 
 
 def fused_layout(variant: Variant) -> Layout:
@@ -154,13 +168,17 @@ def fused_layout(variant: Variant) -> Layout:
 
 def remedy_for_copying(variant: Variant) -> str:
     """How to have a cache read in place, where `packing(variant).in_place` is false."""
-    if variant.kv_dtype is DType.FP8_DS_INDEX:
+    if variant.formats and variant.is_indexer:
         return f"use a head_dim of {LANES}, and pages of 16, 32, 64 or 128 tokens"
-    if variant.latent and variant.key_block > 1 and variant.batch_invariant:
+    if any(each.is_planar or each.plain for each in variant.formats.values()):
+        return "use formats of bytes that are not planar, for both keys and values"
+    if variant.formats and variant.kv_heads > 1:
+        return "use 4 KV heads, a multiple of 8, or one with pages of a multiple of 32 tokens"
+    if (variant.latent or variant.formats) and variant.key_block > 1 and variant.batch_invariant:
         return "list single keys, or do without `batch_invariant`"
     if variant.latent and not _may_be_a_matrix(variant, 4 // variant.kv_dtype.bytes):
         return "use a cache of bf16, with one KV head and pages of a multiple of 16 tokens"
-    if variant.is_indexer or variant.kv_dtype.holds_scales:
+    if variant.is_indexer or variant.formats:
         return "use pages of a multiple of 32 tokens"
     if variant.latent:
         return "use one KV head, and pages of a multiple of 32 tokens"

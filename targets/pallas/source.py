@@ -17,7 +17,8 @@ from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.pallas import dialect, schedule
 from attnc.targets.pallas.dense import as_packed
-from attnc.targets.pallas.packing import by_head, device_shape, packing, remedy_for_copying
+from attnc.targets.pallas.formats import Decoding
+from attnc.targets.pallas.packing import by_head, device_shape, packing, refuses_copies, remedy_for_copying
 from attnc.targets.pallas.runs import Gathering, gather
 
 POSITIONAL = ("q", "k_cache", "v_cache", "cu_q_lens", "kv_lens", "block_table")
@@ -109,7 +110,7 @@ def passed_names(operation: abi.Operation) -> list[str]:
 
 def exact_helpers(variant: Variant, definitions: str) -> frozenset[str]:
     # A scale is stored, so a quotient that is one bit out would show.
-    stored = ["div"] if variant.kv_dtype.holds_scales else []
+    stored = ["div"] if variant.formats else []
     return frozenset([*re.findall(r"\b_exact_(\w+)\(", definitions), *stored])
 
 
@@ -119,7 +120,7 @@ def lowered(variant: Variant) -> Program:
 
 
 def require_loadable(variant: Variant) -> None:
-    if DType.F16 in (variant.dtype, variant.kv_dtype):
+    if DType.F16 in (variant.dtype, variant.kv_dtype, *(x.plain for x in variant.formats.values())):
         raise TargetError(
             f"`{variant.name}` uses f16, which a TPU cannot load; for the pallas target set "
             "`dtype` and `kv_dtype` to bf16 or f32"
@@ -136,6 +137,12 @@ def variant_source(variant: Variant) -> str:
         program = replace(program, score=score)
     runs = gather(program, packed)
     functions, tests = _functions(program, score_reads, runs), _tests(program, runs)
+    decodings, indices = {}, ""
+    if formats := program.formats:
+        decodings = {each: Decoding(each) for each in formats.distinct if not variant.is_indexer}
+        lines = [line.channels for each in decodings.values() for line in each.lines]
+        functions += tuple(formats.functions(lines))
+        indices = "".join(map(dialect.index_of, formats.accesses(lines)))
     operation, passed = program.operation, passed_names(program.operation)
     tables = (each for each in operation if isinstance(each, abi.Tensor) and each.input)
     readable: list[abi.Number | abi.Tensor] = [*operation.numbers, *tables]
@@ -169,13 +176,17 @@ def variant_source(variant: Variant) -> str:
         # Whether a line is converted to `dtype` as it is read.
         widened=variant.dtype is DType.F32 and variant.kv_dtype in (DType.BF16, DType.FP8_E4M3),
         device_shape=device_shape(variant),
+        device_shapes={x: device_shape(variant, x) for x in variant.formats},
+        refuses_copies=refuses_copies(variant),
+        decodings=decodings,
+        index_of=dialect.index_of,
         remedy_for_copying=remedy_for_copying(variant),
         schedule=schedule,
         functions=functions,
         is_tall=is_tall(variant),
         score_reads=score_reads,
         line=_line(program),
-        helpers=exact_helpers(variant, definitions),
+        helpers=exact_helpers(variant, definitions + indices),
         scans="@_scan(" in definitions,
         searches=bool(tests),
         searched_by={name for test in tests for name in test.names},

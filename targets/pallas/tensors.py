@@ -80,12 +80,10 @@ class _VariantKernels:
         self._operation = abi.operations(variant)["index" if variant.is_indexer else "attention"]
         self._append = _on_cpu(module, "append")
 
-    def _typed(self, cache: Tensor) -> Tensor:
+    def _typed(self, name: str, cache: Tensor) -> Tensor:
         """A cache of bytes may be held as fp8, and the reverse."""
-        if cache.itemsize > 1:
-            return cache
-        holds_scales = self._variant.kv_dtype.holds_scales
-        return cache.view(torch.uint8 if holds_scales else torch.float8_e4m3fn)
+        type = self._variant.v_dtype if name == "v_cache" else self._variant.kv_dtype
+        return cache if cache.itemsize > 1 else cache.view(getattr(torch, type.element))
 
     def _tokens(self, tokens: int) -> int:
         return _size(tokens, 128 if self._variant.keys is None else 16)
@@ -130,7 +128,7 @@ class _VariantKernels:
                 call[name], shapes[name] = self._input(each, value, sizes), tuple(value.shape)
             else:
                 wide = [_size(columns, least_columns)] if name == "block_table" else []
-                value = self._typed(value) if isinstance(each, abi.Cache) else value
+                value = self._typed(name, value) if isinstance(each, abi.Cache) else value
                 call[name] = _array(value, [sizes[each.dims[0]], *wide])
                 shapes[name] = tuple(value.shape)
         return call, shapes
@@ -147,7 +145,8 @@ class _VariantKernels:
     ) -> tuple[Tensor, Tensor | None]:
         # JAX's ints have 32 bits, and a wider slot must not wrap into the cache.
         slots = slots.clamp(-1, INT_MAX).int()
-        caches = [x if x is None else self._typed(x) for x in (k_cache, v_cache)]
+        named = ("k_cache", k_cache), ("v_cache", v_cache)
+        caches = [x if x is None else self._typed(name, x) for name, x in named]
         arrays = (None if x is None else _array(x) for x in (k, v, *caches, slots))
         stored = self._append(*arrays, *map(self._number, abi.SCALES, (k_scale, v_scale)))
         for cache, array in zip(caches, stored, strict=True):

@@ -11,7 +11,7 @@ from typing import Any
 from attnc.codegen import abi as table
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.cpp_forms import literal
-from attnc.dsl.ir import DType, Type, Variant
+from attnc.dsl.ir import DType, Format, Type, Variant
 
 _NUMBERS: dict[str, Any] = {
     "uint8_t": ctypes.c_uint8,
@@ -136,7 +136,7 @@ _RENAMED = {
 def fields(argument: table.Argument) -> tuple[Field, ...]:
     if argument in table.SCALES:
         return (Field(SCALE, argument.name),)
-    if isinstance(argument.type, DType):
+    if isinstance(argument.type, DType | Format):
         if argument.kind == "cache":
             return (Field(CACHE, argument.name),)
         # A dense call's queries have one stride more than rows do.

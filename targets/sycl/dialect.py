@@ -12,7 +12,12 @@ from attnc.codegen.ir.values import SMOOTH, Prim, Value
 from attnc.dsl.ir import Type, Variant
 
 DIALECT = cpp_forms.CppDialect(
-    forms=cpp_forms.OPERATORS | {Prim.ABS: Form("sycl::abs({0})")},
+    forms={
+        **cpp_forms.OPERATORS,
+        Prim.ABS: Form("sycl::abs({0})"),
+        Prim.AS_FLOAT: Form("sycl::bit_cast<float>({0})"),
+        Prim.AS_BITS: Form("sycl::bit_cast<int>({0})"),
+    },
     float_forms={
         **by_name("sycl::fNAME({0}, {1})", Prim.MIN, Prim.MAX),
         **by_name("sycl::NAME({0})", Prim.SQRT, Prim.FLOOR, *SMOOTH),

@@ -11,7 +11,7 @@ from attnc.codegen import abi as table
 from attnc.codegen.ir.python_forms import on_host
 from attnc.codegen.program import lower
 from attnc.codegen.work.room import layout
-from attnc.dsl.ir import INT_MAX, DType, Variant
+from attnc.dsl.ir import INT_MAX, DType, Format, Variant
 from attnc.targets.sycl import abi
 from attnc.targets.sycl.runtime import Module
 from attnc.targets.views import dense_arguments, dense_results, unfused
@@ -37,7 +37,7 @@ class Packer:
 
     def _words(self, argument: table.Argument) -> tuple[Any, ...]:
         value = (self._inputs if argument.input else self._given).get(argument.name)
-        if isinstance(argument.type, DType):
+        if isinstance(argument.type, DType | Format):
             pack = _cache if argument.kind == "cache" else _rows
             outer = value.stride()[:-3] if value is not None and pack is _rows else ()
             return () if value is None else pack(value), *outer

@@ -48,15 +48,18 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
 
     keys, one_cache = max(_KV_LENS), variant.latent or variant.fused
     q = normal(variant.dtype, sum(_Q_LENS), variant.heads, variant.head_dim)
-    if variant.kv_dtype.holds_scales:
-        rows = normal(variant.dtype, keys, 1, variant.head_dim)
-        k_cache = _appended(variant, portable, rows).flatten(0, 1)
-    else:
+    if isinstance(variant.kv_dtype, DType):
         k_cache = normal(variant.kv_dtype, keys, *variant.cache_shape[1:])
+        shape = keys, variant.kv_heads, variant.value_dim
+        v_cache = None if one_cache else normal(variant.kv_dtype, *shape)
+    else:
+        k = normal(variant.dtype, keys, variant.kv_heads, variant.head_dim)
+        v = None if one_cache else normal(variant.dtype, *k.shape[:2], variant.value_dim)
+        k_cache, v_cache = (x if x is None else x.flatten(0, 1) for x in _appended(variant, portable, k, v))
     arguments = (
         q,
         k_cache,
-        None if one_cache else normal(variant.kv_dtype, keys, variant.kv_heads, variant.value_dim),
+        v_cache,
         _ints(device, 0, *accumulate(_Q_LENS)),
         _ints(device, *_KV_LENS),
         None,
@@ -107,7 +110,7 @@ def _doubt_of_picks(
     dtype = getattr(torch, variant.dtype.element)
     q = whole(-2, 2, sum(_Q_LENS), variant.heads, variant.head_dim).to(dtype)
     keys = whole(-2, 2, max(*_KV_LENS, variant.page), 1, variant.head_dim).to(dtype)
-    k_cache = _appended(variant, portable, keys)
+    k_cache, _ = _appended(variant, portable, keys)
     # Rows must see more keys than they pick. Pages repeat, so the cache stays small.
     kv_lens = [length + 2 * variant.top for length in _KV_LENS]
     columns = -(-max(kv_lens) // variant.page)
@@ -133,12 +136,17 @@ def _ints(device: torch.device, *values: int) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def _appended(variant: Variant, kernels: Kernels, keys: Tensor) -> Tensor:
-    """A latent cache whose first slots hold `keys`, and the others zeros."""
-    shape = -(-len(keys) // variant.page), *variant.cache_shape
-    cache = keys.new_zeros(shape, dtype=getattr(torch, variant.kv_dtype.element))
-    kernels.append(keys, None, cache, None, torch.arange(len(keys), device=keys.device))
-    return cache
+def _appended(variant: Variant, kernels: Kernels, k: Tensor, v: Tensor | None = None) -> list[Any]:
+    """Caches whose first slots hold these rows, and the others zeros."""
+    pages = -(-len(k) // variant.page)
+
+    def zeros(cache: str, element: str) -> Tensor:
+        return k.new_zeros((pages, *variant.shape_of(cache)), dtype=getattr(torch, element))
+
+    caches: list[Any] = [zeros("k", variant.kv_dtype.element)]
+    caches += [None if v is None else zeros("v", variant.v_dtype.element)]
+    kernels.append(k, v, caches[0], caches[1], torch.arange(len(k), device=k.device))
+    return caches
 
 
 def _input(variant: Variant, input: Input, fill: int, device: torch.device, keys: int) -> Any:

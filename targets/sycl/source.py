@@ -6,6 +6,7 @@ from typing import Any
 
 from attnc.codegen import abi as table
 from attnc.codegen.ir import cpp_forms
+from attnc.codegen.ir.printer import print_value
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program, lower
@@ -13,11 +14,10 @@ from attnc.codegen.render import facts, render, tidy
 from attnc.codegen.work import IndexWork
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.sycl import abi, schedule
-from attnc.targets.sycl.dialect import Functions, members
+from attnc.targets.sycl.dialect import DIALECT, Functions, members
+from attnc.targets.sycl.formats import Staging
 
 _ELEMENTS = {DType.BF16: "Bf16", DType.F16: "F16", DType.F32: "float", DType.FP8_E4M3: "Fp8"}
-# What a cache that holds its own scales is made of, beside f32. Its strides count the first.
-_PARTS = {DType.FP8_DS_MLA: (DType.FP8_E4M3, DType.BF16), DType.FP8_DS_INDEX: (DType.FP8_E4M3,)}
 _MACHINE = (
     *("short_tokens", "tall_workers", "short_workers", "TALL_ROWS", "SHORT_ROWS", "TALL_KEYS"),
     *("TALL_WAVES", "SHORT_WAVES", "LEAST_KEYS"),
@@ -66,15 +66,17 @@ def files(name: str, source: str, header: str = "header.h.j2", /, **known: Any) 
 def variables(program: Program, printer: Functions, printed: str) -> dict[str, Any]:
     """What the parts need in either pass. `printed` has the definitions of all functions."""
     variant = program.variant
-    stored = _PARTS.get(variant.kv_dtype, (variant.kv_dtype,))
+    # An indexer's kernels read the codes of its format themselves.
+    coded = DType.FP8_E4M3 if variant.is_indexer else variant.dtype
+    stored = variant.kv_dtype if isinstance(variant.kv_dtype, DType) else coded
     digest = hashlib.sha256((variant.listing + "dense" * variant.dense).encode())
     return facts(program) | {
         "indexer": variant.is_indexer,
         "digest": digest.hexdigest()[:12],
         "numbers": (*table.NUMBERS, *(each for each in program.operation.numbers if each.input)),
-        "dtypes": frozenset({variant.dtype, *stored}),
+        "dtypes": frozenset({variant.dtype, stored}),
         "data": _ELEMENTS[variant.dtype],
-        "stored": _ELEMENTS[stored[0]],
+        "stored": _ELEMENTS[stored],
         "local_bytes": schedule.LOCAL_BYTES,
         "job_words": JOB_WORDS,
         "most_jobs": MOST_JOBS,
@@ -90,12 +92,23 @@ def variables(program: Program, printer: Functions, printed: str) -> dict[str, A
 def variant_sources(variant: Variant) -> dict[str, str]:
     program, interface = lower(variant), abi.interface(variant)
     free, of_spec = _functions(program)
-    printer = Functions(variant, free)
-    free_rules, definitions = (tuple(map(printer.define, each)) for each in (free, of_spec))
+    staging, of_formats, indices = None, [], []
+    if formats := program.formats:
+        staging = Staging(formats, variant.is_indexer)
+        of_formats = formats.functions(staging.read)
+        indices = [print_value(each.index, DIALECT) for each in formats.accesses(staging.read)]
+    printer = Functions(variant, [*free, *of_formats])
+    printed = (tuple(map(printer.define, each)) for each in (free, of_spec, of_formats))
+    free_rules, definitions, format_definitions = printed
     return files(
         variant.name,
         "variant.cpp.j2",
-        **variables(program, printer, "".join((*free_rules, *definitions))),
+        **variables(program, printer, "".join((*free_rules, *definitions, *format_definitions, *indices))),
+        staging=staging,
+        format_definitions=format_definitions,
+        index_of=lambda access: print_value(access.index, DIALECT),
+        qualifier="inline",
+        spec_space="",
         structs=interface.by_guard(variant.is_indexer),
         inputs=interface.inputs,
         schedules={body: schedule.tilings(variant, body) for body in schedule.bodies(variant)},

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from attnc.codegen.abi import Argument, Cache, Field, Number, Role, Tensor
 from attnc.codegen.ir.expressions import input_name
 from attnc.codegen.program import Program
-from attnc.dsl.ir import DType, Type
+from attnc.dsl.ir import DType, Format, Type
 
 _POINTERS = {Type.BOOL: "BYTES", Type.I32: "INTS", Type.F32: "FLOATS"}
 _TORCH = {Type.BOOL: "torch.uint8", Type.I32: "torch.int32", Type.F32: "torch.float32"}
@@ -21,7 +21,7 @@ def _type(argument: Argument, field: Field) -> str:
     if field.role is not Role.ADDRESS:
         is_float = field.role is Role.VALUE and argument.type is Type.F32
         return "tl.int64" if field.role is Role.STRIDE else "tl.float32" if is_float else "tl.int32"
-    if isinstance(argument.type, DType):
+    if isinstance(argument.type, DType | Format):
         return "BYTES" if isinstance(argument, Cache) else "DATA"
     return _POINTERS[argument.type]
 
@@ -50,9 +50,10 @@ def load_numbers(arguments: Iterable[Argument]) -> str:
 def multiples(arguments: Iterable[Argument]) -> dict[str, int]:
     """What the host's `_is_aligned` proves of addresses and strides."""
     return {
-        _name(field): 16 // (1 if field.role is Role.ADDRESS else size)
+        _name(field): whole // (1 if field.role is Role.ADDRESS else size)
         for each in arguments
-        if isinstance(each.type, DType)
+        if isinstance(each.type, DType | Format)
+        for whole in [each.type.full_alignment if isinstance(each.type, Format) else 16]
         for size in [1 if isinstance(each, Cache) else each.type.bytes]
         for field in each.fields
         if field.role is not Role.SIZE

@@ -23,6 +23,8 @@ _FORMS = {
     Prim.MOD: Form("_divmod({0}, {1})[1]"),
     Prim.TO_INT: Form("tl.cast({0}, tl.int32)"),
     Prim.TO_FLOAT: Form("tl.cast({0}, tl.float32)"),
+    Prim.AS_FLOAT: Form("tl.cast({0}, tl.float32, bitcast=True)"),
+    Prim.AS_BITS: Form("tl.cast({0}, tl.int32, bitcast=True)"),
     Prim.SELECT: Form("tl.where({0}, {1}, {2})"),
     Prim.ROW_MIN: Form("tl.min({0}, 0)"),
     Prim.ROW_MAX: Form("tl.max({0}, 0)"),

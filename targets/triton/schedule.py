@@ -9,8 +9,9 @@ from dataclasses import replace
 from attnc.codegen.ir.expressions import Scope, builtins
 from attnc.codegen.program import lower
 from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two, pieces
-from attnc.dsl.ir import MLA_RECORD, DType, Read, Variant, walk
+from attnc.dsl.ir import DType, Read, Variant, walk
 from attnc.targets.base import require_known
+from attnc.targets.triton.formats import cut
 
 # The shared memory that a program may use. Each of these names a class of devices, in tuning files.
 SHARED_BYTES = {
@@ -37,19 +38,20 @@ def class_bytes(architecture: str) -> int:
     return max(size for size in SHARED_BYTES.values() if size <= shared_bytes_of(architecture))
 
 
+def _pieces(variant: Variant, cache: str, start: int, stop: int) -> tuple[Piece, ...]:
+    formats = lower(variant).formats
+    return cut(formats[cache].reader, start, stop) if formats else pieces(start, stop)
+
+
 def value_pieces(variant: Variant) -> tuple[Piece, ...]:
-    if variant.kv_dtype is DType.FP8_DS_MLA:
-        # A piece for each scale. Triton finds no good layout for a tile with an axis of runs.
-        run = MLA_RECORD.run
-        return tuple(Piece(start, run, run) for start in range(0, MLA_RECORD.scaled, run))
-    return pieces(0, variant.value_dim)
+    return _pieces(variant, "v", 0, variant.value_dim)
 
 
 def key_pieces(variant: Variant) -> tuple[Piece, ...]:
     """A latent key begins with its value's pieces, so that one load serves both products."""
     if variant.latent:
-        return value_pieces(variant) + pieces(variant.value_dim, variant.head_dim)
-    return pieces(0, variant.head_dim)
+        return value_pieces(variant) + _pieces(variant, "k", variant.value_dim, variant.head_dim)
+    return _pieces(variant, "k", 0, variant.head_dim)
 
 
 def _width(parts: tuple[Piece, ...]) -> int:
@@ -75,8 +77,10 @@ def shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:
     if asynchronous and variant.latent and key_width == value_width and not variant.is_indexer:
         buffers += 1
     converted = loaded * operand if variant.kv_dtype is not variant.dtype else 0
-    if variant.kv_dtype is DType.FP8_DS_MLA:
-        converted += buffers * tiling.keys * (MLA_RECORD.bytes + MLA_RECORD.rotary - key_width)
+    if variant.formats:
+        # Beyond a byte a channel, which is counted below.
+        stored = sum(map(variant.row_bytes, variant.formats)) * tiling.keys
+        converted += buffers * max(stored - loaded * variant.kv_dtype.bytes, 0)
     queries = tiling.rows * key_width * operand
     # Warps that share rows pass their probabilities through shared memory.
     shares_rows = tiling.rows < 16 * tiling.warps or operand == 4
@@ -149,7 +153,7 @@ def schedule(variant: Variant, shared_bytes: int) -> Schedule:
     else:
         short = replace(short, warps=8, stages=3, waves=1 if variant.keys else 2)
         tall = replace(tall, warps=8, stages=2)
-    if variant.kv_dtype is DType.FP8_DS_MLA:
+    if variant.formats and width > 128:
         # A tile passes through registers in f32, to be scaled.
         short, tall = replace(short, keys=32), replace(tall, keys=32)
     if variant.dtype is DType.F32:

@@ -1,8 +1,11 @@
 """The text of a variant's module, and of the shared one."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from attnc.codegen import abi
+from attnc.codegen.cache.reading import part_of
+from attnc.codegen.ir.printer import print_value
 from attnc.codegen.ir.python_forms import host_definition
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.ir.values import Axis, Prim
@@ -12,7 +15,7 @@ from attnc.codegen.render import facts, render, tidy
 from attnc.codegen.schedule import next_power_of_two
 from attnc.codegen.work import IndexWork
 from attnc.dsl.ir import DType, Variant
-from attnc.targets.triton import arguments, dialect, knobs, schedule
+from attnc.targets.triton import arguments, dialect, formats, knobs, schedule
 
 SHARED_MODULE = "shared_ops"
 
@@ -105,6 +108,29 @@ def _walk(program: Program) -> str:
     return "sorted" if looks_up or program.has_gaps else "straight"
 
 
+def _of_formats(program: Program) -> dict[str, Any]:
+    """The variables of parts/formats.j2."""
+    variant, own = program.variant, program.formats
+    if own is None:
+        return {"format_definitions": (), "exact_reading": False, "elements_read": ()}
+    pieces = {"k": schedule.key_pieces(variant), "v": schedule.value_pieces(variant)}
+    readings = formats.readings(own, {x: pieces[x] for x in variant.formats})
+    read = [each.channels for each in readings.values()]
+    exact = dialect.dialect(fast_tanh=False)
+    printer = dialect.Functions(exact)
+    return {
+        "readings": readings,
+        "format_definitions": tuple(map(printer.define, own.functions(read, formats.NATIVE))),
+        "format_indices": tuple(print_value(each.index, exact) for each in own.accesses(read)),
+        "exact_reading": any(each.function.exact for each in read),
+        "elements_read": {part_of(x).element for each in read for x in each.accesses},
+        "native": formats.NATIVE,
+        "invoke_format": printer.invoke,
+        "index_of": lambda access: print_value(access.index, exact),
+        "power_of_two": next_power_of_two,
+    }
+
+
 def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) -> str:
     schedules = knobs.schedules(variant, settings or {})
     program = lower(variant)
@@ -114,18 +140,21 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
     functions, (of_workers, of_planner) = _meaning(program), _rules(program)
     meaning, plain = tuple(map(printer.define, functions)), dialect.Functions(dialect.PLANNING)
     rules = *map(printer.define, of_workers), *map(plain.define, of_planner)
-    width = next_power_of_two(variant.heads)
+    width, is_bytes = next_power_of_two(variant.heads), variant.formats or variant.kv_dtype.bytes == 1
     held = [min(each.short.rows, width) for each in schedules.values()]
     # With no passes over the heads, an indexer's tile cannot give up any of a token's.
     least = width if variant.is_indexer and min(held) >= variant.heads else 0
+    of_formats = _of_formats(program)
+    of_caches = *of_formats["format_definitions"], *of_formats.get("format_indices", ())
     text = render(
         "triton",
         "variant.py.j2",
         **facts(program),
         **INTERPRETER,
+        **of_formats,
         dtype=f"tl.{variant.dtype.element}",
         # Not all hardware has an 8-bit float.
-        kv_dtype="tl.uint8" if variant.kv_dtype.bytes == 1 else f"tl.{variant.kv_dtype.element}",
+        kv_dtype="tl.uint8" if is_bytes else f"tl.{variant.kv_dtype.element}",
         key_pieces=schedule.key_pieces(variant),
         value_pieces=schedule.value_pieces(variant),
         value_width=next_power_of_two(variant.value_dim),
@@ -144,9 +173,9 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         most_jobs=MOST_JOBS,
         meaning=meaning,
         rules=rules,
-        helpers=helpers(meaning + rules),
+        helpers=helpers(meaning + rules + of_caches),
         reads_position=any("q" in function.names for function in functions),
-        exact_floats=any(function.exact for function in (*functions, *of_workers)),
+        exact_floats=of_formats["exact_reading"] or any(x.exact for x in (*functions, *of_workers)),
         head_width=width,
         head_passes=not least,  # whether some device's tile holds only part of a token's heads
         spare_heads=any(variant.heads % count for count in held),

@@ -8,7 +8,6 @@ from attnc.bench.problem import make_problem
 from attnc.bench.rivals import find_rivals
 from attnc.bench.run import RIVAL_ERROR
 from attnc.bench.suite import Batch
-from attnc.dsl.ir import MLA_RECORD
 
 
 @pytest.mark.gpu
@@ -24,7 +23,7 @@ def test_flashmla_s_sparse_kernels_agree(ours, kv_dtype, device):
     problem = make_problem(op.variant, Batch((2, 2, 2), (100, 2049, 9000)), device)
     if kv_dtype == "fp8_ds_mla":
         # FlashMLA rounds a record's scales to bf16, so give it ones that lose nothing by that.
-        scales = problem.k_cache.view(torch.uint8)[..., MLA_RECORD.scales_at : MLA_RECORD.rotary_at]
+        scales = problem.k_cache.view(torch.uint8)[..., 512:528]
         scales.unflatten(-1, (-1, 4))[..., :2] = 0
     out, lse = op(*problem.arguments, return_lse=True, **problem.inputs)
 

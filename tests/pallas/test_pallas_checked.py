@@ -131,7 +131,7 @@ def test_unpaged_keys_are_read_to_the_last_row_and_no_further(head_dim):
 def test_an_indexer_has_no_race_and_stays_inside_the_arrays(kv_dtype, page):
     op = bundled_op("deepseek_v32_index", heads=4, top=20, kv_dtype=kv_dtype, page=page)
     call = KIT.call(op, [1, 0, 2, 1], [140, 9, 70, 5], padding=1, weight=KIT.normal(5, 4))
-    given = paged_words(call) if op.variant.kv_dtype.holds_scales else call
+    given = paged_words(call) if op.variant.formats else call
     # The last request's page and length are wrong.
     table, kv_lens = call.table.clone(), call.kv_lens.clone()
     table[3, 0], kv_lens[3] = 2**31 - 1, 2**31 - 1

@@ -69,23 +69,28 @@ class Kit:
         queries.append(torch.full((padding, variant.heads, variant.head_dim), NAN))
 
         slots, size, table, starts = _lay_out(kv_lens, variant.page if paged else None, seed)
+        size += -size % variant.page * variant.is_planar
 
         def store(rows):
             rows = torch.cat(rows)
             stored = torch.full((size, *rows.shape[1:]), NAN)
             stored[slots] = rows
-            stored = stored.unflatten(0, (-1, variant.page)) if paged else stored
-            if variant.kv_dtype.holds_scales:
-                return layouts.stored(variant, stored, None)[0].to(self.device)
-            return stored.to(TORCH_DTYPES[variant.kv_dtype]).to(self.device)
+            return stored.unflatten(0, (-1, variant.page)) if paged else stored
+
+        caches = store(keys), None if variant.latent else store(vals)
+        if variant.formats:
+            caches = layouts.stored(variant, *caches)
+        else:
+            caches = (x if x is None else x.to(TORCH_DTYPES[variant.kv_dtype]) for x in caches)
+        k_cache, v_cache = (x if x is None else x.to(self.device) for x in caches)
 
         if not paged:
             keywords["kv_starts"] = self.ints(starts)
         return Call(
             op,
             q=torch.cat(queries).to(TORCH_DTYPES[variant.dtype]).to(self.device),
-            k=store(keys),
-            v=None if variant.latent else store(vals),
+            k=k_cache,
+            v=v_cache,
             cu_q_lens=self.ints([0, *accumulate(q_lens)]),
             kv_lens=self.ints(kv_lens),
             table=table.to(self.device) if paged else None,

@@ -4,7 +4,7 @@ A form is which tensors a call has, and their shapes, strides, types and device.
 share one. It holds no address and no tensor.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -20,9 +20,9 @@ _is_nested = attrgetter("is_nested")
 
 
 class Forms(Generic[Known]):
-    def __init__(self, cache_alignment: int) -> None:
-        """A cache whose address is no multiple of `cache_alignment` fits no form."""
-        self._alignment = cache_alignment
+    def __init__(self, cache_alignments: Sequence[int]) -> None:
+        """A cache whose address is no multiple of its alignment fits no form."""
+        self._alignments = [(at, n) for at, n in enumerate(cache_alignments, 1) if n > 1]
         # Newest first. A tuple is replaced whole, so threads may share it.
         self._forms: dict[tuple[object, ...], tuple[_Form[Known], ...]] = {}
 
@@ -33,8 +33,10 @@ class Forms(Generic[Known]):
             arguments += tuple(tables.values())
         for fits, known in self._forms.get(roles, ()):
             if fits(arguments):
-                misplaced = self._alignment > 1 and arguments[1].data_ptr() % self._alignment
-                return None if misplaced else known
+                for at, alignment in self._alignments:
+                    if arguments[at].data_ptr() % alignment:
+                        return None
+                return known
         return None
 
     def add(self, arguments: Arguments, tables: Mapping[str, Any], known: Known) -> None:

@@ -13,7 +13,7 @@ from attnc.call.arrays import Arrays, DTypes, Turns
 from attnc.call.torch.overlap import apart, writable
 from attnc.call.torch.streams import StreamTurns
 from attnc.call.wording import NeedsGradient, wrong, wrong_kind
-from attnc.dsl.ir import SCALE_BYTES, DType, Variant
+from attnc.dsl.ir import DType, Format, Variant
 from attnc.targets.base import Kernels, SharedKernels, Target
 from attnc.tuned import stored
 
@@ -69,15 +69,17 @@ class Tensors(Arrays):
             expected = "strides that let the two axes before the last be viewed as one"
             raise wrong(name, expected, f"strides {list(cache.stride())}")
 
-    def words(self, name: str, cache: Tensor, whole_pages: bool) -> None:
-        shape, strides = cache.shape, cache.stride()
-        if not cache.numel():
+    def words(self, name: str, cache: Tensor, format: Format) -> None:
+        shape, strides, unit = cache.shape, cache.stride(), format.alignment
+        if not cache.numel() or format.plain:
             return
-        if whole_pages and shape[1] > 1 and strides[1] != shape[-1]:
-            raise wrong(name, "each page as one run of bytes", f"strides {list(strides)}")
-        steps = (stride for size, stride in zip(shape[:-1], strides, strict=False) if size > 1)
-        if cache.data_ptr() % SCALE_BYTES or any(step % SCALE_BYTES for step in steps):
-            expected = f"an address and strides that are multiples of {SCALE_BYTES}, for its scales"
+        steps = [stride for size, stride in zip(shape[:-1], strides, strict=False) if size > 1]
+        if format.is_planar:
+            if not (cache[0] if cache.ndim == 4 else cache).is_contiguous():
+                raise wrong(name, "each page as one run of bytes", f"strides {list(strides)}")
+            steps = [strides[0]] if cache.ndim == 4 and shape[0] > 1 else []
+        if cache.data_ptr() % unit or any(step % unit for step in steps):
+            expected = f"an address and strides that are multiples of {unit}, for its scales"
             raise wrong(name, expected, f"strides {list(strides)} from {cache.data_ptr():#x}")
 
     def replaceable(self, k_cache: Tensor, v_cache: Tensor | None) -> None:

@@ -6,6 +6,7 @@ from math import gcd
 
 from attnc.codegen.program import lower
 from attnc.dsl.ir import DType, Variant
+from attnc.targets.cuda.formats import staged, team_shares
 from attnc.targets.cuda.tiles import (
     PANEL,
     Tiles,
@@ -56,9 +57,9 @@ def _parts(variant: Variant) -> int:
 
 
 def _team_bytes(variant: Variant, keys: int, width: int) -> int:
-    row = sum(
-        round_up(dim * variant.kv_dtype.bytes, 128) for dim in (variant.head_dim, variant.value_dim)
-    )
+    row = sum(round_up(variant.row_bytes(x), 128) for x in "kv")
+    if formats := lower(variant).formats:
+        row = sum(staged(formats[x]).stride for x in "kv")
     queries = round_up(variant.head_dim, 16) * _TEAM_ROWS * 2
     return 4 * max(keys * row, _TEAM_ROWS * (width + 8) * 4) + queries + 1024
 
@@ -66,6 +67,8 @@ def _team_bytes(variant: Variant, keys: int, width: int) -> int:
 def _can_team(variant: Variant) -> bool:
     if variant.keys or variant.latent or _parts(variant) != 1:
         return False
+    if variant.formats:
+        return team_shares(variant) is not None
     if variant.kv_dtype is DType.FP8_E4M3:
         return variant.head_dim % 16 == 0 and variant.value_dim % 16 == 0
     return variant.kv_dtype is variant.dtype
@@ -79,8 +82,8 @@ def searches(variant: Variant) -> bool:
 
 def _registers(variant: Variant, consumers: int, parts: int, boxes: bool) -> tuple[int, ...]:
     if parts > 1:
-        # A thread that copies records holds its part of two.
-        return (104, 224, 176) if variant.kv_dtype.holds_scales else (72, 232, 200)
+        # A thread that copies formatted rows holds its share of two.
+        return (104, 224, 176) if variant.formats else (72, 232, 200)
     if consumers == 3:
         return 32, 160
     if boxes and variant.value_dim <= 192 and not searches(variant):
@@ -114,7 +117,9 @@ def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
     rows = 64 * consumers // parts
     # An exponential costs about what 64 channels of both products do.
     tall_cost = rows / 128 * (variant.head_dim + variant.value_dim + 64)
-    short_cost = 0.4 * variant.kv_dtype.bytes * (variant.head_dim + variant.value_dim)
+    # A channel that is converted costs at least what a byte does.
+    keys_cost = variant.kv_dtype.bytes * variant.head_dim
+    short_cost = 0.4 * (keys_cost + variant.v_dtype.bytes * variant.value_dim)
     base = HopperTiles(
         rows=rows,
         keys=keys,

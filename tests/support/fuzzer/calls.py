@@ -78,7 +78,7 @@ class WildBatch(Batch):
             return given
         q, k, v, *metadata = given.positional
         # A cache that holds scales moves by words, as `Batch` has already moved it.
-        if not self.variant.kv_dtype.holds_scales:
+        if not self.variant.formats:
             # The two axes that number a fused cache's rows must stay together.
             k = self._scattered(k.flatten(-3, -2) if self.variant.fused else k).view(k.shape)
         return Arguments(

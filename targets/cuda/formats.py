@@ -1,0 +1,161 @@
+"""How the CUDA kernels' lanes share out the rows of a cache that has a format."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from attnc.codegen.cache import Cache
+from attnc.codegen.cache.fetches import CHUNK, Chunk, Operand, Share, share
+from attnc.codegen.cache.reading import Channels
+from attnc.codegen.program import lower
+from attnc.dsl.elements import Element
+from attnc.dsl.ir import WIDEST, DType, Variant
+from attnc.targets.cuda.tiles import PANEL, round_up
+
+# The registers that hold loaded words: of a thread that copies wide latent rows, and of others.
+_MANY_WORDS, _WORDS = 48, 24
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A row in a team's shared memory."""
+
+    starts: tuple[int, ...]  # of its planes
+    stride: int
+
+
+def alignments(variant: Variant) -> dict[str, int]:
+    """What each cache's rows must start on for the tensor cores, in bytes.
+
+    A latent cache is large beside its queries, so it is read a word at a time if need be.
+    """
+    most = 4 if variant.latent else WIDEST
+    return {x: min(most, format.full_alignment) for x, format in variant.formats.items()}
+
+
+def staged(cache: Cache) -> Staged:
+    *starts, size = accumulate((round_up(n, WIDEST) for n in cache.format.planes), initial=0)
+    return Staged(tuple(starts), size | WIDEST)
+
+
+@lru_cache(maxsize=64)
+def team_shares(variant: Variant) -> tuple[Share, Share] | None:
+    """Of keys and of values, as a team's products take them. None if they cannot."""
+    formats = lower(variant).formats
+    assert formats is not None
+
+    def of(x: str, lanes: int) -> Share | None:
+        format, reader = formats[x].format, formats[x].reader
+        planes = range(len(format.planes))
+        if min(map(format.plane_alignment, planes)) < 4 or not reader.is_finite_at_zero:
+            return None
+        for run in (n for n in (32, 16, 8) if format.dim % (lanes * n) == 0):
+            starts = range(0, format.dim, lanes * run)
+            firsts = [start + n for start in starts for n in range(0, run, CHUNK)]
+            if found := share(reader, firsts, lanes, run, formats.factor(x) is not None):
+                return found
+        return None
+
+    keys, values = of("k", 4), of("v", 8)
+    return (keys, values) if keys and values else None
+
+
+class Shares:
+    """What the templates ask about the formats of one source."""
+
+    def __init__(self, variant: Variant, tiled: bool, teamed: bool) -> None:
+        formats = lower(variant).formats
+        assert formats is not None
+        self._variant, self._formats, self._teamed = variant, formats, teamed
+        self.alignments = alignments(variant)
+        self.staged = {x: staged(formats[x]) for x in "kv"}
+        self._shares: dict[Cache, dict[str, Share]] = {each: {} for each in formats.distinct}
+        self._scalars: dict[Cache, dict[str, Channels]] = {each: {} for each in formats.distinct}
+        for cache in formats.distinct if tiled else ():
+            if found := share(cache.reader, range(0, cache.format.dim, PANEL), 8, CHUNK):
+                self._shares[cache]["Share"] = found
+            else:
+                self._scalars[cache]["operand"] = cache.reader.operands(np.arange(cache.format.dim))
+        if teamed and (both := team_shares(variant)):
+            self._shares[formats.k]["KeyShare"], self._shares[formats.v]["ValueShare"] = both
+            for x in "kv":
+                if factor := formats.factor(x):
+                    self._scalars[formats[x]]["factor"] = factor
+
+    def of(self, cache: Cache) -> dict[str, Share]:
+        """By the name of a struct."""
+        return self._shares[cache]
+
+    def scalars(self, cache: Cache) -> dict[str, Channels]:
+        """By the name of a function that reads one element at a time."""
+        return self._scalars[cache]
+
+    @cached_property
+    def _chunks(self) -> list[Chunk]:
+        shares = (share for each in self._shares.values() for share in each.values())
+        return [chunk for each in shares for chunk in each.chunks]
+
+    @property
+    def read(self) -> list[Channels]:
+        if self._variant.is_indexer:
+            return []
+        whole = (cache.reader.whole for cache in self._formats.distinct)
+        scalars = (x for each in self._scalars.values() for x in each.values())
+        return [*whole, *scalars, *(chunk.channels for chunk in self._chunks)]
+
+    @property
+    def held(self) -> list[Element]:
+        return list(dict.fromkeys(x.element for chunk in self._chunks for x in chunk.operands))
+
+    @property
+    def paired(self) -> list[Element]:
+        codes = (self.packed(chunk)[0] for chunk in self._chunks)
+        return list(dict.fromkeys(each.element for each in codes if each))
+
+    def together(self, share: Share) -> int:
+        """How many rows a thread loads at once: a power of two."""
+        words = _MANY_WORDS if self._variant.value_dim > 256 else _WORDS
+        return 1 << max((words // share.words).bit_length() - 1, 0)
+
+    def packed(self, chunk: Chunk) -> tuple[Operand | None, Operand | None]:
+        """The codes and any scale, where arithmetic on pairs rounds just as f32's would."""
+        channels, own = chunk.channels, self._variant.dtype.stored_as
+        by_name = {each.name: each for each in chunk.operands}
+        factors = [channels.access(each) for each in channels.factors]
+        operands = sorted((by_name[x.name] for x in factors if x), key=lambda x: not x.is_run)
+        if len(operands) != len(factors) or [x.is_run for x in operands] not in ([1], [1, 0]):
+            return None, None
+        codes, scale = (*operands, None)[:2]
+        assert codes is not None
+
+        def is_exact(element: Element) -> bool:
+            in_range = element is not Element.E8M0 or own is Element.BF16
+            return element is own or (element.bits <= 8 and in_range)
+
+        is_float = not codes.element.is_int and codes.element is not Element.E8M0
+        fits = is_float and all(is_exact(each.element) for each in operands)
+        return (codes, scale) if fits else (None, None)
+
+    @staticmethod
+    def field_mask(element: Element) -> str:
+        """Of a small float's sign and fields, in an f32."""
+        return hex(1 << 31 | 2 ** (element.bits - 1) - 1 << 23 - element.fields.mantissa)
+
+    def pair_of(self, element: Element, word: str) -> str:
+        """From a word with a small float at the top of each half."""
+        own, fields = self._variant.dtype.stored_as.fields, element.fields
+        mask = (2 ** (element.bits - 1) - 1 << own.mantissa - fields.mantissa) * 0x10001
+        if own.exponent == fields.exponent:
+            return f"{word} & {mask | 0x80008000:#x}"
+        moved = f"({word} & 0x80008000) | ({word} >> {own.exponent - fields.exponent} & {mask:#x})"
+        mending = (2 * own.bias - fields.bias << own.mantissa) * 0x10001
+        return f"multiply_pairs({moved}, {mending:#x})"
+
+    @property
+    def types(self) -> tuple[DType, ...]:
+        """Those whose conversions the source needs, beside the queries'."""
+        if self._variant.is_indexer:
+            return (DType.FP8_E4M3,)
+        return (DType.F16,) if Element.F16 in self.held else ()
