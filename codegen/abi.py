@@ -12,7 +12,7 @@ from enum import StrEnum
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import input_name
 from attnc.codegen.ir.values import Value
-from attnc.dsl.ir import DType, Format, Input, Type, Variant
+from attnc.dsl.ir import DType, Format, Input, SlotSource, Type, Variant
 
 # A fixed size, a size that a call's tensors must agree on ("_" is any), or a fixed one with a name.
 Dim = int | str | tuple[str, int]
@@ -147,12 +147,14 @@ def parameter(name: str) -> Value:
 
 
 def of_input(input: Input) -> Tensor | Number:
+    is_source = isinstance(input, SlotSource)
     if not input.dims:
-        return Number(input.name, input.type, f"The input `{input.name}`", input=input)
+        note = "Whether `kv_starts` is given" if is_source else f"The input `{input.name}`"
+        return Number(input.name, input.type, note, input=input)
     axes = range(len(input.dims))
     strides = tuple(input_name(input, f"stride{axis}") for axis in axes)
     sizes = tuple((axis, input_name(input, f"len{axis}")) for axis in axes)
-    note = f"the input `{input.name}`"
+    note = "`block_table`, or `kv_starts` as a column" if is_source else f"the input `{input.name}`"
     return Tensor(input.name, input.type, note, input.dims, strides, sizes, input=input)
 
 
@@ -179,7 +181,9 @@ def _caches(variant: Variant, written: bool) -> Iterator[Cache]:
         dims = "pages", ("page", variant.page), ("kv_heads", variant.kv_heads), row
         strides = tuple(f"{x}_{axis}_stride" for axis in axes)
         sizes, note = (((0, "pages"),), "unpaged, `pages` counts rows") if x == "k" else ((), "")
-        yield Cache(f"{x}_cache", format or variant.kv_dtype, note, dims, strides, sizes, written=written)
+        yield Cache(
+            f"{x}_cache", format or variant.kv_dtype, note, dims, strides, sizes, written=written
+        )
 
 
 def _ints(name: str, note: str, *dims: Dim, optional: bool = False) -> Tensor:

@@ -10,7 +10,7 @@ import jinja2
 
 from attnc import templates
 from attnc.codegen.program import Program
-from attnc.dsl.ir import Layout
+from attnc.dsl.ir import DType, Layout
 
 WIDTH = 100
 INDENT = "    "
@@ -52,6 +52,7 @@ def facts(program: Program) -> dict[str, Any]:
         "variant": variant,
         "work": program.work,
         "formats": program.formats,
+        "is_e4m3": variant.kv_dtype is DType.E4M3,  # plain elements, with no format
         "cache_layout": _LAYOUTS.get(variant.layout),
         "picking": _PICKING,
     }

@@ -80,7 +80,9 @@ def build_variant(
     )
     if is_indexer:
         _forbid(variant.mask, "mask", "h", "an indexer's picks serve all heads; use `h` in `score`")
-    return _cache_types(scope, variant)
+    read = {node.input for node in ir.walk(*variant.expressions) if isinstance(node, ir.Read)}
+    sources = (each for each in scope.slot_sources if each in read)
+    return _cache_types(scope, replace(variant, inputs=(*variant.inputs, *sources)))
 
 
 def _cache_types(scope: Scope, variant: Variant) -> Variant:

@@ -14,7 +14,20 @@ from attnc.dsl.elements import Element
 from attnc.dsl.errors import SpecError, count
 from attnc.dsl.format_scope import FormatScope
 from attnc.dsl.indices import in_order, known_values, live_reads
-from attnc.dsl.ir import Apply, Builtin, Const, DType, Expr, Extreme, Format, Input, Op, Part, Read, Type
+from attnc.dsl.ir import (
+    Apply,
+    Builtin,
+    Const,
+    DType,
+    Expr,
+    Extreme,
+    Format,
+    Input,
+    Op,
+    Part,
+    Read,
+    Type,
+)
 from attnc.dsl.library import PRELUDE_NAME, prelude
 from attnc.dsl.scope import Value, describe
 from attnc.dsl.source import Span
@@ -60,7 +73,10 @@ def as_dtype(format: Format) -> DType | None:
     (part, *others), channels = format.parts, np.arange(format.dim)
 
     def is_plain(expr: Expr, source: str) -> bool:
-        if not isinstance(expr, Read) or (expr.input.name, *expr.input.dims) != (source, format.dim):
+        if not isinstance(expr, Read) or (expr.input.name, *expr.input.dims) != (
+            source,
+            format.dim,
+        ):
             return False
         return np.array_equal(known_values(expr, channels)[expr.indices[0]], channels)
 

@@ -5,11 +5,11 @@ exponential time.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum
 from functools import cached_property
 from math import gcd
-from typing import Literal, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 from attnc.dsl.elements import Element
 from attnc.dsl.source import Span
@@ -36,6 +36,7 @@ class DType(StrEnum):
     F16 = "f16"
     F32 = "f32"
     FP8_E4M3 = "fp8_e4m3"  # what a format comes to that only rounds each channel to e4m3
+    E4M3 = FP8_E4M3  # to a target it is a type of element, and no format
 
     @property
     def stored_as(self) -> Element:
@@ -147,6 +148,15 @@ class Input:
     type: Type
     dims: tuple[Dim, ...]
     span: Span
+    by_slot: tuple[int, ...] = field(default=(), kw_only=True)  # the axes declared as `slots`
+
+
+@dataclass(frozen=True, eq=False)
+class SlotSource(Input):
+    """What `k_slot` and `q_slot` read: a table, and whether keys are unpaged.
+
+    A call fills both from its metadata. The table is `block_table`, or `kv_starts` as a column.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -393,6 +403,18 @@ class Variant:
     @property
     def mask_reads_head(self) -> bool:
         return mentions(self.mask, "h", "g")
+
+    @cached_property
+    def slot_sources(self) -> tuple[Input, ...]:
+        return tuple(input for input in self.inputs if isinstance(input, SlotSource))
+
+    @property
+    def declared_inputs(self) -> tuple[Input, ...]:
+        return tuple(input for input in self.inputs if not isinstance(input, SlotSource))
+
+    def slot_values(self, table: Any, is_unpaged: bool) -> dict[str, Any]:
+        """For the inputs in `slot_sources`, by name."""
+        return {each.name: table if each.dims else is_unpaged for each in self.slot_sources}
 
     @property
     def read_inputs(self) -> tuple[Input, ...]:

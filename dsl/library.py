@@ -140,7 +140,7 @@ class Library:
                 raise SpecError("a `def` has no `super`", node.span, "pass it as an argument")
         parameters = {parameter.text for parameter in definition.parameters}
         scopes = (parameters, self.defs, names.BUILTINS, names.FUNCTIONS, names.CONSTANT_FIELDS)
-        words = names.WORDS, self.formats, {"inf", "top"}
+        words = names.WORDS, self.formats, names.SLOT_BUILTINS, {"inf", "top"}
         for used in syntax.mentions(definition.body):
             if not any(used.text in scope for scope in (*scopes, *words)):
                 known = [*(each for scope in scopes for each in scope), "true", "false"]

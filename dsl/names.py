@@ -36,6 +36,9 @@ FUNCTIONS = {op.value: op for op in (Op.MIN, Op.MAX, Op.ABS, Op.SQRT, *SMOOTH, O
 # A `def`, a `let` or an input may take these names, and then hides the built-in one.
 YIELDING = ("sigmoid", "sin", "cos", "erf", "v_dtype")
 OPEN_DIMS = ("requests", "tokens", "_")
+# These three yield to a spec's own names.
+SLOT_BUILTINS = {"k_slot": "k", "q_slot": "q"}
+SLOTS = "slots"  # a dimension
 CACHE_TYPES = ("kv_dtype", "v_dtype")
 
 FORMAT_FIELDS = ("value", "planar")

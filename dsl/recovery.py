@@ -22,7 +22,9 @@ _TOKEN = re.compile(r"#[^\n]*|\w+|\S|\n")
 _PIECE = re.compile(r"#[^\n]*|[()\[\]{};\n]")
 _ABSENT = re.compile(r"(?:unknown name|the parent has no|`\w+` does not set) `(\w+)`")
 # A line that begins like this starts a statement, even if a bracket before it is still open.
-_FRESH_LINE = re.compile(r"\s*((let|input|def|use|attention|indexer)\b|(format|store)\s+\w|\w+\s*=[^=])")
+_FRESH_LINE = re.compile(
+    r"\s*((let|input|def|use|attention|indexer)\b|(format|store)\s+\w|\w+\s*=[^=])"
+)
 
 
 def all_errors(
@@ -101,7 +103,9 @@ class _Search:
         at = sum(len(line) + 1 for line in text.split("\n")[: error.line - 1]) + error.column - 1
         start, stop = next((ends for ends in _statements(text) if ends[1] >= at), (0, 0))
         statement = text[start:stop]
-        if not statement.strip() or re.match(r"\s*((attention|indexer|use)\b|format\s+\w)", statement):
+        if not statement.strip() or re.match(
+            r"\s*((attention|indexer|use)\b|format\s+\w)", statement
+        ):
             return False
         # A format's statements lean on each other, so more errors would only follow from this one.
         if re.search(r"\bformat\s+\w+\s*\{[^}]*$", text[:start]):

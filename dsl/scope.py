@@ -9,7 +9,7 @@ from attnc.dsl import limits, names, slips, syntax
 from attnc.dsl.builder import A_TYPE, COMPARE_IT, Builder, check_divisors
 from attnc.dsl.errors import SpecError, count, quoted
 from attnc.dsl.flatten import default
-from attnc.dsl.ir import Builtin, Const, Dim, Expr, Input, Op, Type
+from attnc.dsl.ir import Builtin, Const, Dim, Expr, Input, Op, SlotSource, Type
 from attnc.dsl.library import NOT_IN_A_DEF, PRELUDE_NAME
 from attnc.dsl.source import Span
 from attnc.dsl.syntax_errors import too_deep
@@ -57,6 +57,7 @@ class Scope:
         self._values: dict[str, Value] = {}
         self._active: list[str] = []
         self._depth = 0
+        self.slot_sources: list[Input] = []
 
     def choices(self, field: str) -> tuple[str, ...]:
         """The words that a field may be set to."""
@@ -90,7 +91,9 @@ class Scope:
                 message = f"`{name}` has more than {limits.ELEMENTS:,} elements"
                 remedy = "write `_` for a size that the call decides"
                 raise SpecError(message, statement.name.span, remedy)
-            result = Input(name, _input_type(statement.type), tuple(dims), statement.name.span)
+            by_slot = tuple(axis for axis, dim in enumerate(statement.dims) if self._is_slots(dim))
+            kind = _input_type(statement.type)
+            result = Input(name, kind, tuple(dims), statement.name.span, by_slot=by_slot)
         elif (node := statement.value if statement else default(name)) is None:
             message = f"`{self._block.text}` does not set `{name}`"
             raise SpecError(message, self._block.span, f"add `{name} = ...` to the block")
@@ -112,7 +115,43 @@ class Scope:
         )
         return is_field and word in self.choices(field) and not chooses
 
+    def _is_slots(self, node: syntax.Node) -> bool:
+        is_own = (
+            isinstance(self._statements.get(names.SLOTS), syntax.Let) or names.SLOTS in self.defs
+        )
+        return isinstance(node, syntax.Name) and node.text == names.SLOTS and not is_own
+
+    def _slot(self, position: str, span: Span) -> Expr:
+        """Of the key or the query's own token. A query before its request's first key has -1."""
+        if not self.slot_sources:
+            taken = {*self._statements, *self.defs}
+            table, flag = (
+                next(name for n in range(len(taken) + 1) if (name := stem + "_" * n) not in taken)
+                for stem in ("slot_table", "is_unpaged")
+            )
+            self.slot_sources = [
+                SlotSource(table, Type.I32, ("requests", "_"), span),
+                SlotSource(flag, Type.BOOL, (), span),
+            ]
+        build, (places, is_unpaged) = self.builder, self.slot_sources
+        page = _scalar(self._readable("page", self.value("page", span), span), span)
+        r, at = Builtin(Type.I32, span, "r"), Builtin(Type.I32, span, position)
+        zero = build.literal(0, span)
+
+        def apply(op: Op, *args: Expr) -> Expr:
+            return build.operate(op, args, span)
+
+        first = apply(Op.MUL, build.read(places, [r, apply(Op.FLOORDIV, at, page)], span), page)
+        paged = apply(Op.ADD, first, apply(Op.MOD, at, page))
+        unpaged = apply(Op.ADD, build.read(places, [r, zero], span), at)
+        slot = build.select(build.read(is_unpaged, (), span), unpaged, paged, span)
+        if position == "k":
+            return slot
+        return build.select(apply(Op.LT, at, zero), build.literal(-1, span), slot, span)
+
     def _dim(self, node: syntax.Node) -> Dim:
+        if self._is_slots(node):
+            return "_"
         if isinstance(node, syntax.Name) and node.text in names.OPEN_DIMS:
             return cast(Dim, node.text)
         size = self._expand(node, Frame())
@@ -207,6 +246,8 @@ class Scope:
             return name
         if name == "inf":
             return self.builder.literal(math.inf, span)
+        if name in names.SLOT_BUILTINS:
+            return self._slot(names.SLOT_BUILTINS[name], span)
         raise self._unknown(node, frame)
 
     def _is_function(self, name: str, frame: Frame) -> bool:
@@ -226,14 +267,14 @@ class Scope:
 
     def _unknown(self, node: syntax.Name, frame: Frame) -> SpecError:
         name, span = node.text, frame.at(node)
-        if name in names.OPEN_DIMS:
+        if name in (*names.OPEN_DIMS, names.SLOTS):
             remedy = "it may stand alone as a dimension of an input; see also `q_len` and `kv_len`"
             return SpecError(f"`{name}` has no value", span, remedy)
         if frame.in_def:
             return SpecError(f"unknown name `{name}`", span, NOT_IN_A_DEF)
         known = [*self._statements, *self.defs, *names.BUILTINS, *names.FUNCTIONS]
         known += [*names.CONSTANT_FIELDS, *sorted(names.WORDS), *self.formats, *names.OPEN_DIMS]
-        known += ["true", "false", "none", "inf"]
+        known += ["true", "false", "none", "inf", *names.SLOT_BUILTINS, names.SLOTS]
         otherwise = f"declare it with `let {name} = ...` or `input {name}: ...`"
         if choices := self.choices(self._active[-1]):
             known, otherwise = list(choices), f"choose one of {quoted(choices)}"

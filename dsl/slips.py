@@ -8,7 +8,19 @@ from typing import TypeGuard
 from attnc.dsl import syntax
 from attnc.dsl.errors import Finding, SpecError, SpecWarning
 from attnc.dsl.flatten import Statements
-from attnc.dsl.ir import Apply, Builtin, Const, Expr, Op, Read, Type, Variant, operands, walk
+from attnc.dsl.ir import (
+    Apply,
+    Builtin,
+    Const,
+    Expr,
+    Op,
+    Read,
+    SlotSource,
+    Type,
+    Variant,
+    operands,
+    walk,
+)
 from attnc.dsl.source import Span
 
 # A slip that shows only in how something is written. It counts if the variant uses the expression:
@@ -119,7 +131,7 @@ def in_variant(
     yield from (finding for expr, finding in suspects if expr is None or expr in used)
     known: dict[Expr, frozenset[str]] = {}
     for node in used:
-        if isinstance(node, Read):
+        if isinstance(node, Read) and not isinstance(node.input, SlotSource):
             declared = syntax.expressions(statements[node.input.name])
             for axis, index in enumerate(node.indices):
                 yield from _index(variant, node, axis, declared[axis], _sources(index, known))
@@ -170,6 +182,9 @@ def _index(
             yield SpecError(f"index {at} is outside `{name}`", read.span, remedy)
     elif "" in sources:
         return  # an input may map anything to this axis
+    elif axis in read.input.by_slot:
+        if alone:
+            yield SpecError(wrong, read.span, "read it at `k_slot` or `q_slot`")
     elif size == "tokens":
         # `t - q + k` is a new key's row, and so may `r * n + k` be.
         if "t" not in sources and ("r" not in sources or alone):

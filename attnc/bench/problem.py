@@ -107,7 +107,8 @@ def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int
         inputs[sinks.name] = normal(torch.bfloat16, variant.heads).float()
     others = replace(variant, inputs=tuple(i for i in variant.inputs if i.name not in inputs))
     lengths = Case(tuple(map(Request, batch.q_lens, batch.kv_lens)))
-    for name, values in make_inputs(others, lengths, np.random.default_rng(seed)).items():
+    made = make_inputs(others, lengths, np.random.default_rng(seed), sum(counts) * variant.page)
+    for name, values in made.items():
         inputs[name] = torch.from_numpy(values).to(device)
     return Problem(variant, batch, q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, inputs)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from attnc.call import slots
 from attnc.call.adapt import arrays_of
 from attnc.call.arrays import Arrays
 from attnc.call.dense import Dense
@@ -69,6 +70,8 @@ class Attention(Entry):
         checks = self.checks
         if checks.ints:
             kv_lens = checked_lengths(checks.ints, keywords, kv_lens, check)
+            if self.variant.slot_sources:
+                slots.fill_paged(self.variant, keywords, k_cache, block_table, kv_starts)
         given = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, kv_starts, key_range, out
         # A scalar's value is checked, and so on every call.
         tables = {} if checks.has_scalars else keywords
@@ -163,6 +166,8 @@ class Attention(Entry):
             self._plan_inputs[arrays] = arrays.target(self.named).plan_inputs(self.variant)
         needed = self._plan_inputs[arrays]
         kv_lens = checked_lengths(checks.ints, inputs, kv_lens, False)
+        # A plan is a hint, so any slots will do.
+        slots.fill(self.variant, inputs, None, kv_lens)
         checks.inputs(inputs, needed, _PLAN_KEYWORDS, tokens, requests, arrays)
         sizes = {"tokens": tokens, "requests": requests, "max_q_len": max_q_len, "splits": splits}
         if out is None:

@@ -160,7 +160,9 @@ class Checks:
         ):
             first = "pages" if paged else "rows"
             dims = self._cache_dims(paged, first if size is None else (first, size))
-            raise wrong_shape(name, shape, *dims, ("channels" if format.plain else "bytes", own[-1]))
+            raise wrong_shape(
+                name, shape, *dims, ("channels" if format.plain else "bytes", own[-1])
+            )
         if format.is_planar and not paged and shape[0] % own[0]:
             expected = f"whole pages of {own[0]} rows, as `{format}` lays out a page's bytes"
             raise wrong(name, expected, f"{shape[0]} rows")
@@ -267,7 +269,7 @@ class Checks:
             raise wrong(name, f"at most {most} entries a row", str(entries))
 
     def _unknown(self, name: str, keywords: Collection[str]) -> InputError:
-        inputs = ", ".join(each.name for each in self.variant.inputs) or "it has none"
+        inputs = ", ".join(each.name for each in self.variant.declared_inputs) or "it has none"
         return wrong(
             name,
             f"a keyword of the call or an input of {self.variant.name} ({inputs})",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from attnc.call import slots
 from attnc.call.adapt import arrays_of
 from attnc.call.arrays import Arrays
 from attnc.call.checks import Checks
@@ -24,7 +25,11 @@ class Dense:
 
     def attend(self, q: Any, k: Any, v: Any, /, *, return_lse: bool = False, **inputs: Any) -> Any:
         checks, given = self._checks, (q, k, v, *_NO_METADATA)
-        lost = narrow(checks.ints, inputs, q, getattr(q, "is_cpu", False)) if checks.ints else None
+        lost = None
+        if checks.ints:
+            lost = narrow(checks.ints, inputs, q, getattr(q, "is_cpu", False))
+            if self._variant.slot_sources:
+                slots.fill_dense(self._variant, inputs, k)
         # A scalar's value is checked, and so on every call.
         tables = {} if checks.has_scalars else inputs
         if known := self._forms.find(given, tables):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from attnc.call import slots
 from attnc.call.adapt import arrays_of
 from attnc.call.entry import Entry
 from attnc.call.metadata import check_metadata
@@ -32,6 +33,8 @@ class Index(Entry):
             raise wrong("block_table", "a block table, as an indexer's cache is paged", "None")
         k_cache = _with_head_axis(k_cache, 4)
         kv_lens = checked_lengths(checks.ints, inputs, kv_lens, check)
+        if self.variant.slot_sources:
+            slots.fill_paged(self.variant, inputs, k_cache, block_table, None)
         metadata = cu_q_lens, kv_lens, block_table, None, None
         tokens, requests = checks.call(q, k_cache, None, *metadata, out, arrays)
         if k_scale is not None:

@@ -57,7 +57,7 @@ def check_metadata(
         spans = ends, lengths, start, stop, live
         _check_table(variant, arrays, read("block_table", block_table), cache_size, spans, inputs)
 
-    for declared in variant.read_inputs:
+    for declared in (each for each in variant.read_inputs if each not in variant.slot_sources):
         if found := overruns(variant, declared):
             shape = inputs[declared.name].shape
             shortest = min(shape[axis] for _, axis in found.sizes.values())

@@ -74,8 +74,8 @@ def _summary(variant: Variant) -> str:
         )
     elif variant.latent:
         words.append("latent")
-    if variant.inputs:
-        words.append("inputs " + " ".join(declared.name for declared in variant.inputs))
+    if variant.declared_inputs:
+        words.append("inputs " + " ".join(declared.name for declared in variant.declared_inputs))
     return ", ".join(words)
 
 
@@ -86,5 +86,7 @@ def _fields(selected: Selected) -> dict[str, Any]:
         "spec": selected.spec,
         **{field: getattr(variant, field) for field in _FIELDS},
         **({"top": variant.top} if variant.is_indexer else {}),
-        "inputs": [{"name": i.name, "type": i.type, "dims": i.dims} for i in variant.inputs],
+        "inputs": [
+            {"name": i.name, "type": i.type, "dims": i.dims} for i in variant.declared_inputs
+        ],
     }

@@ -4,7 +4,7 @@ import re
 
 from attnc.dsl import names
 from attnc.dsl.errors import SpecError
-from attnc.dsl.library import prelude
+from attnc.dsl.library import prelude, prelude_formats
 from attnc.dsl.source import Source
 from attnc.dsl.spec_file import SpecFile
 from attnc.explain.formulas import formulas
@@ -16,7 +16,8 @@ MEANINGS = {
     "value_dim": "The width of a value and of the output.",
     "latent": "Whether a value is the first `value_dim` channels of its key, as in MLA.",
     "dtype": "The type of queries and output.",
-    "kv_dtype": "The type of the cache.",
+    "kv_dtype": "The type or the format of the cache.",
+    "v_dtype": "The type or the format of the values, where it is not the keys'.",
     "layout": "Two caches, or one in a TPU's packing.",
     "page": "Tokens in a page of the cache.",
     "scale": "Multiplies the dot product: a constant or a scalar input.",
@@ -36,6 +37,21 @@ MEANINGS = {
     "q_len": "The request's new tokens.",
     "kv_len": "All of the request's tokens, the new ones included.",
     "s": "The dot product times `scale` and `k_scale`; in `score` only.",
+    "k_slot": "The key's slot in the cache, or its row if keys are unpaged.",
+    "q_slot": "The slot of the query's own token.",
+}
+IN_A_FORMAT = {
+    "store": "A part of a row: its type, its size, and what `append` writes to element `i`.",
+    "value": "Channel `c` of the row, as attention reads it.",
+    "planar": "Whether each part lies together for a whole page; or the first that lies apart.",
+    "dim": "The row's width.",
+    "x": "The new row, after `k_scale` or `v_scale`.",
+    "i": "The element of the part that is being stored.",
+    "c": "The channel that is being read.",
+    "peak": "`peak(a, n)`: the largest magnitude of `n` channels of `x`, from `a`.",
+    "low": "`low(a, n)`: the least of `n` channels of `x`, from `a`.",
+    "high": "`high(a, n)`: the greatest of `n` channels of `x`, from `a`.",
+    "clamp": "`clamp(y, least, most)`. Unlike `min` and `max`, it keeps a NaN.",
 }
 
 
@@ -51,19 +67,27 @@ def hover(source: Source, line: int, column: int) -> str | None:
         return f"```attn\n{declared}\n```"
     if word in prelude():
         return f"```attn\n{_declaration(word, prelude()[word].name.span.source.text)}\n```"
-    if word in names.BUILTINS:
-        return f"`{word}: {names.BUILTINS[word]}`. {MEANINGS[word]}"
+    texts = source.text, next(iter(prelude().values())).name.span.source.text
+    if block := next(
+        filter(None, (re.search(rf"format\s+{word}\s*{{[^}}]*}}", x) for x in texts)), None
+    ):
+        return f"```attn\n{block[0]}\n```"
+    if re.search(r"\bformat\s+\w+\s*\{[^}]*$", "\n".join([*lines[:line], code[:column]])):
+        return IN_A_FORMAT.get(word)
+    if word in names.BUILTINS or word in names.SLOT_BUILTINS:
+        return f"`{word}: {names.BUILTINS.get(word, 'i32')}`. {MEANINGS[word]}"
     if word not in MEANINGS:
         return None
     default = f"Default: `{names.FIELDS[word]}`." if names.FIELDS.get(word) else "Required."
-    choices = f" One of: {', '.join(names.CHOICES[word])}." if word in names.CHOICES else ""
+    words = *names.CHOICES.get(word, ()), *(prelude_formats() if word in names.CACHE_TYPES else ())
+    choices = f" One of: {', '.join(words)}." if words else ""
     derived = _intervals(source, before) if word == "mask" else ""
     return f"{MEANINGS[word]}{choices} {default}{derived}"
 
 
 def _declaration(word: str, text: str) -> str | None:
     """The last one, with the comment on its line."""
-    found = re.findall(rf"(?:^|[;{{])\s*((?:let|input|def)\s+{word}\b[^;}}\n]*)", text, re.M)
+    found = re.findall(rf"(?:^|[;{{])\s*((?:let|input|def|store)\s+{word}\b[^;}}\n]*)", text, re.M)
     return found[-1].strip() if found else None
 
 

@@ -1,4 +1,4 @@
-"""All that is known of one variant's skipping, as JSON's values and in words."""
+"""All that is known of one variant's skipping and its cache, as JSON's values and in words."""
 
 import textwrap
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from attnc.codegen.mask.runs import Runs
 from attnc.codegen.program import lower
 from attnc.dsl.errors import SpecWarning, TargetError, quoted
 from attnc.dsl.ir import Variant
-from attnc.explain import pictures
+from attnc.explain import caches, pictures
 from attnc.explain.formulas import formulas
 from attnc.explain.given import of_mask
 from attnc.explain.survey import Survey, has_one_head
@@ -45,6 +45,7 @@ def facts_of(
         "inputs": (str(file) if file else "random") if of_mask(variant) else None,
         "cost": cost and {**cost.request._asdict(), "visited_per_visible": cost.visited},
         "advice": [slip.as_json() for slip in slips],
+        "cache": caches.facts_of(variant),
         "schedules": schedules,
     }
 
@@ -77,6 +78,7 @@ def as_text(
         )
     if tiles and (stages := _stages(variant)):
         parts.append(f"Within the keys that it may see, more are skipped by {stages}.")
+    parts.append(caches.as_text(facts["cache"]))
     parts += (f"slow: {slip}" for slip in slips)
     parts.append("\n".join(["Tiles on each target, as rows x keys:", *_schedule_lines(facts)]))
     return "\n\n".join(parts) + "\n"

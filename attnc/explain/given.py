@@ -75,6 +75,8 @@ def checked(variant: Variant, found: Mapping[str, Any], path: Path) -> Inputs:
     """Those that the mask reads. Wider ints and floats are narrowed, as files often hold them."""
     inputs: dict[str, NDArray[Any]] = {}
     sizes: dict[int | str, int] = {}
+    # A file's keys lie end to end from slot 0.
+    found = {**found, **variant.slot_values(np.zeros((1, 1), np.int32), True)}
     for input in of_mask(variant):
         dims = f"[{', '.join(map(str, input.dims))}]" if input.dims else ""
         expected = f"{path}: expected `{input.name}`: {input.type}{dims}"

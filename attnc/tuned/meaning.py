@@ -3,7 +3,18 @@
 from collections.abc import Hashable
 from dataclasses import fields
 
-from attnc.dsl.ir import Apply, Builtin, Const, Expr, Extreme, Format, Input, Read, Variant, operands
+from attnc.dsl.ir import (
+    Apply,
+    Builtin,
+    Const,
+    Expr,
+    Extreme,
+    Format,
+    Input,
+    Read,
+    Variant,
+    operands,
+)
 
 _WORDING = ("name", "listing", "inputs")
 

@@ -1,5 +1,6 @@
 """The tensors of one case."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -14,6 +15,7 @@ from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.call.visibility import shown
 from attnc.dsl.ir import Variant
 from attnc.dsl.reference import listed_keys
+from attnc.dsl.reference.batch import with_slots
 from attnc.verify.analysis import closed_form
 from attnc.verify.case import Case
 from attnc.verify.inputs import Array, make_inputs
@@ -52,16 +54,24 @@ class Batch:
             variant, case = variant.for_dense(), replace(case, unpaged=True)
         elif case.gradients:
             case = replace(case, unpaged=True)
+        if variant.slot_sources:
+            case = replace(case, gap=0)  # which would move every slot
         self.variant, self.case, self.device = variant, case, device
         self.rng = np.random.default_rng(seed)
         self.generator = torch.Generator(device).manual_seed(seed)
         self.ends = [0, *accumulate(request.q_len for request in case.requests)]
-        made = make_inputs(variant, case, self.rng)
+        # Inputs that live in pages need the cache's size.
+        allocated = self._allocate() if variant.slot_sources else None
+        made = make_inputs(variant, case, self.rng, math.prod(allocated[2]) if allocated else 0)
         self.inputs = {name: self._input(value) for name, value in made.items()}
+        if allocated:
+            places, lengths = self._ints(allocated[0]), self._ints([n for _, n in case.requests])
+            where = (None, places) if case.unpaged else (places, None)
+            self.inputs = dict(with_slots(variant, self.inputs, lengths, *where))
         self.ranges = [(0, request.kv_len) for request in case.requests]
         if case.key_range or case.span:
             self.ranges = [self._range(r) for r in range(len(case.requests))]
-        self.places, self.slots, cache_shape = self._allocate()
+        self.places, self.slots, cache_shape = allocated or self._allocate()
 
         q = self._normal(case.tokens, variant.heads, variant.head_dim)
         k = self._normal(*cache_shape, variant.kv_heads, variant.head_dim)
@@ -116,6 +126,9 @@ class Batch:
             if table is not None:
                 freed = torch.ones_like(table[r], dtype=torch.bool)
                 freed[needed // page] = False
+                if self.variant.slot_sources:  # `q_slot` needs the new tokens' pages
+                    q_len, kv_len = self.case.requests[r]
+                    freed[max(kv_len - q_len, 0) // page : -(-kv_len // page)] = False
                 table[r].masked_fill_(freed, -1)
         for which, cache in ("k", k), ("v", v):
             if cache is not None:

@@ -18,12 +18,15 @@ Array = NDArray[Any]
 LARGEST_TABLE = 1 << 24
 
 
-def make_inputs(variant: Variant, case: Case, rng: np.random.Generator) -> dict[str, Array]:
-    maker = _Maker(variant, case, rng)
-    return {
-        declared.name: np.array(maker.arranged(declared), declared.type.element, order="C")
-        for declared in variant.inputs
-    }
+def make_inputs(
+    variant: Variant, case: Case, rng: np.random.Generator, slots: int = 0
+) -> dict[str, Array]:
+    """For a cache of so many `slots`. What `k_slot` reads says that keys lie end to end."""
+    lengths = np.array([request.kv_len for request in case.requests])
+    maker = _Maker(variant, case, rng, max(slots or int(lengths.sum()), 1))
+    made = {declared.name: maker.arranged(declared) for declared in variant.declared_inputs}
+    made |= variant.slot_values((lengths.cumsum() - lengths)[:, None], True)
+    return {x.name: np.array(made[x.name], x.type.element, order="C") for x in variant.inputs}
 
 
 def free_picks(kv_len: int) -> int:
@@ -77,8 +80,8 @@ def _sizes(variant: Variant, case: Case, declared: Input) -> list[int]:
 
 
 class _Maker:
-    def __init__(self, variant: Variant, case: Case, rng: np.random.Generator) -> None:
-        self.variant, self.case, self.rng = variant, case, rng
+    def __init__(self, variant: Variant, case: Case, rng: np.random.Generator, slots: int) -> None:
+        self.variant, self.case, self.rng, self.slots = variant, case, rng, slots
         # By row of the batch; padding rows are a request with no keys.
         requests = [*case.requests, (case.padding, 0)]
         self.q = np.concatenate([np.arange(kv - n, kv) for n, kv in requests])
@@ -130,6 +133,9 @@ class _Maker:
     def shape(self, declared: Input) -> tuple[int, ...]:
         variant, sizes = self.variant, _sizes(self.variant, self.case, declared)
         free = [axis for axis, dim in enumerate(declared.dims) if dim == "_"]
+        for axis in declared.by_slot:
+            sizes[axis] = self.slots
+            free.remove(axis)
         may_be_short = [axis for axis in free if (declared, axis) not in _by_position(variant)]
         if declared is variant.keys:
             if free:

@@ -87,7 +87,9 @@ def poison_slots(variant: Variant, cache: Tensor, which: str, slots: Tensor) -> 
         poison(plane, slots.view(pages.shape[:2]))
 
 
-def after_gap(caches: Sequence[Tensor | None], mebibytes: int, multiple: int = 1) -> tuple[int, list[Tensor | None]]:
+def after_gap(
+    caches: Sequence[Tensor | None], mebibytes: int, multiple: int = 1
+) -> tuple[int, list[Tensor | None]]:
     """How many pages fill that memory, and copies of placed caches with those ahead of their own.
 
     Nothing touches the gap, so on the CPU it takes addresses and no memory.
@@ -120,7 +122,9 @@ def stored(variant: Variant, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tenso
         shape = *k.shape[:-1], variant.shape_of(which)[-1]
         caches[at] = k.new_empty(shape, dtype=getattr(torch, format.element))
     slots = torch.arange(math.prod(k.shape[:-2]), device=k.device)
-    append(variant, k.flatten(0, -3), v if v is None else v.flatten(0, -3), caches[0], caches[1], slots)
+    append(
+        variant, k.flatten(0, -3), v if v is None else v.flatten(0, -3), caches[0], caches[1], slots
+    )
     return caches[0], caches[1]
 
 

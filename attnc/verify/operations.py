@@ -38,7 +38,9 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
     ]
 
     def placed(caches: Iterable[Tensor | None], layout: str, start: int = 0) -> list[Any]:
-        return layouts.place_caches(variant, [x if x is None else x[start:] for x in caches], layout)
+        return layouts.place_caches(
+            variant, [x if x is None else x[start:] for x in caches], layout
+        )
 
     for layout, slot_dtype, scales in settings[:1] if gap else settings:
         inside = (torch.randperm(size - 2, generator=random)[:count] + 1).tolist()
@@ -54,6 +56,7 @@ def check_append(op: Op, seed: int, device: torch.device, gap: int = 0) -> Outco
             rows[3, :, : len(_AWKWARD)] = torch.tensor(_AWKWARD[:width])
             if variant.formats:
                 rows[4] *= 1e-6  # under the least magnitude that sets a scale
+                rows[1, -1], rows[2, 0, -1] = 0.0, -torch.finfo(dtype).max / 4
             rows[0] = rows[len(slots) :] = math.nan
             new[index] = place(rows.to(device, dtype), layout)
             held = torch.randn(pages, variant.page, variant.kv_heads, width, generator=random)

@@ -89,7 +89,7 @@ class Formats:
         yield from (access for each in read for access in each.accesses)
 
     def functions(self, read: Iterable[Channels], native: Iterable[Element] = ()) -> list[Function]:
-        """All that `append` needs, and that reading these does; the target widens those `native`."""
+        """Those of `append`, and of reading these. The target itself widens `native` types."""
         stores = [store for cache in self.distinct for store in cache.stores]
         read = list(read)
         own = set(native)

@@ -8,7 +8,7 @@ from attnc.codegen.ir.build import Operand
 from attnc.codegen.ir.statements import Function, function
 from attnc.codegen.ir.values import Prim, Value
 from attnc.dsl.elements import Element
-from attnc.dsl.ir import INT_MAX, Type
+from attnc.dsl.ir import INT_MAX
 
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000
 # Beside this, an f32 counts in whole steps, and its low bits are those of a small int.
@@ -62,7 +62,7 @@ def widened(element: Element, code: Value) -> Value:
 
 
 def narrowed(element: Element, x: Value, saturates: bool) -> Value:
-    """To nearest even. Only an element's own bits count, and a type with no NaN stores 0 for one."""
+    """To nearest even. A type that has no NaN stores 0 for one."""
     size = magnitude(x)
     if element.is_int:
         inside = b.minimum(b.maximum(x, element.least), element.largest)

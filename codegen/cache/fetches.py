@@ -88,7 +88,9 @@ def share(
 
     def placed(need: Fetch, operand: Operand) -> Operand:
         fetch = held[_widened(format, need, wanted)]
-        return replace(operand, bit=operand.bit + 8 * (_WORD * fetch.word + need.start - fetch.start))
+        return replace(
+            operand, bit=operand.bit + 8 * (_WORD * fetch.word + need.start - fetch.start)
+        )
 
     chunks = (replace(x, operands=tuple(placed(*each) for each in needs)) for x, needs in found)
     return Share(lanes, stride, tuple(held.values()), tuple(chunks))

@@ -106,10 +106,12 @@ class Reader:
 
     @cached_property
     def is_finite_at_zero(self) -> bool:
-        """Whether a row of zero bytes, which kernels put for one that they skip, reads as numbers."""
+        """Whether zero bytes, which kernels put for a row that they skip, read as numbers."""
         given: dict[str, Any] = {"c": np.arange(self.format.dim, dtype=np.int32)}
         for each in self.whole.accesses:
-            given[each.name] = evaluate.run(widening(part_of(each).element), {"code": np.int32(0)})["x"]
+            given[each.name] = evaluate.run(widening(part_of(each).element), {"code": np.int32(0)})[
+                "x"
+            ]
         return bool((abs(evaluate.run(self.whole.function, given)["x"]) <= _F16_MAX).all())
 
     @cached_property
@@ -134,7 +136,9 @@ class Reader:
         # Any 16-bit float holds such a code exactly.
         if not codes or part_of(codes).element.bits > 8 or part_of(codes).element is Element.E8M0:
             return None
-        factor = whole.of(f"{self._stem}_factor", "Multiplies a whole row.", reduce(b.mul, others, b.const(1.0)))
+        factor = whole.of(
+            f"{self._stem}_factor", "Multiplies a whole row.", reduce(b.mul, others, b.const(1.0))
+        )
         return (whole.of("codes", "", moving[0]), factor) if factor.accesses else None
 
     def _shared(self, value: Value) -> Function:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import Type, Variant
-from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests
+from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests, with_slots
 from attnc.dsl.reference.expressions import Operand, evaluate
 from attnc.dsl.reference.operations import Scale
 from attnc.dsl.reference.paged import Call, keys_and_values, mix, product
@@ -57,7 +57,7 @@ def gradients(
     With `sizes`, an element is instead the root of the summed squares of its terms: how large it
     would be, and so how much a rounding moves it, if nothing cancelled.
     """
-    given = inputs or {}
+    given = with_slots(variant, inputs, kv_lens, block_table, kv_starts)
     if wanted is None:
         wanted = [each.name for each in variant.read_inputs if each.type is Type.F32]
 

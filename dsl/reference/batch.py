@@ -62,6 +62,22 @@ class Request:
         }
 
 
+def with_slots(
+    variant: Variant,
+    inputs: Mapping[str, Operand] | None,
+    kv_lens: Tensor,
+    block_table: Tensor | None,
+    kv_starts: Tensor | None = None,
+) -> Mapping[str, Operand]:
+    """The inputs, and what `k_slot` and `q_slot` read. A dense call's keys lie end to end."""
+    if not variant.slot_sources:
+        return inputs or {}
+    if variant.dense:
+        block_table, kv_starts = None, kv_lens.cumsum(0).int() - kv_lens
+    table = block_table if kv_starts is None else kv_starts[:, None]
+    return {**(inputs or {}), **variant.slot_values(table, block_table is None)}
+
+
 def is_misordered(cu_q_lens: Tensor) -> bool:
     """Then no row can be said to have a request."""
     return bool((cu_q_lens[0] != 0) | (cu_q_lens[1:] < cu_q_lens[:-1]).any())

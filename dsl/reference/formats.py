@@ -18,7 +18,8 @@ _WORDS = {16: torch.int16, 32: torch.int32}
 def as_pages(format: Format | None, rows: Tensor) -> Tensor:
     """An unpaged cache with a page axis. A page is one token, unless the format is planar."""
     if format and format.is_planar:
-        return rows.unflatten(0, (-1, format.page_rows // rows.shape[1]))
+        page = format.page_rows // rows.shape[1]
+        return rows.view(len(rows) // page, page, *rows.shape[1:])
     return rows.unsqueeze(1)
 
 
@@ -130,6 +131,7 @@ def narrowed(element: Element, x: Tensor, saturates: bool = True) -> Tensor:
     """f32 values [..., n] as bytes, to nearest even. A type with no NaN stores 0 for one."""
     size = x.clamp(element.least, element.largest) if saturates else x
     nan = 0 if element.is_int else element.fields.nan or 0
+    codes: Tensor
     if element.is_int:
         codes = size.nan_to_num(0.0).round().int() & 2**element.bits - 1
     elif element is Element.E2M1:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnc.dsl.ir import Variant
 from attnc.dsl.reference import formats
-from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests
+from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests, with_slots
 from attnc.dsl.reference.expressions import Operand, evaluate
 from attnc.dsl.reference.operations import Scale, head_scales
 from attnc.dsl.reference.paged import STEP_ELEMENTS, STEP_ROWS
@@ -62,7 +62,7 @@ def index_sums(
     format = variant.formats.get("k")
     cache = Cache(variant, k_cache, head_scales(None, q.device), block_table, None, format)
     working = torch.float64 if precision == torch.float64 else torch.float32
-    given, device = inputs or {}, q.device
+    given, device = with_slots(variant, inputs, kv_lens, block_table), q.device
 
     def sums(request: Request, rows: Tensor) -> Sums:
         env = request.builtins(variant, rows)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import DType, Variant
-from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests
+from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests, with_slots
 from attnc.dsl.reference.expressions import Operand, evaluate
 from attnc.dsl.reference.operations import Scale, head_scales, unfused
 
@@ -43,7 +43,8 @@ def attention(
     Wrong metadata gives NaN: in a request's rows or, for a page, in those that see one of its keys.
     """
     caches = k_cache, v_cache, k_scale, v_scale, block_table, kv_starts
-    call = Call(variant, q, *keys_and_values(variant, *caches), inputs or {}, precision)
+    given = with_slots(variant, inputs, kv_lens, block_table, kv_starts)
+    call = Call(variant, q, *keys_and_values(variant, *caches), given, precision)
 
     every = torch.arange(len(q), device="cpu")
     chosen = every if rows is None else torch.as_tensor(rows, device="cpu").long()

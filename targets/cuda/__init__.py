@@ -133,7 +133,7 @@ class CudaTarget(Tunable):
             return False
         if variant.is_indexer:
             return index_tiles(variant).stages > 0
-        timed = variant.formats or variant.kv_dtype in (variant.dtype, DType.FP8_E4M3)
+        timed = variant.formats or variant.kv_dtype in (variant.dtype, DType.E4M3)
         return bool(timed) and hopper.default_knobs(variant) is not None
 
     def architecture(self, on: device) -> str:

@@ -96,7 +96,7 @@ class Functions:
             qualifier = "__host__ DEVICE" if any(function is x for x in on_host) else "DEVICE"
             head = f"{qualifier} {{returns}} {function.name}({parameters})"
             numbers = (
-                f"const {cpp_forms.TYPES[Type(each.type)]} {each.value} = {_number(each, 'g')};"
+                f"const {cpp_forms.TYPES[Type(str(each.type))]} {each.value} = {_number(each, 'g')};"
                 for each in self._numbers(function)
             )
             text = cpp_forms.define(function, self._dialect(function), head, numbers, structs)

@@ -157,5 +157,5 @@ class Shares:
     def types(self) -> tuple[DType, ...]:
         """Those whose conversions the source needs, beside the queries'."""
         if self._variant.is_indexer:
-            return (DType.FP8_E4M3,)
+            return (DType.E4M3,)
         return (DType.F16,) if Element.F16 in self.held else ()

@@ -120,7 +120,10 @@ class Kernels(Appender):
         # A format's rows may need less.
         cache_bits = max(alignments(variant).values(), default=16) - 1
         bits = (q.stride(0) | q.stride(1) | out_strides[0] | out_strides[1]) * variant.dtype.bytes
-        for x, type, strides in ("k", variant.kv_dtype, k_strides), ("v", variant.v_dtype, v_strides):
+        for x, type, strides in (
+            ("k", variant.kv_dtype, k_strides),
+            ("v", variant.v_dtype, v_strides),
+        ):
             is_planar = x in variant.formats and variant.formats[x].is_planar
             for stride in strides[: 1 if is_planar else 3]:
                 bits |= stride * type.bytes & cache_bits

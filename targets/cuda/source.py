@@ -27,7 +27,7 @@ from attnc.targets.cuda.wrapping import wrap
 def _element(dtype: DType | Format) -> str:
     if isinstance(dtype, Format):
         return "unsigned char"
-    return "float" if dtype is DType.F32 else str(dtype)
+    return "float" if dtype is DType.F32 else str(dtype.stored_as)
 
 
 def walking(program: Program) -> list[Function | None]:
@@ -77,7 +77,11 @@ def files(name: str, template: str, /, **variables: Any) -> dict[str, str]:
 
 
 def printed(
-    program: Program, printer: Functions, functions: Sequence[Function], on_host: Sequence[Function], inline: str = ""
+    program: Program,
+    printer: Functions,
+    functions: Sequence[Function],
+    on_host: Sequence[Function],
+    inline: str = "",
 ) -> dict[str, Any]:
     """What templates need to define these functions, and to call them. `inline` is other code
     that was printed, and may need helpers.
@@ -160,7 +164,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         shares,
         limits=Limits(),
         unpacks_codes=False,
-        pairs_codes=tiled and variant.kv_dtype is DType.FP8_E4M3,  # converted two at a time
+        pairs_codes=tiled and variant.kv_dtype is DType.E4M3,  # converted two at a time
         hopper=schedule.of(HopperTiles),
         ampere=schedule.of(AmpereTiles),
         plain=PLAIN,

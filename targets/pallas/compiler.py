@@ -27,9 +27,8 @@ def _array(dtype: str, *shape: int) -> dict[str, Any]:
 
 def variant_calls(variant: Variant) -> dict[str, dict[str, Any]]:
     if refuses_copies(variant) and not packing(variant).in_place:
-        raise TargetError(
-            f"a TPU cannot read the cache of `{variant.name}` in place; {remedy_for_copying(variant)}"
-        )
+        remedy = remedy_for_copying(variant)
+        raise TargetError(f"a TPU cannot read the cache of `{variant.name}` in place; {remedy}")
     dtype, kv_dtype = variant.dtype.element, variant.kv_dtype.element
     pages, kv_heads = -(-_SLOTS // variant.page), variant.kv_heads
     values = kv_heads, variant.value_dim

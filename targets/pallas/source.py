@@ -19,7 +19,13 @@ from attnc.targets.base import TileShape
 from attnc.targets.pallas import dialect, schedule
 from attnc.targets.pallas.dense import as_packed
 from attnc.targets.pallas.formats import Decoding
-from attnc.targets.pallas.packing import by_head, device_shape, packing, refuses_copies, remedy_for_copying
+from attnc.targets.pallas.packing import (
+    by_head,
+    device_shape,
+    packing,
+    refuses_copies,
+    remedy_for_copying,
+)
 from attnc.targets.pallas.runs import Gathering, gather
 
 POSITIONAL = ("q", "k_cache", "v_cache", "cu_q_lens", "kv_lens", "block_table")
@@ -184,7 +190,7 @@ def variant_source(variant: Variant) -> str:
         realigned=walks_a_matrix and variant.batch_invariant,
         by_head=by_head(variant),
         # Whether a line is converted to `dtype` as it is read.
-        widened=variant.dtype is DType.F32 and variant.kv_dtype in (DType.BF16, DType.FP8_E4M3),
+        widened=variant.dtype is DType.F32 and variant.kv_dtype in (DType.BF16, DType.E4M3),
         device_shape=device_shape(variant),
         device_shapes={x: device_shape(variant, x) for x in variant.formats},
         refuses_copies=refuses_copies(variant),

@@ -17,7 +17,7 @@ class Staging:
         self._chunks = [x for own in self._shares.values() for each in own for x in each.chunks]
 
     def shares(self, cache: Cache) -> list[Share]:
-        """One for each run of channels that read the same parts. Empty if wide loads cannot serve."""
+        """One for each run of channels that read the same parts; none if loads cannot be wide."""
         return self._shares[cache]
 
     @staticmethod

@@ -48,6 +48,7 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
 
     keys, one_cache = max(_KV_LENS), variant.latent or variant.fused
     q = normal(variant.dtype, sum(_Q_LENS), variant.heads, variant.head_dim)
+    k_cache: Any
     if isinstance(variant.kv_dtype, DType):
         k_cache = normal(variant.kv_dtype, keys, *variant.cache_shape[1:])
         shape = keys, variant.kv_heads, variant.value_dim
@@ -55,7 +56,9 @@ def _doubt(variant: Variant, portable: Kernels, xmx: Kernels, device: torch.devi
     else:
         k = normal(variant.dtype, keys, variant.kv_heads, variant.head_dim)
         v = None if one_cache else normal(variant.dtype, *k.shape[:2], variant.value_dim)
-        k_cache, v_cache = (x if x is None else x.flatten(0, 1) for x in _appended(variant, portable, k, v))
+        k_cache, v_cache = (
+            x if x is None else x.flatten(0, 1) for x in _appended(variant, portable, k, v)
+        )
     arguments = (
         q,
         k_cache,

@@ -17,7 +17,7 @@ from attnc.targets.sycl import abi, schedule
 from attnc.targets.sycl.dialect import DIALECT, Functions, members
 from attnc.targets.sycl.formats import Staging
 
-_ELEMENTS = {DType.BF16: "Bf16", DType.F16: "F16", DType.F32: "float", DType.FP8_E4M3: "Fp8"}
+_ELEMENTS = {DType.BF16: "Bf16", DType.F16: "F16", DType.F32: "float", DType.E4M3: "Fp8"}
 _MACHINE = (
     *("short_tokens", "tall_workers", "short_workers", "TALL_ROWS", "SHORT_ROWS", "TALL_KEYS"),
     *("TALL_WAVES", "SHORT_WAVES", "LEAST_KEYS"),
@@ -67,7 +67,7 @@ def variables(program: Program, printer: Functions, printed: str) -> dict[str, A
     """What the parts need in either pass. `printed` has the definitions of all functions."""
     variant = program.variant
     # An indexer's kernels read the codes of its format themselves.
-    coded = DType.FP8_E4M3 if variant.is_indexer else variant.dtype
+    coded = DType.E4M3 if variant.is_indexer else variant.dtype
     stored = variant.kv_dtype if isinstance(variant.kv_dtype, DType) else coded
     digest = hashlib.sha256((variant.listing + "dense" * variant.dense).encode())
     return facts(program) | {
@@ -103,7 +103,9 @@ def variant_sources(variant: Variant) -> dict[str, str]:
     return files(
         variant.name,
         "variant.cpp.j2",
-        **variables(program, printer, "".join((*free_rules, *definitions, *format_definitions, *indices))),
+        **variables(
+            program, printer, "".join((*free_rules, *definitions, *format_definitions, *indices))
+        ),
         staging=staging,
         format_definitions=format_definitions,
         index_of=lambda access: print_value(access.index, DIALECT),

@@ -12,7 +12,15 @@ from attnc.codegen.schedule import Piece, next_power_of_two, pieces
 from attnc.dsl.elements import Element
 
 # Triton's own conversions serve these.
-NATIVE = Element.I8, Element.E4M3, Element.E5M2, Element.E2M1, Element.F16, Element.BF16, Element.F32
+NATIVE = (
+    Element.I8,
+    Element.E4M3,
+    Element.E5M2,
+    Element.E2M1,
+    Element.F16,
+    Element.BF16,
+    Element.F32,
+)
 # A piece is a product of its own, so only runs of channels this long get one each.
 _LONG_RUN, _MOST_PIECES = 64, 8
 

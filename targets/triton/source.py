@@ -141,7 +141,10 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
     functions, (of_workers, of_planner) = _meaning(program), _rules(program)
     meaning, plain = tuple(map(printer.define, functions)), dialect.Functions(dialect.PLANNING)
     rules = *map(printer.define, of_workers), *map(plain.define, of_planner)
-    width, is_bytes = next_power_of_two(variant.heads), variant.formats or variant.kv_dtype.bytes == 1
+    width, is_bytes = (
+        next_power_of_two(variant.heads),
+        variant.formats or variant.kv_dtype.bytes == 1,
+    )
     held = [min(each.short.rows, width) for each in schedules.values()]
     # With no passes over the heads, an indexer's tile cannot give up any of a token's.
     least = width if variant.is_indexer and min(held) >= variant.heads else 0

@@ -85,7 +85,12 @@ def test_hover(editor):
 
 
 def test_hover_and_the_grammar_know_every_name_of_the_language():
-    assert MEANINGS.keys() == {*names.FIELDS, *names.INDEXER_FIELDS, *names.BUILTINS}
+    assert MEANINGS.keys() == {
+        *names.FIELDS,
+        *names.INDEXER_FIELDS,
+        *names.BUILTINS,
+        *names.SLOT_BUILTINS,
+    }
     patterns = [pattern["match"] for pattern in json.loads(GRAMMAR.read_text())["patterns"]]
     words = [
         *MEANINGS,

@@ -156,7 +156,9 @@ class Call:
         result = self.run(**keywords) if result is None else result
         variant, given = self.op.variant, self.keywords | keywords
         meaning = {n: given.get(n) for n in ("kv_starts", "k_scale", "v_scale", "key_range")}
-        meaning["inputs"] = {declared.name: given[declared.name] for declared in variant.inputs}
+        meaning["inputs"] = {
+            declared.name: given[declared.name] for declared in variant.declared_inputs
+        }
         exact = reference.attention(variant, *self.arguments, **meaning)
         plain = reference.attention(variant, *self.arguments, **meaning, precision=self.q.dtype)
         comparison = compare(variant, result, exact, plain)

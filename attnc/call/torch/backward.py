@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from attnc.call import dispatch
+from attnc.call import dispatch, slots
 from attnc.call.narrowing import checked_lengths, narrow
 from attnc.call.wording import number, wrong
 from attnc.codegen.backward import lower_backward
@@ -81,6 +81,12 @@ class Backward:
         if d_lse is not None and d_lse.stride() != lse.stride():
             d_lse = torch.empty_like(lse).copy_(d_lse)
 
+        if self._variant.slot_sources:
+            given = dict(given)
+            if self._variant.dense:
+                slots.fill_dense(self._variant, given, tensors[1])
+            else:
+                slots.fill(self._variant, given, None, given["kv_starts"])
         kernels, keywords = self.kernels(q.device), self._keywords(q, given)
         fixed = self._variant.batch_invariant or torch.are_deterministic_algorithms_enabled()
         d_q, d_k, d_v, by_name = kernels.backward(

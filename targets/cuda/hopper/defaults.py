@@ -94,7 +94,9 @@ def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | Non
         "turns": int(width <= 256),
         "box": 32 if width <= 256 else 0,
         # Small rows leave few bytes in flight, and brief walks need teams to hide their starts.
-        "spare_team": int(width <= 128 and (is_brief or variant.kv_dtype.bytes == variant.v_dtype.bytes == 1)),
+        "spare_team": int(
+            width <= 128 and (is_brief or variant.kv_dtype.bytes == variant.v_dtype.bytes == 1)
+        ),
     }
     most = _most_keys(variant, width, lean)
     sizes = (most, 64, 32, 16) if program.runs else (most, 80, 64, 32, 16)

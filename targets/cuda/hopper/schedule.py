@@ -78,7 +78,7 @@ def _can_team(variant: Variant) -> bool:
         return False
     if variant.formats:
         return team_shares(variant) is not None
-    if variant.kv_dtype is DType.FP8_E4M3:
+    if variant.kv_dtype is DType.E4M3:
         return variant.head_dim % 16 == 0 and variant.value_dim % 16 == 0
     return variant.kv_dtype is variant.dtype
 

@@ -77,13 +77,12 @@ class WildBatch(Batch):
         if self.case.layout == "dense":
             return given
         q, k, v, *metadata = given.positional
-        # A cache that holds scales moves by words, as `Batch` has already moved it.
+        # A cache that has a format moves by words, as `Batch` has already moved it.
         if not self.variant.formats:
             # The two axes that number a fused cache's rows must stay together.
             k = self._scattered(k.flatten(-3, -2) if self.variant.fused else k).view(k.shape)
-        return Arguments(
-            (self._scattered(q), k, self._scattered(v), *metadata), given.keywords, given.inputs
-        )
+            v = self._scattered(v)
+        return Arguments((self._scattered(q), k, v, *metadata), given.keywords, given.inputs)
 
     def _with_odd_values(self, value):
         is_float = torch.as_tensor(value).is_floating_point()

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 
 from attnc import SpecError, dsl
+from support.fuzzer.formats import draw_formats
 from support.random_masks import SEARCHED, Grammar
 
 # A score stays small and is continuous in `s`. Otherwise the rounding of a dot product, which
@@ -62,6 +63,7 @@ INPUTS = {
     "table": ("f32", ["[heads, 32]", "[_, _]"]),
     "sinks": ("f32", ["[heads]"]),
 }
+PAGED = {"gate": "f32", "marks": "i32"}
 WIDTHS = [16, 32, 64, 64, 64, 80, 96, 128, 128, 192, 256, 576]
 PAGES = [1, 2, 6, 16, 16, 16, 32, 48, 64, 100, 256, 1024]
 
@@ -99,15 +101,24 @@ def _draw(rng, seed, lacks):
         fields["scale"] = rng.choice(["factor", "-factor", "0.07", "1 / head_dim"])
     kind = "indexer" if rng.random() < 0.12 else "attention"
     body = _indexer(rng, fields) if kind == "indexer" else _attention(rng, grammar, fields)
-    return "\n  ".join([f"{kind} seed_{seed} {{", *_inputs(rng, body), *body]) + "\n}\n"
+    formats = ""
+    if kind == "attention" and (own := random.Random(f"formats {seed} {body}")).random() < 0.3:
+        formats, body = draw_formats(own, body, lacks)
+    if (own := random.Random(f"slots {seed} {body}")).random() < 0.3:
+        body = [line.replace("weights[k]", "(gate[k_slot] - gate[q_slot])") for line in body]
+        body = [line.replace("ids[k]", "marks[k_slot]") for line in body]
+    return formats + "\n  ".join([f"{kind} seed_{seed} {{", *_inputs(rng, body), *body]) + "\n}\n"
 
 
 def _inputs(rng, body):
     read = set(re.findall(r"\w+", " ".join(body))) | {rng.choice(list(INPUTS))}
-    return [
+    declared = [
         f"input {name}: {type}{rng.choice(dims)}"
         for name, (type, dims) in INPUTS.items()
         if name in read
+    ]
+    return declared + [
+        f"input {name}: {type}[slots]" for name, type in PAGED.items() if name in read
     ]
 
 
