@@ -70,20 +70,28 @@ def as_format(dtype: DType, rows: Rows) -> Format:
 
 def as_dtype(format: Format) -> DType | None:
     """The one-byte element type that a format comes to, if it only rounds each channel to one."""
-    (part, *others), channels = format.parts, np.arange(format.dim)
-
-    def is_plain(expr: Expr, source: str) -> bool:
-        if not isinstance(expr, Read) or (expr.input.name, *expr.input.dims) != (
-            source,
-            format.dim,
-        ):
-            return False
-        return np.array_equal(known_values(expr, channels)[expr.indices[0]], channels)
-
-    if others or not is_plain(format.value, part.name):
+    part, *others = format.parts
+    if others or not _is_whole(format.value, part.name, format.dim):
         return None
     matches = (each for each in DType if each.stored_as is part.element and each.bytes == 1)
-    return next(matches, None) if is_plain(format.stores[part], ir.NEW_ROW) else None
+    return next(matches, None) if _is_whole(format.stores[part], ir.NEW_ROW, format.dim) else None
+
+
+def _is_whole(expr: Expr, source: str, dim: int) -> bool:
+    """Whether `expr` reads each of the `dim` elements of `source` in its turn."""
+    if not isinstance(expr, Read) or (expr.input.name, *expr.input.dims) != (source, dim):
+        return False
+    places = np.arange(dim)
+    return np.array_equal(known_values(expr, places)[expr.indices[0]], places)
+
+
+def _has_scale_planes(parts: tuple[Part, ...], value: Expr, dim: int) -> bool:
+    shape = [(part.element, part.count, part.plane) for part in parts]
+    if shape != [(Element.E4M3, dim, 0), (Element.F32, 1, 1)] or dim % 4:
+        return False
+    factors = value.args if isinstance(value, Apply) and value.op is Op.MUL else ()
+    has_scale = any(isinstance(each, Read) and each.input is parts[1] for each in factors)
+    return has_scale and any(_is_whole(each, parts[0].name, dim) for each in factors)
 
 
 def _fits(block: syntax.Format, dim: int) -> bool:
@@ -109,7 +117,8 @@ def _build(block: syntax.Format, defs: _Defs, dim: int, rows: int) -> Format:
     for statement in block.statements:
         if isinstance(statement, syntax.Let):
             scope.value(statement.name.text)
-    return Format(block.name.text, dim, rows, parts, _in_writing_order(stores), value)
+    stores, has_scale_planes = _in_writing_order(stores), _has_scale_planes(parts, value, dim)
+    return Format(block.name.text, dim, rows, parts, stores, value, None, has_scale_planes)
 
 
 def _parts(block: syntax.Format, scope: FormatScope) -> tuple[Part, ...]:

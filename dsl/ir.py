@@ -243,6 +243,8 @@ class Format:
     stores: Mapping[Part, Expr]  # each after the parts that it reads
     value: Expr
     plain: DType | None = None  # the type of its tensor, if that is not bytes
+    # Whether a page is all its channels in e4m3, then on whole words an f32 factor for each row.
+    has_scale_planes: bool = False
 
     def __str__(self) -> str:
         return self.name
@@ -343,6 +345,11 @@ class Variant:
         if not isinstance(self.kv_dtype, Format):
             return {}
         return {"k": self.kv_dtype} | ({"v": self.v_format} if self.v_format else {})
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether this indexer multiplies its keys as they are stored, and then by their scales."""
+        return self.is_indexer and bool(self.formats) and self.formats["k"].has_scale_planes
 
     @property
     def is_planar(self) -> bool:

@@ -176,7 +176,7 @@ class Checks:
         if not self._formats[x].is_planar:
             return page, heads, size + -size % LANES
         words = -(-page * size // (WORD_BYTES * LANES))
-        return (words, WORD_BYTES, LANES) if self.variant.is_indexer else shape
+        return (words, WORD_BYTES, LANES) if self.variant.scales_sums else shape
 
     def _fused(self, cache: Any, shape: tuple[int, ...], paged: bool, arrays: Arrays) -> None:
         page, *token = self._cache_shape

@@ -6,14 +6,11 @@ A target loads and stores elements, as widely as it can. All that a format means
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 
-import numpy as np
-
 from attnc.codegen.cache import elements, writing
 from attnc.codegen.cache.accesses import Access
 from attnc.codegen.cache.reading import Channels, Reader, part_of
 from attnc.codegen.ir.statements import Function
 from attnc.dsl.elements import Element
-from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import DType, Format, Variant
 
 
@@ -48,11 +45,6 @@ class Formats:
         is_shared = values is None or (keys.name, keys.dim) == (values.name, values.dim)
         self.k = Cache(keys, "kv" if values and is_shared else "k", variant.dtype)
         self.v = self.k if values is None or is_shared else Cache(values, "v", variant.dtype)
-        if variant.is_indexer and not self._has_scale_planes:
-            raise TargetError(
-                f"an indexer's kernels cannot read `{keys}`; they take plain elements, or pages of "
-                "e4m3 keys and then an f32 scale for each, with a `head_dim` that 4 divides"
-            )
 
     def __getitem__(self, name: str) -> Cache:
         return {"k": self.k, "v": self.v}[name]
@@ -69,18 +61,6 @@ class Formats:
         carried = self._variant.dtype is not DType.F16 or self._variant.is_indexer
         is_free = carried or (name == "k" and not self._variant.latent)
         return self[name].reader.factor if is_free else None
-
-    @property
-    def _has_scale_planes(self) -> bool:
-        """Whether a page of keys is all their channels in e4m3, then an f32 factor for each."""
-        format, reader = self.k.format, self.k.reader
-        shape = [(part.element, part.count, part.plane) for part in format.parts]
-        if shape != [(Element.E4M3, format.dim, 0), (Element.F32, 1, 1)] or format.dim % 4:
-            return False
-        if not (reader.factor and reader.factor.alone):
-            return False
-        (codes,) = reader.at(np.arange(format.dim), apart=True).accesses
-        return (codes.first, codes.repeat) == (0, 1)
 
     def accesses(self, read: Iterable[Channels]) -> Iterator[Access]:
         """Those of `append`, and of reading these."""

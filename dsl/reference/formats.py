@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.elements import Element
-from attnc.dsl.ir import Apply, Expr, Extreme, Format, Input, Op, Part, Read, mentions, walk
+from attnc.dsl.ir import Expr, Extreme, Format, Input, Part, Read
 from attnc.dsl.reference.expressions import Evaluator
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -68,17 +68,6 @@ def write(format: Format, cache: Tensor, pages: Tensor, offsets: Tensor, x: Tens
         data = narrowed(part.element, wanted, part.saturates)
         views[part.plane][pages, offsets, :, part.offset : part.offset + part.bytes] = data
         stored[part] = widened(part.element, data)
-
-
-def is_scaled_by_row(format: Format) -> bool:
-    """Whether a channel is an element of a byte or less, times what no channel changes."""
-    value = format.value
-    if not (isinstance(value, Apply) and value.op is Op.MUL):
-        return False
-    moving = [arg for arg in value.args if mentions(arg, "c")]
-    parts = (node.input for arg in moving for node in walk(arg) if isinstance(node, Read))
-    is_small = all(isinstance(part, Part) and part.element.bits <= 8 for part in parts)
-    return len(moving) == 1 and isinstance(moving[0], Read) and is_small
 
 
 class _Rows(Evaluator):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import Variant
-from attnc.dsl.reference import formats
 from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests, with_slots
 from attnc.dsl.reference.expressions import Operand, evaluate
 from attnc.dsl.reference.operations import Scale, head_scales
@@ -74,8 +73,8 @@ def index_sums(
         for start in range(0, request.stop, step):
             k = torch.arange(start, min(start + step, request.stop), device=device)
             keys = cache.gather(request.index, k, working)
-            # A factor that is the same along a key multiplies the product, and so rounds no key.
-            if not (format and formats.is_scaled_by_row(format)):
+            # A key's own scale multiplies the product, and so rounds no key.
+            if not variant.scales_sums:
                 keys = keys.to(precision).to(working)
             s = (queries @ keys.mT * scale)[None]
             scores = evaluate(variant.score, {**env, "k": k, "s": s}, given).expand_as(s)[0]

@@ -96,7 +96,7 @@ class Functions:
             qualifier = "__host__ DEVICE" if any(function is x for x in on_host) else "DEVICE"
             head = f"{qualifier} {{returns}} {function.name}({parameters})"
             numbers = (
-                f"const {cpp_forms.TYPES[Type(str(each.type))]} {each.value} = {_number(each, 'g')};"
+                f"const {_type_of(each)} {each.value} = {_number(each, 'g')};"
                 for each in self._numbers(function)
             )
             text = cpp_forms.define(function, self._dialect(function), head, numbers, structs)
@@ -140,6 +140,11 @@ class Functions:
             own["g"] = "int"
         reads_call = function.tables or not held.isdisjoint(function.names)
         return {"call": "const Call&", **own} if reads_call else own
+
+
+def _type_of(number: abi.Number) -> str:
+    assert isinstance(number.type, Type)
+    return cpp_forms.TYPES[number.type]
 
 
 def _load(input: Input, indices: Sequence[str], in_bounds: str | None) -> str:

@@ -99,7 +99,7 @@ class Shares:
 
     @property
     def read(self) -> list[Channels]:
-        if self._variant.is_indexer:
+        if self._variant.scales_sums:
             return []
         whole = (cache.reader.whole for cache in self._formats.distinct)
         scalars = (x for each in self._scalars.values() for x in each.values())
@@ -156,6 +156,6 @@ class Shares:
     @property
     def types(self) -> tuple[DType, ...]:
         """Those whose conversions the source needs, beside the queries'."""
-        if self._variant.is_indexer:
+        if self._variant.scales_sums:
             return (DType.E4M3,)
         return (DType.F16,) if Element.F16 in self.held else ()

@@ -37,10 +37,12 @@ class IndexTiles:
 
 
 def index_tiles(variant: Variant) -> IndexTiles:
-    """Tensor cores take 16-bit queries, and keys that are whole accesses of 16 bytes."""
+    """Tensor cores take 16-bit queries, and plain or scaled keys in whole accesses of 16 bytes."""
     dim, plain = variant.head_dim, IndexTiles(keys=32)
     stored_row = dim * variant.kv_dtype.bytes
     if variant.dtype is DType.F32 or dim % 8 or stored_row % 16:
+        return plain
+    if variant.formats and not variant.scales_sums:
         return plain
     groups = ceil(variant.heads / 8)
     most = min(_HEAD_REGISTERS // _group_registers(variant), _MOST_GROUPS)

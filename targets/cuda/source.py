@@ -197,7 +197,7 @@ def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
         hopper=None,
         reads=reads,
         tiles=tiles,
-        scaled_keys=bool(variant.formats),
+        scaled_keys=variant.scales_sums,
     )
 
 

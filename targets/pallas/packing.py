@@ -123,7 +123,7 @@ def _index_pages(variant: Variant, per_word: int) -> Packing:
 
 def packing(variant: Variant) -> Packing:
     per_word = 4 if variant.formats else 4 // variant.kv_dtype.bytes
-    if variant.formats and variant.is_indexer:
+    if variant.scales_sums:
         return _index_pages(variant, per_word)
     if variant.layout is Layout.SPLIT:
         return _split(variant, per_word)
@@ -157,7 +157,7 @@ def refuses_copies(variant: Variant) -> bool:
     A latent cache of whole rows is only warned of, as it is when it has no format.
     """
     is_rows = variant.latent and not variant.is_planar
-    return bool(variant.formats) and not (is_rows or variant.is_indexer)
+    return bool(variant.formats) and not (is_rows or variant.scales_sums)
 
 
 def fused_layout(variant: Variant) -> Layout:
@@ -168,7 +168,7 @@ def fused_layout(variant: Variant) -> Layout:
 
 def remedy_for_copying(variant: Variant) -> str:
     """How to have a cache read in place, where `packing(variant).in_place` is false."""
-    if variant.formats and variant.is_indexer:
+    if variant.scales_sums:
         return f"use a head_dim of {LANES}, and pages of 16, 32, 64 or 128 tokens"
     if any(each.is_planar or each.plain for each in variant.formats.values()):
         return "use formats of bytes that are not planar, for both keys and values"

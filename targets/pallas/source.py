@@ -155,7 +155,7 @@ def variant_source(variant: Variant) -> str:
     functions, tests = _functions(program, score_reads, runs), _tests(program, runs)
     decodings, indices = {}, ""
     if formats := program.formats:
-        decodings = {each: Decoding(each) for each in formats.distinct if not variant.is_indexer}
+        decodings = {each: Decoding(each) for each in formats.distinct if not variant.scales_sums}
         lines = [line.channels for each in decodings.values() for line in each.lines]
         functions += tuple(formats.functions(lines))
         indices = "".join(map(dialect.index_of, formats.accesses(lines)))

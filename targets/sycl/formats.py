@@ -6,14 +6,15 @@ from attnc.codegen.cache import Cache, Formats
 from attnc.codegen.cache.fetches import CHUNK, Share, share
 from attnc.codegen.cache.reading import Channels
 from attnc.dsl.elements import Element
+from attnc.dsl.ir import Variant
 
 _MOST_SEGMENTS = 4
 
 
 class Staging:
-    def __init__(self, formats: Formats, is_indexer: bool) -> None:
-        """An indexer's kernels read its codes themselves."""
-        self._shares = {} if is_indexer else {each: _shares(each) for each in formats.distinct}
+    def __init__(self, formats: Formats, variant: Variant) -> None:
+        read = () if variant.scales_sums else formats.distinct
+        self._shares = {each: _shares(each) for each in read}
         self._chunks = [x for own in self._shares.values() for each in own for x in each.chunks]
 
     def shares(self, cache: Cache) -> list[Share]:

@@ -66,8 +66,8 @@ def files(name: str, source: str, header: str = "header.h.j2", /, **known: Any) 
 def variables(program: Program, printer: Functions, printed: str) -> dict[str, Any]:
     """What the parts need in either pass. `printed` has the definitions of all functions."""
     variant = program.variant
-    # An indexer's kernels read the codes of its format themselves.
-    coded = DType.E4M3 if variant.is_indexer else variant.dtype
+    # An indexer reads scaled codes itself.
+    coded = DType.E4M3 if variant.scales_sums else variant.dtype
     stored = variant.kv_dtype if isinstance(variant.kv_dtype, DType) else coded
     digest = hashlib.sha256((variant.listing + "dense" * variant.dense).encode())
     return facts(program) | {
@@ -94,7 +94,7 @@ def variant_sources(variant: Variant) -> dict[str, str]:
     free, of_spec = _functions(program)
     staging, of_formats, indices = None, [], []
     if formats := program.formats:
-        staging = Staging(formats, variant.is_indexer)
+        staging = Staging(formats, variant)
         of_formats = formats.functions(staging.read)
         indices = [print_value(each.index, DIALECT) for each in formats.accesses(staging.read)]
     printer = Functions(variant, [*free, *of_formats])

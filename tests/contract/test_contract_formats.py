@@ -1,5 +1,6 @@
 """Caches that have formats, and inputs that live in pages."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from attnc.verify.batch import Batch
 from attnc.verify.case import parse_case
 from attnc.verify.gradients import check_gradients
 from attnc.verify.operations import check_append
+from attnc.verify.picks import check_picks
 from support.calls import check_dense, compiled
 
 ODD = (Path(__file__).parents[1] / "support" / "formats.attn").read_text()
@@ -38,8 +40,9 @@ GATED = """heads = 2; kv_heads = 1; head_dim = 16; page = 4
 def op_of(kit, statements):
     if kit.target == "pallas" and "dtype = f16" in statements:
         pytest.skip("a TPU cannot load f16")
-    base = "attention base { heads = 4; kv_heads = 2; head_dim = 128 }"
-    return compiled(f"{ODD}{base}\nattention case extends base {{ {statements} }}", kit.target)
+    usual = {"heads": 4, "kv_heads": 2, "head_dim": 128}
+    fields = "".join(f"{x} = {n}; " for x, n in usual.items() if not re.search(rf"\b{x} =", statements))
+    return compiled(f"{ODD}attention case {{ {fields}{statements} }}", kit.target)
 
 
 def assert_passes(check, op, case, device):
@@ -100,9 +103,14 @@ def test_a_wrong_cache_is_refused(change, fault):
 
 
 @pytest.mark.kernels_only
-def test_an_indexers_kernels_refuse_another_format(kit):
-    with pytest.raises(attnc.TargetError, match="cannot read `mxfp4`"):
-        kit.call(kit.op(kind="indexer", top=4, kv_dtype="mxfp4"), [1], [9]).index()
+@pytest.mark.slow("pallas", "sycl")
+@pytest.mark.slow("triton", but={"format": ["mxfp4"]})
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int8_per_token_head"])
+def test_an_indexer_reads_any_format(kit, format):
+    op = kit.op(kind="indexer", heads=3, top=8, page=32, kv_dtype=format)
+    assert not check_append(op, 0, kit.device).fault
+    for case in "1:150,9:40/scales=scalar", "2:70/layout=unaligned":
+        assert_passes(check_picks, op, case, kit.device)
 
 
 @pytest.mark.emulated("sm_90a")

@@ -11,6 +11,7 @@ from attnc.dsl.elements import Element
 from attnc.dsl.library import prelude_formats
 from attnc.dsl.reference import formats
 from attnc.tuned.meaning import meaning
+from support import recipes
 
 INF, NAN = math.inf, math.nan
 HALVED = "format f { store a: i8[dim] = x[i] / 2; value = 2 * a[c] }\n"
@@ -162,3 +163,10 @@ def test_keys_and_values_may_differ():
     assert (made.kv_dtype.element, made.shape_of("k")) == ("bfloat16", (2, 2, 8))
     assert (made.v_dtype.element, made.shape_of("v")) == ("uint8", (2, 2, 12))
     assert not made.for_dense().formats
+
+
+def test_the_manuals_example_runs():
+    made = recipes.run("formats.md")
+    # The first token sees only its own value, which has 4 bits.
+    first = made["out"][0, :: made["op"].variant.group]
+    torch.testing.assert_close(first, made["v"][0], atol=0.2, rtol=0)

@@ -21,7 +21,7 @@ WANTED = {
     "v1/attention/ops/mxfp4_mla/store.py": [
         *("_ceil_pow2_exponent", "_quantize_e2m1", "_mxfp4_mla_store_kernel")
     ],
-    "models/deepseek_v41/common/ops/cache_utils.py": ["quantize_and_insert_k_kernel"],
+    "models/deepseek_v4/common/ops/cache_utils.py": ["quantize_and_insert_k_kernel"],
 }
 OPENING = """import sys, torch, triton, triton.language as tl
 E8M0_BIAS, _E2M1_MAX = tl.constexpr(127), tl.constexpr(6.0)

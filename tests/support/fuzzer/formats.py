@@ -15,7 +15,7 @@ def draw_formats(rng, body, lacks):
     fields = dict(line.split(" = ", 1) for line in body if " = " in line)
     kept = [line for line in body if not line.startswith(("kv_dtype", "layout"))]
     text, caches = "", {"kv_dtype": "head_dim"}
-    if "latent" not in fields:
+    if not fields.keys() & {"latent", "top"}:
         caches["v_dtype"] = "value_dim"
     for field, width in caches.items():
         dim, name = int(fields[width]), f"for_{field}"

@@ -102,7 +102,7 @@ def _draw(rng, seed, lacks):
     kind = "indexer" if rng.random() < 0.12 else "attention"
     body = _indexer(rng, fields) if kind == "indexer" else _attention(rng, grammar, fields)
     formats = ""
-    if kind == "attention" and (own := random.Random(f"formats {seed} {body}")).random() < 0.3:
+    if (own := random.Random(f"formats {seed} {body}")).random() < 0.3:
         formats, body = draw_formats(own, body, lacks)
     if (own := random.Random(f"slots {seed} {body}")).random() < 0.3:
         body = [line.replace("weights[k]", "(gate[k_slot] - gate[q_slot])") for line in body]
