@@ -112,7 +112,7 @@ def _of_formats(program: Program) -> dict[str, Any]:
     """The variables of parts/formats.j2."""
     variant, own = program.variant, program.formats
     if own is None:
-        return {"format_definitions": (), "exact_reading": False, "elements_read": ()}
+        return {"format_definitions": (), "exact_reading": False}
     pieces = {"k": schedule.key_pieces(variant), "v": schedule.value_pieces(variant)}
     readings = formats.readings(own, {x: pieces[x] for x in variant.formats})
     read = [each.channels for each in readings.values()]
