@@ -32,7 +32,8 @@ def walk_functions(program: Program) -> list[Function]:
         called += [walk.steps, walk.tile_start]
         called += [program.tile_test or (None if search else walk.interior)]
     if search:
-        called += [search.extremes, search.test, search.strided_test, runs and runs.first_key]
+        called += [search.extremes, search.test, search.strided_test]
+        called += [runs.first_key] if runs else []
     return [each for each in called if each]
 
 
@@ -84,6 +85,8 @@ def variables(program: Program, printer: Functions, printed: str) -> dict[str, A
         "invoke": printer.invoke,
         "call": printer.call,
         "members": members,
+        "from_inputs": lambda function: members(inputs=function.names),
+        "shares_pieces": "piece" in program.work.share.names,
         "loaded": abi.loaded,
         "types": cpp_forms.TYPES,
     }

@@ -178,6 +178,7 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         meaning=meaning,
         rules=rules,
         helpers=helpers(meaning + rules + of_caches),
+        bounds_read_head="h" in program.walk.bounds.names,
         reads_position=any("q" in function.names for function in functions),
         exact_floats=of_formats["exact_reading"] or any(x.exact for x in (*functions, *of_workers)),
         head_width=width,
