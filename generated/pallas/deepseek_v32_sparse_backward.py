@@ -248,12 +248,13 @@ def _pairs(settings, requests, tokens, q, k, v, d_out, lse, shift, sink, scales,
             _product("tghk,tghd->tgkd", d_s * share, _finite(queries)), mode="drop"
         )
         d_v = d_v.at[at].add(_product("tghk,tghd->tgkd", p * share, _finite(d_out)), mode="drop")
-        sums = [x.sum(3) for x in (share, )]
+        sums = [x.sum(3) for x in (share,)]
         return (d_k, d_v, d_inputs), (_product("tghk,tgkd->tghd", d_s, _finite(keys)), sums)
 
     by_token, by_head = (
-        tokens.item, tokens.counts, jnp.arange(count)
-    ), (q, d_out, lse.T, shift.T, sink.T)
+        (tokens.item, tokens.counts, jnp.arange(count)),
+        (q, d_out, lse.T, shift.T, sink.T),
+    )
     start = jnp.zeros(k.shape), jnp.zeros(v.shape), d_inputs
     (d_k, d_v, found), (d_q, sums) = lax.scan(
         step, start, jax.tree.map(in_steps, (picks, by_token, by_head))
@@ -302,8 +303,18 @@ def _backward(settings, wanted, call, true_shapes, results, d_results):
     )
     keys_and_values, to_caches = jax.vjp(_keys_and_values, *wide)
     d_q, d_k, d_v, share, sums = _pairs(
-        settings, requests, tokens, call["q"], *keys_and_values, d_out, lse, shift, sunk, scales,
-        inputs, d_inputs
+        settings,
+        requests,
+        tokens,
+        call["q"],
+        *keys_and_values,
+        d_out,
+        lse,
+        shift,
+        sunk,
+        scales,
+        inputs,
+        d_inputs,
     )
     d_q = jnp.where(tokens.is_spoiled[:, None, None], jnp.nan, d_q * (scale * share).T[..., None])
     d_caches = to_caches((d_k * scales[:KV_HEADS, None], d_v * scales[KV_HEADS:, None]))
@@ -312,12 +323,32 @@ def _backward(settings, wanted, call, true_shapes, results, d_results):
 
 
 def backward(
-    q, k_cache, v_cache, cu_q_lens, kv_lens, results, d_results, wanted=DIFFERENTIABLE, /, *,
-    kv_starts, key_range=None, k_scale=None, v_scale=None, **inputs
+    q,
+    k_cache,
+    v_cache,
+    cu_q_lens,
+    kv_lens,
+    results,
+    d_results,
+    wanted=DIFFERENTIABLE,
+    /,
+    *,
+    kv_starts,
+    key_range=None,
+    k_scale=None,
+    v_scale=None,
+    **inputs,
 ):
     """The gradients of `q` and the caches, and by name in f32 those of the `wanted` inputs."""
     call = dict(
-        inputs, cu_q_lens=cu_q_lens, kv_lens=kv_lens, key_range=key_range, q=q, k_cache=k_cache,
-        k_scale=k_scale, v_scale=v_scale, kv_starts=kv_starts
+        inputs,
+        cu_q_lens=cu_q_lens,
+        kv_lens=kv_lens,
+        key_range=key_range,
+        q=q,
+        k_cache=k_cache,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        kv_starts=kv_starts,
     )
     return _backward(_settings(), tuple(wanted), call, {}, results, d_results)

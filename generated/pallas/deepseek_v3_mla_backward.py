@@ -304,9 +304,9 @@ def _walk(may, judge, origin, size, copies, visit, carried):
                 copy.wait()
             return following, 1 - buffer, visit(block, buffer, code & 1 != 0, carried)
 
-        return lax.while_loop(
-            lambda state: state[0] < end, step, (fetch_after(-1, 0), 0, carried)
-        )[2]
+        return lax.while_loop(lambda state: state[0] < end, step, (fetch_after(-1, 0), 0, carried))[
+            2
+        ]
 
     return lax.fori_loop(0, lax.div(count + (LANES - 1), LANES), look, carried)
 
@@ -353,9 +353,10 @@ def _touches(span, first, size):
 def _neighbours(requests, span, blocks, size):
     """Of each block, the first request that lies in it, and one past the last."""
     touches = _touches(span(requests), jnp.arange(blocks)[:, None] * size, size)
-    ends = jnp.where(
-        touches, requests.r, INT_MAX
-    ).min(1), jnp.where(touches, requests.r + 1, 0).max(1)
+    ends = (
+        jnp.where(touches, requests.r, INT_MAX).min(1),
+        jnp.where(touches, requests.r + 1, 0).max(1),
+    )
     return jnp.stack([jnp.minimum(*ends), ends[1]], 1).reshape(-1)
 
 
@@ -399,8 +400,8 @@ def _copies(sources, buffers, semaphores, head):
     def of(block, buffer):
         pairs = zip(sources, buffers)
         return [
-            pltpu.make_async_copy(x.at[head, block], to.at[buffer], semaphores.at[buffer]) for x,
-            to in pairs
+            pltpu.make_async_copy(x.at[head, block], to.at[buffer], semaphores.at[buffer])
+            for x, to in pairs
         ]
 
     return of
@@ -428,17 +429,28 @@ def _query_kernel(requests, neighbours, scales, held, streamed, *rest):
             d_p = _dot(d_out[...], [values]) * scales[KV_HEADS + g]
             by_row = _across(lse[...], size), _across(shift[...], size)
             p, d_s, *reads = _terms(
-                item, own & own_rows if edge else None, q, k, t, h, g, dots, d_p, *by_row,
-                scales[g], inputs
+                item,
+                own & own_rows if edge else None,
+                q,
+                k,
+                t,
+                h,
+                g,
+                dots,
+                d_p,
+                *by_row,
+                scales[g],
+                inputs,
             )
             d_q[...] += _product(d_s, _finite(keys) if edge else keys, 0)
-            for total, terms in zip(sums, (p, )):
+            for total, terms in zip(sums, (p,)):
                 total[...] += sum(_folds(terms))
 
         def visit(other, buffer, is_whole, _):
             lax.cond(
-                is_whole & fills, lambda: tile(other, buffer, False),
-                lambda: tile(other, buffer, True)
+                is_whole & fills,
+                lambda: tile(other, buffer, False),
+                lambda: tile(other, buffer, True),
             )
 
         _walk_keys(
@@ -465,8 +477,19 @@ def _key_kernel(requests, neighbours, scales, held, streamed, *rest):
             d_p = _dot(values[...], [d_out]) * scales[KV_HEADS + g]
             h = jnp.full((1, size), head)
             p, d_s, *_ = _terms(
-                item, own & own_rows if edge else None, q, k, t, h, g, dots, d_p, lse, shift,
-                scales[g], inputs
+                item,
+                own & own_rows if edge else None,
+                q,
+                k,
+                t,
+                h,
+                g,
+                dots,
+                d_p,
+                lse,
+                shift,
+                scales[g],
+                inputs,
             )
             if edge:
                 queries, d_out = _finite(queries), _finite(d_out)
@@ -477,13 +500,21 @@ def _key_kernel(requests, neighbours, scales, held, streamed, *rest):
         def _(head):
             def visit(other, buffer, is_whole, _):
                 lax.cond(
-                    is_whole & fills, lambda: tile(head, other, buffer, False),
-                    lambda: tile(head, other, buffer, True)
+                    is_whole & fills,
+                    lambda: tile(head, other, buffer, False),
+                    lambda: tile(head, other, buffer, True),
                 )
 
             _walk_tokens(
-                item, k, head, g, size, inputs, _copies(streamed, buffers, semaphores, head), visit,
-                None
+                item,
+                k,
+                head,
+                g,
+                size,
+                inputs,
+                _copies(streamed, buffers, semaphores, head),
+                visit,
+                None,
             )
 
     _for_each_request(requests, neighbours, _key_span, block, size, request, None)
@@ -551,8 +582,13 @@ def _pairs(settings, requests, tokens, q, k, v, d_out, lse, shift, sink, scales,
     columns = [jnp.repeat(by_block(x)[..., None], LANES, 3) for x in (lse, shift)]
     widths = [queries.shape[3], *[LANES] * 1]
     d_q, *sums = _launch(
-        _query_kernel, settings.interpret, (requests, neighbours, scales),
-        [queries, d_outs, *columns], [keys, values], widths, inputs
+        _query_kernel,
+        settings.interpret,
+        (requests, neighbours, scales),
+        [queries, d_outs, *columns],
+        [keys, values],
+        widths,
+        inputs,
     )
     total, *sums = (x.sum(3).reshape(HEADS, -1)[:, : len(q)] for x in sums)
     share = _share(total + sink)
@@ -562,8 +598,13 @@ def _pairs(settings, requests, tokens, q, k, v, d_out, lse, shift, sink, scales,
     neighbours = _neighbours(requests, _key_span, keys.shape[1], size)
     widths = keys.shape[3], values.shape[3]
     d_k, d_v = _launch(
-        _key_kernel, settings.interpret, (requests, neighbours, scales), [keys, values],
-        [queries, d_outs, by_token], widths, inputs
+        _key_kernel,
+        settings.interpret,
+        (requests, neighbours, scales),
+        [keys, values],
+        [queries, d_outs, by_token],
+        widths,
+        inputs,
     )
     return _from_blocks(d_q, q), _from_blocks(d_k, k), _from_blocks(d_v, v), share, sums
 
@@ -607,8 +648,18 @@ def _backward(settings, wanted, call, true_shapes, results, d_results):
     )
     keys_and_values, to_caches = jax.vjp(_keys_and_values, *wide)
     d_q, d_k, d_v, share, sums = _pairs(
-        settings, requests, tokens, call["q"], *keys_and_values, d_out, lse, shift, sunk, scales,
-        inputs, d_inputs
+        settings,
+        requests,
+        tokens,
+        call["q"],
+        *keys_and_values,
+        d_out,
+        lse,
+        shift,
+        sunk,
+        scales,
+        inputs,
+        d_inputs,
     )
     d_q = jnp.where(tokens.is_spoiled[:, None, None], jnp.nan, d_q * (scale * share).T[..., None])
     d_caches = to_caches((d_k * scales[:KV_HEADS, None], d_v * scales[KV_HEADS:, None]))
@@ -617,12 +668,32 @@ def _backward(settings, wanted, call, true_shapes, results, d_results):
 
 
 def backward(
-    q, k_cache, v_cache, cu_q_lens, kv_lens, results, d_results, wanted=DIFFERENTIABLE, /, *,
-    kv_starts, key_range=None, k_scale=None, v_scale=None, **inputs
+    q,
+    k_cache,
+    v_cache,
+    cu_q_lens,
+    kv_lens,
+    results,
+    d_results,
+    wanted=DIFFERENTIABLE,
+    /,
+    *,
+    kv_starts,
+    key_range=None,
+    k_scale=None,
+    v_scale=None,
+    **inputs,
 ):
     """The gradients of `q` and the caches, and by name in f32 those of the `wanted` inputs."""
     call = dict(
-        inputs, cu_q_lens=cu_q_lens, kv_lens=kv_lens, key_range=key_range, q=q, k_cache=k_cache,
-        k_scale=k_scale, v_scale=v_scale, kv_starts=kv_starts
+        inputs,
+        cu_q_lens=cu_q_lens,
+        kv_lens=kv_lens,
+        key_range=key_range,
+        q=q,
+        k_cache=k_cache,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        kv_starts=kv_starts,
     )
     return _backward(_settings(), tuple(wanted), call, {}, results, d_results)

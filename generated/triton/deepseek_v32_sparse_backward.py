@@ -72,7 +72,7 @@ BYTES = tl.pointer_type(tl.uint8)
 @triton.jit
 def _unpaged_capacity(kv_start, pages):
     """The rows of an unpaged cache from `kv_start`."""
-    return (tl.where(kv_start < 0, 0, tl.minimum(pages - tl.maximum(kv_start, 0), 2147479552)))
+    return tl.where(kv_start < 0, 0, tl.minimum(pages - tl.maximum(kv_start, 0), 2147479552))
 
 
 @triton.jit
@@ -200,8 +200,12 @@ def _add_alike(floats, fixed, gain, offset, term, FIXED: tl.constexpr):
     if least != most:
         _add(floats, fixed, gain, least, tl.sum(tl.where(offset == least, term, 0.0)), FIXED)
         _add(
-            floats, fixed, gain, tl.where((offset == least) | (offset == most), -1, offset), term,
-            FIXED
+            floats,
+            fixed,
+            gain,
+            tl.where((offset == least) | (offset == most), -1, offset),
+            term,
+            FIXED,
         )
 
 
@@ -274,7 +278,9 @@ MISORDERED, FIRST_SPARE, LISTS = (tl.constexpr(word) for word in range(3))
 
 @triton.jit
 def _survey(
-    survey: INTS, tile_rows: tl.int32, pages: tl.int32,
+    survey: INTS,
+    tile_rows: tl.int32,
+    pages: tl.int32,
     requests: tl.int32,
     tokens: tl.int32,
     cu_q_lens: INTS,
@@ -308,25 +314,55 @@ def _survey(
 @triton.jit
 def _of_queries(
     sizes: FLOATS,
-    survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
+    survey: INTS,
+    tiles: tl.int32,
+    bases: FLOATS,
+    deltas: FLOATS,
+    excesses: FLOATS,
+    coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
     cu_q_lens: INTS,
     kv_lens: INTS,
     key_range: INTS,
     kv_starts: INTS,
-    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: DATA, pages: tl.int32, k_token_stride: tl.int64, k_head_stride: tl.int64,
-    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
-    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
-    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lse: FLOATS, lse_head_stride: tl.int64, lse_token_stride: tl.int64,
-    d_out: DATA, d_out_token_stride: tl.int64, d_out_head_stride: tl.int64,
-    d_lse: FLOATS, d_lse_head_stride: tl.int64, d_lse_token_stride: tl.int64,
-    d_q: DATA, d_q_token_stride: tl.int64, d_q_head_stride: tl.int64,
-    in_picks: INTS, len0_picks: tl.int32, len1_picks: tl.int32, stride0_picks: tl.int64,
+    queries: DATA,
+    q_token_stride: tl.int64,
+    q_head_stride: tl.int64,
+    k_cache: DATA,
+    pages: tl.int32,
+    k_token_stride: tl.int64,
+    k_head_stride: tl.int64,
+    k_scales: FLOATS,
+    k_scale_stride: tl.int64,
+    k_scale: tl.float32,
+    v_scales: FLOATS,
+    v_scale_stride: tl.int64,
+    v_scale: tl.float32,
+    out: DATA,
+    out_token_stride: tl.int64,
+    out_head_stride: tl.int64,
+    lse: FLOATS,
+    lse_head_stride: tl.int64,
+    lse_token_stride: tl.int64,
+    d_out: DATA,
+    d_out_token_stride: tl.int64,
+    d_out_head_stride: tl.int64,
+    d_lse: FLOATS,
+    d_lse_head_stride: tl.int64,
+    d_lse_token_stride: tl.int64,
+    d_q: DATA,
+    d_q_token_stride: tl.int64,
+    d_q_head_stride: tl.int64,
+    in_picks: INTS,
+    len0_picks: tl.int32,
+    len1_picks: tl.int32,
+    stride0_picks: tl.int64,
     stride1_picks: tl.int64,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, SM: tl.constexpr, FIXED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    SM: tl.constexpr,
+    FIXED: tl.constexpr,
 ):
     """The gradient of a tile of queries, and what later kernels need of each row."""
     tile, lane = _deal(tiles, KV_HEADS)
@@ -351,11 +387,13 @@ def _of_queries(
     if r == requests:
         tl.store(
             d_q_rows[:, None] + tl.arange(0, 512)[None, :],
-            _round(tl.where(misordered, float("nan"), 0.0), DTYPE), mask=real[:, None]
+            _round(tl.where(misordered, float("nan"), 0.0), DTYPE),
+            mask=real[:, None],
         )
         tl.store(
             d_q_rows[:, None] + tl.arange(512, 576)[None, :],
-            _round(tl.where(misordered, float("nan"), 0.0), DTYPE), mask=real[:, None]
+            _round(tl.where(misordered, float("nan"), 0.0), DTYPE),
+            mask=real[:, None],
         )
         return
     length, range_start, range_stop = _read_span(kv_lens, key_range, r, True)
@@ -377,7 +415,8 @@ def _of_queries(
     out_rows = out + h.to(tl.int64) * out_head_stride + _wide(t) * out_token_stride
     delta = -tl.load(
         d_lse + h.to(tl.int64) * d_lse_head_stride + _wide(t) * d_lse_token_stride,
-        mask=_is_given(d_lse), other=0
+        mask=_is_given(d_lse),
+        other=0,
     )
     outs = tl.load(out_rows[:, None] + tl.arange(0, 512)[None, :])
     delta += tl.sum(outs.to(tl.float32) * d_outs0.to(tl.float32), 1)
@@ -426,17 +465,18 @@ def _of_queries(
         if FIXED:
             moved += tl.sum(_size(d_s), 1)
 
-
     total = tl.where(is_coarse & (total != 0), total, 1.0)
     tl.store(excesses + h * tokens + t, tl.log2(total), mask=real)
     factor = tl.where(spoiled, float("nan"), 1 / total)
     tl.store(
         d_q_rows[:, None] + tl.arange(0, 512)[None, :],
-        _round(acc0 * (factor * scale)[:, None], DTYPE), mask=real[:, None]
+        _round(acc0 * (factor * scale)[:, None], DTYPE),
+        mask=real[:, None],
     )
     tl.store(
         d_q_rows[:, None] + tl.arange(512, 576)[None, :],
-        _round(acc1 * (factor * scale)[:, None], DTYPE), mask=real[:, None]
+        _round(acc1 * (factor * scale)[:, None], DTYPE),
+        mask=real[:, None],
     )
 
     if FIXED:
@@ -449,26 +489,58 @@ def _of_queries(
 
 @triton.jit
 def _of_keys(
-    gains: FLOATS, k_floats: FLOATS, k_fixed: LONGS,
-    survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
+    gains: FLOATS,
+    k_floats: FLOATS,
+    k_fixed: LONGS,
+    survey: INTS,
+    tiles: tl.int32,
+    bases: FLOATS,
+    deltas: FLOATS,
+    excesses: FLOATS,
+    coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
     cu_q_lens: INTS,
     kv_lens: INTS,
     key_range: INTS,
     kv_starts: INTS,
-    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: DATA, pages: tl.int32, k_token_stride: tl.int64, k_head_stride: tl.int64,
-    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
-    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
-    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lse: FLOATS, lse_head_stride: tl.int64, lse_token_stride: tl.int64,
-    d_out: DATA, d_out_token_stride: tl.int64, d_out_head_stride: tl.int64,
-    d_lse: FLOATS, d_lse_head_stride: tl.int64, d_lse_token_stride: tl.int64,
-    d_q: DATA, d_q_token_stride: tl.int64, d_q_head_stride: tl.int64,
-    in_picks: INTS, len0_picks: tl.int32, len1_picks: tl.int32, stride0_picks: tl.int64,
+    queries: DATA,
+    q_token_stride: tl.int64,
+    q_head_stride: tl.int64,
+    k_cache: DATA,
+    pages: tl.int32,
+    k_token_stride: tl.int64,
+    k_head_stride: tl.int64,
+    k_scales: FLOATS,
+    k_scale_stride: tl.int64,
+    k_scale: tl.float32,
+    v_scales: FLOATS,
+    v_scale_stride: tl.int64,
+    v_scale: tl.float32,
+    out: DATA,
+    out_token_stride: tl.int64,
+    out_head_stride: tl.int64,
+    lse: FLOATS,
+    lse_head_stride: tl.int64,
+    lse_token_stride: tl.int64,
+    d_out: DATA,
+    d_out_token_stride: tl.int64,
+    d_out_head_stride: tl.int64,
+    d_lse: FLOATS,
+    d_lse_head_stride: tl.int64,
+    d_lse_token_stride: tl.int64,
+    d_q: DATA,
+    d_q_token_stride: tl.int64,
+    d_q_head_stride: tl.int64,
+    in_picks: INTS,
+    len0_picks: tl.int32,
+    len1_picks: tl.int32,
+    stride0_picks: tl.int64,
     stride1_picks: tl.int64,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, SM: tl.constexpr, FIXED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    SM: tl.constexpr,
+    FIXED: tl.constexpr,
 ):
     """What a tile of rows adds to the keys that it lists. Nothing lists the rows of a key."""
     tile, lane = _deal(tiles, KV_HEADS)
@@ -538,15 +610,23 @@ def _of_keys(
         channel = tl.arange(0, 512)[None, :]
         place = added_rows[:, None] * 576 + channel
         _add(
-            k_floats, k_fixed, gains + 0, tl.where(live[:, None] & (channel < 512), place, -1),
-            added, FIXED
+            k_floats,
+            k_fixed,
+            gains + 0,
+            tl.where(live[:, None] & (channel < 512), place, -1),
+            added,
+            FIXED,
         )
         added = _dot(by_keys, queries1, None)
         channel = tl.arange(512, 576)[None, :]
         place = added_rows[:, None] * 576 + channel
         _add(
-            k_floats, k_fixed, gains + 0, tl.where(live[:, None] & (channel < 576), place, -1),
-            added, FIXED
+            k_floats,
+            k_fixed,
+            gains + 0,
+            tl.where(live[:, None] & (channel < 576), place, -1),
+            added,
+            FIXED,
         )
 
 
@@ -691,15 +771,26 @@ def _fitted(build, tiling, caps):
 
 # An empty tensor's address is null. A compiled kernel is quicker to launch with the address itself.
 _NULL = {
-    dtype: torch.empty(0, dtype=dtype, device="cpu") if INTERPRETED else 0 for dtype in (
-        torch.uint8, torch.int32, torch.float32
-    )
+    dtype: torch.empty(0, dtype=dtype, device="cpu") if INTERPRETED else 0
+    for dtype in (torch.uint8, torch.int32, torch.float32)
 }
 # What `_is_aligned` proves: which addresses and strides are multiples of what.
 _BACKWARD_MULTIPLES = dict(
-    queries=16, q_token_stride=8, q_head_stride=8, k_cache=16, k_token_stride=8, k_head_stride=8,
-    out=16, out_token_stride=8, out_head_stride=8, d_out=16, d_out_token_stride=8,
-    d_out_head_stride=8, d_q=16, d_q_token_stride=8, d_q_head_stride=8
+    queries=16,
+    q_token_stride=8,
+    q_head_stride=8,
+    k_cache=16,
+    k_token_stride=8,
+    k_head_stride=8,
+    out=16,
+    out_token_stride=8,
+    out_head_stride=8,
+    d_out=16,
+    d_out_token_stride=8,
+    d_out_head_stride=8,
+    d_q=16,
+    d_q_token_stride=8,
+    d_q_head_stride=8,
 )
 
 
@@ -790,7 +881,7 @@ class Sum(NamedTuple):
 def _new_sum(q, shape, fixed):
     return Sum(
         q.new_zeros(shape, dtype=torch.float32),
-        q.new_zeros(shape if fixed else 0, dtype=torch.int64)
+        q.new_zeros(shape if fixed else 0, dtype=torch.int64),
     )
 
 
@@ -799,8 +890,22 @@ def _total(sum, gain):
 
 
 def backward(
-    q, k_cache, v_cache, results, d_results, /, *, wanted=(), deterministic=False, cu_q_lens,
-    kv_lens, kv_starts, k_scale=None, v_scale=None, key_range=None, **inputs
+    q,
+    k_cache,
+    v_cache,
+    results,
+    d_results,
+    /,
+    *,
+    wanted=(),
+    deterministic=False,
+    cu_q_lens,
+    kv_lens,
+    kv_starts,
+    k_scale=None,
+    v_scale=None,
+    key_range=None,
+    **inputs,
 ):
     """The gradients of `q`, `k` and `v`, and by name those of the inputs in `wanted`.
 
@@ -826,8 +931,15 @@ def backward(
         counts = [tokens * _cdiv(128, each.rows) for each in (of_queries, *of_keys)]
         survey = q.new_empty(LISTS.value + 3 * (requests + 1), dtype=torch.int32)
         build_survey(gpu, q.device)(
-            1, survey, of_queries.rows, pages, requests, tokens, cu_q_lens.contiguous(),
-            kv_lens.contiguous(), kv_starts.contiguous()
+            1,
+            survey,
+            of_queries.rows,
+            pages,
+            requests,
+            tokens,
+            cu_q_lens.contiguous(),
+            kv_lens.contiguous(),
+            kv_starts.contiguous(),
         )
         scratch = (
             # A tile reads on past the last row, and hides what it finds.
@@ -841,15 +953,22 @@ def backward(
             kv_lens.contiguous(),
             _NULL[torch.int32] if key_range is None else key_range.contiguous(),
             kv_starts.contiguous(),
-            q, *q.stride()[:2],
-            k_cache, min(k_cache.shape[0], 2**31 - 1), *k_cache.stride()[:2],
+            q,
+            *q.stride()[:2],
+            k_cache,
+            min(k_cache.shape[0], 2**31 - 1),
+            *k_cache.stride()[:2],
             *_number(1.0 if k_scale is None else k_scale, torch.float32, by_head=True),
             *_number(1.0 if v_scale is None else v_scale, torch.float32, by_head=True),
-            out, *out.stride()[:2],
-            lse, *lse.stride()[:2],
-            d_out, *d_out.stride()[:2],
+            out,
+            *out.stride()[:2],
+            lse,
+            *lse.stride()[:2],
+            d_out,
+            *d_out.stride()[:2],
             *((_NULL[torch.float32], 0, 0) if d_lse is None else (d_lse, *d_lse.stride()[:2])),
-            d_q, *d_q.stride()[:2],
+            d_q,
+            *d_q.stride()[:2],
             *_table(inputs["picks"], torch.int32),
         )
 
@@ -859,9 +978,7 @@ def backward(
         sizes = q.new_zeros(counts[0] * lanes if fixed else 0, 1, dtype=torch.float32)
         launch(of_queries, counts[0], sizes)
         gains = 2.0**60 / sizes.sum(0).clamp_min(2.0**-60) if fixed else sizes.new_empty(1)
-        sums = (
-            _new_sum(q, (k_cache.shape[0], 1, 576), fixed),
-        )
+        sums = (_new_sum(q, (k_cache.shape[0], 1, 576), fixed),)
         for each, tiles in zip(of_keys, counts[1:], strict=True):
             launch(each, tiles, gains, *(part for sum in sums for part in sum))
         totals = [_total(sum, gains[n] if fixed else None) for n, sum in enumerate(sums)]

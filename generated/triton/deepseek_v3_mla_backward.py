@@ -68,7 +68,7 @@ BYTES = tl.pointer_type(tl.uint8)
 @triton.jit
 def _unpaged_capacity(kv_start, pages):
     """The rows of an unpaged cache from `kv_start`."""
-    return (tl.where(kv_start < 0, 0, tl.minimum(pages - tl.maximum(kv_start, 0), 2147479552)))
+    return tl.where(kv_start < 0, 0, tl.minimum(pages - tl.maximum(kv_start, 0), 2147479552))
 
 
 @triton.jit
@@ -273,7 +273,9 @@ MISORDERED, FIRST_SPARE, LISTS = (tl.constexpr(word) for word in range(3))
 
 @triton.jit
 def _survey(
-    survey: INTS, tile_rows: tl.int32, pages: tl.int32,
+    survey: INTS,
+    tile_rows: tl.int32,
+    pages: tl.int32,
     requests: tl.int32,
     tokens: tl.int32,
     cu_q_lens: INTS,
@@ -322,24 +324,52 @@ def _next_owner(survey, r, requests, first_row, last_row):
 
 @triton.jit
 def _of_queries(
-    survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
+    survey: INTS,
+    tiles: tl.int32,
+    bases: FLOATS,
+    deltas: FLOATS,
+    excesses: FLOATS,
+    coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
     cu_q_lens: INTS,
     kv_lens: INTS,
     key_range: INTS,
     kv_starts: INTS,
-    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: DATA, pages: tl.int32, k_token_stride: tl.int64, k_head_stride: tl.int64,
-    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
-    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
-    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lse: FLOATS, lse_head_stride: tl.int64, lse_token_stride: tl.int64,
-    d_out: DATA, d_out_token_stride: tl.int64, d_out_head_stride: tl.int64,
-    d_lse: FLOATS, d_lse_head_stride: tl.int64, d_lse_token_stride: tl.int64,
-    d_q: DATA, d_q_token_stride: tl.int64, d_q_head_stride: tl.int64,
-    d_k: DATA, d_k_token_stride: tl.int64, d_k_head_stride: tl.int64,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, SM: tl.constexpr,
+    queries: DATA,
+    q_token_stride: tl.int64,
+    q_head_stride: tl.int64,
+    k_cache: DATA,
+    pages: tl.int32,
+    k_token_stride: tl.int64,
+    k_head_stride: tl.int64,
+    k_scales: FLOATS,
+    k_scale_stride: tl.int64,
+    k_scale: tl.float32,
+    v_scales: FLOATS,
+    v_scale_stride: tl.int64,
+    v_scale: tl.float32,
+    out: DATA,
+    out_token_stride: tl.int64,
+    out_head_stride: tl.int64,
+    lse: FLOATS,
+    lse_head_stride: tl.int64,
+    lse_token_stride: tl.int64,
+    d_out: DATA,
+    d_out_token_stride: tl.int64,
+    d_out_head_stride: tl.int64,
+    d_lse: FLOATS,
+    d_lse_head_stride: tl.int64,
+    d_lse_token_stride: tl.int64,
+    d_q: DATA,
+    d_q_token_stride: tl.int64,
+    d_q_head_stride: tl.int64,
+    d_k: DATA,
+    d_k_token_stride: tl.int64,
+    d_k_head_stride: tl.int64,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    SM: tl.constexpr,
 ):
     """The gradient of a tile of queries, and what later kernels need of each row."""
     tile, lane = _deal(tiles, KV_HEADS)
@@ -364,11 +394,13 @@ def _of_queries(
     if r == requests:
         tl.store(
             d_q_rows[:, None] + tl.arange(0, 512)[None, :],
-            _round(tl.where(misordered, float("nan"), 0.0), DTYPE), mask=real[:, None]
+            _round(tl.where(misordered, float("nan"), 0.0), DTYPE),
+            mask=real[:, None],
         )
         tl.store(
             d_q_rows[:, None] + tl.arange(512, 576)[None, :],
-            _round(tl.where(misordered, float("nan"), 0.0), DTYPE), mask=real[:, None]
+            _round(tl.where(misordered, float("nan"), 0.0), DTYPE),
+            mask=real[:, None],
         )
         return
     length, range_start, range_stop = _read_span(kv_lens, key_range, r, True)
@@ -390,7 +422,8 @@ def _of_queries(
     out_rows = out + h.to(tl.int64) * out_head_stride + _wide(t) * out_token_stride
     delta = -tl.load(
         d_lse + h.to(tl.int64) * d_lse_head_stride + _wide(t) * d_lse_token_stride,
-        mask=_is_given(d_lse), other=0
+        mask=_is_given(d_lse),
+        other=0,
     )
     outs = tl.load(out_rows[:, None] + tl.arange(0, 512)[None, :])
     delta += tl.sum(outs.to(tl.float32) * d_outs0.to(tl.float32), 1)
@@ -461,17 +494,18 @@ def _of_queries(
         acc0 = _dot(rounded, keys0, acc0)
         acc1 = _dot(rounded, keys1, acc1)
 
-
     total = tl.where(is_coarse & (total != 0), total, 1.0)
     tl.store(excesses + h * tokens + t, tl.log2(total), mask=real)
     factor = tl.where(spoiled, float("nan"), 1 / total)
     tl.store(
         d_q_rows[:, None] + tl.arange(0, 512)[None, :],
-        _round(acc0 * (factor * scale)[:, None], DTYPE), mask=real[:, None]
+        _round(acc0 * (factor * scale)[:, None], DTYPE),
+        mask=real[:, None],
     )
     tl.store(
         d_q_rows[:, None] + tl.arange(512, 576)[None, :],
-        _round(acc1 * (factor * scale)[:, None], DTYPE), mask=real[:, None]
+        _round(acc1 * (factor * scale)[:, None], DTYPE),
+        mask=real[:, None],
     )
 
 
@@ -483,26 +517,54 @@ def _held(k, first_held, last_held):
 
 @triton.jit
 def _of_keys(
-
-    survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
+    survey: INTS,
+    tiles: tl.int32,
+    bases: FLOATS,
+    deltas: FLOATS,
+    excesses: FLOATS,
+    coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
     cu_q_lens: INTS,
     kv_lens: INTS,
     key_range: INTS,
     kv_starts: INTS,
-    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: DATA, pages: tl.int32, k_token_stride: tl.int64, k_head_stride: tl.int64,
-    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
-    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
-    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lse: FLOATS, lse_head_stride: tl.int64, lse_token_stride: tl.int64,
-    d_out: DATA, d_out_token_stride: tl.int64, d_out_head_stride: tl.int64,
-    d_lse: FLOATS, d_lse_head_stride: tl.int64, d_lse_token_stride: tl.int64,
-    d_q: DATA, d_q_token_stride: tl.int64, d_q_head_stride: tl.int64,
-    d_k: DATA, d_k_token_stride: tl.int64, d_k_head_stride: tl.int64,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, SM: tl.constexpr,
-    FOR_K: tl.constexpr, FOR_V: tl.constexpr,
+    queries: DATA,
+    q_token_stride: tl.int64,
+    q_head_stride: tl.int64,
+    k_cache: DATA,
+    pages: tl.int32,
+    k_token_stride: tl.int64,
+    k_head_stride: tl.int64,
+    k_scales: FLOATS,
+    k_scale_stride: tl.int64,
+    k_scale: tl.float32,
+    v_scales: FLOATS,
+    v_scale_stride: tl.int64,
+    v_scale: tl.float32,
+    out: DATA,
+    out_token_stride: tl.int64,
+    out_head_stride: tl.int64,
+    lse: FLOATS,
+    lse_head_stride: tl.int64,
+    lse_token_stride: tl.int64,
+    d_out: DATA,
+    d_out_token_stride: tl.int64,
+    d_out_head_stride: tl.int64,
+    d_lse: FLOATS,
+    d_lse_head_stride: tl.int64,
+    d_lse_token_stride: tl.int64,
+    d_q: DATA,
+    d_q_token_stride: tl.int64,
+    d_q_head_stride: tl.int64,
+    d_k: DATA,
+    d_k_token_stride: tl.int64,
+    d_k_head_stride: tl.int64,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    SM: tl.constexpr,
+    FOR_K: tl.constexpr,
+    FOR_V: tl.constexpr,
 ):
     """The gradients of a tile of the cache's rows, for one KV head. A row's sums read no other's."""
     tile, g = _deal(tiles, KV_HEADS)
@@ -556,21 +618,27 @@ def _of_keys(
                 h = first_head + turn % 128
                 live = _reached_by_key(token, may_hi0, may_lo0)
                 candidate = token < k_stop
-                seen = _visible(
-                    k[:, None], (first_q + token)[None, :]
-                ) & candidate[None, :] & is_held[:, None]
-                q_rows = queries + h.to(tl.int64) * q_head_stride + _wide(
-                    first_token + token
-                ) * q_token_stride
+                seen = (
+                    _visible(k[:, None], (first_q + token)[None, :])
+                    & candidate[None, :]
+                    & is_held[:, None]
+                )
+                q_rows = (
+                    queries
+                    + h.to(tl.int64) * q_head_stride
+                    + _wide(first_token + token) * q_token_stride
+                )
                 queries0 = tl.load(
                     q_rows[:, None] + tl.arange(0, 512)[None, :], mask=live[:, None], other=0
                 )
                 queries1 = tl.load(
                     q_rows[:, None] + tl.arange(512, 576)[None, :], mask=live[:, None], other=0
                 )
-                d_out_rows = d_out + h.to(tl.int64) * d_out_head_stride + _wide(
-                    first_token + token
-                ) * d_out_token_stride
+                d_out_rows = (
+                    d_out
+                    + h.to(tl.int64) * d_out_head_stride
+                    + _wide(first_token + token) * d_out_token_stride
+                )
                 d_outs0 = tl.load(
                     d_out_rows[:, None] + tl.arange(0, 512)[None, :], mask=live[:, None], other=0
                 )
@@ -602,14 +670,18 @@ def _of_keys(
                 k_first = whole_first + turn // 128 * TILE_KEYS
                 token = k_first + tl.arange(0, TILE_KEYS)
                 h = first_head + turn % 128
-                q_rows = queries + h.to(tl.int64) * q_head_stride + _wide(
-                    first_token + token
-                ) * q_token_stride
+                q_rows = (
+                    queries
+                    + h.to(tl.int64) * q_head_stride
+                    + _wide(first_token + token) * q_token_stride
+                )
                 queries0 = tl.load(q_rows[:, None] + tl.arange(0, 512)[None, :])
                 queries1 = tl.load(q_rows[:, None] + tl.arange(512, 576)[None, :])
-                d_out_rows = d_out + h.to(tl.int64) * d_out_head_stride + _wide(
-                    first_token + token
-                ) * d_out_token_stride
+                d_out_rows = (
+                    d_out
+                    + h.to(tl.int64) * d_out_head_stride
+                    + _wide(first_token + token) * d_out_token_stride
+                )
                 d_outs0 = tl.load(d_out_rows[:, None] + tl.arange(0, 512)[None, :])
                 dots = _dot(keys0, tl.trans(queries0), None)
                 dots = _dot(keys1, tl.trans(queries1), dots)
@@ -636,12 +708,14 @@ def _of_keys(
     if FOR_K:
         d_k_rows = d_k + g.to(tl.int64) * d_k_head_stride + _wide(row) * d_k_token_stride
         tl.store(
-            d_k_rows[:, None] + tl.arange(0, 512)[None, :], _round(d_keys0, DTYPE),
-            mask=real[:, None]
+            d_k_rows[:, None] + tl.arange(0, 512)[None, :],
+            _round(d_keys0, DTYPE),
+            mask=real[:, None],
         )
         tl.store(
-            d_k_rows[:, None] + tl.arange(512, 576)[None, :], _round(d_keys1, DTYPE),
-            mask=real[:, None]
+            d_k_rows[:, None] + tl.arange(512, 576)[None, :],
+            _round(d_keys1, DTYPE),
+            mask=real[:, None],
         )
 
 
@@ -786,16 +860,29 @@ def _fitted(build, tiling, caps):
 
 # An empty tensor's address is null. A compiled kernel is quicker to launch with the address itself.
 _NULL = {
-    dtype: torch.empty(0, dtype=dtype, device="cpu") if INTERPRETED else 0 for dtype in (
-        torch.uint8, torch.int32, torch.float32
-    )
+    dtype: torch.empty(0, dtype=dtype, device="cpu") if INTERPRETED else 0
+    for dtype in (torch.uint8, torch.int32, torch.float32)
 }
 # What `_is_aligned` proves: which addresses and strides are multiples of what.
 _BACKWARD_MULTIPLES = dict(
-    queries=16, q_token_stride=8, q_head_stride=8, k_cache=16, k_token_stride=8, k_head_stride=8,
-    out=16, out_token_stride=8, out_head_stride=8, d_out=16, d_out_token_stride=8,
-    d_out_head_stride=8, d_q=16, d_q_token_stride=8, d_q_head_stride=8, d_k=16, d_k_token_stride=8,
-    d_k_head_stride=8
+    queries=16,
+    q_token_stride=8,
+    q_head_stride=8,
+    k_cache=16,
+    k_token_stride=8,
+    k_head_stride=8,
+    out=16,
+    out_token_stride=8,
+    out_head_stride=8,
+    d_out=16,
+    d_out_token_stride=8,
+    d_out_head_stride=8,
+    d_q=16,
+    d_q_token_stride=8,
+    d_q_head_stride=8,
+    d_k=16,
+    d_k_token_stride=8,
+    d_k_head_stride=8,
 )
 
 
@@ -872,8 +959,22 @@ def _by_rows(x):
 
 
 def backward(
-    q, k_cache, v_cache, results, d_results, /, *, wanted=(), deterministic=False, cu_q_lens,
-    kv_lens, kv_starts, k_scale=None, v_scale=None, key_range=None, **inputs
+    q,
+    k_cache,
+    v_cache,
+    results,
+    d_results,
+    /,
+    *,
+    wanted=(),
+    deterministic=False,
+    cu_q_lens,
+    kv_lens,
+    kv_starts,
+    k_scale=None,
+    v_scale=None,
+    key_range=None,
+    **inputs,
 ):
     """The gradients of `q`, `k` and `v`, and by name those of the inputs in `wanted`.
 
@@ -899,12 +1000,19 @@ def backward(
         of_queries, *of_keys = build_passes(gpu, aligned, wanted, fixed, q.device)
         counts = [
             _cdiv(tokens * 128, of_queries.rows) + requests,
-            *(_cdiv(pages, each.rows) for each in of_keys)
+            *(_cdiv(pages, each.rows) for each in of_keys),
         ]
         survey = q.new_empty(LISTS.value + 3 * (requests + 1), dtype=torch.int32)
         build_survey(gpu, q.device)(
-            1, survey, of_queries.rows, pages, requests, tokens, cu_q_lens.contiguous(),
-            kv_lens.contiguous(), kv_starts.contiguous()
+            1,
+            survey,
+            of_queries.rows,
+            pages,
+            requests,
+            tokens,
+            cu_q_lens.contiguous(),
+            kv_lens.contiguous(),
+            kv_starts.contiguous(),
         )
         scratch = (
             # A tile reads on past the last row, and hides what it finds.
@@ -918,16 +1026,24 @@ def backward(
             kv_lens.contiguous(),
             _NULL[torch.int32] if key_range is None else key_range.contiguous(),
             kv_starts.contiguous(),
-            q, *q.stride()[:2],
-            k_cache, min(k_cache.shape[0], 2**31 - 1), *k_cache.stride()[:2],
+            q,
+            *q.stride()[:2],
+            k_cache,
+            min(k_cache.shape[0], 2**31 - 1),
+            *k_cache.stride()[:2],
             *_number(1.0 if k_scale is None else k_scale, torch.float32, by_head=True),
             *_number(1.0 if v_scale is None else v_scale, torch.float32, by_head=True),
-            out, *out.stride()[:2],
-            lse, *lse.stride()[:2],
-            d_out, *d_out.stride()[:2],
+            out,
+            *out.stride()[:2],
+            lse,
+            *lse.stride()[:2],
+            d_out,
+            *d_out.stride()[:2],
             *((_NULL[torch.float32], 0, 0) if d_lse is None else (d_lse, *d_lse.stride()[:2])),
-            d_q, *d_q.stride()[:2],
-            d_k, *d_k.stride()[:2],
+            d_q,
+            *d_q.stride()[:2],
+            d_k,
+            *d_k.stride()[:2],
         )
 
         def launch(each, tiles, *own):

@@ -70,7 +70,7 @@ BYTES = tl.pointer_type(tl.uint8)
 @triton.jit
 def _unpaged_capacity(kv_start, pages):
     """The rows of an unpaged cache from `kv_start`."""
-    return (tl.where(kv_start < 0, 0, tl.minimum(pages - tl.maximum(kv_start, 0), 2147479552)))
+    return tl.where(kv_start < 0, 0, tl.minimum(pages - tl.maximum(kv_start, 0), 2147479552))
 
 
 @triton.jit
@@ -266,15 +266,24 @@ def _add_alike(floats, fixed, gain, offset, term, FIXED: tl.constexpr):
     if least != most:
         _add(floats, fixed, gain, least, tl.sum(tl.where(offset == least, term, 0.0)), FIXED)
         _add(
-            floats, fixed, gain, tl.where((offset == least) | (offset == most), -1, offset), term,
-            FIXED
+            floats,
+            fixed,
+            gain,
+            tl.where((offset == least) | (offset == most), -1, offset),
+            term,
+            FIXED,
         )
 
 
 @triton.jit
 def _of_rows(
-    floats: FLOATS, fixed: LONGS, gain: FLOATS, terms: FLOATS, offsets: LONGS, rows: tl.int32,
-    FIXED: tl.constexpr
+    floats: FLOATS,
+    fixed: LONGS,
+    gain: FLOATS,
+    terms: FLOATS,
+    offsets: LONGS,
+    rows: tl.int32,
+    FIXED: tl.constexpr,
 ):
     """Add a term for each row. They lie by head, so most of a program's have the same element."""
     first = tl.program_id(0) * 4 * WIDE
@@ -353,7 +362,9 @@ MISORDERED, FIRST_SPARE, LISTS = (tl.constexpr(word) for word in range(3))
 
 @triton.jit
 def _survey(
-    survey: INTS, tile_rows: tl.int32, pages: tl.int32,
+    survey: INTS,
+    tile_rows: tl.int32,
+    pages: tl.int32,
     requests: tl.int32,
     tokens: tl.int32,
     cu_q_lens: INTS,
@@ -402,28 +413,65 @@ def _next_owner(survey, r, requests, first_row, last_row):
 
 @triton.jit
 def _of_queries(
-    sizes: FLOATS, terms: FLOATS, offsets: LONGS,
-    survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
+    sizes: FLOATS,
+    terms: FLOATS,
+    offsets: LONGS,
+    survey: INTS,
+    tiles: tl.int32,
+    bases: FLOATS,
+    deltas: FLOATS,
+    excesses: FLOATS,
+    coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
     cu_q_lens: INTS,
     kv_lens: INTS,
     key_range: INTS,
     kv_starts: INTS,
-    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: DATA, pages: tl.int32, k_token_stride: tl.int64, k_head_stride: tl.int64,
-    v_cache: DATA, v_token_stride: tl.int64, v_head_stride: tl.int64,
-    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
-    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
-    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lse: FLOATS, lse_head_stride: tl.int64, lse_token_stride: tl.int64,
-    d_out: DATA, d_out_token_stride: tl.int64, d_out_head_stride: tl.int64,
-    d_lse: FLOATS, d_lse_head_stride: tl.int64, d_lse_token_stride: tl.int64,
-    d_q: DATA, d_q_token_stride: tl.int64, d_q_head_stride: tl.int64,
-    d_k: DATA, d_k_token_stride: tl.int64, d_k_head_stride: tl.int64,
-    d_v: DATA, d_v_token_stride: tl.int64, d_v_head_stride: tl.int64,
-    in_sinks: FLOATS, len0_sinks: tl.int32, stride0_sinks: tl.int64,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, SM: tl.constexpr, FIXED: tl.constexpr,
+    queries: DATA,
+    q_token_stride: tl.int64,
+    q_head_stride: tl.int64,
+    k_cache: DATA,
+    pages: tl.int32,
+    k_token_stride: tl.int64,
+    k_head_stride: tl.int64,
+    v_cache: DATA,
+    v_token_stride: tl.int64,
+    v_head_stride: tl.int64,
+    k_scales: FLOATS,
+    k_scale_stride: tl.int64,
+    k_scale: tl.float32,
+    v_scales: FLOATS,
+    v_scale_stride: tl.int64,
+    v_scale: tl.float32,
+    out: DATA,
+    out_token_stride: tl.int64,
+    out_head_stride: tl.int64,
+    lse: FLOATS,
+    lse_head_stride: tl.int64,
+    lse_token_stride: tl.int64,
+    d_out: DATA,
+    d_out_token_stride: tl.int64,
+    d_out_head_stride: tl.int64,
+    d_lse: FLOATS,
+    d_lse_head_stride: tl.int64,
+    d_lse_token_stride: tl.int64,
+    d_q: DATA,
+    d_q_token_stride: tl.int64,
+    d_q_head_stride: tl.int64,
+    d_k: DATA,
+    d_k_token_stride: tl.int64,
+    d_k_head_stride: tl.int64,
+    d_v: DATA,
+    d_v_token_stride: tl.int64,
+    d_v_head_stride: tl.int64,
+    in_sinks: FLOATS,
+    len0_sinks: tl.int32,
+    stride0_sinks: tl.int64,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    SM: tl.constexpr,
+    FIXED: tl.constexpr,
     WANTS_sinks: tl.constexpr,
 ):
     """The gradient of a tile of queries, and what later kernels need of each row."""
@@ -449,7 +497,8 @@ def _of_queries(
     if r == requests:
         tl.store(
             d_q_rows[:, None] + tl.arange(0, 64)[None, :],
-            _round(tl.where(misordered, float("nan"), 0.0), DTYPE), mask=real[:, None]
+            _round(tl.where(misordered, float("nan"), 0.0), DTYPE),
+            mask=real[:, None],
         )
         return
     length, range_start, range_stop = _read_span(kv_lens, key_range, r, True)
@@ -470,7 +519,8 @@ def _of_queries(
     out_rows = out + h.to(tl.int64) * out_head_stride + _wide(t) * out_token_stride
     delta = -tl.load(
         d_lse + h.to(tl.int64) * d_lse_head_stride + _wide(t) * d_lse_token_stride,
-        mask=_is_given(d_lse), other=0
+        mask=_is_given(d_lse),
+        other=0,
     )
     outs = tl.load(out_rows[:, None] + tl.arange(0, 64)[None, :])
     delta += tl.sum(outs.to(tl.float32) * d_outs0.to(tl.float32), 1)
@@ -540,14 +590,14 @@ def _of_queries(
         rounded = _round(d_s, DTYPE)
         acc0 = _dot(rounded, keys0, acc0)
 
-
     total += sunk
     total = tl.where(is_coarse & (total != 0), total, 1.0)
     tl.store(excesses + h * tokens + t, tl.log2(total), mask=real)
     factor = tl.where(spoiled, float("nan"), 1 / total)
     tl.store(
         d_q_rows[:, None] + tl.arange(0, 64)[None, :],
-        _round(acc0 * (factor * scale)[:, None], DTYPE), mask=real[:, None]
+        _round(acc0 * (factor * scale)[:, None], DTYPE),
+        mask=real[:, None],
     )
 
     if WANTS_sinks:
@@ -574,30 +624,68 @@ def _held(k, first_held, last_held):
 
 @triton.jit
 def _of_keys(
-    gains: FLOATS, floats_sinks: FLOATS, fixed_sinks: LONGS,
-    survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
+    gains: FLOATS,
+    floats_sinks: FLOATS,
+    fixed_sinks: LONGS,
+    survey: INTS,
+    tiles: tl.int32,
+    bases: FLOATS,
+    deltas: FLOATS,
+    excesses: FLOATS,
+    coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
     cu_q_lens: INTS,
     kv_lens: INTS,
     key_range: INTS,
     kv_starts: INTS,
-    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: DATA, pages: tl.int32, k_token_stride: tl.int64, k_head_stride: tl.int64,
-    v_cache: DATA, v_token_stride: tl.int64, v_head_stride: tl.int64,
-    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
-    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
-    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lse: FLOATS, lse_head_stride: tl.int64, lse_token_stride: tl.int64,
-    d_out: DATA, d_out_token_stride: tl.int64, d_out_head_stride: tl.int64,
-    d_lse: FLOATS, d_lse_head_stride: tl.int64, d_lse_token_stride: tl.int64,
-    d_q: DATA, d_q_token_stride: tl.int64, d_q_head_stride: tl.int64,
-    d_k: DATA, d_k_token_stride: tl.int64, d_k_head_stride: tl.int64,
-    d_v: DATA, d_v_token_stride: tl.int64, d_v_head_stride: tl.int64,
-    in_sinks: FLOATS, len0_sinks: tl.int32, stride0_sinks: tl.int64,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, SM: tl.constexpr, FIXED: tl.constexpr,
+    queries: DATA,
+    q_token_stride: tl.int64,
+    q_head_stride: tl.int64,
+    k_cache: DATA,
+    pages: tl.int32,
+    k_token_stride: tl.int64,
+    k_head_stride: tl.int64,
+    v_cache: DATA,
+    v_token_stride: tl.int64,
+    v_head_stride: tl.int64,
+    k_scales: FLOATS,
+    k_scale_stride: tl.int64,
+    k_scale: tl.float32,
+    v_scales: FLOATS,
+    v_scale_stride: tl.int64,
+    v_scale: tl.float32,
+    out: DATA,
+    out_token_stride: tl.int64,
+    out_head_stride: tl.int64,
+    lse: FLOATS,
+    lse_head_stride: tl.int64,
+    lse_token_stride: tl.int64,
+    d_out: DATA,
+    d_out_token_stride: tl.int64,
+    d_out_head_stride: tl.int64,
+    d_lse: FLOATS,
+    d_lse_head_stride: tl.int64,
+    d_lse_token_stride: tl.int64,
+    d_q: DATA,
+    d_q_token_stride: tl.int64,
+    d_q_head_stride: tl.int64,
+    d_k: DATA,
+    d_k_token_stride: tl.int64,
+    d_k_head_stride: tl.int64,
+    d_v: DATA,
+    d_v_token_stride: tl.int64,
+    d_v_head_stride: tl.int64,
+    in_sinks: FLOATS,
+    len0_sinks: tl.int32,
+    stride0_sinks: tl.int64,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    SM: tl.constexpr,
+    FIXED: tl.constexpr,
     WANTS_sinks: tl.constexpr,
-    FOR_K: tl.constexpr, FOR_V: tl.constexpr,
+    FOR_K: tl.constexpr,
+    FOR_V: tl.constexpr,
 ):
     """The gradients of a tile of the cache's rows, for one KV head. A row's sums read no other's."""
     tile, g = _deal(tiles, KV_HEADS)
@@ -652,18 +740,24 @@ def _of_keys(
                 h = first_head + turn % 8
                 live = _reached_by_key(token, may_hi0, may_lo0)
                 candidate = token < k_stop
-                seen = _visible(
-                    k[:, None], (first_q + token)[None, :]
-                ) & candidate[None, :] & is_held[:, None]
-                q_rows = queries + h.to(tl.int64) * q_head_stride + _wide(
-                    first_token + token
-                ) * q_token_stride
+                seen = (
+                    _visible(k[:, None], (first_q + token)[None, :])
+                    & candidate[None, :]
+                    & is_held[:, None]
+                )
+                q_rows = (
+                    queries
+                    + h.to(tl.int64) * q_head_stride
+                    + _wide(first_token + token) * q_token_stride
+                )
                 queries0 = tl.load(
                     q_rows[:, None] + tl.arange(0, 64)[None, :], mask=live[:, None], other=0
                 )
-                d_out_rows = d_out + h.to(tl.int64) * d_out_head_stride + _wide(
-                    first_token + token
-                ) * d_out_token_stride
+                d_out_rows = (
+                    d_out
+                    + h.to(tl.int64) * d_out_head_stride
+                    + _wide(first_token + token) * d_out_token_stride
+                )
                 d_outs0 = tl.load(
                     d_out_rows[:, None] + tl.arange(0, 64)[None, :], mask=live[:, None], other=0
                 )
@@ -693,13 +787,17 @@ def _of_keys(
                 k_first = whole_first + turn // 8 * TILE_KEYS
                 token = k_first + tl.arange(0, TILE_KEYS)
                 h = first_head + turn % 8
-                q_rows = queries + h.to(tl.int64) * q_head_stride + _wide(
-                    first_token + token
-                ) * q_token_stride
+                q_rows = (
+                    queries
+                    + h.to(tl.int64) * q_head_stride
+                    + _wide(first_token + token) * q_token_stride
+                )
                 queries0 = tl.load(q_rows[:, None] + tl.arange(0, 64)[None, :])
-                d_out_rows = d_out + h.to(tl.int64) * d_out_head_stride + _wide(
-                    first_token + token
-                ) * d_out_token_stride
+                d_out_rows = (
+                    d_out
+                    + h.to(tl.int64) * d_out_head_stride
+                    + _wide(first_token + token) * d_out_token_stride
+                )
                 d_outs0 = tl.load(d_out_rows[:, None] + tl.arange(0, 64)[None, :])
                 dots = _dot(keys0, tl.trans(queries0), None)
                 base = tl.load(
@@ -724,14 +822,16 @@ def _of_keys(
     if FOR_K:
         d_k_rows = d_k + g.to(tl.int64) * d_k_head_stride + _wide(row) * d_k_token_stride
         tl.store(
-            d_k_rows[:, None] + tl.arange(0, 64)[None, :], _round(d_keys0 * scale, DTYPE),
-            mask=real[:, None]
+            d_k_rows[:, None] + tl.arange(0, 64)[None, :],
+            _round(d_keys0 * scale, DTYPE),
+            mask=real[:, None],
         )
     if FOR_V:
         d_v_rows = d_v + g.to(tl.int64) * d_v_head_stride + _wide(row) * d_v_token_stride
         tl.store(
-            d_v_rows[:, None] + tl.arange(0, 64)[None, :], _round(d_values0 * v_scale, DTYPE),
-            mask=real[:, None]
+            d_v_rows[:, None] + tl.arange(0, 64)[None, :],
+            _round(d_values0 * v_scale, DTYPE),
+            mask=real[:, None],
         )
 
 
@@ -876,17 +976,35 @@ def _fitted(build, tiling, caps):
 
 # An empty tensor's address is null. A compiled kernel is quicker to launch with the address itself.
 _NULL = {
-    dtype: torch.empty(0, dtype=dtype, device="cpu") if INTERPRETED else 0 for dtype in (
-        torch.uint8, torch.int32, torch.float32
-    )
+    dtype: torch.empty(0, dtype=dtype, device="cpu") if INTERPRETED else 0
+    for dtype in (torch.uint8, torch.int32, torch.float32)
 }
 # What `_is_aligned` proves: which addresses and strides are multiples of what.
 _BACKWARD_MULTIPLES = dict(
-    queries=16, q_token_stride=8, q_head_stride=8, k_cache=16, k_token_stride=8, k_head_stride=8,
-    v_cache=16, v_token_stride=8, v_head_stride=8, out=16, out_token_stride=8, out_head_stride=8,
-    d_out=16, d_out_token_stride=8, d_out_head_stride=8, d_q=16, d_q_token_stride=8,
-    d_q_head_stride=8, d_k=16, d_k_token_stride=8, d_k_head_stride=8, d_v=16, d_v_token_stride=8,
-    d_v_head_stride=8
+    queries=16,
+    q_token_stride=8,
+    q_head_stride=8,
+    k_cache=16,
+    k_token_stride=8,
+    k_head_stride=8,
+    v_cache=16,
+    v_token_stride=8,
+    v_head_stride=8,
+    out=16,
+    out_token_stride=8,
+    out_head_stride=8,
+    d_out=16,
+    d_out_token_stride=8,
+    d_out_head_stride=8,
+    d_q=16,
+    d_q_token_stride=8,
+    d_q_head_stride=8,
+    d_k=16,
+    d_k_token_stride=8,
+    d_k_head_stride=8,
+    d_v=16,
+    d_v_token_stride=8,
+    d_v_head_stride=8,
 )
 
 
@@ -983,7 +1101,7 @@ class Sum(NamedTuple):
 def _new_sum(q, shape, fixed):
     return Sum(
         q.new_zeros(shape, dtype=torch.float32),
-        q.new_zeros(shape if fixed else 0, dtype=torch.int64)
+        q.new_zeros(shape if fixed else 0, dtype=torch.int64),
     )
 
 
@@ -992,8 +1110,22 @@ def _total(sum, gain):
 
 
 def backward(
-    q, k_cache, v_cache, results, d_results, /, *, wanted=(), deterministic=False, cu_q_lens,
-    kv_lens, kv_starts, k_scale=None, v_scale=None, key_range=None, **inputs
+    q,
+    k_cache,
+    v_cache,
+    results,
+    d_results,
+    /,
+    *,
+    wanted=(),
+    deterministic=False,
+    cu_q_lens,
+    kv_lens,
+    kv_starts,
+    k_scale=None,
+    v_scale=None,
+    key_range=None,
+    **inputs,
 ):
     """The gradients of `q`, `k` and `v`, and by name those of the inputs in `wanted`.
 
@@ -1020,12 +1152,19 @@ def backward(
         of_queries, *of_keys = build_passes(gpu, aligned, wanted, fixed, q.device)
         counts = [
             _cdiv(tokens * 8, of_queries.rows) + requests,
-            *(_cdiv(pages, each.rows) for each in of_keys)
+            *(_cdiv(pages, each.rows) for each in of_keys),
         ]
         survey = q.new_empty(LISTS.value + 3 * (requests + 1), dtype=torch.int32)
         build_survey(gpu, q.device)(
-            1, survey, of_queries.rows, pages, requests, tokens, cu_q_lens.contiguous(),
-            kv_lens.contiguous(), kv_starts.contiguous()
+            1,
+            survey,
+            of_queries.rows,
+            pages,
+            requests,
+            tokens,
+            cu_q_lens.contiguous(),
+            kv_lens.contiguous(),
+            kv_starts.contiguous(),
         )
         scratch = (
             # A tile reads on past the last row, and hides what it finds.
@@ -1039,18 +1178,28 @@ def backward(
             kv_lens.contiguous(),
             _NULL[torch.int32] if key_range is None else key_range.contiguous(),
             kv_starts.contiguous(),
-            q, *q.stride()[:2],
-            k_cache, min(k_cache.shape[0], 2**31 - 1), *k_cache.stride()[:2],
-            v_cache, *v_cache.stride()[:2],
+            q,
+            *q.stride()[:2],
+            k_cache,
+            min(k_cache.shape[0], 2**31 - 1),
+            *k_cache.stride()[:2],
+            v_cache,
+            *v_cache.stride()[:2],
             *_number(1.0 if k_scale is None else k_scale, torch.float32, by_head=True),
             *_number(1.0 if v_scale is None else v_scale, torch.float32, by_head=True),
-            out, *out.stride()[:2],
-            lse, *lse.stride()[:2],
-            d_out, *d_out.stride()[:2],
+            out,
+            *out.stride()[:2],
+            lse,
+            *lse.stride()[:2],
+            d_out,
+            *d_out.stride()[:2],
             *((_NULL[torch.float32], 0, 0) if d_lse is None else (d_lse, *d_lse.stride()[:2])),
-            d_q, *d_q.stride()[:2],
-            d_k, *d_k.stride()[:2],
-            d_v, *d_v.stride()[:2],
+            d_q,
+            *d_q.stride()[:2],
+            d_k,
+            *d_k.stride()[:2],
+            d_v,
+            *d_v.stride()[:2],
             *_table(inputs["sinks"], torch.float32),
         )
 

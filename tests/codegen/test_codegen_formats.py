@@ -20,15 +20,16 @@ from attnc.dsl.ir import Type
 from attnc.dsl.library import prelude_formats
 from attnc.dsl.reference import formats
 from attnc.explain import caches
-from support.fuzzer.formats import draw_formats
+from support.fuzzer.formats import ODD_FORMATS, draw_formats
 
 ROOT = Path(__file__).parents[2]
-ODD = (ROOT / "tests/support/formats.attn").read_text()
 
 
 def lowered(fields, head_dim=128):
     return lower(
-        parse(f"{ODD}attention a {{ heads = 1; head_dim = {head_dim}; {fields} }}").variant()
+        parse(
+            f"{ODD_FORMATS}attention a {{ heads = 1; head_dim = {head_dim}; {fields} }}"
+        ).variant()
     )
 
 

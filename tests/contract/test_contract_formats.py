@@ -1,7 +1,6 @@
 """Caches that have formats, and inputs that live in pages."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +14,8 @@ from attnc.verify.gradients import check_gradients
 from attnc.verify.operations import check_append
 from attnc.verify.picks import check_picks
 from support.calls import check_dense, compiled
+from support.fuzzer.formats import ODD_FORMATS
 
-ODD = (Path(__file__).parents[1] / "support" / "formats.attn").read_text()
 LATENT = "kv_heads = 1; latent = true; page = 32"
 BLOCKS = {
     "int8_and_nvfp4": "kv_dtype = int8_per_token_head; v_dtype = nvfp4",
@@ -41,8 +40,10 @@ def op_of(kit, statements):
     if kit.target == "pallas" and "dtype = f16" in statements:
         pytest.skip("a TPU cannot load f16")
     usual = {"heads": 4, "kv_heads": 2, "head_dim": 128}
-    fields = "".join(f"{x} = {n}; " for x, n in usual.items() if not re.search(rf"\b{x} =", statements))
-    return compiled(f"{ODD}attention case {{ {fields}{statements} }}", kit.target)
+    fields = "".join(
+        f"{x} = {n}; " for x, n in usual.items() if not re.search(rf"\b{x} =", statements)
+    )
+    return compiled(f"{ODD_FORMATS}attention case {{ {fields}{statements} }}", kit.target)
 
 
 def assert_passes(check, op, case, device):

@@ -11,6 +11,7 @@ import pytest
 from attnc import TargetError, dsl, targets
 from attnc.specs import bundled, bundled_blocks
 from attnc.targets.cuda import compiler, machine_code
+from support.fuzzer.formats import ODD_FORMATS
 from support.scores import SCORES
 
 ROOT = Path(__file__).parents[2]
@@ -209,3 +210,17 @@ def test_plain_nvcc_builds_the_sparse_pipeline(name, overrides, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert f"attnc_{name}_append".encode() in (tmp_path / f"{name}.o").read_bytes()
+
+
+@pytest.mark.slow(but={"architecture": ["sm_90a"], "formats": ["int8_per_token_head nvfp4"]})
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(
+    "formats",
+    ["int8_per_token_head nvfp4", "halves two_levels", "bf16 fp8_e5m2", "unaligned mxfp4"],
+)
+def test_a_format_builds_for_the_tensor_cores(architecture, formats):
+    keys, values = formats.split()
+    fields = f"heads = 32; kv_heads = 8; head_dim = 128; kv_dtype = {keys}; v_dtype = {values}"
+    built = dsl.parse(f"{ODD_FORMATS}attention a {{ {fields} }}").variant()
+    assert "MMA" in attention_code(built, architecture)
+    assert_no_warning(built, architecture)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from attnc import dsl
+from attnc import TargetError, dsl
 from attnc.specs import bundled_blocks
 from attnc.targets.pallas import compiler
+from support.fuzzer.formats import ODD_FORMATS
 from support.pallas import SEARCHED, SHOWCASE, bundled_op, in_place, module_of, searched_op
 from support.scores import SCORES
 
@@ -56,6 +57,32 @@ def test_a_showcase_variant_lowers_for_other_tpus(name, architecture):
 )
 def test_deepseek_s_bytes_lower(name, kv_dtype):
     assert "@tpu_custom_call" in lower(bundled_op(name, kv_dtype=kv_dtype).variant, "v6e")
+
+
+@pytest.mark.slow(but={"fields": ["kv_heads = 8; kv_dtype = int4_groups; v_dtype = halves"]})
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "kv_heads = 8; kv_dtype = int4_groups; v_dtype = halves",
+        "kv_heads = 4; kv_dtype = int8_per_token_head; v_dtype = unaligned",
+        "kv_heads = 1; page = 32; kv_dtype = mxfp4; v_dtype = inverse",
+    ],
+)
+def test_a_format_lowers(fields):
+    text = f"{ODD_FORMATS}attention a {{ heads = 8; head_dim = 128; {fields} }}"
+    assert "@tpu_custom_call" in lower(dsl.parse(text).variant(), "v6e")
+
+
+def test_a_format_that_a_tpu_cannot_read_in_place_is_refused():
+    with pytest.raises(TargetError, match=r"in place.*not planar"):
+        compiler.variant_calls(bundled_op("llama3", kv_dtype="nvfp4").variant)
+
+    module = module_of(bundled_op("llama3", kv_dtype="int4_groups").variant)
+    module.SETTINGS = module.ON_DEVICE
+    q, unpadded = jnp.zeros((1, 32, 128), jnp.bfloat16), jnp.zeros((2, 16, 8, 80), jnp.uint8)
+    ends = jnp.arange(2)
+    with pytest.raises(module.LimitError, match="pad its rows to 128 bytes"):
+        module.attention(q, unpadded, unpadded, ends, ends[1:], ends[None])
 
 
 @pytest.mark.exhaustive

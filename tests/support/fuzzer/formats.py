@@ -1,11 +1,13 @@
 """Cache formats that suit a drawn block: the prelude's, and new ones."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from attnc import SpecError, dsl
 from attnc.dsl.elements import Element
 from attnc.dsl.library import prelude_formats
 
+ODD_FORMATS = (Path(__file__).parents[1] / "formats.attn").read_text()
 CODES = [Element(name) for name in ["i8", "u8", "i4", "u4", "e4m3", "e4m3fnuz", "e5m2", "e2m1"]]
 SCALES = ["f32", "f32", "f16", "bf16", "e8m0", "e5m2"]
 
