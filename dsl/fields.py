@@ -102,6 +102,9 @@ def _cache_types(scope: Scope, variant: Variant) -> Variant:
         if word not in scope.formats:
             return DType(word)
         format = build_format(scope.formats[word], scope.defs, rows)
+        if format.is_planar and format.page_rows * format.row_bytes > INT_MAX:
+            message = f"a page of `{word}`, which is planar, would be 2 GiB or more"
+            raise SpecError(message, scope.span("page"), "make `page` smaller")
         return as_dtype(format) or format
 
     types = [stored(*each) for each in caches]

@@ -26,11 +26,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def lowered(fields, head_dim=128):
-    return lower(
-        parse(
-            f"{ODD_FORMATS}attention a {{ heads = 1; head_dim = {head_dim}; {fields} }}"
-        ).variant()
-    )
+    block = f"attention a {{ heads = 1; head_dim = {head_dim}; {fields} }}"
+    return lower(parse(ODD_FORMATS + block).variant())
 
 
 def as_bytes(element, codes):
