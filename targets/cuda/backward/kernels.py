@@ -130,7 +130,9 @@ class Kernels:
             length = math.prod(counts[x] if isinstance(x, str) else x for x in region.factors)
             starts.append(starts[-1] + round_up(length * region.element_bytes, layout.ALIGNMENT))
             cleared = starts[-1] if region.is_cleared else cleared
-        memory = like.new_empty(starts.pop(), dtype=torch.uint8)
+        # In deterministic mode `empty` would fill it all, which takes a tenth of a short call.
+        storage = torch.UntypedStorage(starts.pop(), device=like.device)
+        memory = like.new_empty(0, dtype=torch.uint8).set_(storage)
         memory[:cleared].zero_()
         values[-len(starts) :] = (memory.data_ptr() + start for start in starts)
         return memory
