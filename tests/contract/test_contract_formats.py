@@ -115,7 +115,7 @@ def test_an_indexer_reads_any_format(kit, format):
 
 
 @pytest.mark.emulated("sm_90a")
-@pytest.mark.slow("pallas", "sycl", but={"paged": [True]})
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.parametrize("paged", [True, False])
 def test_an_input_in_pages_is_one_by_request_gathered(kit, paged):
     op = op_of(kit, GATED)
