@@ -134,8 +134,8 @@ class Shares:
             in_range = element is not Element.E8M0 or own is Element.BF16
             return element is own or (element.bits <= 8 and in_range)
 
-        is_float = not codes.element.is_int and codes.element is not Element.E8M0
-        fits = is_float and all(is_exact(each.element) for each in operands)
+        unpaired = Element.U8, Element.I4, Element.U4, Element.E8M0
+        fits = codes.element not in unpaired and all(is_exact(each.element) for each in operands)
         return (codes, scale) if fits else (None, None)
 
     @staticmethod

@@ -30,6 +30,10 @@ inline u32 multiply_pairs(u32 a, u32 b) {
     return (F16_OPERANDS ? round_to_f16 : round_to_bf16)(operand(a) * operand(b), operand(a >> 16) * operand(b >> 16));
 }
 
+inline u32 add_pairs(u32 a, u32 b) {
+    return (F16_OPERANDS ? round_to_f16 : round_to_bf16)(operand(a) + operand(b), operand(a >> 16) + operand(b >> 16));
+}
+
 // ---- Shared memory and copies.
 
 inline unsigned char* shared_memory() { return emulator::shared; }
