@@ -13,11 +13,20 @@ from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.overrides import TorchFunctionMode
 
-from attnc.mods.recording import SCORE, Mod, Recording, operator_of, refuse
+from attnc.dsl.errors import InputError
+from attnc.mods.recording import BINARY, SCORE, Mod, Recording, operator_of, refuse
 
 _OF_A_FORM = ("get", "dim", "size", "numel", "len")
 # Dynamo may put these in its graph without showing them to a mode.
 _UNSEEN = (operator.abs, operator.neg, operator.pos, operator.invert, operator.getitem)
+# `x += y` and its kin, under each name that they reach a mode by.
+_IN_PLACE = {
+    **{f"i{name}": name for name in BINARY},
+    **{
+        f"{name}_": name
+        for name in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")
+    },
+}
 # From `_look_up` to `_found`. Dynamo traces one frame at a time.
 _answers: list[str] = []
 # Across a break in the graph, nothing tells which tensors came from the stand-ins.
@@ -66,11 +75,12 @@ class CompiledRecording(Recording):
         super().__init__(device)
         self._stand_ins: list[Tensor] = []
         self._places: list[int] = []
+        self._overwritten: list[str] = []
 
     def run(self, field: str, mod: Mod, *parameters: int) -> None:
         dtypes = [torch.float32 if at == SCORE else torch.int64 for at in parameters]
         given = [torch.ones((), dtype=dtype, device=self.device) for dtype in dtypes]
-        self._stand_ins, self._places = list(given), list(parameters)
+        self._stand_ins, self._places, self._overwritten = list(given), list(parameters), []
         with _Watch(self):
             result = mod(*given)
         self.note(field, self.encode(result))
@@ -83,6 +93,10 @@ class CompiledRecording(Recording):
         if origin[0] == "?":
             refuse(origin[1])
         at = self._places[int(origin[0])]
+        if " ".join(origin) in self._overwritten or origin[0] in self._overwritten:
+            raise InputError(
+                "a tensor is used by another name after `+=` or the like; use `x = x + y`"
+            )
         for step in origin[1:]:
             name, *constants = step.split(",")
             at = self.note(name, at, *constants)
@@ -97,6 +111,12 @@ class CompiledRecording(Recording):
         name, is_swapped = _operator_of(function)
         if name in _OF_A_FORM or not self._depends([*args, *keywords.values()]):
             return function(*args, **keywords)
+        if name in _IN_PLACE and self._depends(args[0]):
+            at = self.call_torch((_IN_PLACE[name], False), args, keywords)
+            self._places.append(self.note("type_as", at, self.encode(args[0])))
+            self._overwritten.append(" ".join(_origin(args[0], self._stand_ins)))
+            self._stand_ins.append(torch.ones_like(args[0]))
+            return self._stand_ins[-1]
         self._places.append(self.call_torch((name, is_swapped), args, keywords))
         if name == "getitem":  # an index of no dimensions would be asked for its value
             key = args[1] if isinstance(args[1], tuple) else (args[1],)

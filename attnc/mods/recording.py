@@ -19,7 +19,7 @@ from attnc.mods.translation import PARAMETERS, Forms, Frame, Steps, Translation,
 
 Mod = Callable[..., Any]
 SCORE, BATCH, HEAD, QUERY, KEY, ZERO = range(PARAMETERS)
-_BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
+BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
 _PLAIN = {bool, int, float, str, type(None), torch.dtype}
 
 
@@ -99,7 +99,7 @@ def operator_of(function: Any) -> tuple[str, bool]:
     name = function.__name__
     if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
         return str(function).removeprefix("aten.").removesuffix(".default"), False
-    if name.startswith("__r") and name[3:-2] in (*_BINARY, "div"):
+    if name.startswith("__r") and name[3:-2] in (*BINARY, "div"):
         return name[3:-2], True
     if name.startswith("__") and name not in ("__bool__", "__int__", "__float__"):
         return name[2:-2], False
@@ -194,11 +194,23 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[[Traced, Any], 
     return operator
 
 
+def _in_place(name: str) -> Callable[[Traced, Any], Traced]:
+    """Every name for the tensor sees the change, and it keeps its dtype."""
+    plain = _operator(name)
+
+    def operator(self: Traced, other: Any) -> Traced:
+        self.at = self.recording.note("type_as", plain(self, other).at, self.at)
+        return self
+
+    return operator
+
+
 for _name in OPERATORS.keys() - {"where"}:
     setattr(Traced, _name, _method(_name))
 for _name in "neg", "pos", "abs", "invert":
     setattr(Traced, f"__{_name}__", _method(_name))
-for _name in *_BINARY, "lt", "le", "gt", "ge", "eq", "ne", "getitem":
+for _name in *BINARY, "lt", "le", "gt", "ge", "eq", "ne", "getitem":
     setattr(Traced, f"__{_name}__", _operator(_name))
-for _name in _BINARY:
+for _name in BINARY:
     setattr(Traced, f"__r{_name}__", _operator(_name, is_reflected=True))
+    setattr(Traced, f"__i{_name}__", _in_place(_name))

@@ -147,7 +147,7 @@ def promoted(*operands: Operand, least: torch.dtype = torch.bool) -> list[Term]:
         if not x.is_weak or not torch.can_cast(x.dtype, dtype):
             dtype = torch.promote_types(dtype, x.dtype)
     dtype = dtype if torch.can_cast(least, dtype) else least
-    # torch compares a small int with a larger number without wrapping the number.
+    # A number that a small int is compared with is not wrapped, though eager torch wraps it.
     return [x if x.dtype is dtype and not x.is_weak else _widened(x, dtype) for x in args]
 
 

@@ -246,6 +246,31 @@ def test_torch_compile_sees_an_operator_that_a_mode_does_not():
     torch.testing.assert_close(call(*given, mod, target="reference"), plainly(*given, None, mod)[0])
 
 
+def in_place(s, b, h, q, k):
+    seen, scaled, distance = q >= k, s * 2, (q - k).int()
+    seen |= k < 3
+    distance //= 2
+    scaled += bias[h, k]
+    scaled -= distance
+    return torch.where(seen, scaled, -5.0)
+
+
+def test_a_mod_may_assign_in_place():
+    given, compiled = tensors(), torch.compile(flex_attention, fullgraph=True, backend="eager")
+    expected = theirs.flex_attention(*given, in_place, enable_gqa=True)
+    for call in flex_attention, compiled:
+        torch.testing.assert_close(call(*given, in_place, target="reference"), expected)
+
+
+def test_every_name_of_a_tensor_sees_it_change_in_place():
+    def mask(b, h, q, k):
+        distance = same = q - k
+        distance += 5
+        return same > 0
+
+    assert flex_spec(mask, same_lengths=True) == "mask = q - k + 5 > 0\n"
+
+
 @pytest.mark.exhaustive
 def test_a_mod_that_breaks_the_graph_runs_eagerly():
     def mod(s, b, h, q, k):
