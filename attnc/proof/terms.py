@@ -36,6 +36,16 @@ def _on_bits(apply: Callable[..., Term]) -> Callable[..., Term]:
     return lambda *args: z3.BV2Int(apply(*(z3.Int2BV(x, 32) for x in args)), is_signed=True)
 
 
+def _low(x: Term, ones: int) -> Term | None:
+    """`x & ones`, if those are the lowest bits."""
+    return x % (ones + 1) if ones >= 0 and ones & (ones + 1) == 0 else None
+
+
+def _without_low(x: Term, ones: int, instead: int) -> Term | None:
+    low = _low(x, ones)
+    return None if low is None else x - low + instead
+
+
 _ON_INTS_AND_BOOLS: dict[Prim, Callable[..., Term]] = {
     Prim.AND: z3.And,
     Prim.OR: z3.Or,
@@ -65,7 +75,8 @@ _ON_INTS_AND_BOOLS: dict[Prim, Callable[..., Term]] = {
 _BY_A_CONSTANT: dict[Prim, Callable[[Term, int], Term | None]] = {
     Prim.SHL: lambda x, n: _wrapped(x * 2**n),
     Prim.SHR: lambda x, n: x / 2**n,
-    Prim.BITAND: lambda x, n: x % (n + 1) if n >= 0 and n & (n + 1) == 0 else None,
+    Prim.BITAND: lambda x, n: _low(x, n) if n >= 0 else _without_low(x, ~n, 0),
+    Prim.BITOR: lambda x, n: _without_low(x, n, n),
 }
 
 _ON_FLOATS: dict[Prim, Callable[..., Term]] = {

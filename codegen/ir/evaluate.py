@@ -25,7 +25,7 @@ _NUMPY = Dialect(
         **by_name("np.NAME({0})", Prim.ABS, Prim.FLOOR),
         **by_name("np.fNAME({0}, {1})", Prim.MIN, Prim.MAX),
         Prim.POW: Form("np.float32(np.power(np.float64({0}), {1}))"),
-        Prim.FLOORDIV: Form("np.float32(np.floor(np.float64({0}) / {1}))"),
+        Prim.FLOORDIV: Form("np.float32(np.floor(np.divide(np.float64({0}), {1})))"),
         Prim.MOD: Form("np.float32(np.mod(np.float64({0}), {1}))"),
         Prim.NOT: Form("np.invert({0})"),
         Prim.QUOT: Form("divide({0}, {1})[0]"),

@@ -57,6 +57,18 @@ def step_for(expr: Expr, scope: Scope, summarised: Container[Expr]) -> int | Non
     return step if worthwhile and looks_up(expr, scope) else None
 
 
+def has_unscanned_blocks(read: Read, scope: Scope) -> bool:
+    """Whether it is indexed by blocks that no scan can step through, as in `x[q // n, k // n]`."""
+
+    def is_block(node: Expr) -> bool:
+        if not (isinstance(node, Apply) and node.op is Op.FLOORDIV and scope.moves(node)):
+            return False
+        return not isinstance(size := node.args[1], Const) or size.value >= _LEAST_STEP
+
+    blocks = filter(is_block, walk(*read.indices))
+    return any(_run_length(block, scope) is None for block in blocks)
+
+
 def _run_length(expr: Expr, scope: Scope) -> int | None:
     """n, if `expr` keeps each of its values for exactly n keys running."""
     if isinstance(expr, Builtin):

@@ -15,7 +15,7 @@ from attnc.codegen.ir.values import Axis
 from attnc.codegen.mask import scans
 from attnc.codegen.mask.extremes import Extremes
 from attnc.codegen.mask.keysets import KeySet
-from attnc.codegen.mask.spans import Span, Spans
+from attnc.codegen.mask.spans import Span, Spans, is_square
 from attnc.codegen.mask.summaries import JOB_ENTRIES
 from attnc.codegen.mask.tables import Summaries
 from attnc.codegen.mask.walk import CANDIDATES, may_parameters
@@ -23,7 +23,7 @@ from attnc.dsl.ir import COMPARISONS, Apply, Const, Expr, Op, operands, walk
 
 # These take a range of rows and one of keys to a range that holds nothing more.
 _LOSSLESS = COMPARISONS | {
-    *(Op.ADD, Op.SUB, Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.FLOAT),
+    *(Op.ADD, Op.SUB, Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.FLOAT, Op.SQRT),
     *(Op.AND, Op.OR, Op.NOT, Op.SELECT),
 }
 
@@ -77,6 +77,6 @@ def blurs(scope: Scope, terms: Sequence[Expr]) -> bool:
             return True
         scales = node.op in (Op.MUL, Op.DIV, Op.FLOORDIV, Op.SHL, Op.SHR)
         is_steady = scales and any(isinstance(arg, Const) for arg in operands(node))
-        return not (node.op in _LOSSLESS or is_steady)
+        return not (node.op in _LOSSLESS or is_steady or is_square(node, scope))
 
     return any(scans.looks_up(term, scope) for term in terms) or any(map(is_lossy, walk(*terms)))

@@ -7,6 +7,7 @@ from -inf to inf, unless one row's value is both ends.
 
 import math
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 from attnc.codegen.ir import build as b
@@ -32,6 +33,9 @@ from attnc.dsl.ir import (
 # A tile is at least this wide, so a shorter period always runs through all of its values.
 _LEAST_TILE = 8
 _BY_A_FACTOR = Op.MUL, Op.SHL, Op.SHR, Op.FLOORDIV, Op.MOD
+# Functions that only rise, each with the least number that it takes.
+_RISING = {Op.SQRT: 0.0, Op.LOG: 0.0, Op.LOG2: 0.0, Op.EXP: -math.inf, Op.EXP2: -math.inf}
+_GREATEST_ROOT = math.isqrt(INT_MAX)
 
 
 class Span(NamedTuple):
@@ -65,8 +69,46 @@ def _compare(op: Op, x: Span, y: Span) -> Span:
     return Span(every, below(x.lo, y.hi))
 
 
+def _is_finite(x: Span) -> Value:
+    return b.both(b.lt(-math.inf, x.lo), b.lt(x.hi, math.inf))
+
+
 def _finite(lo: Value, hi: Value) -> Span:
-    return _choose(b.both(b.lt(-math.inf, lo), b.lt(hi, math.inf)), Span(lo, hi), _ANY_FLOAT)
+    return _choose(_is_finite(Span(lo, hi)), Span(lo, hi), _ANY_FLOAT)
+
+
+def _selected(test: Span, x: Span, y: Span) -> Span:
+    hull = Span(b.minimum(x.lo, y.lo), b.maximum(x.hi, y.hi))
+    return _choose(test.lo, x, _choose(test.hi, hull, y))
+
+
+def _size(x: Span) -> Span:
+    """Of `abs(x)`. An int's saturates."""
+    if x.lo.type is Type.F32:
+        return Span(b.maximum(x.lo, b.neg(x.hi), 0.0), b.maximum(b.neg(x.lo), x.hi))
+    below, above = (integers.saturating_sub(0, end) for end in x)
+    return Span(b.maximum(x.lo, above, 0), b.maximum(below, x.hi))
+
+
+def _corners(expr: Apply, x: Span, y: Span) -> Span:
+    """For an operator that, with either operand held, only rises or only falls in the other."""
+    values = [apply(expr, list(pair), exact=True) for pair in product(x, y)]
+    return Span(b.minimum(*values), b.maximum(*values))
+
+
+def is_square(expr: Expr, scope: Scope) -> bool:
+    if not isinstance(expr, Apply) or expr.op not in (Op.MUL, Op.POW):
+        return False
+    x, y = expr.args
+    if expr.op is Op.POW:
+        return isinstance(y, Const) and y.value == 2
+    return scope.lower(x, exact=True) is scope.lower(y, exact=True)
+
+
+def _only_rounds(op: Op, bits: Value) -> bool:
+    """Whether it clears, or sets, some low bits and no others."""
+    low = ~bits.lo if op is Op.BITAND else bits.lo
+    return bits.is_const and low >= 0 and low & (low + 1) == 0
 
 
 def _within_a_period(x: Span, period: Value, otherwise: Span) -> Span:
@@ -134,7 +176,8 @@ class Spans:
 
     def _read(self, expr: Read) -> Span | None:
         summary = self.summaries.get(expr)
-        if not summary and not any(scans.looks_up(x, self.scope) for x in expr.indices):
+        is_indirect = any(scans.looks_up(x, self.scope) for x in expr.indices)
+        if not (summary or is_indirect or scans.has_unscanned_blocks(expr, self.scope)):
             return self._widest(expr)
         indices, span = [self.of(index) for index in expr.indices], self._widest(expr) or _ANY_FLOAT
         firsts, fixed = [each.lo for each in indices], [b.eq(*each) for each in indices]
@@ -142,8 +185,15 @@ class Spans:
             del fixed[summary.axis]
             least, most, holds = summary.between(firsts, indices[summary.axis].hi)
             return _choose(b.both(holds, *fixed), Span(least, most), span)
-        value = read(expr.input, firsts)
-        return _choose(b.both(*fixed, b.eq(value, value)), Span(value, value), span)
+        # Two neighbours are read, as a range of keys often holds the end of one block or document.
+        lasts, moving = list(firsts), [n for n, x in enumerate(expr.indices) if self.scope.moves(x)]
+        for axis in moving[-1:]:
+            lasts[axis] = indices[axis].hi
+            fixed[axis] = b.le(lasts[axis], integers.saturating_add(firsts[axis], 1))
+        ends = [read(expr.input, at) for at in (firsts, lasts)]
+        least, most = (b.both, b.either) if expr.type is Type.BOOL else (b.minimum, b.maximum)
+        holds = b.both(*fixed, *(b.eq(end, end) for end in ends))
+        return _choose(holds, Span(least(*ends), most(*ends)), span)
 
     def _residue(self, x: Expr, period: int) -> Span | None:
         """Of `x % period`, where every key leaves the same remainder as the first."""
@@ -200,8 +250,24 @@ class Spans:
             y = y if expr.op is Op.ADD else Span(y.hi, y.lo)
             return _finite(*(apply(expr, list(end), exact=True) for end in zip(x, y, strict=True)))
         if expr.op is Op.ABS:
-            return _finite(b.maximum(x.lo, b.neg(x.hi), 0.0), b.maximum(b.neg(x.lo), x.hi))
-        return None
+            return _finite(*_size(x))
+        if expr.op is Op.SELECT:
+            x, y = (_choose(b.eq(arm.lo, arm.lo), arm, _ANY_FLOAT) for arm in args[1:])
+            return _selected(args[0], x, y)
+        holds = b.both(*map(_is_finite, args))
+        if is_square(expr, self.scope):
+            span = Span(*(b.mul(end, end) for end in _size(x)))
+        elif expr.op is Op.MUL:
+            span = _corners(expr, x, y)
+        elif expr.op in (Op.DIV, Op.FLOORDIV):
+            holds = b.both(holds, b.either(b.lt(0.0, y.lo), b.lt(y.hi, 0.0)))
+            span = _corners(expr, x, y)
+        elif expr.op in (Op.MIN, Op.MAX, *_RISING):
+            holds = b.both(holds, b.le(_RISING[expr.op], x.lo)) if expr.op in _RISING else holds
+            span = Span(*(apply(expr, list(end), exact=True) for end in zip(*args, strict=True)))
+        else:
+            return None
+        return _choose(holds, span, _ANY_FLOAT)
 
     def _monotone(self, expr: Apply, args: list[Span]) -> Span:
         """For an operator that only rises, or only falls, in its one moving operand."""
@@ -227,6 +293,15 @@ class Spans:
                 return self._unless_wrapped(expr, sub(x.lo, y.hi), sub(x.hi, y.lo))
             case Op.MUL if x.lo is x.hi or fixed:
                 return self._scaled(expr, *((x, y.lo) if fixed else (y, x.lo)))
+            case Op.MUL | Op.POW if is_square(expr, self.scope):
+                size = _size(x)
+                span = Span(*(b.mul(end, end) for end in size))
+                return _choose(b.le(size.hi, _GREATEST_ROOT), span, self._if_fixed(expr, args))
+            case Op.MUL:
+                most = integers.saturating_mul(_size(x).hi, b.maximum(_size(y).hi, 1))
+                return _choose(
+                    b.lt(most, INT_MAX), _corners(expr, x, y), self._if_fixed(expr, args)
+                )
             case Op.SHL if fixed:
                 return self._scaled(expr, x, integers.shift(Prim.SHL, b.ONE, y.lo))
             case Op.FLOORDIV if fixed:
@@ -240,15 +315,15 @@ class Spans:
                 return self._periodic(expr, x, y.lo)
             case Op.BITAND if fixed and integers.exponent_of(b.add(y.lo, 1)) is not None:
                 return self._periodic(expr, x, b.add(y.lo, 1))
+            case Op.BITAND | Op.BITOR if fixed and _only_rounds(expr.op, y.lo):
+                return Span(*(apply(expr, [end, y.lo], True) for end in x))
             case Op.MIN | Op.MAX:
                 return Span(*(apply(expr, list(end), True) for end in zip(*args, strict=True)))
             case Op.ABS:
                 lo, hi = b.maximum(x.lo, b.neg(x.hi), 0), b.maximum(b.neg(x.lo), x.hi)
                 return _choose(b.eq(x.lo, INT_MIN), self._static(expr), Span(lo, hi))
             case Op.SELECT:
-                test, x, y = args
-                hull = Span(b.minimum(x.lo, y.lo), b.maximum(x.hi, y.hi))
-                return _choose(test.lo, x, _choose(test.hi, hull, y))
+                return _selected(*args)
         return None
 
     def _unless_wrapped(self, expr: Expr, lo: Value, hi: Value) -> Span:

@@ -20,7 +20,7 @@ from attnc.codegen.program import lower
 from attnc.codegen.work.machine import MOST
 from attnc.dsl import reference
 from support.plans import numbers
-from support.random_masks import HEADER, HEADS, KV_HEADS, SEARCHED, Grammar, input_values
+from support.random_masks import CURVED, HEADER, HEADS, KV_HEADS, SEARCHED, Grammar, input_values
 
 SEEDED = settings(
     max_examples=150,
@@ -500,3 +500,53 @@ def test_digits_skip_as_much_along_queries_as_along_keys(mask, most, along):
         pairs = {rows_name: rows[:, None], along: everyone}
         visible += run(lower(variant).visible, given | pairs)["seen"].sum()
     assert visible <= visited <= most * visible
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.exhaustive)]
+)
+def test_no_key_is_missed_through_products_roots_and_quotients(seeds):
+    for seed in seeds:
+        mask = Grammar(random.Random(seed), SEARCHED, CURVED, extreme=seed % 3 == 0)["curved"]
+        lowered, rng = lowered_mask(mask), np.random.default_rng(seed)
+        for draw in range(6):
+            check_tile(lowered, draw_tile(lowered, rng, extreme=draw > 3))
+
+
+@pytest.mark.parametrize("along", ["k", "q"])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "sqrt((q // 64 - k // 64) ** 2 + (q % 64 - k % 64) ** 2) <= 3",
+        "(q - k) * (q - k) < 10000",
+        "(merit[q] - merit[k]) ** 2 < 50",
+        "abs(q / q_len - k / kv_len) < 0.01",
+        "causal and (q - k) * x < 50 and log2(q - k + 1) < 7",
+        "(0.0 if window(100) else -inf) > -1",
+        "q & -128 == k & -128",
+        "blocks[q // n, k // n]",
+        "blocks[(q - 26) // 150, (k - 26) // 150]",
+        "start[ids[q]] <= k < start[ids[q] + 1]",
+    ],
+)
+def test_a_mask_visits_only_the_tiles_that_it_sees_however_it_is_written(mask, along):
+    variant, everyone = lowered_mask(mask).variant, np.arange(6144, dtype=np.int32)
+    lowered, inputs = lower(variant, along=along), {"n": np.int32(150), "x": np.float32(0.5)}
+    inputs |= {"ids": everyone // 150, "start": everyone[:42] * 150, "blocks": np.eye(41) > 0}
+    inputs["merit"] = np.float32(everyone / 16)
+    given = {"q_len": 6144, "kv_len": 6144, "k_start": 0, "k_stop": 6144}
+    names = {name: np.int32(value) for name, value in given.items()} | bind_inputs(inputs)
+    for summary in lowered.summaries:
+        names |= visits.summarise(summary, names)
+    rows, name = visits.in_order(lowered.runs, everyone[2944:3072], 6144), "qk"[along == "q"]
+    stages = lowered.walk, lowered.search, lowered.tile_test, lowered.runs
+    visited = visits.tiles(names | {name: rows}, 64, *stages).keys
+    seen = run(lower(variant).visible, names | {name: rows[:, None], along: everyone})["seen"]
+    assert np.isin(everyone[seen.any(0)], visited).all()
+    assert len(visited) <= seen.any(0).reshape(-1, 64).any(1).sum() + 1 < 20
+
+
+def test_the_evaluator_floors_a_quotient_by_a_whole_difference():
+    visible = lowered_mask("12.0 // (x - k) == 3").visible
+    seen = run(visible, {"in_x": np.float32(6), "k": np.arange(4, dtype=np.int32)})["seen"]
+    assert list(seen) == [False, False, True, False]

@@ -17,6 +17,7 @@ DIGITS = {
               "and abs(q % 48 - k % 48) < 3", "abs(q // 384 - k // 384) < 2"),
     "dilated": ("window(400) and (q - k) % 3 == 0", "window(400)"),
     "strided": ("causal and (q - k < 9 or (q - k) % 64 == 0)", "causal"),
+    "disc": ("sqrt((q // 96 - k // 96) ** 2 + (q % 96 - k % 96) ** 2) <= 2.5", "true"),
     "bands": (BANDS, BANDS),
     "by_head": ("causal and k // 32 % 4 == h", "causal"),
 }  # fmt: skip
@@ -93,6 +94,8 @@ def test_documents_in_any_order_and_changed_under_a_plan(kit):
         "causal and kept[r, h, k]",
         "pairs[q, k]",
         "causal and k - leave[enter[k] // 50] < 20",
+        "(time[q] - time[k]) ** 2 / log2(kv_len) < 1 or q | 63 == k | 63",
+        "pairs[(q - 5) // 50 * 50, (k - 5) // 50 * 50]",
     ],
 )
 def test_any_comparison_of_tables(kit, mask):

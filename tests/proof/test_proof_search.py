@@ -205,11 +205,17 @@ def holds_for(tile, term, values, expected):
     return solver.check(term == expected) == z3.sat and solver.check(term != expected) == z3.unsat
 
 
-@pytest.mark.parametrize("prim", [Prim.QUOT, Prim.REM, Prim.SHR, Prim.BITAND, Prim.MUL, Prim.ADD])
-def test_the_quick_forms_of_ints_agree_with_the_evaluator(prim):
+@pytest.mark.parametrize(
+    ("prim", "n"),
+    [
+        *[(prim, 7) for prim in (Prim.QUOT, Prim.REM, Prim.SHR, Prim.MUL, Prim.ADD)],
+        *[(Prim.BITAND, 7), (Prim.BITAND, -8), (Prim.BITOR, 7)],
+    ],
+)
+def test_the_quick_forms_of_ints_agree_with_the_evaluator(prim, n):
     tile, x = Tile(stages("causal").variant), b.param("x")
     tile.unknown("x", -(2**31), 2**31 - 1)
-    inner = make(prim, Type.I32, (x, b.const(7)))
+    inner = make(prim, Type.I32, (x, b.const(n)))
     outer = (make(each, Type.I32, (inner, b.const(3))) for each in (Prim.SHR, Prim.QUOT, prim))
     fn = function("f", "", inner=inner, **{f"outer{n}": each for n, each in enumerate(outer)})
     found = tile.call(fn)

@@ -118,6 +118,34 @@ SEARCHED = {
         [],
     ),
 }
+# Products, roots and quotients of what moves, and tables that are read at what another gives.
+CURVED = {
+    "curved": (
+        [
+            *["({real} {compare} {real})", "({real} {compare} {reach})", "({real} {compare} x)"],
+            *["(floor({real}) {compare} {bound})", "({whole} {compare} {bound})"] * 2,
+            *["blocks[q // n, k // n]", "blocks[q // 20, (k - 5) // 20]", "blocks[ids[q], ids[k]]"],
+            *["(merit[ids[k] // 40] {compare} x)", "(start[(k + n) // n] {compare} {bound})"],
+        ],
+        ["(not {curved})", "({curved} and {term})"],
+    ),
+    "whole": (
+        ["{moving}", "(q - k)", "(q % 14 - k % 14)", "(ids[q] - ids[k])"],
+        [
+            *["({whole} ** 2)", "({whole} * {whole})", "((q - k) * (q - k) + {whole})"],
+            *["({whole} & -16)", "({whole} | 31)"],
+        ],
+    ),
+    "real": (
+        ["({whole} * 1.0)", "(merit[q] - merit[k])", "merit[k]", "x", "(q - 60.0)"],
+        [
+            *[f"({{real}} {op} {{real}})" for op in ("*", "/", "//", "+")],
+            *[f"{name}({{real}})" for name in ("sqrt", "log", "log2", "exp", "exp2", "abs")],
+            *["({real} ** 2)", "min({real}, {real})", "max({real}, {real})"],
+            *["({real} if {term} else {real})", "({real} if {term} else -inf)"],
+        ],
+    ),
+}
 
 
 class Grammar:
