@@ -45,7 +45,7 @@ def _pt(path: Path) -> Any:
 _FORMATS: dict[str, tuple[Callable[[Path], Any], str]] = {
     ".npz": (_npz, "np.savez(path, name=array)"),
     ".safetensors": (_safetensors, 'safetensors.torch.save_file({"name": tensor}, path)'),
-    ".pt": (_pt, 'torch.save({"name": tensor}, path)'),
+    **dict.fromkeys((".pt", ".pth"), (_pt, 'torch.save({"name": tensor}, path)')),
 }
 
 

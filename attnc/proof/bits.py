@@ -7,6 +7,7 @@ import z3
 
 from attnc.codegen.ir.values import Prim, Value
 from attnc.codegen.mask.runs import RUN
+from attnc.codegen.work.machine import MOST
 from attnc.dsl.ir import INT_MAX
 from attnc.proof.claim import Claim
 from attnc.proof.stages import Stages
@@ -68,6 +69,8 @@ def of_bits(stages: Stages) -> Iterator[Claim]:
             tile.unknown("k_first", 0, INT_MAX - RUN * stride),
             tile.unknown("bit", 0, RUN - 1),
         )
+        # A call refuses more, so `q - k` cannot wrap where a run passes its request's end.
+        tile.assume(tile.names["q_len"] <= MOST)
         tile.assume(tile.index == first + stride * place)
         is_set, decided = bits.of(function.results["bits"], place), function.results["decided"]
         if decided.prim is Prim.EQ:

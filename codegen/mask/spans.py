@@ -191,9 +191,9 @@ class Spans:
             lasts[axis] = indices[axis].hi
             fixed[axis] = b.le(lasts[axis], integers.saturating_add(firsts[axis], 1))
         ends = [read(expr.input, at) for at in (firsts, lasts)]
-        least, most = (b.both, b.either) if expr.type is Type.BOOL else (b.minimum, b.maximum)
+        low, high = (b.both, b.either) if expr.type is Type.BOOL else (b.minimum, b.maximum)
         holds = b.both(*fixed, *(b.eq(end, end) for end in ends))
-        return _choose(holds, Span(least(*ends), most(*ends)), span)
+        return _choose(holds, Span(low(*ends), high(*ends)), span)
 
     def _residue(self, x: Expr, period: int) -> Span | None:
         """Of `x % period`, where every key leaves the same remainder as the first."""

@@ -116,7 +116,7 @@ def test_a_tpu_s_boxes_and_runs_are_those_of_its_kernel(tmp_path):
         done = explain(path, "--tile", "v6e", "--context", 2304, "--json")
         return json.loads(done.stdout)["variants"][0]
 
-    image = "mask = abs(q // 48 - k // 48) <= 4 and abs(q % 48 - k % 48) <= 4"
+    image = "mask = abs(q // 96 - k // 96) <= 4 and abs(q % 96 - k % 96) <= 4"
     height = pallas_source.lowered(variant(image)).runs.height
     assert explained(image)["runs"]["height"] == height != lower(variant(image)).runs.height
     documents = explained("input doc: i32[_]; mask = doc[q] == doc[k]")
@@ -236,14 +236,14 @@ def explain_with(tmp_path):
         if tensors and name.endswith(".npz"):
             np.savez(tmp_path / name, **tensors)
         elif tensors:
-            save = torch.save if name.endswith(".pt") else save_file
+            save = torch.save if ".pt" in name else save_file
             save({name: torch.as_tensor(x) for name, x in tensors.items()}, tmp_path / name)
         return explain(tmp_path / "a.attn", "--inputs", tmp_path / name, *words)
 
     return explained
 
 
-@pytest.mark.parametrize("name", ["in.npz", "in.pt", "in.safetensors"])
+@pytest.mark.parametrize("name", ["in.npz", "in.pt", "in.pth", "in.safetensors"])
 def test_a_files_inputs_give_the_length_and_the_figure(explain_with, name):
     """A document has 16 tiles of 32 tokens, which visit 1, 1, 2, 2, ... 8 tiles of 64 keys."""
     gate = GATE if name == "in.npz" else torch.tensor(GATE, dtype=torch.bfloat16)

@@ -255,6 +255,7 @@ def in_place(s, b, h, q, k):
     return torch.where(seen, scaled, -5.0)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called", "ignore:There is a performance drop")
 def test_a_mod_may_assign_in_place():
     given, compiled = tensors(), torch.compile(flex_attention, fullgraph=True, backend="eager")
     expected = theirs.flex_attention(*given, in_place, enable_gqa=True)
