@@ -77,6 +77,7 @@ def shown(proof, name):
                 "causal and (q // 128 == k // 128 or k % 128 >= 120)",
                 "causal and k % 14 < 5",
                 "q & -128 == k & -128",
+                "(q - k) ** 2 < 400",
             )
         ),
     ],
