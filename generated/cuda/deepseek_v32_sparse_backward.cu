@@ -44,7 +44,7 @@ constexpr int HEAD_DIM = 576, VALUE_DIM = 512;
 // Of the kernels that use no tiles.
 constexpr int PLAIN_THREADS = 256;
 // Keeps the last tile's positions within 32 bits.
-constexpr int MOST_KEYS = 2147479552;
+[[maybe_unused]] constexpr int MOST_KEYS = 2147479552;
 
 // A kernel may run more than once. SUMMING mends an lse that is too coarse for its weights to sum
 // to 1, and MEASURING finds the units of sums that must come out alike in any order.
@@ -379,9 +379,6 @@ struct Query {
 
 constexpr float LOG2_E = 1.442695041f;
 
-// Then its rounding shows in the weights, which must be summed anew.
-DEVICE bool is_coarse(float base) { return fabsf(base) > 8192.0f && base < INFINITY; }
-
 // Against a coarse lse an exponent may be far too large. NaN stays.
 DEVICE float tamed(float exponent) { return exponent > 8.0f ? 8.0f : exponent; }
 
@@ -528,31 +525,31 @@ KERNEL(PLAIN_THREADS) attnc_deepseek_v32_sparse_backward_rows_kernel(
     if (has_request && !is_spoiled) {
         const Channels<HEAD_DIM> query(q_at(call, row.r, row.h, row.index));
         const Channels<VALUE_DIM> d_out(d_out_at(call, row.r, row.h, row.index));
-        const float base = row.base(call), delta = row.delta(
-            call, d_out.times(out_at(call, row.r, row.h, row.index))
-        );
+        const float base = row.base(call);
         const float scale = item.scale, v_scale = item.v_scale;
         const auto key_at = [&](int k) {
             return Channels<HEAD_DIM>(k_at(call, item.r, item.g, item.first_slot + k));
         };
         const auto weight_of = [&](float logit) { return exp2f(tamed((logit - base) * LOG2_E)); };
-        float total = 0.0f;
-        if (is_coarse(base)) {
-            for_each_key(call, item, row, [&](int k) {
-                [[maybe_unused]] const float s = query.times(key_at(k)) * scale;
-                total += weight_of(s);
-            });
-        }
+        const auto d_p_of = [&](int k) {
+            return d_out.times(k_at(call, item.r, item.g, item.first_slot + k)) * v_scale;
+        };
+        // The lse and `out` are rounded, so their sums are made anew.
+        float total = 0.0f, product = 0.0f;
+        for_each_key(call, item, row, [&](int k) {
+            [[maybe_unused]] const float s = query.times(key_at(k)) * scale;
+            const float weight = weight_of(s);
+            if (weight != 0.0f) total += weight, product = fmaf(weight, d_p_of(k), product);
+        });
         if (total == 0.0f) total = 1.0f;
+        const float delta = row.delta(call, product / total);
 
         for_each_key(call, item, row, [&](int k) {
             const Channels<HEAD_DIM> key = key_at(k);
             [[maybe_unused]] const float dot = query.times(key), s = dot * scale;
             const float weight = weight_of(s) / total;
             if (weight == 0.0f) return;
-            const float d_logit = weight * (
-                d_out.times(k_at(call, item.r, item.g, item.first_slot + k)) * v_scale - delta
-            );
+            const float d_logit = weight * (d_p_of(k) - delta);
             const float d_s = d_logit;
 #pragma unroll
             for (int i = 0; i < d_q.N; ++i) d_q.at[i] = fmaf(d_s * scale, key.at[i], d_q.at[i]);

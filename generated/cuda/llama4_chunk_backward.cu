@@ -48,20 +48,20 @@ constexpr int PLAIN_THREADS = 256;
 constexpr int MOST_KEYS = 2147479552;
 
 // Two warpgroups share HELD keys, and sum KEY_WIDTH and VALUE_WIDTH channels of their gradients.
-// Where registers are short, a tile's second product is not EARLY, and its weights wait PACKED.
+// Where registers are short, a tile's second product is not EARLY, and its weights wait in a stash.
 // If the gradient of `q` is STAGED, the copy engine adds it from shared memory.
 #if HOPPER
-constexpr int HELD = 128, TOKENS = 64, STAGES = 2, THREADS = 384, SHARED_BYTES = 198736;
+constexpr int HELD = 128, TOKENS = 64, STAGES = 2, THREADS = 384, SHARED_BYTES = 199120;
 constexpr int KEY_PANELS = 2, VALUE_PANELS = 2, KEY_WIDTH = 128, VALUE_WIDTH = 128;
-constexpr bool EARLY = true, PACKED = false, STAGED = true;
+constexpr bool EARLY = true, STAGED = true;
 #elif __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
-constexpr int HELD = 64, TOKENS = 64, STAGES = 1, THREADS = 256, SHARED_BYTES = 83176;
+constexpr int HELD = 64, TOKENS = 64, STAGES = 1, THREADS = 256, SHARED_BYTES = 83560;
 constexpr int KEY_PANELS = 2, VALUE_PANELS = 2, KEY_WIDTH = 64, VALUE_WIDTH = 64;
-constexpr bool EARLY = true, PACKED = false, STAGED = false;
+constexpr bool EARLY = true, STAGED = false;
 #else
-constexpr int HELD = 128, TOKENS = 64, STAGES = 2, THREADS = 256, SHARED_BYTES = 149584;
+constexpr int HELD = 128, TOKENS = 64, STAGES = 2, THREADS = 256, SHARED_BYTES = 149968;
 constexpr int KEY_PANELS = 2, VALUE_PANELS = 2, KEY_WIDTH = 128, VALUE_WIDTH = 128;
-constexpr bool EARLY = true, PACKED = false, STAGED = false;
+constexpr bool EARLY = true, STAGED = false;
 #endif
 
 // The driver's description of a tensor, as [requests, heads, tokens, channels].
@@ -754,9 +754,6 @@ struct Query {
 
 constexpr float LOG2_E = 1.442695041f;
 
-// Then its rounding shows in the weights, which must be summed anew.
-DEVICE bool is_coarse(float base) { return fabsf(base) > 8192.0f && base < INFINITY; }
-
 // Against a coarse lse an exponent may be far too large. NaN stays.
 DEVICE float tamed(float exponent) { return exponent > 8.0f ? 8.0f : exponent; }
 
@@ -788,6 +785,8 @@ DEVICE void survey(const Call& call) {
 constexpr int JOB_TILES = 96;
 // Lanes go through their tiles together for as long as their rows come to no more than this.
 constexpr int CACHED_BYTES = 25165824;
+// It takes fewer heads if a block would then have under this many jobs, as the last ones end unevenly.
+constexpr int LEAST_JOBS = 8;
 constexpr int SAMPLES = PLAIN_THREADS / 32, SUM_PANELS = (HEAD_DIM + 63) / 64;
 
 // A tile of one lane's keys, and one split of the heads that read them.
@@ -800,25 +799,26 @@ struct Job {
 
     DEVICE Job(const Call& call, u32 index) {
         const int lanes = lanes_of(call), tiles = call.key_tiles;
-        int span = GROUP == 1
-            ? 1
-            : min(
-                max(
-                    JOB_TILES * SAMPLES / (call.deterministic ? 3 : 1) / max(
-                        int(call.state[SAMPLED]), 1
-                    ),
-                    1
-                ),
-                GROUP
-            );
-        while (span > 1 && lanes * tiles * ((GROUP + span - 1) / span) < 2 * gridDim.x)
+        const int sampled = max(int(call.state[SAMPLED]), 1);
+        int span = min(max(JOB_TILES / (call.deterministic ? 3 : 1) * SAMPLES / sampled, 1), GROUP);
+        while (span > 1 && lanes * tiles * i64((GROUP + span - 1) / span) < LEAST_JOBS * gridDim.x)
             span = (span + 1) / 2;
-        splits = (GROUP + span - 1) / span;
+        splits = (GROUP + span - 1) / span, span = (GROUP + splits - 1) / splits;
         exists = index < u32(lanes * splits * tiles);
         if (!exists) return;
-        const int rows = max(call.tokens / max(call.requests, 1), 1) * span;
-        const u32 together =
-            min(max(CACHED_BYTES / (6 * HEAD_DIM + 2 * VALUE_DIM) / rows, 1), lanes);
+        // A lane's jobs of one moment read about twice the tokens of one. If they add in order
+        // they wait for one another, and more lanes keep the cores busy.
+        const int tokens =
+            max(call.tokens / max(call.requests, 1), 1), near = 2 * TOKENS * sampled / SAMPLES;
+        const int rows =
+            (sampled < JOB_TILES * SAMPLES * 7 / 8 ? min(tokens, near) : tokens) * span;
+        const u32 together = min(
+            max(
+                (call.deterministic ? 2 : 1) * CACHED_BYTES / (6 * HEAD_DIM + 2 * VALUE_DIM) / rows,
+                1
+            ),
+            lanes
+        );
         // The last lanes are so many that all of their long jobs start well before the end.
         const u32 last = lanes - min(
             max(together, (2 * gridDim.x + tiles - 1) / tiles), u32(lanes)
@@ -945,6 +945,9 @@ struct WalkOf {
 };
 
 using Walk = WalkOf<HELD, TOKENS, 8>;
+
+// Such an lse's rounding shows in the weights, which must be summed anew.
+DEVICE bool is_coarse(float base) { return fabsf(base) > 8192.0f && base < INFINITY; }
 
 // A job's tiles: for each request that has some of its keys, each head's walk. A warp goes in step.
 struct Visit {
@@ -1088,7 +1091,7 @@ KERNEL(PLAIN_THREADS) attnc_llama4_chunk_backward_prepare_kernel(
 ) {
     await_previous_kernel();
     survey(call);
-    if (GROUP > 1 && blockIdx.x == 0) sample_walks(call);
+    if (blockIdx.x == 0) sample_walks(call);
     Query row(call, blockIdx.x % HEADS, min(own_token(), call.tokens - 1));
     const auto* out = reinterpret_cast<const Run<u32, 4>*>(out_at(call, row.r, row.h, row.index));
     const auto* d_out =
@@ -1133,7 +1136,7 @@ KERNEL(PLAIN_THREADS) attnc_llama4_chunk_backward_finish_kernel(const __grid_con
 // Where a warpgroup could not hold its keys' gradients whole, both have the same keys. Each then
 // weighs half of a tile's tokens, and sums half of the channels.
 constexpr bool WIDE = HELD == 64;
-constexpr int COLUMNS = WIDE ? TOKENS / 2 : TOKENS, MULTIPLIERS = 256;
+constexpr int COLUMNS = WIDE ? TOKENS / 2 : TOKENS, PIECE = WIDE ? 32 : 64, MULTIPLIERS = 256;
 // With no barrier between two tiles, each has its own buffer of scores.
 constexpr int SCORE_STAGES = HOPPER ? 2 : 1;
 
@@ -1160,6 +1163,7 @@ struct Buffers {
     // The gradients of the scores, a row for each key. If WIDE, the weights follow.
     unsigned char scores[SCORE_STAGES][1 + WIDE][TOKENS * HELD * 2];
     float staged[2][STAGED ? 64 * 64 : 2];
+    Run<float, 4> stash[EARLY ? 1 : PIECE / 8 * MULTIPLIERS];
     Notice notices[STAGES];
 };
 
@@ -1194,9 +1198,10 @@ DEVICE void copy_tokens(
     }
 }
 
+DEVICE bool has_totals(const Call& call) { return call.pass != SUMMING && call.state[IS_COARSE]; }
+
 // One warp calls this.
-DEVICE void announce(const Call& call, const Visit& visit, Tile tile, Notice& notice) {
-    const Item& item = visit.item;
+DEVICE void announce(const Call& call, const Item& item, Tile tile, bool totalled, Notice& notice) {
     if (lane() == 0) notice.item = item, notice.tile = tile;
 #pragma unroll
     for (int base = 0; base < TOKENS; base += 32) {
@@ -1210,9 +1215,7 @@ DEVICE void announce(const Call& call, const Visit& visit, Tile tile, Notice& no
         copy_word_async(address(&notice.bases[run].at[within]), call.bases + row, true);
         copy_word_async(address(&notice.deltas[run].at[within]), call.deltas + row, true);
         if (tile.masked)
-            notice.excesses[run].at[within] = visit.has_coarse_rows && call.pass != SUMMING
-                ? log2f(total_weight(call, row))
-                : 0.0f;
+            notice.excesses[run].at[within] = totalled ? log2f(total_weight(call, row)) : 0.0f;
     }
 }
 
@@ -1361,22 +1364,17 @@ DEVICE void multiply_async(float (&d)[N], u32 a, u32 b, bool add) {
 }
 #endif
 
-// A thread's pairs: two keys, eight rows apart, with two tokens of each eight.
+// A thread's pairs in a piece of a tile: two keys, eight rows apart, with two tokens of each eight.
 struct Pairs {
-    static constexpr int N = COLUMNS / 2, RUNS = COLUMNS / 32;
+    static constexpr int N = PIECE / 2, RUNS = PIECE / 32;
     const Call& call;
     const Notice& notice;
     int first_row, first_column;
+    // From dot products, these become weights times the slope of the logit by the scaled product.
+    float* s;
+    Run<float, 4>* stash;
     u32 seen[2];
-    // Each holds a pair's weight, times the slope of its logit by the scaled dot product.
-    float s[N];
-    u32 weights[N / 8][4];
-
-    DEVICE Pairs(
-        const Call& call, const Notice& notice, int first_row, int first_column
-    ) : call(call), notice(notice), first_row(first_row), first_column(first_column) {
-
-    }
+    u32 weights[N / 8][4], d_s[N / 8][4];
 
     DEVICE Row row_of(int half) const {
         return Row(notice.item, first_row + half * 8 + lane() / 4);
@@ -1401,20 +1399,16 @@ struct Pairs {
     DEVICE void find_seen() {
         const Item& item = notice.item;
         const Row row = row_of(lane() % 2);
+        const int k_first = notice.tile.key(first_column + lane() % 4 / 2 % RUNS * 32);
+        const auto own =
+            spec::row_bits(row.k, k_first, item.k_start, item.k_stop, item.kv_len, item.q_len);
+        u32 bits = row.is_held ? own.bits : 0;
         seen[0] = seen[1] = 0;
 #pragma unroll
-        for (int base = 0; base < RUNS; base += 2) {
-            const int k_first =
-                notice.tile.key(first_column + 32 * min(base + lane() % 4 / 2, RUNS - 1));
-            const auto own =
-                spec::row_bits(row.k, k_first, item.k_start, item.k_stop, item.kv_len, item.q_len);
-            u32 bits = row.is_held ? own.bits : 0;
-#pragma unroll
-            for (int n = 0; n < min(2 * RUNS, 4); ++n)
-                seen[n % 2] |= (
-                    __shfl_sync(WARP, bits, (lane() & 28) | n) >> lane() % 4 * 2 & 0x03030303
-                ) << 2 * (base + n / 2);
-        }
+        for (int n = 0; n < 2 * RUNS; ++n)
+            seen[n % 2] |= (
+                __shfl_sync(WARP, bits, (lane() & 28) | n) >> lane() % 4 * 2 & 0x03030303
+            ) << n / 2 * 2;
     }
 
     DEVICE void find_terms() {
@@ -1436,15 +1430,19 @@ struct Pairs {
             const float weight = p[i % 2] = fast_exp2(exponent);
             s[i] = weight;
             if (i % 2) weights[i / 8][i / 2 % 4] = round_pair(p[0], p[1]);
+            if (!EARLY && i % 4 == 3)
+                stash[i / 4 * MULTIPLIERS] = { {s[i - 3], s[i - 2], s[i - 1], s[i]} };
         }
     }
 
     DEVICE float by_s(int i) const {
-        return PACKED ? half_of(weights[i / 8][i / 2 % 4], i % 2) : s[i];
+        if constexpr (EARLY) return s[i];
+        const Run<float, 4> four = stash[i / 4 * MULTIPLIERS];
+        return four.at[i % 4];
     }
 
     // `d_p` has the products of values and `d_out`.
-    DEVICE void go_back(bool is_masked, float (&d_p)[N], u32 (&d_s)[N / 8][4]) const {
+    DEVICE void go_back(bool is_masked, float* d_p) {
         const Item& item = notice.item;
         const float v_scale = item.v_scale;
 #pragma unroll
@@ -1467,7 +1465,7 @@ constexpr u32 ROW = 128 / 16;
 
 // For each key and token, over their channels.
 template <int DIM>
-DEVICE void start_pairs(float (&d)[Pairs::N], u32 keys, u32 tokens) {
+DEVICE void start_pairs(float (&d)[COLUMNS / 2], u32 keys, u32 tokens) {
     begin_products();
 #pragma unroll
     for (int step = 0; step < (DIM + 15) / 16; ++step) {
@@ -1477,18 +1475,18 @@ DEVICE void start_pairs(float (&d)[Pairs::N], u32 keys, u32 tokens) {
     commit_products();
 }
 
-// For each key and channel, over the tokens. If WIDE, the pairs' factors are in shared memory.
+// For each key and channel, over 64 tokens. If WIDE, the pairs' factors are in shared memory.
 template <int N>
 DEVICE void start_sums(
     float (&sums)[N], u32 (&factors)[Pairs::N / 8][4], const void* stored, const void* tokens,
-    int part
+    int part, int block
 ) {
     if constexpr (!WIDE) pin(factors);
-    pin(sums);
+    if (block == 0) pin(sums);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < TOKENS / 16; ++step) {
-        const u32 rows = describe<TOKENS>(tokens) + step * 16 * ROW;
+    for (int step = 0; step < 4; ++step) {
+        const u32 rows = describe<TOKENS>(tokens) + (block * 64 + step * 16) * ROW;
         if constexpr (WIDE) multiply_async<false, true>(
             sums, describe<HELD>(stored) + step * 2, rows + part * (N / 32) * TOKENS * ROW, true
         );
@@ -1499,11 +1497,11 @@ DEVICE void start_sums(
 
 DEVICE void store_pairs(const Pairs& pairs, const u32 (&words)[Pairs::N / 8][4], void* tile) {
     const u32 start = address(tile) + swizzled(
-        (pairs.first_row + lane() % 16) * 128 + pairs.first_column * 2 + lane() / 16 * 16
+        (pairs.first_column / 64 * HELD + pairs.first_row + lane() % 16) * 128
+        + pairs.first_column % 64 * 2 + lane() / 16 * 16
     );
 #pragma unroll
-    for (int step = 0; step < Pairs::N / 8; ++step)
-        store_matrices((start ^ step % 4 * 32) + step / 4 * HELD * 128, words[step]);
+    for (int step = 0; step < Pairs::N / 8; ++step) store_matrices(start ^ step * 32, words[step]);
 }
 
 // The gradient of the tile's queries comes in units of 64 tokens and 64 channels.
@@ -1574,53 +1572,63 @@ DEVICE void take_step(
     const Notice& notice = buffers.notices[stage];
     const int first_row = WIDE ? 0 : part * 64, first_column = WIDE ? part * COLUMNS : 0;
     auto& scores = buffers.scores[score_stage];
-    Pairs pairs(call, notice, first_row + warp * 16, first_column);
-    float d_p[Pairs::N], d_q[32];
-    u32 d_s[Pairs::N / 8][4];
+    float s[COLUMNS / 2], d_p[COLUMNS / 2], d_q[32];
     const auto start_d_p = [&] {
          start_pairs<VALUE_DIM>(
              d_p, describe<HELD>(buffers.values) + first_row * ROW,
              describe<TOKENS>(buffers.d_outs[stage]) + first_column * ROW
          ); 
     };
-    const auto start_d_v =
-        [&] { start_sums(sums.values, pairs.weights, scores[WIDE], buffers.d_outs[stage], part); };
-    const auto start_d_k =
-        [&] { start_sums(sums.keys, d_s, scores[0], buffers.queries[stage], part); };
+    const auto start_d_v = [&](Pairs& of, int block) {
+        start_sums(sums.values, of.weights, scores[WIDE], buffers.d_outs[stage], part, block);
+    };
+    const auto start_d_k = [&](Pairs& of, int block) {
+        start_sums(sums.keys, of.d_s, scores[0], buffers.queries[stage], part, block);
+    };
 
     start_pairs<HEAD_DIM>(
-        pairs.s, describe<HELD>(buffers.keys) + first_row * ROW,
+        s, describe<HELD>(buffers.keys) + first_row * ROW,
         describe<TOKENS>(buffers.queries[stage]) + first_column * ROW
     );
     if constexpr (EARLY) start_d_p();
     const bool is_masked = __any_sync(WARP, notice.tile.masked);
-    if (is_masked) pairs.find_seen();
-    pairs.find_terms();
+    // Of two pieces, the first is all the way back before the last begins. That spares registers.
+    Pairs first{call, notice, first_row + warp * 16, first_column, s, buffers.stash + multiplier()};
+    first.find_terms();
+    Pairs last = first;
+    last.first_column += COLUMNS - PIECE, last.s += (COLUMNS - PIECE) / 2;
+    if (is_masked) {
+        if constexpr (BLOCKS > 1) first.find_seen();
+        last.find_seen();
+    }
     await_products<EARLY>();
-    pin(pairs.s);
-    if (is_masked) pairs.weigh<true>();
-    else pairs.weigh<false>();
+    pin(s);
 
-    if (WIDE || call.pass == SUMMING) store_pairs(pairs, pairs.weights, scores[WIDE]);
-    if constexpr (!WIDE) start_d_v();
-    if constexpr (!EARLY) start_d_p();
-    await_products<EARLY && !WIDE>();
-    pin(d_p);
-    pairs.go_back(is_masked, d_p, d_s);
-    if (call.pass != SUMMING) store_pairs(pairs, d_s, scores[0]);
+    const auto go_through = [&](Pairs& pairs, int block) {
+        if (is_masked) pairs.weigh<true>();
+        else pairs.weigh<false>();
+        if (WIDE || call.pass == SUMMING) store_pairs(pairs, pairs.weights, scores[WIDE]);
+        if constexpr (!WIDE) start_d_v(pairs, block);
+        if constexpr (!EARLY) start_d_p();
+        if (block == 0) await_products<EARLY && !WIDE>(), pin(d_p);
+        pairs.go_back(is_masked, d_p + block * Pairs::N);
+        if (call.pass != SUMMING) store_pairs(pairs, pairs.d_s, scores[0]);
+    };
+    if constexpr (BLOCKS > 1) go_through(first, 0), start_d_k(first, 0);
+    go_through(last, BLOCKS - 1);
     show_stores_to_products();
     meet(1, MULTIPLIERS);
 
     start_unit(d_q, scores[0], buffers.keys, min(part, UNITS - 1));
-    if constexpr (WIDE) start_d_v();
-    else start_d_k();
+    if constexpr (WIDE) start_d_v(last, 0);
+    else start_d_k(last, BLOCKS - 1);
     await_turn();
     await_products<1>();
     add_unit(call, buffers, notice, d_q, part, warp);
     if constexpr (UNITS <= 2) end_turn();
     if constexpr (WIDE) {
         if constexpr (UNITS > 2) start_unit(d_q, scores[0], buffers.keys, min(part + 2, UNITS - 1));
-        start_d_k();
+        start_d_k(last, 0);
         await_products<1>();
         if constexpr (UNITS > 2) add_unit(call, buffers, notice, d_q, part + 2, warp);
     }
@@ -1738,12 +1746,23 @@ struct Ring {
     }
 };
 
+// The walk keeps this many tiles ahead of the copies.
+constexpr int AHEAD = 2;
 // More than can be between the one that ends, and the latest that is claimed.
 constexpr u32 JOBS = 8;
+static_assert(JOBS > AHEAD + STAGES + 2);
+
+// With no tile, it starts a job.
+struct Found {
+    Item item;
+    Tile tile;
+};
 
 struct Shared {
     Buffers buffers;
     Job jobs[JOBS];
+    Found found[AHEAD];
+    Ring<AHEAD> found_ring;
     Ring<STAGES> ring;
     Ring<1> turn;
 };
@@ -1780,9 +1799,8 @@ DEVICE void send_tile(const Call& call, const Item& item, Tile tile, Shared& sha
     }
 }
 
-DEVICE void produce(const Call& call, Shared& shared) {
-    if (call.mapped) prefetch_map(&call.q_map), prefetch_map(&call.d_out_map);
-    Cursor<STAGES> at;
+DEVICE void find_tiles(const Call& call, Shared& shared) {
+    Cursor<AHEAD> at;
     for (u32 count = 0;; ++count) {
         const Job& job = shared.jobs[count % JOBS];
         if (const Job claimed(call, claim(call)); lane() == 0) shared.jobs[count % JOBS] = claimed;
@@ -1796,17 +1814,39 @@ DEVICE void produce(const Call& call, Shared& shared) {
             for (int channel = 0; channel < VALUE_DIM; channel += 64)
                 prefetch(v_at(call, job.r(), job.g(), row) + channel);
         }
-        shared.ring.reserve(at);
-        if (lane() == 0) shared.buffers.notices[at.stage()].tile.first = MOST_KEYS;
-        shared.ring.publish(at);
-        if (!job.exists) break;
+        shared.found_ring.reserve(at);
+        if (lane() == 0) shared.found[at.stage()].tile.first = MOST_KEYS;
+        shared.found_ring.publish_stores(at);
+        if (!job.exists) return;
         Visit visit(call, job);
         for (
-            Tile tile; (tile = visit.next(call, job)).first != MOST_KEYS; shared.ring.publish(at)
+            Tile tile; (
+                tile = visit.next(call, job)
+            ).first != MOST_KEYS; shared.found_ring.publish_stores(at)
         ) {
-            shared.ring.reserve(at);
-            send_tile(call, visit.item, tile, shared, at.stage());
-            announce(call, visit, tile, shared.buffers.notices[at.stage()]);
+            shared.found_ring.reserve(at);
+            if (lane() == 0) shared.found[at.stage()] = {visit.item, tile};
+        }
+    }
+}
+
+DEVICE void send_tiles(const Call& call, Shared& shared) {
+    if (call.mapped) prefetch_map(&call.q_map), prefetch_map(&call.d_out_map);
+    const bool totalled = has_totals(call);
+    Cursor<AHEAD> from;
+    Cursor<STAGES> at;
+    u32 count = 0;
+    for (bool goes_on = true; goes_on; shared.ring.publish(at), shared.found_ring.release(from)) {
+        shared.found_ring.await(from);
+        const Found& found = shared.found[from.stage()];
+        Notice& notice = shared.buffers.notices[at.stage()];
+        shared.ring.reserve(at);
+        if (found.tile.first == MOST_KEYS) {
+            if (lane() == 0) notice.tile.first = MOST_KEYS;
+            goes_on = shared.jobs[count++ % JOBS].exists;
+        } else {
+            send_tile(call, found.item, found.tile, shared, at.stage());
+            announce(call, found.item, found.tile, totalled, notice);
         }
     }
     commit_copies();
@@ -1893,29 +1933,33 @@ DEVICE void consume(const Call& call, Shared& shared, int part, int warp) {
 
 // The fence before a job's sums are handed on would hold up those who multiply.
 DEVICE void hand_over(const Call& call, Shared& shared) {
+    Job ended{};
     for (u32 count = 0;; ++count) {
         meet(2, MULTIPLIERS + 32);
-        const bool exists = shared.jobs[count % JOBS].exists;
-        if (count > 0) say_handed(call, shared.jobs[(count - 1) % JOBS]);
-        if (!__any_sync(WARP, exists)) return;
+        say_handed(call, ended);
+        ended = shared.jobs[count % JOBS];
+        if (!__any_sync(WARP, ended.exists)) return;
     }
 }
 
 KERNEL(THREADS, 1) attnc_llama4_chunk_backward_tiles_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int warp = warp_index();
-    if (threadIdx.x == 0)
-        shared.ring.init(
+    if (threadIdx.x == 0) {
+        shared.found_ring.init(1, 1), shared.ring.init(
             33, 4 * CONSUMERS + has_keeper(call)
-        ), shared.turn.init(1), show_stores_to_products();
+        ), shared.turn.init(1);
+        show_stores_to_products();
+    }
     await_previous_kernel();
     if (!has_work(call)) return;
     __syncthreads();
     if (warp < 4) {
         shrink_registers<40>();
-        if (warp == 0) produce(call, shared);
+        if (warp == 0) send_tiles(call, shared);
         if (warp == 1 && has_keeper(call)) keep_sums(call, shared);
         if (warp == 2) hand_over(call, shared);
+        if (warp == 3) find_tiles(call, shared);
     } else {
         grow_registers<232>();
         consume(call, shared, warp / 4 % 2, warp % 4);
@@ -1935,6 +1979,7 @@ KERNEL(THREADS, 1) attnc_llama4_chunk_backward_tiles_kernel(const __grid_constan
     Buffers& buffers = shared.buffers;
     const int warp = warp_index();
     await_previous_kernel();
+    const bool totalled = has_totals(call);
     while (has_work(call)) {
         if (warp == 0) shared.job = claim(call);
         __syncthreads();
@@ -1955,7 +2000,8 @@ KERNEL(THREADS, 1) attnc_llama4_chunk_backward_tiles_kernel(const __grid_constan
                     call, visit.item, tile, buffers, sent % STAGES, threadIdx.x / 8, TOKENS,
                     THREADS / 8
                 );
-                if (warp == 0) announce(call, visit, tile, buffers.notices[sent % STAGES]);
+                if (warp == 0)
+                    announce(call, visit.item, tile, totalled, buffers.notices[sent % STAGES]);
             }
             commit_copies();
             if (STAGES == 1 ? !exists : sent == 0) continue;
@@ -2022,9 +2068,9 @@ cudaError_t find_family(Family& family) {
     RETURN_IF_FAILED(cudaFuncGetAttributes(&built, attnc_llama4_chunk_backward_tiles_kernel));
     const bool is_least =
         built.ptxVersion == 86 || built.ptxVersion == 89 || built.ptxVersion >= 120;
-    if (built.maxThreadsPerBlock == 384) family = {384, 198736, 128, 32768};
-    else if (is_least) family = {256, 83176, 64, 16384};
-    else family = {256, 149584, 128, 32768};
+    if (built.maxThreadsPerBlock == 384) family = {384, 199120, 128, 32768};
+    else if (is_least) family = {256, 83560, 64, 16384};
+    else family = {256, 149968, 128, 32768};
     return cudaSuccess;
 }
 
