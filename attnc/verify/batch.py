@@ -1,5 +1,6 @@
 """The tensors of one case."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -12,14 +13,16 @@ from torch.utils._pytree import tree_map_only
 
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.call.visibility import shown
-from attnc.dsl.ir import MLA_RECORD, DType, Variant
-from attnc.dsl.reference import listed_keys, records
+from attnc.dsl.ir import Variant
+from attnc.dsl.reference import listed_keys
+from attnc.dsl.reference.batch import with_slots
 from attnc.verify.analysis import closed_form
 from attnc.verify.case import Case
 from attnc.verify.inputs import Array, make_inputs
-from attnc.verify.layouts import after_gap, place, place_cache, poison, stored
+from attnc.verify.layouts import after_gap, place, place_caches, poison, poison_slots, stored
 
 # Rows times keys times heads of a mask that are evaluated at once.
+_RUN = 32  # channels that share a size, in a cache that has a format
 _CHUNK = 1 << 24
 # Rows of a request whose edges are probed. More would mark every key of a long prefill.
 _PROBED_ROWS = 8
@@ -51,22 +54,31 @@ class Batch:
             variant, case = variant.for_dense(), replace(case, unpaged=True)
         elif case.gradients:
             case = replace(case, unpaged=True)
+        if variant.slot_sources:
+            case = replace(case, gap=0)  # which would move every slot
         self.variant, self.case, self.device = variant, case, device
         self.rng = np.random.default_rng(seed)
         self.generator = torch.Generator(device).manual_seed(seed)
         self.ends = [0, *accumulate(request.q_len for request in case.requests)]
-        made = make_inputs(variant, case, self.rng)
+        # Inputs that live in pages need the cache's size.
+        allocated = self._allocate() if variant.slot_sources else None
+        made = make_inputs(variant, case, self.rng, math.prod(allocated[2]) if allocated else 0)
         self.inputs = {name: self._input(value) for name, value in made.items()}
+        if allocated:
+            places, lengths = self._ints(allocated[0]), self._ints([n for _, n in case.requests])
+            where = (None, places) if case.unpaged else (places, None)
+            self.inputs = dict(with_slots(variant, self.inputs, lengths, *where))
         self.ranges = [(0, request.kv_len) for request in case.requests]
         if case.key_range or case.span:
             self.ranges = [self._range(r) for r in range(len(case.requests))]
-        self.places, self.slots, cache_shape = self._allocate()
+        self.places, self.slots, cache_shape = allocated or self._allocate()
 
         q = self._normal(case.tokens, variant.heads, variant.head_dim)
         k = self._normal(*cache_shape, variant.kv_heads, variant.head_dim)
         v = None if variant.latent else self._normal(*k.shape[:-1], variant.value_dim)
-        if variant.kv_dtype.holds_scales:
+        if variant.formats:
             k *= self._run_sizes(k)
+            v = v if v is None else v * self._run_sizes(v)
         if case.data == "sharp":
             q *= 6
         elif case.data == "rising":
@@ -99,7 +111,7 @@ class Batch:
     def hostile(self) -> Arguments:
         layout, page = self.case.layout, self.variant.page
         q, *others = self.clean.positional
-        k, v = (x if x is None else place_cache(self.variant, x, layout) for x in others[:2])
+        k, v = place_caches(self.variant, others[:2], layout)
         cu_q_lens, kv_lens, table = (
             x if x is None else place(x, layout, channels=False) for x in others[2:]
         )
@@ -114,15 +126,18 @@ class Batch:
             if table is not None:
                 freed = torch.ones_like(table[r], dtype=torch.bool)
                 freed[needed // page] = False
+                if self.variant.slot_sources:  # `q_slot` needs the new tokens' pages
+                    q_len, kv_len = self.case.requests[r]
+                    freed[max(kv_len - q_len, 0) // page : -(-kv_len // page)] = False
                 table[r].masked_fill_(freed, -1)
-        is_index = self.variant.kv_dtype is DType.FP8_DS_INDEX
-        for part in records.parts(self.variant, k) if is_index else (k, v):
-            if part is not None:
-                poison(part, unused)
+        for which, cache in ("k", k), ("v", v):
+            if cache is not None:
+                poison_slots(self.variant, cache, which, unused)
 
         keywords = dict(self.clean.keywords)
         if self.case.gap:
-            skipped, (k, v) = after_gap((k, v), self.case.gap)
+            whole = page if table is None and self.variant.is_planar else 1
+            skipped, (k, v) = after_gap((k, v), self.case.gap, whole)
             if table is None:
                 keywords["kv_starts"] = keywords["kv_starts"] + skipped
             else:
@@ -141,7 +156,8 @@ class Batch:
             starts = np.empty_like(lengths)
             starts[order] = np.cumsum(lengths[order] + SPACING) - lengths[order]
             slots = [self._ints(s + k).long() for s, k in zip(starts, positions, strict=True)]
-            return starts, slots, (int((lengths + SPACING).sum()) + SPACING,)
+            rows = int((lengths + SPACING).sum()) + SPACING
+            return starts, slots, (rows + -rows % self.variant.page * self.variant.is_planar,)
         page = self.variant.page
         counts = -(-lengths // page)
         # Page 0 stays unused: a kernel that clamps a freed page to it must still ignore it.
@@ -200,8 +216,8 @@ class Batch:
 
     def _run_sizes(self, k: Tensor) -> Tensor:
         """Each run of channels gets a size of its own, so that reading a wrong scale shows."""
-        sizes = 2 ** (2 * self._uniform(*k.shape[:-1], -(-k.shape[-1] // MLA_RECORD.run)) - 1.5)
-        return sizes.repeat_interleave(MLA_RECORD.run, -1)[..., : k.shape[-1]]
+        sizes = 2 ** (2 * self._uniform(*k.shape[:-1], -(-k.shape[-1] // _RUN)) - 1.5)
+        return sizes.repeat_interleave(_RUN, -1)[..., : k.shape[-1]]
 
     def _few_keys(self, k: Tensor) -> Tensor:
         """Every slot holds one of a few keys of whole numbers, so that an indexer's sums tie."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import DType, Variant
-from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests
+from attnc.dsl.reference.batch import Cache, Request, is_misordered, requests, with_slots
 from attnc.dsl.reference.expressions import Operand, evaluate
 from attnc.dsl.reference.operations import Scale, head_scales, unfused
 
@@ -43,7 +43,8 @@ def attention(
     Wrong metadata gives NaN: in a request's rows or, for a page, in those that see one of its keys.
     """
     caches = k_cache, v_cache, k_scale, v_scale, block_table, kv_starts
-    call = Call(variant, q, *keys_and_values(variant, *caches), inputs or {}, precision)
+    given = with_slots(variant, inputs, kv_lens, block_table, kv_starts)
+    call = Call(variant, q, *keys_and_values(variant, *caches), given, precision)
 
     every = torch.arange(len(q), device="cpu")
     chosen = every if rows is None else torch.as_tensor(rows, device="cpu").long()
@@ -75,9 +76,12 @@ def keys_and_values(
         v_cache = k_cache
         v_scale = k_scale if v_scale is None else v_scale
     assert v_cache is not None
+    table, starts = places
+    of_keys, device = variant.formats.get("k"), k_cache.device
+    of_values = variant.formats.get("v", of_keys)
     return (
-        Cache(variant, k_cache, head_scales(k_scale, k_cache.device), *places),
-        Cache(variant, v_cache, head_scales(v_scale, k_cache.device), *places),
+        Cache(variant, k_cache, head_scales(k_scale, device), table, starts, of_keys),
+        Cache(variant, v_cache, head_scales(v_scale, device), table, starts, of_values),
     )
 
 
