@@ -20,6 +20,7 @@ from torch.nn.attention import flex_attention as theirs
 from triton.testing import do_bench
 
 from attnc import compat
+from attnc.bench.inductor import block_mask, compiled
 
 # One case that fails to build must not hold up the others.
 PATIENCE_SECONDS = 60
@@ -33,10 +34,11 @@ def measure(name: str, target: str, built: Any, turn: Any) -> float:
         torch.randn(case.batch, heads, case.length, case.dim, dtype=torch.bfloat16, device="cuda")
         for heads in (case.heads, case.kv_heads, case.kv_heads)
     )
-    sizes = None, case.heads, case.length, case.length
-    our_mask = mask and compat.create_block_mask(mask, *sizes)
-    their_mask = mask and torch.compile(theirs.create_block_mask)(mask, *sizes)
-    flex = torch.compile(theirs.flex_attention, dynamic=False)
+    our_mask = mask and compat.create_block_mask(mask, None, case.heads, case.length, case.length)
+    with turn:  # it takes gigabytes for a moment
+        their_mask = mask and block_mask(theirs, mask, None, case.heads, case.length, q.device)
+        torch.cuda.empty_cache()
+    flex = compiled(theirs.flex_attention)
     calls = (
         lambda: compat.flex_attention(q, k, v, score, our_mask, enable_gqa=True, target=target),
         lambda: flex(q, k, v, score, their_mask, enable_gqa=True),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from attnc.codegen.ir.evaluate import run
-from attnc.codegen.ir.expressions import Scope
+from attnc.codegen.ir.expressions import Along, Scope
 from attnc.codegen.ir.statements import Function
 from attnc.codegen.mask import visits
 from attnc.codegen.mask.runs import MOST_STRIDE, Runs
@@ -49,10 +49,31 @@ def _options(periods: list[int], tokens: int) -> Iterator[Runs]:
         yield Runs(min(shared, MOST_STRIDE), shared, tallest)
 
 
+def runs_visited(
+    search: Search, bounds: Function, runs: Runs, along: Along, tokens: int, length: int = _LONGEST
+) -> int:
+    """By a few tiles of `tokens` rows, in a request of `length`. Inputs count as unknown."""
+    sizes, count = {"q_len": length, "kv_len": length, "k_stop": length}, 0
+    functions = [bounds, search.test, *filter(None, [search.extremes, search.strided_test])]
+    # With sizes of 0, a read gives 0.
+    wanted = {"k_start", *(name for each in functions for name in each.names)}
+    names: dict[str, Any] = {name: np.int32(sizes.get(name, 0)) for name in wanted}
+    for table in (table for each in functions for table in each.tables):
+        shape = [dim if isinstance(dim, int) else 0 for dim in table.dims]
+        names[f"in_{table.name}"] = np.broadcast_to(np.zeros((), table.type.element), shape)
+    for part in _SAMPLES:
+        places = np.arange(tokens, dtype=np.int32) + int(part * length) // tokens * tokens
+        rows = visits.in_order(runs, places, length)
+        given = names | dict.fromkeys(("q", "t") if along == "k" else ("k",), rows)
+        given["h"] = np.zeros_like(rows) if along == "k" else np.int32(0)
+        count += len(visits.gathered(search, runs, given | run(bounds, given))[0])
+    return count
+
+
 def choose(
     mask: Expr, scope: Scope, bounds: Function, searching: Callable[[int], Search], tokens: int
 ) -> Runs:
-    """`searching` takes a stride, and a tile has `tokens`. Inputs count as unknown."""
+    """`searching` takes a stride, and a tile has `tokens`."""
     searching, periods = cache(searching), _periods(mask)
     # The longest period may be half of a request, or one of its many lines.
     longest = max(periods, default=1)
@@ -60,21 +81,7 @@ def choose(
 
     @cache
     def cost(runs: Runs, length: int) -> float:
-        sizes = {"q_len": length, "kv_len": length, "k_stop": length}
-        search, count = searching(runs.stride), 0
-        functions = [bounds, search.test, *filter(None, [search.extremes, search.strided_test])]
-        # With sizes of 0, a read gives 0.
-        wanted = {"k_start", *(name for each in functions for name in each.names)}
-        names: dict[str, Any] = {name: np.int32(sizes.get(name, 0)) for name in wanted}
-        for table in (table for each in functions for table in each.tables):
-            shape = [dim if isinstance(dim, int) else 0 for dim in table.dims]
-            names[f"in_{table.name}"] = np.broadcast_to(np.zeros((), table.type.element), shape)
-        for part in _SAMPLES:
-            places = np.arange(tokens, dtype=np.int32) + int(part * length) // tokens * tokens
-            rows = visits.in_order(runs, places, length)
-            given = names | dict.fromkeys(("q", "t") if scope.along == "k" else ("k",), rows)
-            given["h"] = np.zeros_like(rows) if scope.along == "k" else np.int32(0)
-            count += len(visits.gathered(search, runs, given | run(bounds, given))[0])
+        count = runs_visited(searching(runs.stride), bounds, runs, scope.along, tokens, length)
         return count * _STRIDE_COST ** (runs.stride > 1) * _BOX_COST ** (runs.height > 1)
 
     def beside_plain(runs: Runs) -> float:

@@ -784,8 +784,8 @@ DEVICE void survey(const Call& call) {
 // in order it takes a third as many, as each head but the first waits for the longest job before.
 constexpr int JOB_TILES = 96;
 // Lanes go through their tiles together for as long as their rows come to no more than this.
-constexpr int CACHED_BYTES = 25165824;
-// It takes fewer heads if a block would then have under this many jobs, as the last ones end unevenly.
+constexpr int CACHED_BYTES = 24 << 20;
+// A job takes fewer heads if a block would have under this many, as the last ones end unevenly.
 constexpr int LEAST_JOBS = 8;
 constexpr int SAMPLES = PLAIN_THREADS / 32, SUM_PANELS = (HEAD_DIM + 63) / 64;
 
@@ -806,23 +806,17 @@ struct Job {
         splits = (GROUP + span - 1) / span, span = (GROUP + splits - 1) / splits;
         exists = index < u32(lanes * splits * tiles);
         if (!exists) return;
-        // A lane's jobs of one moment read about twice the tokens of one. If they add in order
-        // they wait for one another, and more lanes keep the cores busy.
+        // A lane's jobs of one moment read about twice the tokens of one.
         const int tokens =
             max(call.tokens / max(call.requests, 1), 1), near = 2 * TOKENS * sampled / SAMPLES;
         const int rows =
             (sampled < JOB_TILES * SAMPLES * 7 / 8 ? min(tokens, near) : tokens) * span;
-        const u32 together = min(
-            max(
-                (call.deterministic ? 2 : 1) * CACHED_BYTES / (6 * HEAD_DIM + 2 * VALUE_DIM) / rows,
-                1
-            ),
-            lanes
-        );
-        // The last lanes are so many that all of their long jobs start well before the end.
-        const u32 last = lanes - min(
-            max(together, (2 * gridDim.x + tiles - 1) / tiles), u32(lanes)
-        ), passed = index / (splits * tiles);
+        const u32 together =
+            min(max(CACHED_BYTES / (6 * HEAD_DIM + 2 * VALUE_DIM) / rows, 1), lanes);
+        // If long jobs come first, the last lanes are so many that those start well before the end.
+        const u32 ending = call.deterministic ? 0 : (2 * gridDim.x + tiles - 1) / tiles;
+        const u32 last =
+            lanes - min(max(together, ending), u32(lanes)), passed = index / (splits * tiles);
         const u32 first = passed < last
             ? passed / together * together
             : last, within = index - first * splits * tiles;
@@ -1803,6 +1797,9 @@ DEVICE void find_tiles(const Call& call, Shared& shared) {
     Cursor<AHEAD> at;
     for (u32 count = 0;; ++count) {
         const Job& job = shared.jobs[count % JOBS];
+        // A job that is claimed but has not begun keeps all later ones waiting for their turns.
+        if (Cursor<AHEAD> last{(at.place + AHEAD - 1) % (2 * AHEAD)}; takes_turns(call))
+            shared.found_ring.reserve(last);
         if (const Job claimed(call, claim(call)); lane() == 0) shared.jobs[count % JOBS] = claimed;
         __syncwarp();
         // Its keys come once the last job is over, and by then they can be near.

@@ -73,7 +73,7 @@ def mocked(monkeypatch):
     }
     monkeypatch.setattr(rivals, "import_module", modules.__getitem__)
     monkeypatch.setattr(trainers, "compiled", lambda function: function)
-    monkeypatch.setattr(trainers, "MASKED_ROWS", 128)
+    monkeypatch.setattr("attnc.bench.inductor.MASKED_ROWS", 128)
 
 
 def stopwatch(*times):

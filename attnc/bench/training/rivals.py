@@ -9,12 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc.bench.inductor import compiled
+from attnc.bench.inductor import block_mask, compiled
 from attnc.bench.suite import Mods
 from attnc.bench.training.problem import Attend, Layer
-
-# `create_block_mask` evaluates all its pairs at once, so it is given this many rows at a time.
-MASKED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,6 @@ def _flex(module: ModuleType, layer: Layer, mods: Mods) -> Attend:
 
 def _block_mask(module: ModuleType, layer: Layer, mods: Mods) -> Any:
     inputs, own, causal, window = layer.inputs, mods.mask, mods.causal, mods.window
-    length = layer.q.shape[2]
 
     def mask(r: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
         seen: Tensor = (k <= q) & (q - k < window) if window else k <= q
@@ -98,17 +94,8 @@ def _block_mask(module: ModuleType, layer: Layer, mods: Mods) -> Any:
             seen = seen & own(inputs, r, q, k) if causal else own(inputs, r, q, k)
         return seen
 
-    def from_row(first: int) -> Any:
-        def moved(r: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-            return mask(r, h, q + first, k)
-
-        requests, rows = len(layer.q) if mods.documents else None, min(MASKED_ROWS, length - first)
-        return module.create_block_mask(moved, requests, None, rows, length, layer.q.device)
-
-    parts = [from_row(first) for first in range(0, length, MASKED_ROWS)]
-    lists = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
-    joined = (torch.cat([getattr(part, name) for part in parts], 2) for name in lists)
-    return module.BlockMask.from_kv_blocks(*joined, mask_mod=mask, seq_lengths=(length, length))
+    requests = len(layer.q) if mods.documents else None
+    return block_mask(module, mask, requests, None, layer.q.shape[2], layer.q.device)
 
 
 CUDNN = Trainer(_is_plain, _cudnn)

@@ -33,9 +33,6 @@ class Tiling:
     threads: int = 256
     box: int = 0  # the tokens that the copy engine moves at once; 0 if it is not used
     staged: bool = False
-    copier_registers: int = 40
-    job_tiles: int = 96
-    cached_bytes: int = 24 << 20
 
     @property
     def is_wide(self) -> bool:
@@ -44,6 +41,11 @@ class Tiling:
     @property
     def columns(self) -> int:
         return self.tokens // (1 + self.is_wide)
+
+    @property
+    def copier_registers(self) -> int:
+        """On Hopper, of a thread of the warpgroup that does not multiply."""
+        return 40 if self.early else 24
 
     @property
     def handed(self) -> int:
@@ -132,7 +134,7 @@ def tilings(backward: Backward) -> Tilings | None:
     if variant.head_dim == 2 * PANEL and is_in_order and staged.shared_bytes <= hopper.SHARED:
         best = staged
     return Tilings(
-        replace(best, copier_registers=40 if best.early else 24, box=RUN if runs else best.tokens),
+        replace(best, box=RUN if runs else best.tokens),
         first(256, _ROOMY_SHARED, 2, 1),
         first(256, LEAST_SHARED, 2, 1),
     )

@@ -83,8 +83,6 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
             "kept": list(dict.fromkeys(name for _, name in factors(backward) if name)),
             "is_sloped": is_sloped(backward),
             "is_bounded": bool(line and line.is_bounded),
-            "job_tiles": tilings.hopper.job_tiles,
-            "cached_bytes": tilings.hopper.cached_bytes,
         }
     return source.files(
         name,

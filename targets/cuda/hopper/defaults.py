@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 
 from attnc.codegen.ir import evaluate
+from attnc.codegen.mask.layouts import runs_visited
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda.hopper.schedule import fit, searches
@@ -74,18 +75,32 @@ def _fitted_to_window(variant: Variant, knobs: Knobs, seen: int) -> Knobs:
     return min(options, key=lambda each: _walk_cost(variant, each, seen), default=knobs)
 
 
+def _box_takes_a_third(variant: Variant) -> bool:
+    """Whether a box of queries brings no more keys when it has a third consumer's rows too."""
+    program = lower(variant)
+    search, runs = program.search, program.runs
+    if not (search and runs and runs.token and runs.stride == 1) or program.summaries:
+        return False
+    two, three = (
+        runs_visited(search, program.walk.bounds, runs, "k", max(64 * n // variant.group, 1))
+        for n in (2, 3)
+    )
+    return three <= two
+
+
 def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | None:
     """None if the variant has no Hopper kernel. The others are chosen to suit `consumers`."""
     program, width, seen = lower(variant), round_up(variant.value_dim, PANEL), far_keys(variant)
     is_bounded, is_brief = (seen is not None and seen <= most for most in (_BOUNDED, _BRIEF))
     lean = not (variant.keys or reads_tables_by_key(variant)) and variant.kv_dtype is variant.dtype
+    is_boxed = lean and not program.score and _box_takes_a_third(variant)
     lean &= bool(program.row_intervals or not program.visible)
     # A third consumer hides more of the exponentials, and shares each tile of keys among more rows.
     # Its taller tiles waste more at a short window's edges, and leave no registers for tiles fitted
     # to one. Only the narrowest heads repay that.
     is_short = is_brief or (seen is not None and seen * variant.group < _MANY_ROWS)
     widest = 64 if is_bounded and (is_short or program.walks_one_interval) else 128
-    is_plain = lean and not searches(variant)
+    is_plain = is_boxed or (lean and not searches(variant))
     consumers = consumers or (3 if is_plain and max(width, variant.head_dim) <= widest else 2)
     knobs = {
         "consumers": consumers,
