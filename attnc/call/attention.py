@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from attnc.call import slots
 from attnc.call.adapt import arrays_of
 from attnc.call.arrays import Arrays
 from attnc.call.dense import Dense
@@ -15,7 +16,7 @@ from attnc.call.plan import Plan
 from attnc.call.torch.forms import Forms
 from attnc.call.torch.overlap import apart
 from attnc.call.wording import describe, flag, integer, row_bound, wrong
-from attnc.dsl.ir import SCALE_BYTES, Variant
+from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
 
 _PLAN_KEYWORDS = ("tokens", "max_q_len", "key_range", "splits", "out")
@@ -42,7 +43,7 @@ class Attention(Entry):
         super().__init__(variant, target)
         # A form of call gives its arrays, tokens, requests and entry point.
         self._forms = Forms[tuple[Arrays, int, int, Callable[..., Any]]](
-            SCALE_BYTES if variant.kv_dtype.holds_scales else 1
+            [format.alignment for format in variant.formats.values()]
         )
         self._plan_inputs: dict[Arrays, tuple[str, ...]] = {}
         self.dense = Dense(self.checks, self.named).attend
@@ -69,6 +70,8 @@ class Attention(Entry):
         checks = self.checks
         if checks.ints:
             kv_lens = checked_lengths(checks.ints, keywords, kv_lens, check)
+            if self.variant.slot_sources:
+                slots.fill_paged(self.variant, keywords, k_cache, block_table, kv_starts)
         given = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, kv_starts, key_range, out
         # A scalar's value is checked, and so on every call.
         tables = {} if checks.has_scalars else keywords
@@ -163,6 +166,8 @@ class Attention(Entry):
             self._plan_inputs[arrays] = arrays.target(self.named).plan_inputs(self.variant)
         needed = self._plan_inputs[arrays]
         kv_lens = checked_lengths(checks.ints, inputs, kv_lens, False)
+        # A plan is a hint, so any slots will do.
+        slots.fill(self.variant, inputs, None, kv_lens)
         checks.inputs(inputs, needed, _PLAN_KEYWORDS, tokens, requests, arrays)
         sizes = {"tokens": tokens, "requests": requests, "max_q_len": max_q_len, "splits": splits}
         if out is None:

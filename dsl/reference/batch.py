@@ -8,9 +8,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from attnc.dsl.ir import Input, Variant
+from attnc.dsl.ir import Format, Input, Variant
 from attnc.dsl.overruns import overruns
-from attnc.dsl.reference import records
+from attnc.dsl.reference import formats
 from attnc.dsl.reference.expressions import Operand, evaluate
 
 
@@ -62,6 +62,22 @@ class Request:
         }
 
 
+def with_slots(
+    variant: Variant,
+    inputs: Mapping[str, Operand] | None,
+    kv_lens: Tensor,
+    block_table: Tensor | None,
+    kv_starts: Tensor | None = None,
+) -> Mapping[str, Operand]:
+    """The inputs, and what `k_slot` and `q_slot` read. A dense call's keys lie end to end."""
+    if not variant.slot_sources:
+        return inputs or {}
+    if variant.dense:
+        block_table, kv_starts = None, kv_lens.cumsum(0).int() - kv_lens
+    table = block_table if kv_starts is None else kv_starts[:, None]
+    return {**(inputs or {}), **variant.slot_values(table, block_table is None)}
+
+
 def is_misordered(cu_q_lens: Tensor) -> bool:
     """Then no row can be said to have a request."""
     return bool((cu_q_lens[0] != 0) | (cu_q_lens[1:] < cu_q_lens[:-1]).any())
@@ -92,6 +108,7 @@ class Cache:
     scales: Tensor
     block_table: Tensor | None
     kv_starts: Tensor | None
+    format: Format | None = None
 
     def capacity(self, r: int) -> int:
         """No position from this one on has a slot."""
@@ -115,8 +132,11 @@ class Cache:
         stored = self.stored.unsqueeze(1) if self.block_table is None else self.stored
         pages, inside = self.pages(r, positions)
         places = pages[inside], positions[inside] % stored.shape[1]
-        if self.variant.kv_dtype.holds_scales:
-            real = records.read(self.variant, stored, *places).to(dtype)
+        if self.format:
+            if self.block_table is None:
+                stored = formats.as_pages(self.format, self.stored)
+                places = places[0] // stored.shape[1], places[0] % stored.shape[1]
+            real = formats.read(self.format, stored, *places).to(dtype)
         else:
             real = stored[places].to(dtype)
         if not inside.all():

@@ -6,7 +6,7 @@ from math import ceil
 
 from attnc.codegen.program import lower
 from attnc.codegen.score.terms import hoist_reads
-from attnc.dsl.ir import SCALE_BYTES, DType, Variant
+from attnc.dsl.ir import DType, Variant
 from attnc.targets.cuda.tiles import LEAST_SHARED, PANEL, round_up
 
 # What a thread can spare for its heads' queries, products and inputs.
@@ -37,16 +37,18 @@ class IndexTiles:
 
 
 def index_tiles(variant: Variant) -> IndexTiles:
-    """Tensor cores take 16-bit queries, and keys that are whole accesses of 16 bytes."""
+    """Tensor cores take 16-bit queries, and plain or scaled keys in whole accesses of 16 bytes."""
     dim, plain = variant.head_dim, IndexTiles(keys=32)
     stored_row = dim * variant.kv_dtype.bytes
     if variant.dtype is DType.F32 or dim % 8 or stored_row % 16:
+        return plain
+    if variant.formats and not variant.scales_sums:
         return plain
     groups = ceil(variant.heads / 8)
     most = min(_HEAD_REGISTERS // _group_registers(variant), _MOST_GROUPS)
     head_groups = ceil(groups / ceil(groups / most))
 
-    staged = round_up(stored_row, 128) + SCALE_BYTES * variant.kv_dtype.holds_scales
+    staged = round_up(stored_row, 128) + 4 * bool(variant.formats)
     converted = 0 if variant.kv_dtype is variant.dtype else 4 * round_up(dim, PANEL)
     for keys, stages in product((64, 32, 16), (4, 3, 2)):
         needed = keys * (stages * staged + converted) + 4 * stages

@@ -12,10 +12,11 @@ from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
 from attnc.codegen.score.terms import hoist_reads
 from attnc.codegen.work import IndexWork, Work
-from attnc.dsl.ir import DType, Variant
+from attnc.dsl.ir import DType, Format, Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.ampere import AmpereTiles
 from attnc.targets.cuda.dialect import Functions, gather
+from attnc.targets.cuda.formats import Shares
 from attnc.targets.cuda.hopper import HopperTiles
 from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles
 from attnc.targets.cuda.schedule import PLAIN, Schedule, append_lanes
@@ -23,18 +24,10 @@ from attnc.targets.cuda.tiles import Limits
 from attnc.targets.cuda.wrapping import wrap
 
 
-def _types(variant: Variant) -> tuple[DType, ...]:
-    """A format that holds scales is e4m3 codes, and a record has bf16 channels too."""
-    if not variant.kv_dtype.holds_scales:
-        return variant.dtype, variant.kv_dtype
-    rotary = (DType.BF16,) if variant.kv_dtype is DType.FP8_DS_MLA else ()
-    return variant.dtype, DType.FP8_E4M3, *rotary
-
-
-def _element(dtype: DType) -> str:
-    if dtype.holds_scales:
-        return str(DType.FP8_E4M3)
-    return "float" if dtype is DType.F32 else str(dtype)
+def _element(dtype: DType | Format) -> str:
+    if isinstance(dtype, Format):
+        return "unsigned char"
+    return "float" if dtype is DType.F32 else str(dtype.stored_as)
 
 
 def walking(program: Program) -> list[Function | None]:
@@ -84,12 +77,18 @@ def files(name: str, template: str, /, **variables: Any) -> dict[str, str]:
 
 
 def printed(
-    program: Program, printer: Functions, functions: Sequence[Function], on_host: Sequence[Function]
+    program: Program,
+    printer: Functions,
+    functions: Sequence[Function],
+    on_host: Sequence[Function],
+    inline: str = "",
 ) -> dict[str, Any]:
-    """What templates need to define these functions, and to call them."""
+    """What templates need to define these functions, and to call them. `inline` is other code
+    that was printed, and may need helpers.
+    """
     on_host = *on_host, *(summary.jobs for summary in program.summaries)
     definitions = list(printer.define(functions, on_host))
-    text = "".join(definitions)
+    text = "".join(definitions) + inline
     return {
         "reads_tables": any(function.tables for function in functions),
         "fast_tanh": "fast_tanh(" in text,
@@ -107,15 +106,27 @@ def printed(
 
 
 def _block_files(
-    program: Program, more: Iterable[Function], on_host: Sequence[Function], **variables: Any
+    program: Program,
+    more: Iterable[Function],
+    on_host: Sequence[Function],
+    shares: Shares | None,
+    **variables: Any,
 ) -> dict[str, str]:
     variant, printer = program.variant, Functions(program.variant, program.operation)
+    functions, indices = _functions(program, (*more, *on_host)), ""
+    if shares and program.formats:
+        functions += program.formats.functions(shares.read)
+        indices = "".join(map(printer.index_of, program.formats.accesses(shares.read)))
     return files(
         variant.name,
         "indexer" if variant.is_indexer else "attention",
         **facts(program),
-        **printed(program, printer, _functions(program, (*more, *on_host)), on_host),
-        types=_types(variant),
+        **printed(program, printer, functions, on_host, indices),
+        types=(variant.dtype, *(shares.types if shares else [variant.kv_dtype])),
+        shares=shares,
+        index_of=printer.index_of,
+        qualifier="DEVICE",
+        spec_space="spec::",
         skips=bool(program.search or program.tile_test),
         indexes=variant.is_indexer,
         prefix=records.prefix(variant),
@@ -145,13 +156,15 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item
     more += _scoring(program) if tiled else ()
     by_blocks = program.block_test
+    shares = Shares(variant, tiled, teamed) if variant.formats else None
     return _block_files(
         program,
         filter(None, more),
         (work.layout, work.room),
+        shares,
         limits=Limits(),
-        unpacks_codes=tiled and variant.kv_dtype.holds_scales,  # fp8 is loaded in words
-        pairs_codes=tiled and variant.kv_dtype is DType.FP8_E4M3,  # and converted two at a time
+        unpacks_codes=False,
+        pairs_codes=tiled and variant.kv_dtype is DType.E4M3,  # converted two at a time
         hopper=schedule.of(HopperTiles),
         ampere=schedule.of(AmpereTiles),
         plain=PLAIN,
@@ -177,17 +190,18 @@ def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
         program,
         (*reads.values(), work.peak_keys, work.split_evenly),
         (work.paged_capacity, work.slices),
+        Shares(variant, False, False) if variant.formats else None,
         limits=IndexLimits(),
         unpacks_codes=variant.kv_dtype.bytes == 1 and tiles.stages > 0,
         pairs_codes=False,
         hopper=None,
         reads=reads,
         tiles=tiles,
-        scaled_keys=variant.kv_dtype.holds_scales,
+        scaled_keys=variant.scales_sums,
     )
 
 
 def shared_sources() -> dict[str, str]:
-    unused = dict.fromkeys(("fast_tanh", "unpacks_codes", "pairs_codes"), False)
+    unused = dict.fromkeys(("fast_tanh", "unpacks_codes", "pairs_codes", "shares"), False)
     structs = {"merge": records.MERGE, "slots": records.SLOTS, "types": records.MERGED_TYPES}
     return files("shared_ops", "shared", limits=Limits(), **structs, **unused)

@@ -30,6 +30,10 @@ inline u32 multiply_pairs(u32 a, u32 b) {
     return (F16_OPERANDS ? round_to_f16 : round_to_bf16)(operand(a) * operand(b), operand(a >> 16) * operand(b >> 16));
 }
 
+inline u32 add_pairs(u32 a, u32 b) {
+    return (F16_OPERANDS ? round_to_f16 : round_to_bf16)(operand(a) + operand(b), operand(a >> 16) + operand(b >> 16));
+}
+
 // ---- Shared memory and copies.
 
 inline unsigned char* shared_memory() { return emulator::shared; }
@@ -127,6 +131,12 @@ inline void copy_word_async(u32 to, const void* from, bool live) {
     if (live && i64(from) % 4) fail("a misaligned copy");
     *shared_at<u32>(to) = ~0u;
     flights[threadIdx.x].add({Flight::COPY_WORD, to, live ? from : nullptr});
+}
+
+template <int BYTES>
+void copy_few_async(u32 to, const void* from, bool live) {
+    if ((live && i64(from) % BYTES) || to % BYTES) fail("a misaligned copy");
+    for (int at = 0; at < BYTES; at += 4) copy_word_async(to + at, static_cast<const char*>(from) + at, live);
 }
 
 inline void commit_copies() { flights[threadIdx.x].add({Flight::COMMIT}); }
