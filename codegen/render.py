@@ -55,6 +55,7 @@ def facts(program: Program) -> dict[str, Any]:
         "is_e4m3": variant.kv_dtype is DType.E4M3,  # plain elements, with no format
         "cache_layout": _LAYOUTS.get(variant.layout),
         "picking": _PICKING,
+        "parameters": lambda function: ", ".join(function.names),
         "results": lambda function: tuple(function.results),
     }
 

@@ -62,6 +62,11 @@ class Channels:
         made = function(name, summary, x=value)
         return Channels(made, tuple(each for each in self.accesses if each.name in made.names))
 
+    @property
+    def reads_position(self) -> bool:
+        """Whether `function` takes the channel's index."""
+        return "c" in self.function.names
+
 
 class Reader:
     """Of one cache. Functions are named from `stem`, and those that come out alike are one."""
