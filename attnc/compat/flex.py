@@ -10,7 +10,7 @@ from torch.nn.attention import flex_attention as theirs
 
 from attnc.call.dispatch import AUTO, named, with_backward
 from attnc.call.op import Op
-from attnc.call.torch.backward import conformed, no_second_derivative
+from attnc.call.torch.backward import conformed, no_second_derivative, no_tangents
 from attnc.call.tracing import is_traced, keyed_target, target_key
 from attnc.call.wording import describe, number, wrong, wrong_shape
 from attnc.compat import block_masks, ops
@@ -221,6 +221,7 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 
 
 def _go_back(ctx: Any, *d_results: Tensor) -> tuple[Any, ...]:
+    no_tangents(*d_results)
     query, key, value, *tensors, out, lse = ctx.saved_tensors
     call = *ctx.texts, query, key, value, tensors, ctx.scale
     found = torch.ops.attnc.flex_backward(*call, out, lse, *d_results, ctx.wanted)

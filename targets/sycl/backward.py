@@ -12,7 +12,7 @@ from attnc.codegen.program import Program
 from attnc.codegen.schedule import next_power_of_two
 from attnc.codegen.work import Work
 from attnc.dsl.errors import TargetError
-from attnc.dsl.ir import Variant
+from attnc.dsl.ir import DType, Variant
 from attnc.targets.sycl import abi, schedule, source
 from attnc.targets.sycl.dialect import Functions
 from attnc.targets.sycl.schedule import LANES, Body, Tiling
@@ -104,8 +104,10 @@ def sources(variant: Variant) -> dict[str, str]:
     printed = [*free_rules, *definitions]
     printed += [*transposed.free_rules, *transposed.definitions] if transposed else []
 
-    tallies = ["total", *["d_scale"] * bool(backward.dot_scale.uses)]
-    tallies += ["moved"] * bool(variant.keys) + [use.slope for use in score_uses]
+    # An f32 variant is for checking, and spends a walk to be free of the forward pass's roundings.
+    sums_anew = variant.dtype is DType.F32
+    tallies = ["total", *["d_logit"] * sums_anew, *["d_scale"] * bool(backward.dot_scale.uses)]
+    tallies += [use.slope for use in score_uses if not _reads_key(use)]
     caches = ["k"] if variant.latent else ["k", "v"]
     bodies = Body.CPU, Body.PORTABLE
     return source.files(
@@ -125,6 +127,7 @@ def sources(variant: Variant) -> dict[str, str]:
         definitions=definitions,
         caches=caches,
         tallies=tallies,
+        sums_anew=sums_anew,
         score_uses=score_uses,
         key_uses=list(filter(_reads_key, uses)),
         row_uses=[use for use in uses if not _reads_key(use)],

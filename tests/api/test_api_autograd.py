@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import attnc
@@ -254,3 +255,48 @@ def test_the_fuzzer_checks_gradients(seed):
 def test_the_manual_s_recipe():
     made = recipes.run("training.md")
     assert made["q"].grad.any() and made["sinks"].grad.all()
+
+
+def dual(x):
+    return forward_ad.make_dual(x, torch.ones_like(x))
+
+
+@pytest.mark.parametrize("is_dense", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_tangent_is_refused_though_a_like_call_has_passed(is_dense, trains):
+    layer, x = Layer(is_dense).requires_grad_(trains), activations().requires_grad_(trains)
+    expected = layer(x)
+    with forward_ad.dual_level():
+        assert_same_bits(layer(x), expected)
+        with pytest.raises(InputError, match=r"`q`: expected a tensor with no tangent"):
+            layer(dual(x))
+        for name, value in layer.named_parameters():
+            with pytest.raises(InputError, match=rf"`{name}`: expected a tensor with no tangent"):
+                torch.func.functional_call(layer, {name: dual(value)}, x)
+
+
+def test_a_tangent_is_refused_in_the_backward_pass():
+    out = Layer(is_dense=True)(activations())
+    with forward_ad.dual_level(), pytest.raises(InputError, match=r"`d_out`: .* no tangent"):
+        out.backward(dual(torch.ones_like(out)))
+
+
+def test_a_tangent_is_refused_by_a_merge():
+    out, lse = KIT.normal(3, 2, 8), KIT.normal(2, 3)
+    with forward_ad.dual_level(), pytest.raises(InputError, match=r"`lse_b`: .* no tangent"):
+        attnc.merge_states(out, lse, out, dual(lse), target="reference")
+
+
+@pytest.mark.parametrize("is_dense", [False, True])
+@pytest.mark.parametrize("name", ["grad", "jvp", "vmap", "grad of something else"])
+def test_the_transforms_of_torch_func_are_refused(is_dense, name):
+    layer, x = Layer(is_dense).requires_grad_(False), activations()
+    layer(x)
+    run = {
+        "grad": lambda: torch.func.grad(lambda x: layer(x).sum())(x),
+        "jvp": lambda: torch.func.jvp(layer, (x,), (x,)),
+        "vmap": lambda: torch.vmap(layer)(x[None]),
+        "grad of something else": lambda: torch.func.grad(lambda w: (layer(x) * w).sum())(x),
+    }[name]
+    with pytest.raises(InputError, match=r"under torch\.func .* use torch\.autograd\.grad"):
+        run()

@@ -1,6 +1,8 @@
 """The backward pass of every target that has one, against the reference's gradients."""
 
 import mmap
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -194,6 +196,57 @@ def test_the_same_bits_each_time(kit, by):
     first = flat(check_gradients(call))
     for _ in range(1000 if on_gpu else 1):
         assert_same_bits(flat(gradients(call)), first)
+
+
+F32 = {"dtype": "f32", "heads": 2, "kv_heads": 1}
+PICKS = "input picks: i32[tokens, _]; keys = picks"
+
+
+@pytest.mark.slow("triton", "pallas", "sycl", but={"keys": ["walked"]})
+@pytest.mark.parametrize("keys", ["walked", "listed"])
+def test_f32_takes_no_error_from_the_results_or_from_a_long_sum(kit, keys):
+    """Each logit is 8 from its first channel, and many terms of under half its last bit."""
+    op = kit.op(SINK, "mask = true", PICKS * (keys == "listed"), head_dim=256, scale=1.0, **F32)
+    q, k, v = tensors(kit, op, 1, 3, 4)
+    q[:], k[:, :, ::2], k[:, :, 1::2] = 1, 2.3e-7, -2.3e-7
+    k[..., 0] = 8
+    inputs = {"sinks": kit.floats([8, -INF])}
+    inputs |= {"picks": kit.ints([[0, 1, 2, 3]] * 3)} if keys == "listed" else {}
+
+    def coarse(*arguments, **keywords):
+        out, lse = op.dense(*arguments, **keywords)
+        out.data *= 1.01
+        lse.data += 0.01
+        return out, lse
+
+    d_out, rounded = torch.ones_like(q), SimpleNamespace(dense=coarse, variant=op.variant)
+    found = check_dense_gradients(rounded, q, k, v, d_out, **inputs)
+    # Plain PyTorch may lose those terms too, which would excuse a kernel.
+    weights = (k[0, 0].double().sum(1) - 8).exp()
+    d_v = 3 * (weights / (weights.sum() + 1) + weights / weights.sum())
+    torch.testing.assert_close(found.v[0, 0, :, 0].double(), d_v, rtol=1e-5, atol=0)
+
+
+@slow
+def test_deterministic_sums_keep_small_elements_beside_large_ones(kit):
+    """Each token has two keys, and an element of each input, to itself."""
+    score = "input x: f32[_]; input y: f32[tokens]; score = s + x[k]; sink = y[t]; mask = true"
+    op = kit.op(PICKS, score, head_dim=16, **F32)
+    q, k, v = tensors(kit, op, 1, 4, 8)
+    inputs = {"x": kit.normal(8), "y": kit.normal(4), "picks": kit.ints(range(8)).view(4, 2)}
+    run = partial(differentiate, op.dense, op.variant, (q, k, v), inputs, d_lse=None)
+    d_out, sizes = noise_like(q, 1), 2.0 ** kit.floats([60, 0, -30, -70])
+    even, uneven = run(d_out)[0], run(d_out * sizes[:, None])[0]
+    by_key = sizes.repeat_interleave(2)
+    factors = by_key[:, None], by_key[:, None], by_key, sizes
+    for got, expected, factor in zip(flat(uneven)[1:], flat(even)[1:], factors, strict=True):
+        assert expected.all()
+        torch.testing.assert_close(got / factor, expected, rtol=1e-6, atol=0)
+
+    d_out[:, :, 0, 0] = INF
+    spoiled = run(d_out)[0]
+    assert not spoiled.v[:, :, :2, 0].isfinite().any() and not spoiled.inputs["y"][0].isfinite()
+    assert_same_bits(spoiled.v[:, :, 2:], even.v[:, :, 2:])
 
 
 # The call's other arguments.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnc.call import dispatch, slots
 from attnc.call.narrowing import checked_lengths, narrow
+from attnc.call.torch.tensors import no_tangent
 from attnc.call.wording import number, wrong
 from attnc.codegen.backward import lower_backward
 from attnc.dsl.errors import InputError, KernelError, TargetError
@@ -117,6 +118,13 @@ def conformed(found: Tensor, promised: Tensor) -> Tensor:
     """A gradient in the form that a compiler was told of."""
     forms = [(x.shape, x.stride(), x.dtype, x.device) for x in (found, promised)]
     return found if forms[0] == forms[1] else promised.copy_(found)
+
+
+def no_tangents(d_out: Tensor | None, d_lse: Tensor | None) -> None:
+    """A backward pass may be batched, which torch does by a loop, but it has no forward mode."""
+    for name, value in ("d_out", d_out), ("d_lse", d_lse):
+        if value is not None:
+            no_tangent(name, value)
 
 
 def no_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:

@@ -52,6 +52,7 @@ def _absent(arguments: Arguments) -> tuple[object, ...]:
 def _like(arguments: Arguments) -> Callable[[Arguments], bool] | None:
     """A test that other arguments would pass the checks that these did."""
     import torch
+    from torch.autograd import forward_ad
 
     # It compares all of a call's tensors in the time that Python takes to ask about one. It is no
     # public class of torch's, so where it is gone, every call is checked in full.
@@ -84,6 +85,7 @@ def _like(arguments: Arguments) -> Callable[[Arguments], bool] | None:
         for at, first in repeats:
             if others[at] is not others[first]:
                 return False
-        return not (has_gradients and torch.is_grad_enabled())
+        # No guard sees a tangent, so calls are checked in full while a tensor may have one.
+        return forward_ad._current_level < 0 and not (has_gradients and torch.is_grad_enabled())
 
     return fits

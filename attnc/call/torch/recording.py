@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 import attnc.torch_ops  # noqa: F401
 from attnc.call.arrays import Array
 from attnc.call.plan import Plan
-from attnc.call.torch.tensors import NO_GRADIENTS
+from attnc.call.torch.tensors import NO_GRADIENTS, no_transform
 from attnc.call.tracing import is_traced, target_key
 from attnc.call.wording import describe, flag, wrong
 from attnc.targets.base import Target
@@ -62,8 +62,8 @@ class TracedOp:
         self, q: Array, k: Array, v: Array | None, /, *, return_lse: bool = False, **inputs: Any
     ) -> Array | tuple[Array, Array]:
         flag("return_lse", return_lse)
-        needy = _first_with_gradient({"q": q, "k": k, "v": v}) or _first_with_gradient(inputs)
-        if needy or _may_train_later():
+        needy = _first_with_gradient({"q": q, "k": k, "v": v}), _first_with_gradient(inputs)
+        if any(needy) or _may_train_later():
             both = _ops.differentiable(*self.identity, q, k, v, None, None, *_flat(inputs))
         else:
             both = _ops.dense(*self.identity, q, k, v, *_flat(inputs), return_lse)
@@ -144,9 +144,13 @@ def _eager_plan(op: Any, cu_q_lens: Any, kv_lens: Any, keywords: dict[str, Any])
 
 
 def _first_with_gradient(given: dict[str, Any]) -> str | None:
+    """Also refuses any other kind of derivative, which the operator would not see."""
+    tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+    for name, value in tensors.items():
+        no_transform(name, value)
     if torch.is_grad_enabled():
-        for name, value in given.items():
-            if isinstance(value, Tensor) and value.requires_grad:
+        for name, value in tensors.items():
+            if value.requires_grad:
                 return name
     return None
 

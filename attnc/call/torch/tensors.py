@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnc.call import dispatch
 from attnc.call.arrays import Arrays, DTypes, Turns
@@ -27,6 +28,7 @@ _NAMES = {
 NO_GRADIENTS = "call under torch.inference_mode() or torch.no_grad(), or detach it"
 _STRIDED = torch.strided
 _is_grad_enabled = torch.is_grad_enabled
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 class Tensors(Arrays):
@@ -55,6 +57,8 @@ class Tensors(Arrays):
             raise wrong(name, expected, f"one on {value.device}")
         if value.layout is not _STRIDED or value.is_nested:
             raise wrong(name, "a dense tensor", "a sparse or nested one")
+        if forward_ad._current_level >= 0 or _is_transformed():
+            no_transform(name, value)
         if value.requires_grad:
             no_gradient(name, value)
         return value.shape
@@ -115,6 +119,21 @@ def no_gradient(name: str, value: Tensor) -> None:
     if value.requires_grad and _is_grad_enabled():
         expected = "a tensor that needs no gradient (this operation has no backward pass)"
         raise NeedsGradient(str(wrong(name, expected, "one with requires_grad=True", NO_GRADIENTS)))
+
+
+def no_transform(name: str, value: Tensor) -> None:
+    """A kernel reads a tensor's memory, and so would drop its tangent or its batch."""
+    if _is_transformed():
+        remedy = "call outside it: use torch.autograd.grad for gradients, and one call for a batch"
+        got = "one under torch.func or torch.vmap, which attnc has no rules for"
+        raise wrong(name, "a plain tensor", got, remedy)
+    no_tangent(name, value)
+
+
+def no_tangent(name: str, value: Tensor) -> None:
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        expected = "a tensor with no tangent (there is no forward-mode derivative)"
+        raise wrong(name, expected, "a dual tensor", "use backward(), or detach it")
 
 
 _by_device: dict[torch.device, Arrays] = {}
