@@ -16,7 +16,7 @@ from torch import Tensor
 from attnc.call import shared
 from attnc.call.attention import Attention
 from attnc.call.index import Index
-from attnc.call.torch.backward import Backward, conformed, no_second_derivative, no_tangents
+from attnc.call.torch.backward import Backward, conformed, no_second_derivative, no_transforms
 from attnc.call.torch.merging import merge_gradients
 from attnc.call.torch.tensors import TORCH_DTYPES, no_gradient
 from attnc.call.tracing import PLANS, is_traced, keyed_target
@@ -200,7 +200,7 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 
 
 def _go_back(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    no_tangents(d_out, d_lse)
+    no_transforms(d_out, d_lse)
     q, k, v, cu_q_lens, kv_lens, *tensors, out, lse = ctx.saved_tensors
     call = *ctx.op, q, k, v, cu_q_lens, kv_lens, ctx.names, tensors, ctx.numbers
     d_results = torch.zeros_like(out) if d_out is None else d_out, d_lse

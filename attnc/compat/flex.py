@@ -10,7 +10,8 @@ from torch.nn.attention import flex_attention as theirs
 
 from attnc.call.dispatch import AUTO, named, with_backward
 from attnc.call.op import Op
-from attnc.call.torch.backward import conformed, no_second_derivative, no_tangents
+from attnc.call.torch.backward import conformed, no_second_derivative, no_transforms
+from attnc.call.torch.tensors import no_transform
 from attnc.call.tracing import is_traced, keyed_target, target_key
 from attnc.call.wording import describe, number, wrong, wrong_shape
 from attnc.compat import block_masks, ops
@@ -58,6 +59,8 @@ def flex_attention(
     if score_mod is not None:
         mods.append(("score", score_mod, (SCORE, BATCH, HEAD, QUERY, KEY)))
     steps, tensors = _recorded(mods, query.device)
+    for tensor in tensors:
+        no_transform("score_mod", tensor)
     needs = [x.requires_grad for x in (query, key, value, *tensors)]
     has_gradient = torch.is_grad_enabled() and any(needs)
     if has_gradient and "detach" in [step[0] for step in steps]:
@@ -221,7 +224,7 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 
 
 def _go_back(ctx: Any, *d_results: Tensor) -> tuple[Any, ...]:
-    no_tangents(*d_results)
+    no_transforms(*d_results)
     query, key, value, *tensors, out, lse = ctx.saved_tensors
     call = *ctx.texts, query, key, value, tensors, ctx.scale
     found = torch.ops.attnc.flex_backward(*call, out, lse, *d_results, ctx.wanted)

@@ -275,8 +275,11 @@ def test_a_tangent_is_refused_though_a_like_call_has_passed(is_dense, trains):
                 torch.func.functional_call(layer, {name: dual(value)}, x)
 
 
-def test_a_tangent_is_refused_in_the_backward_pass():
-    out = Layer(is_dense=True)(activations())
+def test_a_tangent_or_a_batch_is_refused_in_the_backward_pass():
+    x = activations().requires_grad_()
+    out = Layer(is_dense=True)(x)
+    with pytest.raises(InputError, match=r"`d_out`: expected one gradient, got a batch"):
+        torch.autograd.grad(out, x, torch.ones_like(out)[None], is_grads_batched=True)
     with forward_ad.dual_level(), pytest.raises(InputError, match=r"`d_out`: .* no tangent"):
         out.backward(dual(torch.ones_like(out)))
 

@@ -202,7 +202,8 @@ F32 = {"dtype": "f32", "heads": 2, "kv_heads": 1}
 PICKS = "input picks: i32[tokens, _]; keys = picks"
 
 
-@pytest.mark.slow("triton", "pallas", "sycl", but={"keys": ["walked"]})
+@pytest.mark.slow("sycl")
+@pytest.mark.slow("triton", "pallas", but={"keys": ["walked"]})
 @pytest.mark.parametrize("keys", ["walked", "listed"])
 def test_f32_takes_no_error_from_the_results_or_from_a_long_sum(kit, keys):
     """Each logit is 8 from its first channel, and many terms of under half its last bit."""
@@ -227,7 +228,7 @@ def test_f32_takes_no_error_from_the_results_or_from_a_long_sum(kit, keys):
     torch.testing.assert_close(found.v[0, 0, :, 0].double(), d_v, rtol=1e-5, atol=0)
 
 
-@slow
+@pytest.mark.slow("pallas")
 def test_deterministic_sums_keep_small_elements_beside_large_ones(kit):
     """Each token has two keys, and an element of each input, to itself."""
     score = "input x: f32[_]; input y: f32[tokens]; score = s + x[k]; sink = y[t]; mask = true"

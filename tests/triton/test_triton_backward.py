@@ -34,6 +34,9 @@ SPECS = {
     "score = s + b[t, k] + c[q >> 5, k >> 5]",
     "by row and by key": "input a: f32[_, heads]; score = s + a[q, h] * s - a[k, h]",
     "scales": "input a: f32; input w: f32; scale = a * w / 4; score = s * a",
+    "f32, always in order": f"{RELATIVE}; input z: f32; sink = z; dtype = f32; heads = 2\n"
+    "batch_invariant = true; input d: i32[requests, _]; mask = causal and d[r, q] == d[r, k]",
+    "listed, in order": f"{LISTED}; dtype = f32; head_dim = 80; batch_invariant = true",
     "listed": f"{LISTED}; input a: f32[_]; score = s + a[k]; mask = causal",
     "listed blocks, latent": f"{LISTED}; key_block = 2; latent = true; kv_heads = 1; value_dim = 8",
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnc.call import dispatch, slots
 from attnc.call.narrowing import checked_lengths, narrow
-from attnc.call.torch.tensors import no_tangent
+from attnc.call.torch.tensors import no_transform
 from attnc.call.wording import number, wrong
 from attnc.codegen.backward import lower_backward
 from attnc.dsl.errors import InputError, KernelError, TargetError
@@ -120,11 +120,14 @@ def conformed(found: Tensor, promised: Tensor) -> Tensor:
     return found if forms[0] == forms[1] else promised.copy_(found)
 
 
-def no_tangents(d_out: Tensor | None, d_lse: Tensor | None) -> None:
-    """A backward pass may be batched, which torch does by a loop, but it has no forward mode."""
+def no_transforms(d_out: Tensor | None, d_lse: Tensor | None) -> None:
     for name, value in ("d_out", d_out), ("d_lse", d_lse):
-        if value is not None:
-            no_tangent(name, value)
+        if value is None:
+            continue
+        no_transform(name, value)
+        if torch._C._functorch.is_legacy_batchedtensor(value):
+            remedy = "go back once for each, without `is_grads_batched` or `vectorize`"
+            raise wrong(name, "one gradient", "a batch of them", remedy)
 
 
 def no_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:

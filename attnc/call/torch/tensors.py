@@ -127,10 +127,6 @@ def no_transform(name: str, value: Tensor) -> None:
         remedy = "call outside it: use torch.autograd.grad for gradients, and one call for a batch"
         got = "one under torch.func or torch.vmap, which attnc has no rules for"
         raise wrong(name, "a plain tensor", got, remedy)
-    no_tangent(name, value)
-
-
-def no_tangent(name: str, value: Tensor) -> None:
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
         expected = "a tensor with no tangent (there is no forward-mode derivative)"
         raise wrong(name, expected, "a dual tensor", "use backward(), or detach it")
