@@ -228,7 +228,10 @@ def test_a_format_builds_for_the_tensor_cores(architecture, formats):
 
 @pytest.mark.parametrize(("side", "consumers"), [(48, 3), (128, 2)])
 def test_a_box_of_queries_gets_a_third_consumer_only_if_that_brings_no_more_keys(side, consumers):
-    near = "abs(min(max(q {0} {1}, 8), {2}) - k {0} {1}) <= 8"
-    mask = f"abs(q // {side} - k // {side}) <= 8 and {near.format('%', side, side - 9)}"
+    def near(digit):
+        return f"abs(min(max(q {digit}, 8), {side - 9}) - k {digit}) <= 8"
+
+    frames = f"abs(q // {side**2} - k // {side**2}) <= 2"
+    mask = f"{frames} and {near(f'// {side} % {side}')} and {near(f'% {side}')}"
     built = dsl.parse(f"attention a {{ heads = 2; head_dim = 128; mask = {mask} }}").variant()
     assert targets.get("cuda").choices(built.for_dense(), "sm_90a")["consumers"][0] == consumers
