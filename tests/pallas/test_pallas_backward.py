@@ -70,7 +70,8 @@ def run(module, call):
 @pytest.mark.parametrize("architecture", CHIPS)
 def test_a_variant_with_learned_inputs_lowers(architecture, dtype):
     op = KIT.op(*LEARNED, heads=4, kv_heads=2, dtype=dtype)
-    assert lower(op.variant, architecture).count("@tpu_custom_call") == 2
+    launches = 3 if dtype == "f32" else 2  # f32 walks the keys twice
+    assert lower(op.variant, architecture).count("@tpu_custom_call") == launches
 
 
 @pytest.mark.exhaustive
