@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from attnc.call import shared
 from attnc.call.attention import Attention
@@ -204,7 +205,10 @@ def _go_back(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any,
     q, k, v, cu_q_lens, kv_lens, *tensors, out, lse = ctx.saved_tensors
     call = *ctx.op, q, k, v, cu_q_lens, kv_lens, ctx.names, tensors, ctx.numbers
     d_results = torch.zeros_like(out) if d_out is None else d_out, d_lse
-    d_q, d_k, *rest = torch.ops.attnc.backward(
+    # The operator refuses a second derivative, and loops over a batch, which has no storage.
+    is_watched = _needs_operators(q) or torch.is_grad_enabled()
+    is_plain = not is_watched and all(torch._C._has_storage(x) for x in d_results if x is not None)
+    d_q, d_k, *rest = (_backward if is_plain else torch.ops.attnc.backward)(
         *call, out, lse, *d_results, " ".join(ctx.wanted), is_traced(q)
     )
     d_v = None if v is None else rest.pop(0)
@@ -218,6 +222,35 @@ torch.library.register_autograd(
     "attnc::differentiable", _go_back, setup_context=_keep_for_backward, lib=_library
 )
 torch.library.register_autograd("attnc::backward", no_second_derivative, lib=_library)
+
+
+def _needs_operators(q: Any) -> bool:
+    """Whether something watches them, as a compiler or selective checkpointing does."""
+    return is_traced(q) or is_in_torch_dispatch_mode()
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fixed: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, Tensor]:
+        spec, target, names, numbers = fixed
+        inputs = spec, target, *tensors[:5], names, list(tensors[5:]), numbers
+        output = _differentiable(*inputs)
+        _keep_for_backward(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Any) -> tuple[Any, ...]:
+        _, _, *positional, _, d_tensors, _ = _go_back(ctx, *d_results)
+        return None, *positional, *d_tensors
+
+
+def differentiable(spec: str, target: str, *arguments: Any) -> Any:
+    """The operator or, where nothing needs that, its like at a third of the host's time."""
+    *positional, names, tensors, numbers = arguments
+    if _needs_operators(arguments[0]):
+        return torch.ops.attnc.differentiable(spec, target, *arguments)
+    fixed = spec, target, names, numbers
+    return _Eager.apply(fixed, *positional, *tensors)  # type: ignore[no-untyped-call]
 
 
 @_operator(

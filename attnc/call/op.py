@@ -7,7 +7,7 @@ from attnc.call.arrays import Array
 from attnc.call.attention import Attention
 from attnc.call.index import Index
 from attnc.call.plan import Plan
-from attnc.call.tracing import is_traced
+from attnc.call.tracing import is_traced, is_training
 from attnc.call.wording import NeedsGradient, wrong
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant
@@ -110,7 +110,7 @@ class Op:
             raise InputError("`dense` takes `q`, `k` and `v`, and then only keywords")
         # A spec may have an input named `v`.
         values = v[0] if v else keywords.pop("v", None)
-        if not is_traced(q):
+        if not (is_traced(q) or is_training(q)):
             try:
                 return self._entry.dense(q, k, values, **keywords)
             except NeedsGradient:

@@ -27,6 +27,11 @@ def is_traced(value: object) -> bool:
     return type(value) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(value)
 
 
+def is_training(q: object) -> bool:
+    """Spares most calls that need a gradient the checks that would find that out."""
+    return getattr(q, "requires_grad", False) and modules["torch"].is_grad_enabled()
+
+
 def spec_key(variant: Variant) -> str:
     """The spec on one line. Inductor writes an operator's arguments into comments of its source."""
     return "; ".join(filter(None, map(str.strip, variant.listing.splitlines()))).replace("{;", "{")

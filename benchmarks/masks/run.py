@@ -35,10 +35,11 @@ def measure(name: str, target: str, built: Any, turn: Any) -> float:
         for heads in (case.heads, case.kv_heads, case.kv_heads)
     )
     our_mask = mask and compat.create_block_mask(mask, None, case.heads, case.length, case.length)
-    with turn:  # it takes gigabytes for a moment
+    # First, or each process would import torch's compiler while it keeps the others waiting.
+    flex = compiled(theirs.flex_attention)
+    with turn:  # a block mask takes gigabytes for a moment
         their_mask = mask and block_mask(theirs, mask, None, case.heads, case.length, q.device)
         torch.cuda.empty_cache()
-    flex = compiled(theirs.flex_attention)
     calls = (
         lambda: compat.flex_attention(q, k, v, score, our_mask, enable_gqa=True, target=target),
         lambda: flex(q, k, v, score, their_mask, enable_gqa=True),

@@ -300,3 +300,26 @@ def test_the_transforms_of_torch_func_are_refused(is_dense, name):
     }[name]
     with pytest.raises(InputError, match=r"under torch\.func .* use torch\.autograd\.grad"):
         run()
+
+
+def test_an_eager_step_skips_the_operators_unless_a_mode_watches_them():
+    """Their dispatch takes longer than a short layer's kernels."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.add(str(function))
+            return function(*args, **kwargs or {})
+
+    op, seen = attnc.compile("attention a { heads = 1; head_dim = 16 }"), set()
+    x = torch.randn(1, 1, 5, 16, dtype=torch.bfloat16, requires_grad=True)
+
+    def step():
+        return torch.autograd.grad(op.dense(x, x, x).sum(), x)[0]
+
+    with torch.profiler.profile() as profile:
+        quick = step()
+    assert not [event.name for event in profile.events() if event.name.startswith("attnc::")]
+    with Watcher():
+        assert torch.equal(step(), quick)
+    assert {"attnc.differentiable.default", "attnc.backward.default"} <= seen

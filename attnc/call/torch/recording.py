@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-import attnc.torch_ops  # noqa: F401
 from attnc.call.arrays import Array
 from attnc.call.plan import Plan
 from attnc.call.torch.tensors import NO_GRADIENTS, no_transform
 from attnc.call.tracing import is_traced, target_key
 from attnc.call.wording import describe, flag, wrong
 from attnc.targets.base import Target
+from attnc.torch_ops import differentiable
 
 _ops = torch.ops.attnc
 _Result = TypeVar("_Result")
@@ -52,7 +52,7 @@ class TracedOp:
             _none_written(needy, out=out)
         both: tuple[Array, Array]
         if block_table is None and out is None and (needy or _may_train_later()):
-            both = _ops.differentiable(*self.identity, *positional[:5], *_flat(keywords))
+            both = differentiable(*self.identity, *positional[:5], *_flat(keywords))
         else:
             call = *self.identity, *positional, *_flat(keywords), return_lse
             both = _ops.attention(*call) if out is None else (out, _ops.attention_into(*call, out))
@@ -64,7 +64,7 @@ class TracedOp:
         flag("return_lse", return_lse)
         needy = _first_with_gradient({"q": q, "k": k, "v": v}), _first_with_gradient(inputs)
         if any(needy) or _may_train_later():
-            both = _ops.differentiable(*self.identity, q, k, v, None, None, *_flat(inputs))
+            both = differentiable(*self.identity, q, k, v, None, None, *_flat(inputs))
         else:
             both = _ops.dense(*self.identity, q, k, v, *_flat(inputs), return_lse)
         result: Array | tuple[Array, Array] = both if return_lse else both[0]
