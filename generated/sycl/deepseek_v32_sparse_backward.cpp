@@ -129,14 +129,14 @@ constexpr int64_t first_tile(int, int t) {
     return t * ceil_div(GROUP, Tiles::ROWS);
 }
 
-// A gradient that many work-groups add to. To give the same bits in any order, they add its finite
-// terms to `fixed`, as ints in a unit that keeps all of them together within 62 bits.
+// A gradient that many work-groups add to. To give the same bits in any order, they go over its
+// terms twice. They first leave each element's largest in `floats`, which sets that element's unit,
+// and then add them to `fixed` as ints.
 struct Sum {
     float* floats;   // NULL if it is not wanted
     int64_t* fixed;  // NULL if any order will do
-    int* peak;       // the bits of the greatest sum of magnitudes that one sub-group has found
     int64_t count;
-    int finder_bits;  // enough to count those sub-groups
+    bool is_measured = false;
 };
 
 // A call, and where the pieces of its scratch lie.
@@ -722,7 +722,7 @@ inline Data* row_of(const attnc_rows& rows, int64_t index, int head) {
 
 // What a row of queries sums over its keys, with weights that are not yet normalised.
 struct Tallies {
-    float total, moved;
+    float total;
 };
 
 // One side of the pairs is held, as rows. The other is walked, as columns.
@@ -831,22 +831,20 @@ inline float weight_of(float logit, float base) {
 // ---- Sums that many work-groups add to
 
 inline bool is_finite(float x) { return sycl::fabs(x) < INFINITY; }
-inline float magnitude(float x) { return is_finite(x) ? sycl::fabs(x) : 0.0f; }
 
-// Magnitudes are ordered as their bits are.
-inline void note_peak(const Sum& sum, float size) {
-    if (sum.fixed && lane() == 0) atomic(sum.peak).fetch_max(sycl::bit_cast<int>(size));
-}
-
-// The bits after the point in `sum.fixed`, once every peak is noted.
-inline int point_of(const Sum& sum) {
-    return 61 - ((*global(sum.peak) >> 23) - 126) - sum.finder_bits;
-}
+// The bits after an element's point. Its largest term takes 31, and the rest are for carries.
+inline int point_of(float largest) { return 157 - (sycl::bit_cast<int>(largest) >> 23); }
 
 inline void add_to(const Sum& sum, int64_t offset, float term) {
     if (offset < 0 || term == 0) return;
-    if (sum.fixed && is_finite(term)) {
-        atomic(sum.fixed + offset) += int64_t(sycl::ldexp(term, point_of(sum)));
+    if (sum.is_measured) {
+        const float largest = global(sum.floats)[offset];
+        if (!is_finite(largest)) return;
+        atomic(sum.fixed + offset) += int64_t(sycl::rint(sycl::ldexp(term, point_of(largest))));
+    } else if (sum.fixed && is_finite(term)) {
+        // Magnitudes are ordered as their bits are, and below those of what is not finite.
+        const uint32_t bits = sycl::bit_cast<uint32_t>(sycl::fabs(term));
+        atomic(reinterpret_cast<uint32_t*>(sum.floats) + offset).fetch_max(bits);
     } else {
         atomic(sum.floats + offset) += term;
     }
@@ -878,9 +876,10 @@ struct Adder {
 
 inline void run(const Settle& settle, sycl::nd_item<1> item) {
     const Sum& sum = settle.sum;
-    const int point = point_of(sum);
     for_each(sum.count, item, [&](int64_t at) {
-        global(sum.floats)[at] += sycl::ldexp(float(global(sum.fixed)[at]), -point);
+        const float largest = global(sum.floats)[at];
+        if (!is_finite(largest)) return;
+        global(sum.floats)[at] = sycl::ldexp(float(global(sum.fixed)[at]), -point_of(largest));
     });
 }
 
@@ -1037,7 +1036,6 @@ struct Queries : Operands {
                 const bool weighs = pair.weight != 0;
                 const float d_dot = weighs ? pair.d_s * local.scales[index] : 0.0f;
                 own.total += pair.weight;
-                own.moved += magnitude(d_dot);
                 local.dots[index][column] = d_dot;
                 local.value_dots[index][column] = weighs ? pair.weight * spec.v_scale : 0.0f;
                 if (weighs) local.weighs[column] = true;  // several sub-groups may say so at once
@@ -1045,8 +1043,6 @@ struct Queries : Operands {
             if constexpr (TALLIES) {
                 own.total = sum_of_lanes(own.total);
                 if (lane() == 0) local.tallies[index].total += own.total;
-                own.moved = sum_of_lanes(own.moved);
-                if (lane() == 0) local.tallies[index].moved += own.moved;
             }
         }
     }
@@ -1062,7 +1058,6 @@ struct Queries : Operands {
 
     // Writes `d_q`, and what later kernels need of each row.
     void finish([[maybe_unused]] bool holds_sink) const {
-        float size_k = 0;
 #pragma nounroll
         for (int index = Team::sub_group(); index < rows; index += T::SUB_GROUPS) {
             const Row row = tile.row(index);
@@ -1076,19 +1071,7 @@ struct Queries : Operands {
                 global(step.norms)[note] = norm;
                 global(step.deltas)[note] = delta;
             }
-            size_k += magnitude(tallies.moved * norm) * size_of<HEAD_WIDTH>(local.held, index);
-            size_k += magnitude(spec.v_scale) * size_of<VALUE_WIDTH>(local.held_values, index);
         }
-        note_peak(step.d_k, size_k);
-    }
-
-    template <int WIDTH>
-    static float size_of(const float* held, int index) {
-        float size = 0;
-        for_channels<WIDTH>(
-            [&](int c) { size += magnitude(held[Products::left_place(index, c, WIDTH)]); }
-        );
-        return sum_of_lanes(size);
     }
 };
 
@@ -1292,12 +1275,8 @@ private:
     }
 
     Sum sum(float* floats, int64_t count) {
-        int finder_bits = 0;
-        while (query_groups * Tiles::SUB_GROUPS >> finder_bits) ++finder_bits;
         const bool is_fixed = count && step.call.deterministic;
-        return {
-            floats, is_fixed ? take<int64_t>(count) : nullptr, take<int>(1), count, finder_bits
-        };
+        return {floats, is_fixed ? take<int64_t>(count) : nullptr, count};
     }
 };
 
@@ -1330,7 +1309,11 @@ const char* attnc_deepseek_v32_sparse_backward(
         on.launch(groups_for(call->requests, on), Survey{step});
         on.launch(layout.query_groups, OfQueries{step});
         if (layout.key_groups) on.launch(layout.key_groups, OfKeys{step});
-        for (const Sum* sum : {&step.d_k}) {
+        Sum* const sums[] = {&step.d_k};
+        bool has_fixed = false;
+        for (Sum* sum : sums) has_fixed |= sum->is_measured = sum->fixed != nullptr;
+        if (has_fixed && layout.key_groups) on.launch(layout.key_groups, OfKeys{step});
+        for (const Sum* sum : sums) {
             if (sum->fixed) on.launch(groups_for(ceil_div(sum->count, LANES), on), Settle{*sum});
         }
         if (step.d_k.count) on.launch(groups_for(step.d_k.count / HEAD_DIM, on), Narrow{step});

@@ -129,14 +129,14 @@ constexpr int64_t first_tile(int r, int t) {
     return int64_t(t) * GROUP / Tiles::ROWS + int64_t(r);
 }
 
-// A gradient that many work-groups add to. To give the same bits in any order, they add its finite
-// terms to `fixed`, as ints in a unit that keeps all of them together within 62 bits.
+// A gradient that many work-groups add to. To give the same bits in any order, they go over its
+// terms twice. They first leave each element's largest in `floats`, which sets that element's unit,
+// and then add them to `fixed` as ints.
 struct Sum {
     float* floats;   // NULL if it is not wanted
     int64_t* fixed;  // NULL if any order will do
-    int* peak;       // the bits of the greatest sum of magnitudes that one sub-group has found
     int64_t count;
-    int finder_bits;  // enough to count those sub-groups
+    bool is_measured = false;
 };
 
 // A call, and where the pieces of its scratch lie.
@@ -906,22 +906,20 @@ inline float weight_of(float logit, float base) {
 // ---- Sums that many work-groups add to
 
 inline bool is_finite(float x) { return sycl::fabs(x) < INFINITY; }
-inline float magnitude(float x) { return is_finite(x) ? sycl::fabs(x) : 0.0f; }
 
-// Magnitudes are ordered as their bits are.
-inline void note_peak(const Sum& sum, float size) {
-    if (sum.fixed && lane() == 0) atomic(sum.peak).fetch_max(sycl::bit_cast<int>(size));
-}
-
-// The bits after the point in `sum.fixed`, once every peak is noted.
-inline int point_of(const Sum& sum) {
-    return 61 - ((*global(sum.peak) >> 23) - 126) - sum.finder_bits;
-}
+// The bits after an element's point. Its largest term takes 31, and the rest are for carries.
+inline int point_of(float largest) { return 157 - (sycl::bit_cast<int>(largest) >> 23); }
 
 inline void add_to(const Sum& sum, int64_t offset, float term) {
     if (offset < 0 || term == 0) return;
-    if (sum.fixed && is_finite(term)) {
-        atomic(sum.fixed + offset) += int64_t(sycl::ldexp(term, point_of(sum)));
+    if (sum.is_measured) {
+        const float largest = global(sum.floats)[offset];
+        if (!is_finite(largest)) return;
+        atomic(sum.fixed + offset) += int64_t(sycl::rint(sycl::ldexp(term, point_of(largest))));
+    } else if (sum.fixed && is_finite(term)) {
+        // Magnitudes are ordered as their bits are, and below those of what is not finite.
+        const uint32_t bits = sycl::bit_cast<uint32_t>(sycl::fabs(term));
+        atomic(reinterpret_cast<uint32_t*>(sum.floats) + offset).fetch_max(bits);
     } else {
         atomic(sum.floats + offset) += term;
     }
@@ -953,9 +951,10 @@ struct Adder {
 
 inline void run(const Settle& settle, sycl::nd_item<1> item) {
     const Sum& sum = settle.sum;
-    const int point = point_of(sum);
     for_each(sum.count, item, [&](int64_t at) {
-        global(sum.floats)[at] += sycl::ldexp(float(global(sum.fixed)[at]), -point);
+        const float largest = global(sum.floats)[at];
+        if (!is_finite(largest)) return;
+        global(sum.floats)[at] = sycl::ldexp(float(global(sum.fixed)[at]), -point_of(largest));
     });
 }
 
@@ -1149,7 +1148,6 @@ struct Queries : Operands {
 
     // Writes `d_q`, and what later kernels need of each row.
     void finish([[maybe_unused]] bool holds_sink) const {
-        float size_in_sinks = 0;
 #pragma nounroll
         for (int index = Team::sub_group(); index < rows; index += T::SUB_GROUPS) {
             const Row row = tile.row(index);
@@ -1174,10 +1172,8 @@ struct Queries : Operands {
                 if (lane() == 0) global(step.terms)[kept] = term, global(
                     step.offsets
                 )[kept] = offset;
-                size_in_sinks += magnitude(term);
             }
         }
-        note_peak(step.d_in_sinks, size_in_sinks);
     }
 };
 
@@ -1601,12 +1597,8 @@ private:
     }
 
     Sum sum(float* floats, int64_t count) {
-        int finder_bits = 0;
-        while (query_groups * Tiles::SUB_GROUPS >> finder_bits) ++finder_bits;
         const bool is_fixed = count && step.call.deterministic;
-        return {
-            floats, is_fixed ? take<int64_t>(count) : nullptr, take<int>(1), count, finder_bits
-        };
+        return {floats, is_fixed ? take<int64_t>(count) : nullptr, count};
     }
 };
 
@@ -1641,7 +1633,11 @@ const char* attnc_gpt_oss_local_backward(
         on.launch(layout.query_groups, OfQueries{step});
         if (layout.key_groups) on.launch(layout.key_groups, OfKeys{step});
         on.launch(groups_for(call->tokens, on), OfRows{step});
-        for (const Sum* sum : {&step.d_in_sinks}) {
+        Sum* const sums[] = {&step.d_in_sinks};
+        bool has_fixed = false;
+        for (Sum* sum : sums) has_fixed |= sum->is_measured = sum->fixed != nullptr;
+        if (has_fixed) on.launch(groups_for(call->tokens, on), OfRows{step});
+        for (const Sum* sum : sums) {
             if (sum->fixed) on.launch(groups_for(ceil_div(sum->count, LANES), on), Settle{*sum});
         }
     });

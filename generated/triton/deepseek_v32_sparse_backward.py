@@ -169,38 +169,44 @@ def _base(top):
 
 
 @triton.jit
-def _size(term):
-    return tl.where(tl.abs(term) < float("inf"), tl.abs(term), 0.0)
-
-
-@triton.jit
-def _add(floats, fixed, gain, offset, term, FIXED: tl.constexpr):
+def _add(floats, fixed, stage, offset, term, FIXED: tl.constexpr):
     """Add terms at those offsets that are not negative.
 
-    With FIXED they are added as ints, whose sum is the same in any order, as is that of the terms
-    that are not finite. `gain` keeps all of a tensor's terms together within 61 bits.
+    With FIXED the sum is the same in any order, and takes two launches. At `stage` 0, `floats` gets
+    each element's largest term, or the sum of those that are not finite. At 1, `fixed` gets the
+    terms as ints, in a unit of the element's own: the largest takes 31 bits, as `_total` knows.
     """
     offset += tl.zeros_like(term).to(tl.int32)
     counts = (offset >= 0) & ~(term == 0)
     if FIXED:
+        words = floats.to(tl.pointer_type(tl.uint32)) + offset
         is_finite = tl.abs(term) < float("inf")
-        whole = (tl.where(is_finite, term, 0.0) * tl.load(gain)).to(tl.int64)
-        tl.atomic_add(fixed + offset, whole, mask=counts & is_finite, sem="relaxed")
-        counts &= ~is_finite
-    tl.atomic_add(floats + offset, term, mask=counts, sem="relaxed")
+        if tl.load(stage) == 0:
+            # Magnitudes are ordered as their bits are, and below those of what is not finite.
+            bits = tl.abs(term).to(tl.uint32, bitcast=True)
+            tl.atomic_max(words, bits, mask=counts & is_finite, sem="relaxed")
+            tl.atomic_add(floats + offset, term, mask=counts & ~is_finite, sem="relaxed")
+        else:
+            exponent = (tl.load(words, mask=counts, other=0) >> 23).to(tl.int32) & 255
+            gain = ((284 - tl.maximum(exponent, 31)) << 23).to(tl.float32, bitcast=True)
+            units = tl.where(counts & is_finite, term, 0.0) * gain
+            whole = (units + tl.where(units < 0, -0.5, 0.5)).to(tl.int64)
+            tl.atomic_add(fixed + offset, whole, mask=counts & is_finite, sem="relaxed")
+    else:
+        tl.atomic_add(floats + offset, term, mask=counts, sem="relaxed")
 
 
 @triton.jit
-def _add_alike(floats, fixed, gain, offset, term, FIXED: tl.constexpr):
+def _add_alike(floats, fixed, stage, offset, term, FIXED: tl.constexpr):
     """First sums the terms at the least offset, and those at the greatest: a clamp's two ends."""
     offset = tl.where(term == 0, -1, offset)
     most = tl.max(offset)
     least = tl.min(tl.where(offset < 0, most, offset))
-    _add(floats, fixed, gain, most, tl.sum(tl.where(offset == most, term, 0.0)), FIXED)
+    _add(floats, fixed, stage, most, tl.sum(tl.where(offset == most, term, 0.0)), FIXED)
     if least != most:
-        _add(floats, fixed, gain, least, tl.sum(tl.where(offset == least, term, 0.0)), FIXED)
+        _add(floats, fixed, stage, least, tl.sum(tl.where(offset == least, term, 0.0)), FIXED)
         _add(
-            floats, fixed, gain, tl.where((offset == least) | (offset == most), -1, offset), term,
+            floats, fixed, stage, tl.where((offset == least) | (offset == most), -1, offset), term,
             FIXED
         )
 
@@ -307,7 +313,7 @@ def _survey(
 
 @triton.jit
 def _of_queries(
-    sizes: FLOATS,
+    stage: INTS,
     survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
@@ -395,7 +401,6 @@ def _of_queries(
     acc0 = tl.zeros([TILE_ROWS, 512], tl.float32)
     acc1 = tl.zeros([TILE_ROWS, 64], tl.float32)
     total = tl.zeros([TILE_ROWS], tl.float32)
-    moved = tl.zeros([TILE_ROWS], tl.float32)
     may_lo0, may_hi0, must_lo0, must_hi0 = _bounds(q, k_start, k_stop)
     picks = in_picks + tl.max(t, 0).to(tl.int64) * stride0_picks
     steps = tl.cdiv(len1_picks, TILE_KEYS)
@@ -422,8 +427,6 @@ def _of_queries(
         acc0 = _dot(rounded, keys0, acc0)
         acc1 = _dot(rounded, keys1, acc1)
         total += tl.sum(p, 1)
-        if FIXED:
-            moved += tl.sum(_size(d_s), 1)
 
 
     total = tl.where(is_coarse & (total != 0), total, 1.0)
@@ -438,17 +441,10 @@ def _of_queries(
         _round(acc1 * (factor * scale)[:, None], DTYPE), mask=real[:, None]
     )
 
-    if FIXED:
-        size = moved * _size(factor * scale) * (
-            tl.max(_size(queries0.to(tl.float32)), 1) + tl.max(_size(queries1.to(tl.float32)), 1)
-        ) + _size(v_scale) * (tl.max(_size(d_outs0.to(tl.float32)), 1))
-        if FIXED:
-            tl.store(sizes + tl.program_id(0).to(tl.int64) * 1 + 0, tl.sum(size))
-
 
 @triton.jit
 def _of_keys(
-    gains: FLOATS, k_floats: FLOATS, k_fixed: LONGS,
+    stage: INTS, k_floats: FLOATS, k_fixed: LONGS,
     survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
@@ -537,15 +533,15 @@ def _of_keys(
         channel = tl.arange(0, 512)[None, :]
         place = added_rows[:, None] * 576 + channel
         _add(
-            k_floats, k_fixed, gains + 0, tl.where(live[:, None] & (channel < 512), place, -1),
-            added, FIXED
+            k_floats, k_fixed, stage, tl.where(live[:, None] & (channel < 512), place, -1), added,
+            FIXED
         )
         added = _dot(by_keys, queries1, None)
         channel = tl.arange(512, 576)[None, :]
         place = added_rows[:, None] * 576 + channel
         _add(
-            k_floats, k_fixed, gains + 0, tl.where(live[:, None] & (channel < 576), place, -1),
-            added, FIXED
+            k_floats, k_fixed, stage, tl.where(live[:, None] & (channel < 576), place, -1), added,
+            FIXED
         )
 
 
@@ -793,8 +789,13 @@ def _new_sum(q, shape, fixed):
     )
 
 
-def _total(sum, gain):
-    return sum.floats if gain is None else sum.floats.addcdiv_(sum.fixed.float(), gain)
+def _total(sum):
+    """See `_add`."""
+    if not sum.fixed.numel():
+        return sum.floats
+    exponent = (sum.floats.view(torch.int32) >> 23) & 255
+    unit = ((exponent.clamp_min(31) - 30) << 23).view(torch.float32)
+    return torch.where(exponent < 255, sum.fixed.float() * unit, sum.floats)
 
 
 def backward(
@@ -855,15 +856,16 @@ def backward(
         def launch(each, tiles, *own):
             each.kernel(tiles * lanes, *own, survey, tiles, *scratch, *operands)
 
-        sizes = q.new_zeros(counts[0] * lanes if fixed else 0, 1, dtype=torch.float32)
-        launch(of_queries, counts[0], sizes)
-        gains = 2.0**60 / sizes.sum(0).clamp_min(2.0**-60) if fixed else sizes.new_empty(1)
+        stages = torch.arange(
+            2, dtype=torch.int32, device=q.device
+        ).split(1) if fixed else [q.new_empty(0, dtype=torch.int32)]
+        launch(of_queries, counts[0], stages[0])
         sums = (
             _new_sum(q, (k_cache.shape[0], 1, 576), fixed),
         )
-        for each, tiles in zip(of_keys, counts[1:], strict=True):
-            launch(each, tiles, gains, *(part for sum in sums for part in sum))
-        totals = [_total(sum, gains[n] if fixed else None) for n, sum in enumerate(sums)]
+        for stage in stages:
+            launch(of_keys[0], counts[1], stage, *(part for sum in sums for part in sum))
+        totals = list(map(_total, sums))
     d_k = totals.pop(0).to(q.dtype)
     d_inputs = {
         name: total for name, total in zip(DIFFERENTIABLE, totals, strict=True) if name in wanted

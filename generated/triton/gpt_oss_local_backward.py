@@ -235,45 +235,51 @@ def _base(top):
 
 
 @triton.jit
-def _size(term):
-    return tl.where(tl.abs(term) < float("inf"), tl.abs(term), 0.0)
-
-
-@triton.jit
-def _add(floats, fixed, gain, offset, term, FIXED: tl.constexpr):
+def _add(floats, fixed, stage, offset, term, FIXED: tl.constexpr):
     """Add terms at those offsets that are not negative.
 
-    With FIXED they are added as ints, whose sum is the same in any order, as is that of the terms
-    that are not finite. `gain` keeps all of a tensor's terms together within 61 bits.
+    With FIXED the sum is the same in any order, and takes two launches. At `stage` 0, `floats` gets
+    each element's largest term, or the sum of those that are not finite. At 1, `fixed` gets the
+    terms as ints, in a unit of the element's own: the largest takes 31 bits, as `_total` knows.
     """
     offset += tl.zeros_like(term).to(tl.int32)
     counts = (offset >= 0) & ~(term == 0)
     if FIXED:
+        words = floats.to(tl.pointer_type(tl.uint32)) + offset
         is_finite = tl.abs(term) < float("inf")
-        whole = (tl.where(is_finite, term, 0.0) * tl.load(gain)).to(tl.int64)
-        tl.atomic_add(fixed + offset, whole, mask=counts & is_finite, sem="relaxed")
-        counts &= ~is_finite
-    tl.atomic_add(floats + offset, term, mask=counts, sem="relaxed")
+        if tl.load(stage) == 0:
+            # Magnitudes are ordered as their bits are, and below those of what is not finite.
+            bits = tl.abs(term).to(tl.uint32, bitcast=True)
+            tl.atomic_max(words, bits, mask=counts & is_finite, sem="relaxed")
+            tl.atomic_add(floats + offset, term, mask=counts & ~is_finite, sem="relaxed")
+        else:
+            exponent = (tl.load(words, mask=counts, other=0) >> 23).to(tl.int32) & 255
+            gain = ((284 - tl.maximum(exponent, 31)) << 23).to(tl.float32, bitcast=True)
+            units = tl.where(counts & is_finite, term, 0.0) * gain
+            whole = (units + tl.where(units < 0, -0.5, 0.5)).to(tl.int64)
+            tl.atomic_add(fixed + offset, whole, mask=counts & is_finite, sem="relaxed")
+    else:
+        tl.atomic_add(floats + offset, term, mask=counts, sem="relaxed")
 
 
 @triton.jit
-def _add_alike(floats, fixed, gain, offset, term, FIXED: tl.constexpr):
+def _add_alike(floats, fixed, stage, offset, term, FIXED: tl.constexpr):
     """First sums the terms at the least offset, and those at the greatest: a clamp's two ends."""
     offset = tl.where(term == 0, -1, offset)
     most = tl.max(offset)
     least = tl.min(tl.where(offset < 0, most, offset))
-    _add(floats, fixed, gain, most, tl.sum(tl.where(offset == most, term, 0.0)), FIXED)
+    _add(floats, fixed, stage, most, tl.sum(tl.where(offset == most, term, 0.0)), FIXED)
     if least != most:
-        _add(floats, fixed, gain, least, tl.sum(tl.where(offset == least, term, 0.0)), FIXED)
+        _add(floats, fixed, stage, least, tl.sum(tl.where(offset == least, term, 0.0)), FIXED)
         _add(
-            floats, fixed, gain, tl.where((offset == least) | (offset == most), -1, offset), term,
+            floats, fixed, stage, tl.where((offset == least) | (offset == most), -1, offset), term,
             FIXED
         )
 
 
 @triton.jit
 def _of_rows(
-    floats: FLOATS, fixed: LONGS, gain: FLOATS, terms: FLOATS, offsets: LONGS, rows: tl.int32,
+    floats: FLOATS, fixed: LONGS, stage: INTS, terms: FLOATS, offsets: LONGS, rows: tl.int32,
     FIXED: tl.constexpr
 ):
     """Add a term for each row. They lie by head, so most of a program's have the same element."""
@@ -281,7 +287,7 @@ def _of_rows(
     within = tl.arange(0, 4 * WIDE)
     term = tl.load(terms + first + within, mask=within < rows - first, other=0)
     offset = tl.load(offsets + first + within, mask=within < rows - first, other=-1)
-    _add_alike(floats, fixed, gain, offset, term, FIXED)
+    _add_alike(floats, fixed, stage, offset, term, FIXED)
 
 
 # Kernels.
@@ -402,7 +408,7 @@ def _next_owner(survey, r, requests, first_row, last_row):
 
 @triton.jit
 def _of_queries(
-    sizes: FLOATS, terms: FLOATS, offsets: LONGS,
+    stage: INTS, terms: FLOATS, offsets: LONGS,
     survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
@@ -551,7 +557,6 @@ def _of_queries(
     )
 
     if WANTS_sinks:
-        size = tl.zeros([TILE_ROWS], tl.float32)
         term = sunk * -delta * by_sink_read0 * factor
         term = tl.where(spoiled | (sunk == 0), 0.0, term)
         offset_of_sink_read0_at = _sink_read0(h)
@@ -561,9 +566,6 @@ def _of_queries(
         kept = tl.cast(tokens, tl.int64) * HEADS * 0 + (h * tokens + t)
         tl.store(terms + kept, term, mask=real)
         tl.store(offsets + kept, offset_of_sink_read0, mask=real)
-        size += _size(term)
-        if FIXED:
-            tl.store(sizes + tl.program_id(0).to(tl.int64) * 1 + 0, tl.sum(size))
 
 
 @triton.jit
@@ -574,7 +576,7 @@ def _held(k, first_held, last_held):
 
 @triton.jit
 def _of_keys(
-    gains: FLOATS, floats_sinks: FLOATS, fixed_sinks: LONGS,
+    stage: INTS, floats_sinks: FLOATS, fixed_sinks: LONGS,
     survey: INTS, tiles: tl.int32, bases: FLOATS, deltas: FLOATS, excesses: FLOATS, coarse: INTS,
     requests: tl.int32,
     tokens: tl.int32,
@@ -987,8 +989,13 @@ def _new_sum(q, shape, fixed):
     )
 
 
-def _total(sum, gain):
-    return sum.floats if gain is None else sum.floats.addcdiv_(sum.fixed.float(), gain)
+def _total(sum):
+    """See `_add`."""
+    if not sum.fixed.numel():
+        return sum.floats
+    exponent = (sum.floats.view(torch.int32) >> 23) & 255
+    unit = ((exponent.clamp_min(31) - 30) << 23).view(torch.float32)
+    return torch.where(exponent < 255, sum.fixed.float() * unit, sum.floats)
 
 
 def backward(
@@ -1057,21 +1064,25 @@ def backward(
         def launch(each, tiles, *own):
             each.kernel(tiles * lanes, *own, survey, tiles, *scratch, *operands)
 
-        sizes = q.new_zeros(counts[0] * lanes if fixed else 0, 1, dtype=torch.float32)
+        stages = torch.arange(
+            2, dtype=torch.int32, device=q.device
+        ).split(1) if fixed else [q.new_empty(0, dtype=torch.int32)]
         terms = q.new_zeros(1, rows if wanted else 0, dtype=torch.float32)
         offsets = q.new_empty(terms.shape, dtype=torch.int64)
-        launch(of_queries, counts[0], sizes, terms, offsets)
-        gains = 2.0**60 / sizes.sum(0).clamp_min(2.0**-60) if fixed else sizes.new_empty(1)
+        launch(of_queries, counts[0], stages[0], terms, offsets)
         sums = (
             _new_sum(q, getattr(inputs["sinks"], "shape", ()) if "sinks" in wanted else 0, fixed),
         )
-        for each, tiles in zip(of_keys, counts[1:], strict=True):
-            launch(each, tiles, gains, *(part for sum in sums for part in sum))
-        if "sinks" in wanted:
-            build_rows(gpu, fixed, q.device)(
-                _cdiv(rows, 4 * WIDE.value), *sums[0], gains[0:], terms[0], offsets[0], rows
-            )
-        totals = [_total(sum, gains[n] if fixed else None) for n, sum in enumerate(sums)]
+        for stage in stages:
+            # It runs again only if it adds to a sum.
+            if stage is stages[0]:
+                for each, tiles in zip(of_keys, counts[1:], strict=True):
+                    launch(each, tiles, stage, *(part for sum in sums for part in sum))
+            if "sinks" in wanted:
+                build_rows(gpu, fixed, q.device)(
+                    _cdiv(rows, 4 * WIDE.value), *sums[0], stage, terms[0], offsets[0], rows
+                )
+        totals = list(map(_total, sums))
     d_inputs = {
         name: total for name, total in zip(DIFFERENTIABLE, totals, strict=True) if name in wanted
     }
