@@ -128,7 +128,7 @@ def test_a_text_that_no_engine_could_run_is_refused_as_the_model_is_built(text, 
     [
         ("heads = 8", "sets `heads` to 8"),
         ("kv_dtype = fp8_e4m3", "sets `kv_dtype`"),
-        ("v_dtype = nvfp4", "sets `v_dtype`"),
+        ("v_dtype = fp8_e5m2", "sets `v_dtype`"),
         ("mask = super.mask and kv_len - k < 9", "`kv_len` depends on how an engine batches"),
         ("\n\nmask = windw(3)", "attnc_spec:3:8"),
     ],
