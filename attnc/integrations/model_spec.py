@@ -102,7 +102,9 @@ def _evaluated(text: str, definition: str, fields: tuple[str, ...], has_sink: bo
     whole = "\n".join([text, definition, "attention model {", *model, "}"])
     program = SpecFile(Source(KEY, whole))
     (variant, doubts), own = program.checked("layer"), program.variant("model", lenient=True)
-    for name in (*_FIXED, "v_dtype", "page"):
+    # Beside values of another format, keys of a plain type are a format too, and would be blamed.
+    values = ["v_dtype"] * (str(variant.v_dtype) != str(variant.kv_dtype))
+    for name in (*values, *_FIXED, "page"):
         if (stated := getattr(variant, name)) != (fixed := getattr(own, name)):
             raise InputError(f"`{KEY}` sets `{name}` to {stated}, and the engine's is {fixed}")
     for node in ir.walk(*variant.expressions):

@@ -296,7 +296,7 @@ def test_a_stored_program_may_hold_a_spec_of_several_lines_with_a_slip():
     assert (out == 7.5).all()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.lengthy
 def test_an_exported_layer_runs_in_another_process(tmp_path):
     call = windowed()
     arguments = *call.arguments, call.keywords["sinks"]

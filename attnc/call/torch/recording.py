@@ -179,4 +179,5 @@ def _flat(keywords: dict[str, Any]) -> tuple[str, list[Tensor], list[Any]]:
             raise wrong(ascii(name), "a keyword of the call or an input", "an unknown name")
     tensors = {name: value for name, value in keywords.items() if isinstance(value, Tensor)}
     numbers = {n: value for n, value in keywords.items() if value is not None and n not in tensors}
-    return " ".join([*tensors, *numbers]), list(tensors.values()), list(numbers.values())
+    # torch 2.13 cannot save a graph with an empty list of numbers. A spare one has no name.
+    return " ".join([*tensors, *numbers]), list(tensors.values()), list(numbers.values()) or [0]
