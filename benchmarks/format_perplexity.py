@@ -38,8 +38,9 @@ def main() -> None:
     options = parser.parse_args()
 
     def attention(_: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: Any) -> Any:
+        k, v = round_trip(variant, k, v)
         out = torch.nn.functional.scaled_dot_product_attention(
-            q, *round_trip(variant, k, v), is_causal=True, scale=given["scaling"], enable_gqa=True
+            q, k, v, is_causal=True, scale=given["scaling"], enable_gqa=True
         )
         return out.transpose(1, 2), None
 
