@@ -45,7 +45,7 @@ def test_the_headers_are_c_and_go_together(tmp_path):
         "#pragma once\ntypedef int cudaError_t, *cudaStream_t;\n"
     )
     headers = sorted(GENERATED.glob("*.h"))
-    assert len(headers) == 6
+    assert len(headers) == 11
     (tmp_path / "all.c").write_text("".join(f'#include "{header}"\n' for header in headers))
     options = ["-x", "c", "-std=c99", "-Wall", "-Werror", "-pedantic", "-fsyntax-only"]
     compile_with(*options, f"-I{tmp_path}", tmp_path / "all.c")

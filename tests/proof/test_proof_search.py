@@ -173,7 +173,7 @@ def test_the_bits_of_another_mask_are_refuted(along, mask, other, claim):
 
 
 def test_bits_that_are_always_called_decided_are_refuted():
-    right = stages("k * k < q or k // 64 % 2 == 0")
+    right = stages("(k ^ q) < 9 or k // 64 % 2 == 0")
     eager = changed(right.row_bits[1], "decided", lambda _: b.TRUE)
     assert refuted(of_bits(replace(right, row_bits={1: eager}))).claim.endswith("no other key")
 
