@@ -14,7 +14,7 @@ from attnc.verify.case import parse_case
 from attnc.verify.inputs import make_inputs
 from attnc.verify.suite import CPU, DEVICE, make_cases
 
-IMAGE = "abs(q // 48 - k // 48) <= 2 and abs(q % 48 - k % 48) <= 2"
+IMAGE = "abs(q // 48 - k // 48) <= 8 and abs(q % 48 - k % 48) <= 8"
 DOCUMENTS = "input doc: i32[requests, _]; mask = causal and doc[r, q] == doc[r, k]"
 
 
