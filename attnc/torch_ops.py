@@ -205,10 +205,9 @@ def _go_back(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any,
     q, k, v, cu_q_lens, kv_lens, *tensors, out, lse = ctx.saved_tensors
     call = *ctx.op, q, k, v, cu_q_lens, kv_lens, ctx.names, tensors, ctx.numbers
     d_results = torch.zeros_like(out) if d_out is None else d_out, d_lse
-    # The operator refuses a second derivative, and loops over a batch, which has no storage.
+    # It is the operator that refuses a second derivative.
     is_watched = _needs_operators(q) or torch.is_grad_enabled()
-    is_plain = not is_watched and all(torch._C._has_storage(x) for x in d_results if x is not None)
-    d_q, d_k, *rest = (_backward if is_plain else torch.ops.attnc.backward)(
+    d_q, d_k, *rest = (torch.ops.attnc.backward if is_watched else _backward)(
         *call, out, lse, *d_results, " ".join(ctx.wanted), is_traced(q)
     )
     d_v = None if v is None else rest.pop(0)

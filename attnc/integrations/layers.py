@@ -7,14 +7,14 @@ import torch
 
 from attnc.call.loading import from_listing
 from attnc.call.op import Op
+from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl.errors import InputError, SpecError
 from attnc.integrations import model_spec
 from attnc.integrations.model_spec import KEY
 from attnc.integrations.reach import may_add_keys
 from attnc.integrations.rewriting import rewritten
 
-_DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
-_DTYPES[torch.float8_e4m3fn] = "fp8_e4m3"
+_DTYPES = {dtype: word.value for word, dtype in TORCH_DTYPES.items()}
 _SHAPE = "heads", "kv_heads", "head_dim", "value_dim"
 
 

@@ -77,14 +77,11 @@ class CudaTarget(Tunable):
         return kind(variant, chosen.on(self.architecture(on)), module, chosen.box)
 
     def backward_kernels(self, variant: Variant, on: device) -> BackwardKernels:
-        tiling, backward = (
-            self._backward_tiling(variant, self.architecture(on)),
-            lower_backward(variant),
-        )
+        tiling = self._backward_tiling(variant, self.architecture(on))
         module = self.module(self.backward_sources(variant), on)
         from attnc.targets.cuda.backward.kernels import Kernels
 
-        return Kernels(backward, tiling, module)
+        return Kernels(lower_backward(variant), tiling, module)
 
     def shared_kernels(self, on: device) -> SharedKernels:
         module = self.module(self.shared_sources(), on)

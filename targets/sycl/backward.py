@@ -79,7 +79,7 @@ def _along_queries(backward: Backward) -> SimpleNamespace:
 
 
 def sources(variant: Variant) -> dict[str, str]:
-    if variant.is_indexer or variant.fused or variant.kv_dtype is not variant.dtype:
+    if not variant.has_plain_cache:
         raise TargetError(
             f"`{variant.name}` has no backward pass, which is for attention with `layout = split` "
             f"and `kv_dtype = {variant.dtype}`"

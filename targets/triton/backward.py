@@ -105,7 +105,7 @@ def _passes(backward: Backward, known: dict[str, Any]) -> list[str]:
 
 
 def backward_source(variant: Variant) -> str:
-    if variant.is_indexer or variant.fused or variant.kv_dtype is not variant.dtype:
+    if not variant.has_plain_cache:
         needs = f"an attention block with `layout = split` and `kv_dtype = {variant.dtype}`"
         raise TargetError(f"`{variant.name}` has no backward pass, which needs {needs}")
     backward = lower_backward(variant)

@@ -69,10 +69,10 @@ class Kernels:
         self._names = [each.name for each in self._variant.read_inputs]
         self._kernels = {}
         for name in {each.kernel for each in self._launches}:
-            size = tiling and name == "tiles" and (tiling.threads, tiling.shared_bytes)
-            self._kernels[name] = module.kernel(
-                f"{prefix}_{name}_kernel", *size or [Limits.threads]
-            )
+            threads, shared_bytes = Limits.threads, 0
+            if tiling and name == "tiles":
+                threads, shared_bytes = tiling.threads, tiling.shared_bytes
+            self._kernels[name] = module.kernel(f"{prefix}_{name}_kernel", threads, shared_bytes)
         # A trainer's steps repeat their shapes, and mostly their addresses too.
         self._steps = lru_cache(maxsize=64)(self._lay_out)
         self._map = lru_cache(maxsize=1024)(self._encode)
@@ -102,15 +102,10 @@ class Kernels:
             tokens, lanes = requests * q_len, requests * variant.kv_heads
             given.update(cu_q_lens=q_len, kv_lens=keys)
         else:
-            requests, tokens, keys, lanes = (
-                len(keywords["kv_lens"]),
-                len(q),
-                len(k),
-                variant.kv_heads,
-            )
+            requests, keys = len(keywords["kv_lens"]), len(k)
+            tokens, lanes = len(q), variant.kv_heads
         if variant.latent and keywords.get("v_scale") is None:
             keywords["v_scale"] = keywords.get("k_scale")
-        deterministic = deterministic or variant.batch_invariant
         entries = tuple((name, x.numel()) for name, x in found.items())
         step = self._steps(tokens, lanes, keys, deterministic, entries)
 

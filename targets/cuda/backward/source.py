@@ -99,7 +99,6 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
         steady_by_key={term.name for term in steady if "k" in term.names},
         sink=backward.sink,
         sums=bool(backward.inputs) or not is_tiled,
-        summarised=program,
         tilings=tilings,
         hopper=tilings and tilings.hopper,
         least_architectures=LEAST_ARCHITECTURES,
