@@ -24,7 +24,8 @@ class Layer(NamedTuple):
     # Heads, KV heads, and the widths of a key and of a value.
     shape: tuple[int, int, int, int]
     dtype: torch.dtype
-    kv_dtype: torch.dtype
+    # Or the name of a built-in format.
+    kv_dtype: torch.dtype | str
     scale: float | None
     mask: str
     score: str = "s"
@@ -34,6 +35,9 @@ class Layer(NamedTuple):
     statements: tuple[str, ...] = ()
     # False for a key that is padding, or another sequence's. No spec can show it.
     real: str = "true"
+    # The widths of a latent row and of its value, if the queries have absorbed the projections.
+    # `shape` stays what a spec sees.
+    latent: tuple[int, int] | None = None
 
 
 class Custom(NamedTuple):
@@ -55,7 +59,8 @@ class Custom(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def op_for(name: str, target: Any, layer: Layer, custom: Custom | None = None) -> Op:
-    lines = [*_constants(layer, layer.shape), *layer.statements]
+    shape = layer.shape if layer.latent is None else (layer.shape[0], 1, *layer.latent)
+    lines = [*_constants(layer, shape), *["latent = true"] * bool(layer.latent), *layer.statements]
     lines += ["input sinks: f32[heads]"] * layer.has_sinks
     if custom is None:
         lines += [f"score = {layer.score}", *["sink = sinks[h]"] * layer.has_sinks]
@@ -86,9 +91,9 @@ _op = cache(from_listing)
 def _constants(layer: Layer, shape: tuple[int, ...]) -> list[str]:
     lines = [f"{field} = {size}" for field, size in zip(_SHAPE, shape, strict=True)]
     for field, dtype in ("dtype", layer.dtype), ("kv_dtype", layer.kv_dtype):
-        if dtype not in _DTYPES:
+        if not isinstance(dtype, str) and dtype not in _DTYPES:
             raise unsupported(str(dtype), "use bfloat16, float16 or float32")
-        lines.append(f"{field} = {_DTYPES[dtype]}")
+        lines.append(f"{field} = {dtype if isinstance(dtype, str) else _DTYPES[dtype]}")
     if layer.scale is not None:
         lines.append(f"scale = {float(layer.scale)!r}")
     return lines if layer.page is None else [*lines, f"page = {layer.page}"]
@@ -96,7 +101,8 @@ def _constants(layer: Layer, shape: tuple[int, ...]) -> list[str]:
 
 def _customised(layer: Layer, custom: Custom) -> list[str]:
     first, *heads = custom.shard or (0, *layer.shape[:2])
-    constants = _constants(layer, (*heads, *layer.shape[2:]))
+    seen = layer if layer.latent is None else layer._replace(kv_dtype=layer.dtype)
+    constants = _constants(seen, (*heads, *layer.shape[2:]))
     index = custom.layer_index
     variant = model_spec.evaluated(custom.text, index, tuple(constants), layer.has_sinks)
     where = f"`{KEY}`" + ("" if index is None else f" in layer {index}")
@@ -114,10 +120,11 @@ def _customised(layer: Layer, custom: Custom) -> list[str]:
 
     names = {"q": custom.q, "k": custom.k, model_spec.MASK: layer.mask}
     names |= {model_spec.SCORE: layer.score, model_spec.SINK: "sinks[h]"}
-    if custom.shard:
+    if custom.shard or layer.latent:
         names |= {"h": f"h + {first}", "g": f"(h + {first}) // {variant.group}"}
     fields = {"scale": variant.scale, "score": variant.score, "sink": variant.sink}
     given = {name: x for name, x in fields.items() if x is not None} | {"mask": variant.mask}
     *lines, mask = rewritten(given, names, custom.origin)
-    lines += ["batch_invariant = true"] * variant.batch_invariant
+    if variant.batch_invariant and "batch_invariant = true" not in layer.statements:
+        lines.append("batch_invariant = true")
     return [*lines, f"mask = {both(mask.removeprefix('mask = '), layer.real)}"]

@@ -37,7 +37,10 @@ def shard_of(
 
 
 def build(op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, paged: bool) -> None:
-    """A call builds all of an op's kernels for its kind of cache, so one token is enough."""
+    """A call builds all of an op's kernels for its kind of cache, so one token is enough.
+
+    `kv_dtype` is that of the cache's tensor, so for a format it is `uint8`.
+    """
     variant = op.variant
     if (
         dispatch.fastest(on, variant).name if op.target == dispatch.AUTO else op.target
@@ -47,13 +50,15 @@ def build(op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, p
     def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=on)
 
-    rows = (1, variant.page) if paged else (1,)
-    widths = variant.head_dim, variant.value_dim
-    caches = [zeros(*rows, variant.kv_heads, width, dtype=kv_dtype) for width in widths]
-    where: dict[str, Any] = {"block_table": zeros(1, 1)} if paged else {"kv_starts": zeros(1)}
+    def cache(name: str) -> Tensor:
+        whole = zeros(1, *variant.shape_of(name), dtype=kv_dtype)
+        return whole if paged else whole[0]
+
+    caches = cache("k"), None if variant.latent else cache("v")
     if paged:
+        widths = variant.head_dim, variant.value_dim
         k, v = (zeros(1, variant.kv_heads, width, dtype=dtype) for width in widths)
-        op.append(k, v, caches[0], caches[1], zeros(1, dtype=torch.int64))
+        op.append(k, None if variant.latent else v, *caches, zeros(1, dtype=torch.int64))
     inputs: dict[str, Any] = {
         each.name: zeros(
             *(size if isinstance(size, int) else 1 for size in each.dims),
@@ -61,8 +66,8 @@ def build(op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, p
         )
         for each in variant.read_inputs
     }
-    q, edges = (
-        zeros(1, variant.heads, variant.head_dim, dtype=dtype),
-        torch.arange(2, device=on).int(),
-    )
-    op(q, *caches, edges, edges[1:].clone(), **where, **inputs)
+    q = zeros(1, variant.heads, variant.head_dim, dtype=dtype)
+    edges, table = torch.arange(2, device=on).int(), [zeros(1, 1)] * paged
+    if not paged:
+        inputs["kv_starts"] = zeros(1)
+    op(q, *caches[: 1 if variant.is_indexer else 2], edges, edges[1:].clone(), *table, **inputs)
