@@ -4,6 +4,8 @@ import logging
 from functools import wraps
 from typing import Any
 
+from attnc.integrations.vllm import mla
+
 NAME = "ATTNC"
 REMEDY = f"pass --attention-backend {NAME}"
 BACKEND = "attnc.integrations.vllm.backend.AttncBackend"
@@ -30,6 +32,7 @@ def register() -> Any:
         # A spawned engine unpickles its config, which holds this entry, before it loads plugins.
         backends[NAME].__reduce_ex__ = lambda protocol: (register, ())
         _watch_configs()
+        mla.stand_in_for(NAME)
     return backends[NAME]
 
 

@@ -52,7 +52,7 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
         # Builders are made once the model and its cache are known, and before any request.
         layers = vllm_config.compilation_config.static_forward_context
         if model_spec.spec_of(model.hf_config, model.hf_text_config) is not None:
-            _require_attnc(layers)
+            require_attnc(layers)
         built: set[Op] = set()
         page = getattr(kv_cache_spec, "block_size", None)
         for name in layer_names:
@@ -94,9 +94,10 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
         return spans
 
 
-def _require_attnc(layers: dict[str, Any]) -> None:
+def require_attnc(layers: dict[str, Any]) -> None:
     """A model, or `backend_per_kind`, may give some layers another backend."""
     for name, layer in layers.items():
         backend = getattr(layer, "attn_backend", None) if hasattr(layer, "impl") else None
-        if backend and backend.get_name() != NAME and not getattr(layer, "is_draft_layer", False):
+        is_other = backend and not backend.get_name().startswith(NAME)
+        if backend and is_other and not getattr(layer, "is_draft_layer", False):
             raise model_spec.without_attnc(f"`{backend.get_name()}` in `{name}`", REMEDY)
