@@ -114,7 +114,11 @@ class Functions:
         return re.sub(helper, r"spec::\g<0>", print_value(access.index, self._dialect(made)))
 
     def invoke(self, function: Function, /, **given: Given) -> str:
-        return f"spec::{function.name}({gather(self._parameters(function), **given)})"
+        parameters = self._parameters(function)
+        if self.variant.batch_invariant and "short_tokens" in parameters:
+            # With one split, all requests take the same tiles, so chunking changes no bit.
+            given.setdefault("short_tokens", f"call.splits == 1 ? 0 : {_MACHINE['short_tokens']}")
+        return f"spec::{function.name}({gather(parameters, **given)})"
 
     def number(self, name: str, g: str) -> str:
         (argument,) = (each for each in abi.NUMBERS if each.name == name)

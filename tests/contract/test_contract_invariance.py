@@ -30,6 +30,23 @@ def test_a_row_keeps_its_bits_in_any_company(kit, request_):
     assert_invariant(kit, op, request_, [[(10, 10)], [(1, 1500), (3, 1500), (0, 4)]])
 
 
+@pytest.mark.emulated("sm_90a", only={"mask": ["window(150)"]})
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("mask", ["causal", "window(150)"])
+def test_with_one_split_a_row_keeps_its_bits_wherever_its_prompt_is_cut(kit, mask):
+    op = kit.op(heads=4, kv_heads=1, head_dim=64, mask=mask, batch_invariant="true")
+    if op.target not in ("cuda", "triton"):
+        pytest.skip("this target does not promise it")
+    if op.target == "triton" and torch.device(kit.device).type == "cpu":
+        pytest.skip("the interpreter's products round a row by its place in the tile")
+    whole = kit.call(op, [70], [400])
+    out, lse = whole.check(splits=1)
+    for first, stop in (0, 1), (1, 4), (4, 45), (45, 69), (69, 70):
+        lengths = {"cu_q_lens": whole.cu_q_lens // 70 * (stop - first)}
+        chunk = whole.but(q=whole.q[first:stop], kv_lens=whole.kv_lens - 70 + stop, **lengths)
+        assert_same_bits(chunk.run(splits=1), (out[first:stop], lse[:, first:stop].contiguous()))
+
+
 def listing(kit):
     return kit.op("input picks: i32[tokens, _]", head_dim=16, keys="picks", batch_invariant="true")
 
