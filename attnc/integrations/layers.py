@@ -38,6 +38,8 @@ class Layer(NamedTuple):
     # The widths of a latent row and of its value, if the queries have absorbed the projections.
     # `shape` stays what a spec sees.
     latent: tuple[int, int] | None = None
+    # Of the ranks that each attend to some of the keys, only one may.
+    adds_sink: bool = True
 
 
 class Custom(NamedTuple):
@@ -63,7 +65,10 @@ def op_for(name: str, target: Any, layer: Layer, custom: Custom | None = None) -
     lines = [*_constants(layer, shape), *["latent = true"] * bool(layer.latent), *layer.statements]
     lines += ["input sinks: f32[heads]"] * layer.has_sinks
     if custom is None:
-        lines += [f"score = {layer.score}", *["sink = sinks[h]"] * layer.has_sinks]
+        lines += [
+            f"score = {layer.score}",
+            *["sink = sinks[h]"] * (layer.has_sinks and layer.adds_sink),
+        ]
         lines.append(f"mask = {both(layer.mask, layer.real)}")
     else:
         lines = [line for line in lines if not line.startswith("scale =")]
@@ -122,7 +127,11 @@ def _customised(layer: Layer, custom: Custom) -> list[str]:
     names |= {model_spec.SCORE: layer.score, model_spec.SINK: "sinks[h]"}
     if custom.shard or layer.latent:
         names |= {"h": f"h + {first}", "g": f"(h + {first}) // {variant.group}"}
-    fields = {"scale": variant.scale, "score": variant.score, "sink": variant.sink}
+    fields = {
+        "scale": variant.scale,
+        "score": variant.score,
+        "sink": variant.sink if layer.adds_sink else None,
+    }
     given = {name: x for name, x in fields.items() if x is not None} | {"mask": variant.mask}
     *lines, mask = rewritten(given, names, custom.origin)
     if variant.batch_invariant and "batch_invariant = true" not in layer.statements:

@@ -1,26 +1,28 @@
-"""One layer of a vLLM model: its spec, its cache write and its call."""
+"""One layer of a vLLM model: its cache write and its call."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
-from attnc.call import dispatch
 from attnc.call.op import Op
-from attnc.integrations import model_spec, serving
-from attnc.integrations.layers import Custom, Layer, op_for, unsupported
+from attnc.integrations import serving
+from attnc.integrations.layers import unsupported
+from attnc.integrations.vllm.caches import Cache
+from attnc.integrations.vllm.context import Share, share_of
 from attnc.integrations.vllm.metadata import AttncMetadata
+from attnc.integrations.vllm.mla.settings import target_of
+from attnc.integrations.vllm.specs import Kind, op_of
 
-_FP8 = ("fp8", "fp8_e4m3")
-KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", *_FP8)
 _UNCACHED = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
 class AttncImpl(AttentionImpl):
+    supports_dcp = can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+
     def __init__(
         self,
         num_heads: int,
@@ -39,11 +41,6 @@ class AttncImpl(AttentionImpl):
     ) -> None:
         if others:
             raise unsupported(f"the layer argument `{next(iter(others))}` in vLLM")
-        if kv_cache_dtype not in KV_CACHE_DTYPES:
-            choices = ", ".join(KV_CACHE_DTYPES)
-            raise unsupported(f"`kv_cache_dtype={kv_cache_dtype}`", f"use one of: {choices}")
-        if kv_cache_dtype in _FP8 and current_platform.fp8_dtype() != torch.float8_e4m3fn:
-            raise unsupported(f"a cache of {current_platform.fp8_dtype()}, this device's fp8")
         # vLLM reads these by name.
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale = head_size, float(scale)
@@ -51,43 +48,43 @@ class AttncImpl(AttentionImpl):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.logits_soft_cap, self.sinks = logits_soft_cap, sinks
 
-        self._window, self._alibi_sqrt = sliding_window, use_alibi_sqrt
-        self._slopes = None
+        self.window, self.alibi_sqrt = sliding_window, use_alibi_sqrt
+        self.slopes = None
         if alibi_slopes is not None:
-            self._slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
-        settings = get_current_vllm_config().additional_config
-        settings = settings if isinstance(settings, dict) else {}
-        self._target = settings.get("attnc_target", dispatch.AUTO)
-        dispatch.named(self._target)  # a wrong name fails before the weights load
-        self._ops: dict[tuple[object, ...], Op] = {}
+            self.slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        self._cache = Cache(kv_cache_dtype, head_size)
         self._config = get_current_vllm_config()
+        self._target = target_of(self._config)
+        self._share: Share | None = None
+        self._ops: dict[Kind, Op] = {}
 
-    def prepare(self, layer: Any, page: int | None, device: torch.device, built: set[Op]) -> None:
+    def prepare(self, layer: Any, cache_spec: Any, device: torch.device, built: set[Op]) -> None:
         """Refuses what it must, and builds every kernel that a step may need."""
         is_cached, dtype = self.attn_type not in _UNCACHED, layer.dtype
-        kv_dtype = layer.kv_cache_torch_dtype if is_cached else dtype
-        if is_cached and self.kv_cache_dtype in _FP8:
-            kv_dtype = torch.float8_e4m3fn
+        stored, page = dtype, None
+        if is_cached:
+            stored = torch.uint8 if self._cache.format else layer.kv_cache_torch_dtype
+            page, self._share = cache_spec.block_size, share_of(self, cache_spec, self._config)
         kinds = [(False, False)]
         if self.attn_type == AttentionType.DECODER:
             is_either = layer.is_draft_layer or self._config.attention_config.use_non_causal
             kinds = [(True, self._config.model_config.is_mm_prefix_lm), *kinds * is_either]
         if is_cached:
             kinds.append((True, False))  # which writes the cache
-        for causal, spans in kinds:
-            op = self._op(layer, dtype, kv_dtype, page if is_cached else None, causal, spans)
+        for causal, has_images in kinds:
+            op = self._op(layer, dtype, stored, page, causal, has_images)
             if op not in built:
                 built.add(op)
-                serving.build(op, dtype, kv_dtype, device, is_cached)
+                serving.build(op, dtype, stored, device, is_cached)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if self.attn_type in _UNCACHED or not kv_cache.numel():
             return
-        k_cache, v_cache = self._halves(kv_cache)
-        op = self._op(layer, key.dtype, k_cache.dtype, k_cache.shape[1], causal=True, spans=False)
-        op.append(key, value, k_cache, v_cache, slot_mapping, check=False, **self._scales(layer))
+        (keys, values), scales = self._cache.halves(kv_cache), self._cache.scales(layer)
+        op = self._op(layer, key.dtype, keys.dtype, keys.shape[1], causal=True, has_images=False)
+        op.append(key, value, keys, values, slot_mapping, check=False, **scales)
 
     def forward(
         self,
@@ -103,110 +100,69 @@ class AttncImpl(AttentionImpl):
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise unsupported("`output_scale`, which fuses the output's quantisation")
-        step = attn_metadata
+        step, share = attn_metadata, self._share
         if step is None:  # vLLM is measuring memory, and has no cache yet
             return output.zero_()
         tokens = step.num_actual_tokens
         keywords: dict[str, Any]
+        kv_lens: Any
         if self.attn_type in _UNCACHED:
             keys, values, kv_lens = key, value, step.query_start_loc.diff()
             causal, keywords = False, {"kv_starts": step.query_start_loc[:-1]}
         else:
-            (keys, values), kv_lens = self._halves(kv_cache), step.seq_lens
-            causal, keywords = step.causal, {"block_table": step.block_table, **self._scales(layer)}
-
-        inputs: dict[str, Any] = {}
-        if self.sinks is not None:
-            inputs["sinks"] = self.sinks
-        if self._slopes is not None:
-            inputs["slopes"] = self._slopes = self._slopes.to(query.device)
-        spans = step.spans if causal else None
-        if spans is not None:
-            inputs["image_first"], inputs["image_last"] = spans.unbind(1)
+            keys, values = self._cache.halves(kv_cache)
+            kv_lens = step.seq_lens if share is None else step.dcp_local_seq_lens
+            causal = step.causal
+            keywords = {"block_table": step.block_table, **self._cache.scales(layer)}
 
         query, page = query[:tokens], keys.shape[1] if keys.dim() == 4 else None
         if query.itemsize == 1:
             query = _dequantised(query, layer._q_scale, output.dtype)
+        spans = step.spans if causal else None
         op = self._op(layer, query.dtype, keys.dtype, page, causal, spans is not None)
-        lengths, sizes = (step.query_start_loc, kv_lens), {"max_q_len": step.max_query_len}
-        keywords["plan"] = step.plans.of(op, layer, *lengths, tokens=tokens, **sizes, **inputs)
-        op(query, keys, values, *lengths, out=output[:tokens], **keywords, **inputs)
+        lengths, inputs = (step.query_start_loc, kv_lens), self._inputs(step, spans, query.device)
+        if op.variant.batch_invariant:
+            # Where a prompt is cut into chunks depends on the other requests.
+            keywords["splits"] = 1
+        else:
+            sizes = {"tokens": tokens, "max_q_len": step.max_query_len}
+            keywords["plan"] = step.plans.of(op, layer, *lengths, **sizes, **inputs)
+        if share is None:
+            op(query, keys, values, *lengths, out=output[:tokens], **keywords, **inputs)
+        else:
+            query = share.gathered(query, 1)
+            part = op(query, keys, values, *lengths, return_lse=True, **keywords, **inputs)
+            output[:tokens] = share.joined(*part)
         return output
 
-    def _halves(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of `[blocks, kv_heads, block_size, K then V]`, which may lie in any order."""
-        if self.kv_cache_dtype in _FP8:
-            kv_cache = kv_cache.view(torch.float8_e4m3fn)
-        by_token = kv_cache.transpose(1, 2)
-        return by_token[..., : self.head_size], by_token[..., self.head_size :]
-
-    def _scales(self, layer: Any) -> dict[str, Tensor]:
-        """A checkpoint may bring scales, which only a quantised cache applies."""
-        if self.kv_cache_dtype not in _FP8:
-            return {}
-        return {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+    def _inputs(
+        self, step: AttncMetadata, spans: Tensor | None, device: torch.device
+    ) -> dict[str, Any]:
+        inputs: dict[str, Tensor] = {}
+        if self.sinks is not None:
+            inputs["sinks"] = self.sinks
+        if self.slopes is not None:
+            inputs["slopes"] = self.slopes = self.slopes.to(device)
+        if self._share is not None:
+            inputs = {name: self._share.gathered(by_head, 0) for name, by_head in inputs.items()}
+            inputs["length"] = step.seq_lens
+        if spans is not None:
+            inputs["image_first"], inputs["image_last"] = spans.unbind(1)
+        return inputs
 
     def _op(
         self,
         layer: Any,
         dtype: torch.dtype,
-        kv_dtype: torch.dtype,
+        stored: torch.dtype,
         page: int | None,
         causal: bool,
-        spans: bool,
+        has_images: bool,
     ) -> Op:
-        """The page size is known only once the cache is, and may differ between its builds."""
-        if (kind := (dtype, kv_dtype, page, causal, spans)) not in self._ops:
-            shape = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v
-            statements = ["input slopes: f32[heads]"] * (self._slopes is not None)
-            statements += [
-                "input image_first: i32[tokens]",
-                "input image_last: i32[tokens]",
-            ] * spans
-            logits = self._mask(layer, causal, spans), self._score(), self.sinks is not None
-            model = Layer(shape, dtype, kv_dtype, self.scale, *logits, page, tuple(statements))
-            self._ops[kind] = op_for("vllm_layer", self._target, model, self._custom(layer, causal))
+        kv_dtype = stored if page is None else self._cache.format or stored
+        if (kind := Kind(dtype, kv_dtype, page, causal, has_images, self._share)) not in self._ops:
+            self._ops[kind] = op_of(layer, kind, self._target, self._config)
         return self._ops[kind]
-
-    def _custom(self, layer: Any, causal: bool) -> Custom | None:
-        """A drafter's layers follow the drafter's config."""
-        model, drafting = self._config.model_config, self._config.speculative_config
-        if layer.is_draft_layer and drafting is not None:
-            model = drafting.draft_model_config or model
-        if (text := model_spec.spec_of(model.hf_config, model.hf_text_config)) is None:
-            return None
-        kept = None
-        if self.attn_type not in _UNCACHED:
-            kept = 1 if getattr(layer, "attention_chunk_size", None) else self._window
-        shard = None
-        if (ranks := self._config.parallel_config.tensor_parallel_size) > 1:
-            heads = self.num_heads, self.num_kv_heads, model.get_total_num_kv_heads()
-            shard = serving.shard_of(get_tensor_model_parallel_rank(), ranks, *heads)
-        index = model_spec.index_in(layer.layer_name)
-        return Custom(text, index, kept=kept, is_stepwise=causal, shard=shard)
-
-    def _mask(self, layer: Any, causal: bool, spans: bool) -> str:
-        window, chunk = self._window, getattr(layer, "attention_chunk_size", None)
-        terms = []
-        if window is not None:
-            terms.append(f"window({window})" if causal else f"abs(q - k) < {window}")
-        if chunk is not None:
-            terms.append(f"chunk({chunk})" if causal else f"q // {chunk} == k // {chunk}")
-        mask = " and ".join(terms) or ("causal" if causal else "true")
-        if not spans:
-            return mask
-        image = "image_first[t] <= k <= image_last[t]"
-        if window is not None and layer.mm_prefix_clamp_sliding_window:
-            image += f" and q - k < {window}"
-        return f"{mask} or {image}"
-
-    def _score(self) -> str:
-        score = f"softcap(s, {float(self.logits_soft_cap)!r})" if self.logits_soft_cap else "s"
-        if self._slopes is None:
-            return score
-        return (
-            f"{score} - slopes[h] * {'sqrt(max(q - k, 0))' if self._alibi_sqrt else 'abs(q - k)'}"
-        )
 
 
 def _dequantised(query: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,8 +7,8 @@ from vllm.model_executor.layers.attention import chunked_local_attention
 from vllm.v1.attention.backend import AttentionBackend, AttentionType
 
 from attnc.dsl.fields import MAX_WIDTH, MIN_WIDTH
-from attnc.integrations.vllm import NAME
-from attnc.integrations.vllm.attention import KV_CACHE_DTYPES, AttncImpl
+from attnc.integrations.vllm import NAME, caches
+from attnc.integrations.vllm.attention import AttncImpl
 from attnc.integrations.vllm.metadata import AttncMetadataBuilder
 
 _HEAD_SIZES = range(MIN_WIDTH, MAX_WIDTH + 1)
@@ -18,7 +18,7 @@ class AttncBackend(AttentionBackend):
     """It states no block sizes and no cache layouts, since the kernels read any."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = list(KV_CACHE_DTYPES)
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(caches.KV_CACHE_DTYPES)
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -32,6 +32,10 @@ class AttncBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[AttncMetadataBuilder]:
         return AttncMetadataBuilder
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return caches.sized(spec)
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
@@ -53,7 +57,9 @@ class AttncBackend(AttentionBackend):
     def _always(cls) -> bool:
         return True
 
-    supports_alibi_sqrt = supports_mm_prefix = supports_non_causal = _always
+    supports_alibi_sqrt = supports_batch_invariance = supports_mm_prefix = supports_non_causal = (
+        _always
+    )
     supports_per_head_quant_scales = supports_sink = supports_sliding_window = _always
 
 

@@ -25,6 +25,8 @@ class AttncMetadata:
     max_query_len: int
     query_start_loc: Tensor
     seq_lens: Tensor
+    # Under context parallelism, how many of those keys this rank has.
+    dcp_local_seq_lens: Tensor | None
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool
@@ -54,9 +56,8 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
         if model_spec.spec_of(model.hf_config, model.hf_text_config) is not None:
             require_attnc(layers)
         built: set[Op] = set()
-        page = getattr(kv_cache_spec, "block_size", None)
         for name in layer_names:
-            layers[name].impl.prepare(layers[name], page, device, built)
+            layers[name].impl.prepare(layers[name], kv_cache_spec, device, built)
 
     def update_draft_decode_metadata(self, metadata: AttncMetadata) -> None:
         """The drafter moves the lengths on in place, and each pass plans from them anew."""
@@ -68,12 +69,13 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
         common = common_attn_metadata
         if isinstance(common.causal, Tensor):
             raise unsupported("a `causal` flag for each request in vLLM")
-        requests = common.num_reqs
+        requests, local = common.num_reqs, common.dcp_local_seq_lens
         return AttncMetadata(
             num_actual_tokens=common.num_actual_tokens,
             max_query_len=common.max_query_len,
             query_start_loc=common.query_start_loc[: requests + 1],
             seq_lens=common.seq_lens[:requests],
+            dcp_local_seq_lens=None if local is None else local[:requests],
             block_table=common.block_table_tensor[:requests],
             slot_mapping=common.slot_mapping,
             causal=common.causal,

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.attention import (
     EncoderOnlyAttention,
     chunked_local_attention,
 )
+from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
@@ -173,6 +174,68 @@ def test_an_fp8_cache_applies_the_layer_s_scales(scales, tmp_path):
     assert talk.worst() < F32
 
 
+def by_row(peak, rounded):
+    def stored(x):
+        scale = x.abs().amax(-1, keepdim=True) / peak
+        return rounded(x * (1 / scale)).float() * scale
+
+    return stored
+
+
+def nvfp4(x):
+    groups, grid = x.unflatten(-1, (-1, 16)), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    scale = (groups.abs().amax(-1, keepdim=True) / 6).to(torch.float8_e4m3fn).float()
+    nearest = ((groups / scale).abs()[..., None] - grid).abs().argmin(-1)
+    return (grid[nearest] * groups.sign() * scale).flatten(-2)
+
+
+# What a row of 16 channels reads as, its bytes, and whether the layer's scale applies.
+QUANTISED = {
+    "fp8_e5m2": (lambda x: x.to(torch.float8_e5m2).float(), 16, True),
+    "int8_per_token_head": (by_row(127, torch.round), 20, False),
+    "fp8_per_token_head": (by_row(448, lambda x: x.to(torch.float8_e4m3fn)), 20, False),
+    "nvfp4": (nvfp4, 9, True),
+}
+
+
+@pytest.mark.parametrize("layout", ["LBNHC", "BLHNC"])
+@pytest.mark.parametrize("name", QUANTISED)
+def test_quantised_caches(name, layout, tmp_path):
+    rounded, row_bytes, is_scaled = QUANTISED[name]
+    scale = 0.25 if is_scaled else 1
+
+    def stored(*rows):
+        return [rounded(x / scale) * scale for x in rows]
+
+    config = engine_config(tmp_path, kv_cache_dtype=name)
+    talk = Conversation(config, [FULL, GPT_OSS], layout, stored=stored)
+    for layer in talk.rig.layers:
+        layer._k_scale = layer._v_scale = torch.tensor(0.25)
+        assert layer.kv_cache.shape[-1] == 2 * row_bytes and layer.kv_cache.itemsize == 1
+    assert talk.worst() < F32
+
+
+def test_fp8_is_amd_s_own_on_its_devices(tmp_path, monkeypatch):
+    monkeypatch.setattr(type(current_platform), "fp8_dtype", lambda *_: torch.float8_e4m3fnuz)
+
+    def stored(*rows):
+        return [x.to(torch.float8_e4m3fnuz).float() for x in rows]
+
+    talk = Conversation(engine_config(tmp_path, kv_cache_dtype="fp8"), [FULL], stored=stored)
+    assert talk.worst() < F32
+    assert [op.variant.formats["k"].name for op in talk.rig.layers[0].impl._ops.values()] == [
+        "fp8_e4m3fnuz"
+    ]
+
+
+def test_batch_invariance_takes_one_split_and_no_plan(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    calls = spy.watch(monkeypatch)
+    assert Conversation(engine_config(tmp_path), [FULL, GPT_OSS]).worst() < F32
+    assert len(calls) == 6 and all(call.op.variant.batch_invariant for call in calls)
+    assert all(call.keywords["splits"] == 1 and "plan" not in call.keywords for call in calls)
+
+
 @pytest.mark.parametrize("scale", [0.5, [0.5, 2.0]], ids=["one", "by_head"])
 def test_a_drafter_s_fp8_queries(scale, tmp_path):
     rig, scale = Rig(engine_config(tmp_path), [FULL[:2]]), torch.tensor(scale)
@@ -291,9 +354,11 @@ def test_cross_attention_writes_and_reads_the_encoder_s_rows(tmp_path):
 
 def test_what_it_cannot_do_is_refused_by_name(tmp_path):
     with pytest.raises(ValueError, match="kv_cache_dtype not supported"):
-        Rig(engine_config(tmp_path, kv_cache_dtype="fp8_e5m2"), [FULL[:2]])
+        Rig(engine_config(tmp_path, kv_cache_dtype="int4_per_token_head"), [FULL[:2]])
     with pytest.raises(InputError, match="`block_m`"):
         Rig(engine_config(tmp_path), [(Attention, {"block_m": 16})])
+    with pytest.raises(InputError, match="blocks have gaps"):
+        Conversation(engine_config(tmp_path, kv_cache_dtype="nvfp4"), [FULL] * 2, "BHLNC").worst()
     with pytest.raises(TargetError, match="tritan"):
         Rig(engine_config(tmp_path, additional_config={"attnc_target": "tritan"}), [FULL[:2]])
     rig = Rig(engine_config(tmp_path), [FULL[:2]])
@@ -305,7 +370,7 @@ def test_what_it_cannot_do_is_refused_by_name(tmp_path):
         rig.layers[0].impl.forward(*[None] * 7, output_scale=torch.ones(1))
 
 
-@pytest.mark.parametrize("wish", ["mla", "sparse", "dcp", "pcp", "batch_invariant", "rswa"])
+@pytest.mark.parametrize("wish", ["mla", "sparse", "pcp", "rswa"])
 def test_vllm_is_told_what_the_backend_lacks(wish):
     backend = register().get_class()
     plain = AttentionSelectorConfig(64, torch.bfloat16, "auto", None)
