@@ -1,0 +1,30 @@
+"""The load format `random`. With vLLM's `dummy`, attention is too faint to reach the logits."""
+
+import zlib
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+FORMAT = "random"
+# Of queries and keys. Scores then spread by 3, so that few of 32,000 keys make most of an output.
+SHARPNESS = 3**0.5
+
+
+@register_model_loader(FORMAT)
+class RandomLoader(DummyModelLoader):
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        # Gemma's norms add 1 to their weights.
+        offset = model_config.hf_text_config.model_type.startswith("gemma")
+        for name, weight in model.named_parameters():
+            seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+            gain = SHARPNESS if any(x in name for x in ("qkv_proj", "q_norm", "k_norm")) else 1.0
+            if name.endswith("bias"):
+                weight.data.zero_()
+            elif name.endswith("sinks"):
+                weight.data.normal_(8, 2, generator=seeded)
+            elif weight.dim() == 1:
+                weight.data.fill_(gain - offset)
+            else:
+                weight.data.normal_(0, gain * weight.shape[-1] ** -0.5, generator=seeded)
