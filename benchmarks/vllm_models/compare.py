@@ -21,6 +21,7 @@ def options_of(asked: Namespace) -> dict[str, Any]:
     return {
         "max_model_len": max(asked.prompt) + asked.new,
         "max_num_seqs": max(requests, 4),
+        "max_cudagraph_capture_size": max(requests, 4),
         "max_num_batched_tokens": 8192,
         "kv_cache_memory_bytes": int(asked.cache * 2**30),
         # vLLM checks that this much is free, even when it is given the cache's size.
