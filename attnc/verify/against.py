@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
+from attnc.call import slots
 from attnc.call.adapt import arrays_of
 from attnc.call.checks import Checks
 from attnc.call.narrowing import narrow
@@ -61,9 +62,8 @@ def compare(variant: Variant, code: OwnCode, seed: int) -> Outcome:
     sizes = dict(_sizes(variant, inputs))
     batch = code.batch or sizes.get("r", 1)
     outcome = Outcome(variant.name, list(code.functions))
-    fitting = min(
-        sizes.get("q", math.inf), sizes.get("k", math.inf), sizes.get("t", math.inf) / batch
-    )
+    sharing = {"q": 1, "k": 1, "t": batch, "slots": batch}
+    fitting = min(sizes.get(name, math.inf) / requests for name, requests in sharing.items())
     longest = _LONG
     if is_eager:
         room = math.isqrt(4 * _MOST_PAIRS // (batch * variant.heads))
@@ -71,6 +71,8 @@ def compare(variant: Variant, code: OwnCode, seed: int) -> Outcome:
     usual = dict.fromkeys((_SHORT, longest) if fitting == math.inf else [int(fitting)])
     for q_len, kv_len in code.lengths or [(n, n) for n in usual]:
         like = torch.empty(0, device=code.device)
+        if variant.slot_sources:
+            slots.fill_dense(variant, inputs, like.new_empty(batch, 0, kv_len, 0))
         checks = Checks(variant)
         narrow(checks.ints, inputs, like, True)
         checks.inputs(inputs, checks.required, (), batch * q_len, batch, arrays_of("q", like))
@@ -93,14 +95,14 @@ def _is(expr: object, name: str) -> bool:
 
 
 def _sizes(variant: Variant, inputs: dict[str, Any]) -> list[tuple[str, int]]:
-    """Of the axes that are read at a built-in name, the least last."""
+    """Of the axes that are read at a built-in name, or that hold slots; the least last."""
     found = [
-        (index.name, inputs[node.input.name].shape[axis])
+        (index.name if isinstance(index, Builtin) else "slots", inputs[node.input.name].shape[axis])
         for node in walk(*variant.expressions)
         if isinstance(node, Read)
-        and getattr(inputs[node.input.name], "ndim", 0) == len(node.indices)
+        and getattr(inputs.get(node.input.name), "ndim", 0) == len(node.indices)
         for axis, index in enumerate(node.indices)
-        if isinstance(index, Builtin)
+        if isinstance(index, Builtin) or axis in node.input.by_slot
     ]
     return sorted(found, reverse=True)
 

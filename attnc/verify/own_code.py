@@ -56,13 +56,14 @@ class OwnCode:
 
     def inputs(self, variant: Variant) -> dict[str, Any]:
         known = self._names | self._given
-        for declared in variant.read_inputs:
+        wanted = [each for each in variant.read_inputs if each not in variant.slot_sources]
+        for declared in wanted:
             if declared.name not in known:
                 raise InputError(
                     f"{self.path} gives nothing for the input `{declared.name}` of "
                     f"`{variant.name}`; set a variable of that name, or an entry of `inputs`"
                 )
-        values = {declared.name: known[declared.name] for declared in variant.read_inputs}
+        values = {declared.name: known[declared.name] for declared in wanted}
         return {n: x.to(self.device) if torch.is_tensor(x) else x for n, x in values.items()}
 
     def call(self, kind: str, caller: Callable[..., Any], *arguments: Any) -> Any:

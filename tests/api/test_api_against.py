@@ -96,3 +96,21 @@ def test_a_wrong_file_is_named(run, code, name, message):
     result = run("input n: i32; mask = window(n)", code, name, "--json")
     assert result.exit_code != 0
     assert message in json.loads(result.stdout)["errors"][0]["message"]
+
+
+@pytest.mark.parametrize("name", [":gated", ":eager"])
+def test_slots_are_those_of_a_dense_call(run, difference, name):
+    spec = "input gate: f32[slots, heads]; score = s + gate[q_slot, h] * gate[{}, h]"
+    code = """
+batch, gate = 2, torch.arange(40.0).view(20, 2) / 20
+def gated(s, b, h, q, k):
+    return s + gate[10 * b + q, h] * gate[10 * b + k, h]
+def eager(q, k, v):
+    own = gate.view(2, 10, 2).mT
+    s = q @ k.mT / 4 + own[..., None] * own[..., None, :]
+    return s.masked_fill(torch.ones(10, 10).triu(1) > 0, -torch.inf).softmax(-1) @ v
+"""
+    assert difference(spec.format("k_slot"), code, name) is None
+    assert difference(spec.format("min(k_slot, 14)"), code, name)[:3] == (1, 0, 5)
+    result = run(spec.format("k_slot"), f"{code}lengths = [11]", name)
+    assert result.exit_code == 1 and "22 slots" in result.output
