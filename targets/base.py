@@ -28,7 +28,10 @@ class Kernels(Protocol):
     """
 
     def plan(self, cu_q_lens: Tensor, kv_lens: Tensor, /, *, tokens: int, **keywords: Any) -> Any:
-        """`out` is an earlier plan of the same tokens, requests, `max_q_len` and `splits`."""
+        """`out` is an earlier plan of the same tokens, requests, `max_q_len` and `splits`.
+
+        Only kernels that have a true `finds_prefixes` are given a `block_table`.
+        """
 
     def attention(
         self,

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from attnc.bench.problem import Problem
 from attnc.bench.results import Ceilings, Work
@@ -28,10 +29,20 @@ def measure_ceilings(device: torch.device, timer: Timer = time_graph, side: int 
 def count_work(problem: Problem) -> Work:
     """Counted from the reference's own mask, so it owes nothing to the kernels' analysis."""
     variant, batch = problem.variant, problem.batch
-    pairs = entries = first_row = 0
+    pairs = first_row = 0
+    # If all heads see the same keys, the first stands for them all.
+    kv_heads = variant.kv_heads if variant.keys_by_head or variant.mask_reads_head else 1
+    # By slot, since requests may share pages.
+    read = problem.q.new_zeros(kv_heads, len(problem.k_cache) * variant.page, dtype=torch.bool)
     for request, (q_len, kv_len) in enumerate(zip(batch.q_lens, batch.kv_lens, strict=True)):
-        counts = _count_request(problem, request, range(first_row, first_row + q_len), kv_len)
-        pairs, entries, first_row = pairs + counts[0], entries + counts[1], first_row + q_len
+        seen, touched = _count_request(
+            problem, request, range(first_row, first_row + q_len), kv_len
+        )
+        k = torch.arange(kv_len, device=read.device)
+        pages = problem.block_table[request, k // variant.page].long()
+        read[:, pages * variant.page + k % variant.page] |= touched
+        pairs, first_row = pairs + seen, first_row + q_len
+    entries = int(read.sum()) * (variant.kv_heads // kv_heads)
     if variant.top is not None:
         # An indexer has one product, no values, and its picks for an output.
         row_bytes = variant.dtype.bytes * variant.heads * variant.head_dim + 4 * variant.top
@@ -43,11 +54,10 @@ def count_work(problem: Problem) -> Work:
     return Work(2 * pairs * width, entries * entry_bytes + first_row * row_bytes)
 
 
-def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> tuple[int, int]:
-    """The visible (row, head, key), and the (KV head, key) that some row sees."""
+def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> tuple[int, Tensor]:
+    """How many (row, head, key) are visible, and which (KV head, key) some row sees."""
     variant, device = problem.variant, problem.q.device
     per_head = variant.keys_by_head or variant.mask_reads_head
-    # If all heads see the same keys, the first stands for them all.
     heads, kv_heads = (variant.heads, variant.kv_heads) if per_head else (1, 1)
     every_key = torch.arange(kv_len, device=device)
     # The last column collects the keys that are not seen.
@@ -60,5 +70,5 @@ def _count_request(problem: Problem, request: int, rows: range, kv_len: int) -> 
             touched[:, :kv_len] |= seen.any(0)
         else:
             touched.scatter_(1, torch.where(seen, k, kv_len).transpose(0, 1).flatten(1), True)
-    entries = touched[:, :kv_len].unflatten(0, (kv_heads, -1)).any(1).sum()
-    return int(pairs) * (variant.heads // heads), int(entries) * (variant.kv_heads // kv_heads)
+    by_kv_head = touched[:, :kv_len].unflatten(0, (kv_heads, -1)).any(1)
+    return int(pairs) * (variant.heads // heads), by_kv_head

@@ -22,6 +22,8 @@ _PART_TITLES = {
     "sparse": "Sparse attention",
     "fp8": "An fp8 cache",
     "context": "Ten times the context",
+    "prefixes": GROUP_TITLES["prefixes"],
+    "trees": "Drawn trees of prefixes",
     FORWARD: GROUP_TITLES[FORWARD],
     TRAINING: GROUP_TITLES[TRAINING],
     DETERMINISTIC: "Training, in deterministic mode",

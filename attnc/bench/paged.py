@@ -4,14 +4,14 @@ None of this is timed: a server does it once a step, for all layers.
 """
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from attnc.bench.problem import Problem
-from attnc.bench.suite import Figures
+from attnc.bench.suite import Batch, Figures
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,21 @@ def can_restate(figures: Figures) -> bool:
     if figures.topk:
         return not (figures.window or figures.chunk)
     return not (figures.window and figures.keep_first) and figures.chunk % figures.page == 0
+
+
+def cascade(paged: Paged, batch: Batch) -> tuple[Paged, Paged]:
+    """A request for each group of neighbours on the pages that they share, and what is left."""
+    counts = [prefix[0][1] // paged.page for prefix in batch.prefixes]
+    groups = [list(group) for _, group in groupby(range(len(counts)), batch.prefixes.__getitem__)]
+    prefixes = replace(
+        paged,
+        table=paged.table[[group[0] for group in groups], : max(counts)],
+        q_lens=tuple(sum(paged.q_lens[r] for r in group) for group in groups),
+        kv_lens=tuple(counts[group[0]] * paged.page for group in groups),
+    )
+    rows = [row[count:] for row, count in zip(paged.table, counts, strict=True)]
+    own = (length - count * paged.page for length, count in zip(paged.kv_lens, counts, strict=True))
+    return prefixes, replace(paged, table=pad_sequence(rows, batch_first=True), kv_lens=tuple(own))
 
 
 def _request_per_chunk(paged: Paged, chunk: int) -> Paged:

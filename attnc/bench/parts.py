@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from attnc.bench import prefixes
 from attnc.bench.draw import draw_cases
 from attnc.bench.suite import CASES, TRAINING, Case, Entry, Figures, Suite, load_suite, spread
 from attnc.bench.training.cases import bundled
@@ -27,6 +28,8 @@ def cases_in(
         "sparse": lambda: _sparse(suite),
         "fp8": lambda: _fp8(suite),
         "context": lambda: _context(suite),
+        "prefixes": lambda: prefixes.grouped(suite),
+        "trees": lambda: prefixes.trees(suite, drawn, seed),
         TRAINING: lambda: layers or bundled(),
     }
     chosen = set(names)

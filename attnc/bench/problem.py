@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnc.bench.suite import Batch
+from attnc.bench.suite import Batch, Prefix
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.compat.rows import positions, request_of_row
 from attnc.dsl.ir import Const, DType, Read, Type, Variant
@@ -74,16 +74,13 @@ def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int
 
     cu_q_lens = torch.tensor([0, *accumulate(batch.q_lens)], dtype=torch.int32, device=device)
     kv_lens = torch.tensor(batch.kv_lens, dtype=torch.int32, device=device)
-    counts = [-(-length // variant.page) for length in batch.kv_lens]
-    in_use = torch.arange(max(counts), device=device) * variant.page < kv_lens[:, None]
-    block_table = torch.zeros_like(in_use, dtype=torch.int32)
-    block_table[in_use] = torch.randperm(sum(counts), generator=generator, device=device).int()
+    block_table, pages = _table(batch, variant.page, generator)
 
-    slots = (sum(counts), variant.page, variant.kv_heads)
+    slots = (pages, variant.page, variant.kv_heads)
     q = normal(TORCH_DTYPES[variant.dtype], sum(batch.q_lens), variant.heads, variant.head_dim)
     if isinstance(variant.kv_dtype, DType):
         kv_dtype = TORCH_DTYPES[variant.kv_dtype]
-        k_cache = normal(kv_dtype, sum(counts), *variant.cache_shape)
+        k_cache = normal(kv_dtype, pages, *variant.cache_shape)
         one_cache = variant.latent or variant.fused
         v_cache = None if one_cache else normal(kv_dtype, *slots, variant.value_dim)
     else:
@@ -107,10 +104,32 @@ def make_problem(variant: Variant, batch: Batch, device: torch.device, seed: int
         inputs[sinks.name] = normal(torch.bfloat16, variant.heads).float()
     others = replace(variant, inputs=tuple(i for i in variant.inputs if i.name not in inputs))
     lengths = Case(tuple(map(Request, batch.q_lens, batch.kv_lens)))
-    made = make_inputs(others, lengths, np.random.default_rng(seed), sum(counts) * variant.page)
+    made = make_inputs(others, lengths, np.random.default_rng(seed), pages * variant.page)
     for name, values in made.items():
         inputs[name] = torch.from_numpy(values).to(device)
     return Problem(variant, batch, q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, inputs)
+
+
+def _table(batch: Batch, page: int, generator: torch.Generator) -> tuple[Tensor, int]:
+    """Also returns the number of pages."""
+    firsts: dict[Prefix, int] = {}
+    # By request, the earlier one whose first pages it has, and how many.
+    lent = {
+        r: (first, prefix[depth][1] // page)
+        for r, prefix in enumerate(batch.prefixes)
+        for depth in range(len(prefix))
+        if (first := firsts.setdefault(prefix[: depth + 1], r)) != r
+    }
+    device = generator.device
+    starts = [lent[r][1] if r in lent else 0 for r in range(len(batch.kv_lens))]
+    stops = [-(-length // page) for length in batch.kv_lens]
+    columns, ends = torch.arange(max(stops), device=device), torch.tensor([starts, stops])
+    is_own = (ends[0, :, None].to(device) <= columns) & (columns < ends[1, :, None].to(device))
+    table, pages = torch.zeros_like(is_own, dtype=torch.int32), sum(stops) - sum(starts)
+    table[is_own] = torch.randperm(pages, generator=generator, device=device).int()
+    for r, (first, count) in lent.items():
+        table[r, :count] = table[first, :count]
+    return table, pages
 
 
 def _picks(places: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -20,6 +20,7 @@ GROUP_TITLES = {
     "drawn": "Drawn batches",
     "masks": "Masks that no rival has built in",
     "sparse": "The indexer",
+    "prefixes": "Shared prefixes",
     FORWARD: "Training, forward",
     TRAINING: "Training, forward and backward",
 }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from itertools import groupby
 from types import ModuleType
 from typing import Any
 
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from attnc.bench.flex import flex_attention
 from attnc.bench.indexer import compiled_index
-from attnc.bench.paged import Paged, can_restate, restate
+from attnc.bench.paged import Paged, can_restate, cascade, restate
 from attnc.bench.problem import Problem
 from attnc.bench.suite import Batch, Case, Figures
 from attnc.bench.timing import Launch
 from attnc.bench.training import rivals as training
+from attnc.call.op import merge_states
 from attnc.dsl.errors import InputError
 
 WORKSPACE_BYTES = 1 << 30
@@ -62,8 +64,21 @@ def _varlen(p: Paged, problem: Problem, figures: Figures) -> dict[str, Any]:
 
 
 def _flash_attention_3(module: ModuleType, problem: Problem, figures: Figures) -> Launch:
-    p = restate(problem, figures)
-    shared = _varlen(p, problem, figures)
+    return _fa3_call(module, restate(problem, figures), problem, figures)
+
+
+def _fa3_cascade(module: ModuleType, problem: Problem, figures: Figures) -> Launch:
+    """A call on each group's prefix, one on each request's own keys, and our own merge."""
+    prefixes, rest = cascade(restate(problem, figures), problem.batch)
+    first = _fa3_call(module, prefixes, problem, figures, causal=False, return_softmax_lse=True)
+    second = _fa3_call(module, rest, problem, figures, return_softmax_lse=True)
+    return lambda: merge_states(*first(), *second())[0]
+
+
+def _fa3_call(
+    module: ModuleType, p: Paged, problem: Problem, figures: Figures, **options: bool
+) -> Callable[[], Any]:
+    shared = _varlen(p, problem, figures) | options
     scheduled = "cu_seqlens_q", "max_seqlen_q", "max_seqlen_k", "causal", "window_size"
     # Of a latent key it takes the rotary channels as K, and meets the others through `q_v`.
     split = figures.v_dim
@@ -183,6 +198,14 @@ def _fa3_expresses(figures: Figures, batch: Batch) -> bool:
     return can_restate(figures) and not (figures.sink and (figures.f16 or figures.q_heads > 64))
 
 
+def _cascade_expresses(figures: Figures, batch: Batch) -> bool:
+    """Every request has one prefix, and those of a group are neighbours."""
+    groups = [prefix for prefix, _ in groupby(batch.prefixes)]
+    is_flat = {len(prefix) for prefix in groups} == {1} and len(groups) == len(set(groups))
+    plain = Figures(figures.q_heads, figures.kv_heads, figures.dim, figures.page, f16=figures.f16)
+    return is_flat and figures == plain
+
+
 def _no_latent(figures: Figures, batch: Batch) -> bool:
     return can_restate(figures) and not figures.v_dim
 
@@ -222,6 +245,7 @@ _FLEX = "torch.nn.attention.flex_attention"
 
 RIVALS = (
     Rival("fa3", _FA3, _fa3_expresses, _flash_attention_3, prebuilt=True),
+    Rival("fa3_cascade", _FA3, _cascade_expresses, _fa3_cascade, prebuilt=True),
     Rival("flashmla", _FLASH_MLA, _flash_mla_expresses, _flash_mla, prebuilt=True),
     Rival("vllm_triton", _VLLM_TRITON, _no_latent, _vllm_triton),
     # Off by default: it compiles for minutes a configuration.

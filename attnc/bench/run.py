@@ -40,7 +40,9 @@ def our_launch(op: Op, problem: Problem, planned: bool = True, **options: Any) -
         return index_launch(op, problem)
     options = {"max_q_len": max(problem.batch.q_lens), **options, **problem.inputs}
     if planned:
-        options["plan"] = op.plan(problem.cu_q_lens, problem.kv_lens, tokens=tokens, **options)
+        table = problem.block_table if problem.batch.plans_with_table else None
+        lengths = problem.cu_q_lens, problem.kv_lens
+        options["plan"] = op.plan(*lengths, tokens=tokens, block_table=table, **options)
     out = problem.q.new_empty(tokens, variant.heads, variant.value_dim)
     return lambda: op(*problem.arguments, out=out, return_lse=False, **options)
 

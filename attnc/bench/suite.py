@@ -17,6 +17,8 @@ TRAINING = "training"
 
 # A count of requests, their query length, and their shortest and longest context.
 Entry = tuple[int, int, int, int]
+# A way down a tree of prefixes: each branch's number, and the key at which it ends.
+Prefix = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,9 @@ class Batch:
 
     q_lens: tuple[int, ...]
     kv_lens: tuple[int, ...]
+    # None, or one for each request. As far as two are alike, their whole pages are the same.
+    prefixes: tuple[Prefix, ...] = ()
+    plans_with_table: bool = False
 
 
 @dataclass(frozen=True)

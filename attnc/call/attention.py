@@ -19,7 +19,7 @@ from attnc.call.wording import describe, flag, integer, row_bound, wrong
 from attnc.dsl.ir import Variant
 from attnc.targets.base import Target
 
-_PLAN_KEYWORDS = ("tokens", "max_q_len", "key_range", "splits", "out")
+_PLAN_KEYWORDS = ("tokens", "block_table", "max_q_len", "key_range", "splits", "out")
 _RARE = "kv_starts", "k_scale", "v_scale", "key_range", "max_q_len", "splits", "check", "return_lse"
 _RARE_NAMES = frozenset(_RARE)
 _RARE_DEFAULTS: tuple[Any, ...] = None, None, None, None, None, None, False, False
@@ -149,6 +149,7 @@ class Attention(Entry):
         /,
         *,
         tokens: int,
+        block_table: Any = None,
         max_q_len: Any = None,
         key_range: Any = None,
         splits: int | None = None,
@@ -158,6 +159,8 @@ class Attention(Entry):
         checks, arrays = self.checks, arrays_of("cu_q_lens", cu_q_lens)
         requests = checks.batch(cu_q_lens, kv_lens, key_range, arrays)
         tokens = integer("tokens", tokens, 0)
+        if block_table is not None:
+            checks.table(block_table, requests, arrays)
         if max_q_len is not None:
             max_q_len = row_bound("max_q_len", max_q_len)
         if splits is not None:
@@ -185,6 +188,8 @@ class Attention(Entry):
         if tokens and 0 < requests <= _MOST_PLANNED_REQUESTS and not self.variant.batch_invariant:
             keywords = {name: inputs[name] for name in needed}
             keywords.update(tokens=tokens, max_q_len=max_q_len, key_range=key_range, splits=splits)
+            if block_table is not None and getattr(kernels, "finds_prefixes", False):
+                keywords["block_table"] = block_table
             out.turns.begin(out.work, True)
             try:
                 refreshed = {} if out.work is None else {"out": out.work}

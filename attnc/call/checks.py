@@ -70,7 +70,7 @@ class Checks:
             expected = "either a block table or `kv_starts=` for unpaged K and V"
             raise wrong("block_table", expected, "neither" if kv_starts is None else "both")
         if kv_starts is None:
-            _tensor(table["block_table"], block_table, sizes, arrays)
+            self.table(block_table, sizes["requests"], arrays)
         else:
             _tensor(table["kv_starts"], kv_starts, sizes, arrays)
         self.caches(k_cache, v_cache, kv_starts is None, arrays)
@@ -110,6 +110,9 @@ class Checks:
         if key_range is not None:
             _tensor(self._table["key_range"], key_range, sizes, arrays)
         return requests
+
+    def table(self, block_table: Any, requests: int, arrays: Arrays) -> None:
+        _tensor(self._table["block_table"], block_table, {"requests": requests}, arrays)
 
     def caches(self, k_cache: Any, v_cache: Any, paged: bool, arrays: Arrays) -> None:
         variant = self.variant

@@ -122,8 +122,9 @@ class Op:
     def plan(self, /, cu_q_lens: Array, kv_lens: Array, *, tokens: int, **keywords: Any) -> Plan:
         """Plan a step once for all its layers. A plan changes a call's speed, never its result.
 
-        The keywords are `max_q_len`, `key_range`, `splits`, `out` and the inputs, of which it needs
-        only those that bound the mask. `out` is refreshed in place, for calls that were captured.
+        The keywords are `block_table`, `max_q_len`, `key_range`, `splits`, `out` and the inputs, of
+        which it needs only those that bound the mask. With the table, it finds shared prefixes.
+        `out` is refreshed in place, for calls that were captured.
         """
         made: Plan
         if is_traced(cu_q_lens):

@@ -34,9 +34,9 @@ def bench(
     target: str = option("--target", "The target to time.", "auto"),
     rival_names: list[str] | None = option(
         "--rival NAME",
-        "Only these rivals: fa3, flashmla, vllm_triton, flex, torch_index, flashinfer, cudnn, "
-        "fa3_training, 'all', or 'default', which leaves out flashinfer because it compiles for "
-        "minutes.",
+        "Only these rivals: fa3, fa3_cascade, flashmla, vllm_triton, flex, torch_index, "
+        "flashinfer, cudnn, fa3_training, 'all', or 'default', which leaves out flashinfer because "
+        "it compiles for minutes.",
     ),
     no_rivals: bool = option("--no-rivals", "Time our kernels alone.", False),
     settings: list[str] | None = options.SET,
@@ -46,7 +46,8 @@ def bench(
     as_json: bool = option("--json", "Print one JSON object a line, as results arrive.", False),
     parts: list[str] | None = option(
         "--part NAME",
-        "What to time: cases (default), drawn, masks, sparse, fp8, context, training, or 'all'.",
+        "What to time: cases (default), drawn, masks, sparse, fp8, context, prefixes, trees, "
+        "training, or 'all'.",
     ),
     draw: int | None = option(
         "--draw N", f"Time N batches drawn at random. `--part drawn` draws {DRAWN}.", min=1
@@ -106,7 +107,7 @@ def bench(
         "--set": settings,
         "--part": parts,
         "--draw": [draw] if draw else None,
-        "--seed": [seed] if any(case.part == "drawn" for case in cases) else None,
+        "--seed": [seed] if any(case.part in ("drawn", "trees") for case in cases) else None,
         "--case": patterns,
         "--rival": rival_names,
         "--target": None if target == "auto" else [target],

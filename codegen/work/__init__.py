@@ -18,6 +18,7 @@ from attnc.codegen.mask import Analysis
 from attnc.codegen.mask.keysets import KeySet
 from attnc.codegen.work import listing, machine, requests, room, splitting, survey
 from attnc.codegen.work.listing import BUCKETS, FIELDS
+from attnc.codegen.work.sharing import Sharing, sharing
 from attnc.codegen.work.survey import LOADS
 from attnc.codegen.work.tiles import Tiles
 from attnc.dsl.ir import Variant
@@ -46,6 +47,7 @@ class Work(_Requests):
     item: Function
     layout: Function
     room: Function
+    sharing: Sharing | None
     heads_apart: bool
     # A part has, for each head, its normalised sums, their greatest logit and their total weight.
     # Their lse would not do: beside a large logit, f32 drops the total's logarithm.
@@ -86,9 +88,10 @@ def work(variant: Variant, mask: Analysis, apart: bool) -> Work:
     tiles = Tiles(variant, (by_head or apart) and variant.group > 1 and not variant.keys)
     rules = splitting.Splitting(tiles, skips=bool(mask.tile_test or mask.search))
     own = rules.own() if variant.batch_invariant else None
+    surveying = survey.survey(tiles, row_keys)
     return Work(
         **common,
-        survey=survey.survey(tiles, row_keys),
+        survey=surveying,
         split_short=own or rules.short(in_teams=False),
         split_for_teams=own or rules.short(in_teams=True),
         split_tall=own or rules.tall(),
@@ -97,6 +100,7 @@ def work(variant: Variant, mask: Analysis, apart: bool) -> Work:
         item=tiles.item(),
         layout=room.layout(),
         room=room.room(tiles),
+        sharing=sharing(variant, mask.keys, surveying),
         heads_apart=tiles.heads_apart,
         part_words=variant.heads * (variant.value_dim + 2),
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from attnc.codegen.backward import lower_backward
@@ -20,7 +21,7 @@ from attnc.targets.base import (
     Tunable,
     require_known,
 )
-from attnc.targets.cuda import ampere, compiler, hopper, machine_code, records, source
+from attnc.targets.cuda import ampere, compiler, hopper, machine_code, prefixes, records, source
 from attnc.targets.cuda.backward import source as backward_source
 from attnc.targets.cuda.backward.schedule import Tiling, Tilings, tilings
 from attnc.targets.cuda.index_schedule import IndexLimits, index_tiles
@@ -67,14 +68,16 @@ class CudaTarget(Tunable):
         return {name: self._shapes(variant, name) for name in self.architectures}
 
     def kernels(self, variant: Variant, on: device) -> Kernels:
-        module = self.module(self.sources(variant), on)
+        sources = self.sources(variant)
+        module = self.module(sources, on)
         from attnc.targets.cuda import index_kernels, kernels
 
         if variant.is_indexer:
             return cast(Kernels, index_kernels.IndexKernels(variant, index_tiles(variant), module))
         chosen = self.schedule(variant)
         kind = kernels.DenseKernels if variant.dense else kernels.Kernels
-        return kind(variant, chosen.on(self.architecture(on)), module, chosen.box)
+        tiles, sharing = chosen.on(self.architecture(on)), prefixes.switched_on(sources)
+        return kind(variant, tiles, module, chosen.box, partial(self.module, sharing, on))
 
     def backward_kernels(self, variant: Variant, on: device) -> BackwardKernels:
         tiling = self._backward_tiling(variant, self.architecture(on))

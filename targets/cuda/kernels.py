@@ -1,12 +1,13 @@
 """A variant's entry points on torch tensors. templates/cuda/parts/host.j2 is the same in C++."""
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from attnc.codegen.work.sharing import MOST_REQUESTS
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda import records
 from attnc.targets.cuda.appending import Appender
@@ -23,9 +24,46 @@ _CACHES = "k_cache", "v_cache"
 _SCRATCH, _COUNTERS, _BLOCKS, _PARTS, _LEAN, _PLAIN, _IS_FRESH = range(-7, 0)
 
 
+_Launches = tuple[tuple[Kernel, int], ...]
+
+
+class _Build(NamedTuple):
+    """The launches of one build of the source."""
+
+    planning: _Launches
+    aligned: _Launches
+    lean: _Launches
+    unaligned: _Launches
+
+
+def _build(variant: Variant, tiles: Tiles, module: Module) -> _Build:
+    prefix, cores = records.prefix(variant), module.cores
+    plan, plain, finish = (
+        module.kernel(f"{prefix}_{name}_kernel", Limits.threads)
+        for name in ("plan", "attend_plain", "finish")
+    )
+    aligned = unaligned = (plain, 4 * cores), (finish, 4 * cores)
+    if tiles.shared_bytes:
+        fast = module.kernel(f"{prefix}_attend_kernel", tiles.threads, tiles.shared_bytes)
+        aligned = (fast, cores * module.resident(fast)), unaligned[1]
+    return _Build(((plan, 1),), aligned, aligned[:1], unaligned)
+
+
 class Kernels(Appender):
-    def __init__(self, variant: Variant, tiles: Tiles, module: Module, box: int = 0) -> None:
-        """`box` is that of the Hopper kernel, whose source has one struct for every device."""
+    finds_prefixes = True
+
+    def __init__(
+        self,
+        variant: Variant,
+        tiles: Tiles,
+        module: Module,
+        box: int,
+        for_sharing: Callable[[], Module],
+    ) -> None:
+        """`box` is that of the Hopper kernel, whose source has one struct for every device.
+
+        `for_sharing` builds the source again, once a plan is first given a table.
+        """
         super().__init__(variant, module, Limits.threads)
         self._calling = self._packer("attention", "PPiiiii")
         self._summaries = self._summariser(self._calling)
@@ -34,25 +72,11 @@ class Kernels(Appender):
         self._no_maps = maps.absent if box else bytes(4)
         self._maps = maps.of if tiles.box else None
 
-        prefix = records.prefix(variant)
-        plan, plain, finish = (
-            module.kernel(f"{prefix}_{name}_kernel", Limits.threads)
-            for name in ("plan", "attend_plain", "finish")
-        )
-        fast = plain
-        if tiles.shared_bytes:
-            fast = module.kernel(f"{prefix}_attend_kernel", tiles.threads, tiles.shared_bytes)
-        self._blocks = module.cores * module.resident(fast)
-        self._planning: tuple[tuple[Kernel, int], ...] = ((plan, 1),)
-        self._unaligned: tuple[tuple[Kernel, int], ...] = (
-            (plain, 4 * module.cores),
-            (finish, 4 * module.cores),
-        )
-        self._aligned = (
-            self._unaligned if fast is plain else ((fast, self._blocks), self._unaligned[1])
-        )
-        self._lean = self._aligned[:1]
-        self._room = lru_cache(maxsize=256)(Sizes(variant, tiles, self._blocks).room)
+        self._own = _build(variant, tiles, module)
+        self._tiles, self._for_sharing = tiles, for_sharing
+        self._blocks = module.cores * module.resident(self._own.aligned[0][0])
+        self._sizes = Sizes(variant, tiles, self._blocks)
+        self._room = lru_cache(maxsize=256)(self._sizes.room)
 
     def plan(
         self,
@@ -67,17 +91,32 @@ class Kernels(Appender):
         **keywords: Any,
     ) -> Plan:
         plan, requests = out, kv_lens.shape[0]
+        table = keywords.get("block_table")
+        has_table = table is not None and table.numel() > 0
         if plan is None:
             room = self._room(tokens, requests, splits or 0, max_q_len)
+            if has_table and not splits:
+                room = self._sizes.sharing_room(tokens, requests, max_q_len)
             plan = Plan(kv_lens, room, splits or 0, self._module.place())
         keywords.update(cu_q_lens=cu_q_lens, kv_lens=kv_lens)
+        planning = self._own.planning
+        if plan.room.shares:
+            grouping, sharing = self._sharing
+            planning = (grouping if has_table else ()) + sharing.planning
         keywords.update(tokens=tokens, requests=requests, splits=plan.splits)
         held: list[Any] = []
         values = self._calling.values(keywords, held)
         values[0], room = plan.address, plan.room
         arguments = self._calling.struct.pack(*values, 0, 0, self._blocks, 0, room.lean, 0, 0)
-        self._module.launch(arguments + self._no_maps, self._planning)
+        self._module.launch(arguments + self._no_maps, planning)
         return plan
+
+    @cached_property
+    def _sharing(self) -> tuple[_Launches, _Build]:
+        """The launch that finds shared prefixes, and those that know of them."""
+        module = self._sharing_module = self._for_sharing()
+        group = module.kernel(f"{records.prefix(self._variant)}_group_kernel", MOST_REQUESTS)
+        return ((group, 1),), _build(self._variant, self._tiles, module)
 
     def attention(self, /, *tensors: Any, **keywords: Any) -> Result:
         like: tuple[Any, ...] = *tensors, keywords.pop("out", None)
@@ -135,7 +174,7 @@ class Kernels(Appender):
         offsets_place, lengths_place, table_place = map(places.__getitem__, lengths)
         splits_place, latent, summaries = places["splits"], variant.latent, self._summaries
         like += 0, 0, self._blocks, 0, 0, 0, 0
-        place, launch = self._module.place, self._module.launch
+        place, launch, own = self._module.place, self._module.launch, self._own
 
         @lru_cache(maxsize=1024)
         def maps_of(k_at: int, v_at: int) -> bytes:
@@ -182,23 +221,23 @@ class Kernels(Appender):
 
             if plan is None:
                 room = self._room(tokens, requests, splits or 0, max_q_len)
-                plan_words, scratch_words, counters, values[_PARTS], lean = room
+                plan_words, scratch_words, counters, values[_PARTS], lean, shares = room
                 memory = kv_lens.new_empty(plan_words + scratch_words + counters)
                 values[0], values[splits_place] = memory.data_ptr(), splits or 0
                 values[_COUNTERS] = counters_at = values[0] + 4 * plan_words
                 values[_SCRATCH], values[_IS_FRESH] = counters_at + 4 * counters, 1
-                planning = self._planning
+                planning = own.planning
             else:
-                _, _, _, values[_PARTS], lean = plan.room
+                _, _, _, values[_PARTS], lean, shares = plan.room
                 values[_COUNTERS], values[_SCRATCH] = plan.written(place(), held)
                 planning, values[0] = (), plan.address
-            values[_LEAN] = lean
+            values[_LEAN], build = lean, self._sharing[1] if shares else own
             if summaries:
                 planning = summaries.launches(values, q, held) + planning
             if odd_strides or (q_at | out_at | (k_at | v_at) & cache_bits) & 15:
-                values[_PLAIN], maps, launches = True, self._no_maps, self._unaligned
+                values[_PLAIN], maps, launches = True, self._no_maps, build.unaligned
             else:
-                maps, launches = maps_of(k_at, v_at), self._lean if lean else self._aligned
+                maps, launches = maps_of(k_at, v_at), build.lean if lean else build.aligned
             launch(pack(*values) + maps, planning + launches)
             return out if lse is None else (out, lse)
 
@@ -224,8 +263,9 @@ class DenseKernels(Kernels):
         odd_strides = any(stride * variant.dtype.bytes & 15 for stride in strides)
         q_place, out_place, k_place = places["q"], places["out"], places["k_cache"]
         v_place, lse_place = places.get("v_cache", k_place), places["lse"]
-        fast = self._planning + (self._lean if room.lean else self._aligned)
-        slow = self._planning + self._unaligned
+        own = self._own
+        fast = own.planning + (own.lean if room.lean else own.aligned)
+        slow = own.planning + own.unaligned
         words, encode = room.plan + room.counters + room.scratch, self._maps if kv_len else None
 
         @lru_cache(maxsize=1024)

@@ -19,6 +19,7 @@ from attnc.targets.cuda.dialect import Functions, gather
 from attnc.targets.cuda.formats import Shares
 from attnc.targets.cuda.hopper import HopperTiles
 from attnc.targets.cuda.index_schedule import IndexLimits, IndexTiles
+from attnc.targets.cuda.prefixes import sharing_of
 from attnc.targets.cuda.schedule import PLAIN, Schedule, append_lanes
 from attnc.targets.cuda.tiles import Limits
 from attnc.targets.cuda.wrapping import wrap
@@ -155,12 +156,14 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
     more += work.unpaged_capacity, work.survey, work.split_short, work.split_tall
     more += *([work.split_for_teams] * teamed), work.listing, work.tile_count, work.item
     more += _scoring(program) if tiled else ()
+    sharing = sharing_of(variant, schedule.of(HopperTiles))
+    more += sharing.functions if sharing else ()
     by_blocks = program.block_test
     shares = Shares(variant, tiled, teamed) if variant.formats else None
     return _block_files(
         program,
         filter(None, more),
-        (work.layout, work.room),
+        (work.layout, work.room, *([sharing.room] if sharing else [])),
         shares,
         limits=Limits(),
         unpacks_codes=False,
@@ -171,6 +174,7 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         families=schedule.families or (PLAIN,),
         boxes=schedule.box > 0,  # the copy engine brings the Hopper kernel's keys
         teamed=teamed,  # and it gives short items to teams
+        sharing=sharing,
         staged=program.staged,
         mask_reads_head=bool(program.visible and "h" in program.visible.names),
         boxed=runs and runs.token,

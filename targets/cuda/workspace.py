@@ -10,6 +10,7 @@ from attnc.codegen.program import lower
 from attnc.codegen.work import Work
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Variant
+from attnc.targets.cuda import prefixes
 from attnc.targets.cuda.tiles import Limits, Tiles, round_up
 
 # Clearing a counter costs a graph one more node, so a plan brings some that are clear already.
@@ -25,6 +26,8 @@ class Room(NamedTuple):
     parts: int
     # Whether only teams split, which merge for themselves. Then a call is one launch.
     lean: bool
+    # Whether it has room for shared prefixes, which only the kernels built for them may be given.
+    shares: bool = False
 
 
 class Sizes:
@@ -33,6 +36,7 @@ class Sizes:
         assert isinstance(work, Work)
         self._layout, self._room = on_host(work.layout), on_host(work.room)
         self._variant, self._part_words = variant, work.part_words
+        self._sharing = prefixes.sharing_of(variant, tiles)
         self._machine = tiles.machine(variant, blocks)
         may_be_lean = tiles.team_keys and not variant.batch_invariant
         self._lean_tokens = self._machine["short_tokens"] if may_be_lean else 0
@@ -45,9 +49,20 @@ class Sizes:
             got = f"{tokens} tokens" + (f" in {splits} splits" if splits else "")
             raise InputError(f"`q`: expected tokens times heads under 2**31, got {got}")
         lean = not splits and (max_q_len or max(tokens - requests + 1, 1)) <= self._lean_tokens
-        counters = round_up(Limits.queue_counters + parts * self._variant.kv_heads, 32)
         words = self._layout(requests=requests)[-1]
-        return Room(words, parts * self._part_words, counters, parts, lean)
+        return Room(words, parts * self._part_words, self._counters(parts), parts, lean)
+
+    def sharing_room(self, tokens: int, requests: int, max_q_len: int | None) -> Room:
+        room = self.room(tokens, requests, 0, max_q_len)
+        if not self._sharing or not 1 < requests <= self._sharing.most_requests:
+            return room
+        sizes = on_host(self._sharing.room)(tokens=tokens, requests=requests, **self._machine)
+        parts = room.parts + sizes[-1]
+        words = room.plan + prefixes.plan_words(*sizes[:2])
+        return Room(words, parts * self._part_words, self._counters(parts), parts, room.lean, True)
+
+    def _counters(self, parts: int) -> int:
+        return round_up(Limits.queue_counters + parts * self._variant.kv_heads, 32)
 
 
 class Plan:
@@ -61,12 +76,14 @@ class Plan:
         # A plan that is made in a capture is cleared only as that graph runs.
         is_captured = isinstance(place, tuple)
         end = room.plan + room.counters * (1 if is_captured else _BANKS)
-        self.memory = like.new_empty(end + (0 if is_captured else room.scratch))
+        # An engine keeps a plan for each size of batch, and sharing takes much scratch.
+        has_scratch = not (is_captured or room.shares)
+        self.memory = like.new_empty(end + (room.scratch if has_scratch else 0))
         self.memory[:end].zero_()
         self.address = start = self.memory.data_ptr()
         self._clear = [start + 4 * at for at in range(room.plan, end, room.counters)]
         # By place, the addresses of its counters and of any scratch of its own.
-        self._banks = {place: (self._clear.pop(), 0 if is_captured else start + 4 * end)}
+        self._banks = {place: (self._clear.pop(), start + 4 * end if has_scratch else 0)}
 
     def written(self, place: Hashable, held: list[Tensor]) -> tuple[int, int]:
         counters, scratch = self._banks.get(place, (0, 0))

@@ -5,9 +5,15 @@ from types import SimpleNamespace
 import torch
 
 
-def attend(q, k, v, cu_q_lens, kv_lens, table, scale, left=-1, cap=0.0, sinks=None):
+def attend(*arguments):
+    return attend_with_lse(*arguments)[0]
+
+
+def attend_with_lse(
+    q, k, v, cu_q_lens, kv_lens, table, scale, left=-1, cap=0.0, sinks=None, causal=True
+):
     """Causal attention over pages, with `left` keys before the query's own, or all if -1."""
-    outs = []
+    outs, lses = [], []
     for r, kv_len in enumerate(kv_lens.tolist()):
         rows = q[cu_q_lens[r] : cu_q_lens[r + 1]].float()
         keys, values = (
@@ -20,11 +26,12 @@ def attend(q, k, v, cu_q_lens, kv_lens, table, scale, left=-1, cap=0.0, sinks=No
         s = torch.einsum("qhd,khd->hqk", rows, keys) * scale
         s = cap * torch.tanh(s / cap) if cap else s
         back = torch.arange(kv_len - len(rows), kv_len)[:, None] - torch.arange(kv_len)
-        s = s.masked_fill((back < 0) | ((back > left) & (left >= 0)), -torch.inf)
+        s = s.masked_fill(((back < 0) & causal) | ((back > left) & (left >= 0)), -torch.inf)
         if sinks is not None:
             s = torch.cat([s, sinks.float()[:, None, None].expand(-1, len(rows), 1)], -1)
         outs.append(torch.einsum("hqk,khd->qhd", s.softmax(-1)[..., :kv_len], values))
-    return torch.cat(outs).to(q.dtype)
+        lses.append(s.logsumexp(-1))
+    return torch.cat(outs).to(q.dtype), torch.cat(lses, 1)
 
 
 def flash_attn_varlen_func(q, k, v, *, q_v, cu_seqlens_q, seqused_k, block_table, **o):
@@ -32,8 +39,9 @@ def flash_attn_varlen_func(q, k, v, *, q_v, cu_seqlens_q, seqused_k, block_table
     assert o["scheduler_metadata"]["headdim"] == q.shape[-1] and o["fa_version"] == 3
     if q_v is not None:
         q, k = torch.cat([q, q_v], -1), torch.cat([k, v], -1)
-    options = o["softmax_scale"], o["window_size"][0], o["softcap"], o["s_aux"]
-    return attend(q, k, v, cu_seqlens_q, seqused_k, block_table, *options)
+    options = o["softmax_scale"], o["window_size"][0], o["softcap"], o["s_aux"], o["causal"]
+    result = attend_with_lse(q, k, v, cu_seqlens_q, seqused_k, block_table, *options)
+    return result if o.get("return_softmax_lse") else result[0]
 
 
 def unified_attention(q, k, v, out, *, cu_seqlens_q, seqused_k, block_table, **o):

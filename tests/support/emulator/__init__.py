@@ -13,6 +13,7 @@ from pathlib import Path
 from attnc.dsl.errors import TargetError
 from attnc.targets.cache import cached
 from attnc.targets.cuda import CudaTarget
+from attnc.targets.cuda.prefixes import SWITCH
 
 HERE = Path(__file__).parent
 # Most tests take longer to build than to run, and -O1 would double a build.
@@ -36,7 +37,12 @@ def write_for_cpu(sources, architecture, folder):
     before, _, after = re.split(r"// ---- (?:Instructions|Numbers)\.", main.read_text())
     namespace = re.search(r"^namespace (\w+)", before, re.M)[1]
     kernels = dict.fromkeys(re.findall(r"^KERNEL\(.*?\) (\w+)", after, re.M))
-    runners = "".join(RUNNER.format(kernel=kernel, namespace=namespace) for kernel in kernels)
+    runners = "".join(
+        ("#if PREFIXES{}#endif\n" if kernel.endswith("_group_kernel") else "{}").format(
+            RUNNER.format(kernel=kernel, namespace=namespace)
+        )
+        for kernel in kernels
+    )
     f16 = int("using Data = f16;" in after)
     main.write_text(f'{before}#include "instructions.h"\n{after}{runners}')
     hopper = re.search(r"#if HOPPER.*?THREADS = (\d+)", before, re.S)
@@ -57,8 +63,11 @@ class EmulatedModule:
     cores = 3
 
     def __init__(self, sources, architecture):
+        # As under NVRTC, a source knows of shared prefixes only if it says so itself.
+        sharing = any(text.startswith(SWITCH) for text in sources.values())
+
         def build(folder):
-            flags = write_for_cpu(sources, architecture, folder)
+            flags = write_for_cpu(sources, architecture, folder) + ["-DPREFIXES=0"] * (not sharing)
             compile_with(*flags, "-shared", "-fPIC", "-o", str(folder / "kernels.so"))
 
         # A source with one kernel for every device is built once.

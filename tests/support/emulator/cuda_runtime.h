@@ -56,6 +56,12 @@ inline unsigned atomicInc(unsigned* at, unsigned most) {
 
 inline void __threadfence() {}
 inline void atomicMax(unsigned* at, unsigned x) { *at = max(*at, x); }
+inline void atomicMin(unsigned* at, unsigned x) { *at = min(*at, x); }
+inline unsigned atomicCAS(unsigned* at, unsigned expected, unsigned x) {
+    const unsigned old = *at;
+    if (old == expected) *at = x;
+    return old;
+}
 
 inline void __syncthreads() { emulator::come(emulator::named[0], emulator::blockDim.x); }
 inline int __syncthreads_or(int x) {

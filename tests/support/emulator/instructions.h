@@ -151,9 +151,9 @@ inline void arrive_when_copied(u32 barrier) {
     emulator::deliver = [] {
         bool any = boxes_landed != boxes_issued;
         if (any) land(boxed[boxes_landed++ % 4096]);
-        for (Flight& flight : flights)
-            if (flight.arrivals)
-                for (any = true; flight.land() != Flight::ARRIVAL;) {}
+        for (u32 n = 0; n < blockDim.x; ++n)
+            if (flights[n].arrivals)
+                for (any = true; flights[n].land() != Flight::ARRIVAL;) {}
         return any;
     };
 }
@@ -240,6 +240,7 @@ inline void await_phase(u32 barrier, u32 parity) {
     while (phases.ended % 2 == parity) emulator::sleep_while(phases.ended, phases.ended);
 }
 
+inline u32 await_change(const u32* counter, u32 seen) { return emulator::sleep_while(*counter, seen), *counter; }
 inline void meet(int name, int threads) { emulator::come(emulator::named[name], threads); }
 inline void signal(int name, int threads) { __syncwarp(), emulator::come(emulator::named[name], threads, false), __syncwarp(); }
 template <int COUNT> void shrink_registers() {}

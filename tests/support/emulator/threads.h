@@ -11,7 +11,7 @@
 
 namespace emulator {
 
-constexpr int MOST_THREADS = 512, STACK_BYTES = 256 << 10, SHARED_BYTES = 232448;
+constexpr int MOST_THREADS = 1024, STACK_BYTES = 256 << 10, SHARED_BYTES = 232448;
 
 struct Index { unsigned x; };
 
@@ -109,7 +109,7 @@ inline void run_block() {
     memset(shared, 0xff, shared_bytes);  // NaN in every format
     for (Barrier& barrier : named) barrier = {};
     for (Warp& warp : warps) warp.barrier = {};
-    for (Thread& thread : threads) thread.started = thread.ended = false, thread.exchanges = 0;
+    for (unsigned n = 0; n < blockDim.x; ++n) threads[n].started = threads[n].ended = false, threads[n].exchanges = 0;
     while (!fault) {
         // One warp runs for a while, or as far as it can.
         bool moved = false;

@@ -1,0 +1,216 @@
+"""Requests whose tables start with the same pages, and whose queries then share tiles.
+
+A segment is a range of keys that some short requests, its members, hold in the same pages, and
+that all their rows see. So its tiles need no mask. A member's segments follow one another, a level
+each, and it takes its other keys in slices of its own.
+
+A planner finds segments in rounds. Requests are grouped by the page before a probe. Each finds how
+far its table follows that of its group's leader, and `verdict` says whether the least of those ends
+a segment. Then `cut` splits segments at the span that `time` likes best.
+
+All that is a hint. A call uses a member's segments only if its own table and `sure` bear them out.
+
+Times are in keys: that of a worker, at its share of memory, for a key of one KV head.
+"""
+
+from dataclasses import dataclass
+
+from attnc.codegen.ir import build as b
+from attnc.codegen.ir.expressions import LENGTH
+from attnc.codegen.ir.statements import Function, function
+from attnc.codegen.ir.values import Value
+from attnc.codegen.mask.keysets import KeySet
+from attnc.codegen.mask.walk import CANDIDATES
+from attnc.codegen.work import machine as m
+from attnc.codegen.work.splitting import fair_splits, most_splits
+from attnc.codegen.work.terms import (
+    Term,
+    ceil,
+    divide_up,
+    integer,
+    least,
+    most,
+    real,
+    rule,
+    to_float,
+    where,
+    whole,
+)
+from attnc.dsl.ir import Variant
+
+MOST_REQUESTS, LEVELS, ROUNDS = 1024, 6, 12
+# Segments start and stop on multiples of GRAIN keys, and have at least _LEAST.
+GRAIN, _LEAST = 32, 128
+# A key that another request has just read may come from the device's cache.
+_REREAD = 0.4
+# Of starting an item; of a member's check and merge; and of a call's having segments at all.
+_ITEM_TIME, _MEMBER_TIME, _CALL_TIME = 150, 32, 200
+# Of merging one part of a row.
+_PART_TIME = 1.5
+# Rows are multiplied this many at a time.
+_ROW_STEP = 64
+
+_length, _tokens = integer("length", (0, m.MOST)), integer("tokens", (1, 2**20))
+_members = integer("members", (1, MOST_REQUESTS))
+
+
+@dataclass(frozen=True)
+class Sharing:
+    sure: Function
+    first_probe: Function
+    weigh: Function
+    verdict: Function
+    cut: Function
+    time: Function
+    slices: Function
+    room: Function
+    sure_count: int
+
+    most_requests, levels, rounds, grain = MOST_REQUESTS, LEVELS, ROUNDS, GRAIN
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        """Those that a device calls. A host calls `room`."""
+        finding = self.sure, self.first_probe, self.weigh, self.verdict
+        return *finding, self.cut, self.time, self.slices
+
+
+def sharing(variant: Variant, keys: KeySet, survey: Function) -> Sharing | None:
+    """None if the variant never shares. A planner has only the inputs that its `survey` reads."""
+    if variant.batch_invariant or variant.dense or variant.keys:
+        return None
+    scalars = {name for name in survey.names if name.startswith("in_")}
+    ends: dict[str, Value] = {}
+    for part in (part.meet(CANDIDATES) for part in keys.must):
+        reads = function("reads", "", lo=part.lo, hi=part.hi)
+        own = {name for name in reads.names if name.startswith("in_")}
+        if set(reads.tables) <= set(survey.tables) and own <= scalars:
+            ends |= {f"sure_lo{len(ends) // 2}": part.lo, f"sure_hi{len(ends) // 2}": part.hi}
+    if not ends:
+        return None
+    return Sharing(
+        sure=function("sure", "Intervals of keys that a row is sure to see.", **ends),
+        first_probe=_first_probe(),
+        weigh=_weigh(variant),
+        verdict=_verdict(variant),
+        cut=_cut(variant),
+        time=_time(variant),
+        slices=_slices(variant),
+        room=_room(variant),
+        sure_count=len(ends) // 2,
+    )
+
+
+def _up(x: Term, step: Term | int) -> Term:
+    return (divide_up(x, step) * step).within(*LENGTH)
+
+
+def _first_probe() -> Function:
+    """Windows that start near one another get the same probe, and so can meet."""
+    lo, hi = integer("sure_lo", (0, m.MOST)), integer("sure_hi", (0, m.MOST))
+    step = Term(b.const(GRAIN))
+    for wider in 256, 1024, 4096, 16384:
+        step = where(hi - lo >= 3 * wider, wider, step)
+    probe = (divide_up(lo, GRAIN) + (step // GRAIN - 1)) // (step // GRAIN) * (step // GRAIN)
+    return rule(
+        "first_probe",
+        "Where a request's first segment could start, and the key that it would have to reach.",
+        start=_up(lo, GRAIN),
+        probe=probe.times(GRAIN).plus(_LEAST),
+    )
+
+
+def _tiles(variant: Variant) -> Term:
+    return divide_up(_tokens * variant.group, m.TALL_ROWS)
+
+
+def _times(variant: Variant) -> tuple[Term, Term]:
+    """Of a segment's keys for one KV head: in its tiles, and if each member read them."""
+    length = to_float(_length)
+    return length * _tiles(variant), length * (1 + _REREAD * (_members - 1))
+
+
+def _weigh(variant: Variant) -> Function:
+    together, apart = _times(variant)
+    return rule("weigh", "The time of a segment, shared or not.", together=together, apart=apart)
+
+
+def _verdict(variant: Variant) -> Function:
+    """`reach` is how far the mean member follows the leader. Levels are few, so a segment that is
+    a sliver of that is passed over, and its keys go to the smaller groups that come after it.
+    """
+    together, apart = _times(variant)
+    start, fair = integer("start", (0, m.MOST)), real("reach") / integer("levels_left", (1, LEVELS))
+    pays = apart > together + (_ITEM_TIME * _tiles(variant) + _MEMBER_TIME * _members)
+    is_taken = pays & (2.0 * _length >= fair)
+    further = most(_length + GRAIN, whole(fair / GRAIN, 0, m.MOST // GRAIN) * GRAIN)
+    return rule(
+        "verdict",
+        "Whether the keys that a whole group holds are a segment, and where to probe next.",
+        is_taken=is_taken,
+        probe=start.plus(where(is_taken, _length + _LEAST, further)),
+    )
+
+
+def _cut(variant: Variant) -> Function:
+    tiles, steps = _tiles(variant), divide_up(_length, m.TALL_KEYS)
+    splits = least(whole(ceil(_length / real("span")), 1), most(steps, 1))
+    tile_rows = least(_up(divide_up(_tokens * variant.group, tiles), _ROW_STEP), m.TALL_ROWS)
+    return rule(
+        "cut",
+        "A segment's tiles, which share its rows evenly, and its splits of at most `span` keys.",
+        tiles=tiles,
+        tile_rows=tile_rows,
+        splits=splits,
+        item_keys=ceil(steps / splits) * m.TALL_KEYS,
+    )
+
+
+def _time(variant: Variant) -> Function:
+    """Segments go first, and requests' own keys fill the gaps. Those end unevenly, so the last
+    segment should end well before them.
+    """
+    heads, workers = variant.kv_heads, m.tall_workers
+    own, together, apart = (real(name) * heads / workers for name in ("own", "together", "apart"))
+    items = real("items") * heads / workers
+    mean = together / items + _ITEM_TIME
+    segments = most(real("longest") + _ITEM_TIME, ceil(items - 0.001) * mean)
+    merging = real("most_splits") * (_PART_TIME * most(variant.group, 4))
+    time = most(own + items * mean, segments + 0.35 * own) + merging + _CALL_TIME
+    summary = "The time of a batch's short requests, and whether that is less than with no sharing."
+    return rule("time", summary, time=time, pays=time < own + apart)
+
+
+def _slices(variant: Variant) -> Function:
+    keys, start = integer("keys", (0, m.MOST)), integer("start", (0, m.MOST))
+    load, limit = real("own") * variant.kv_heads, most_splits(variant)
+    splits = fair_splits(keys, load, m.short_workers, m.LEAST_KEYS, limit)
+    piece = most(_up(divide_up(keys, splits), GRAIN), GRAIN)
+    later = least(keys, integer("later_keys", (0, m.MOST)))
+    after = most(divide_up(later, piece), 1)
+    before = where(start > 0, most(divide_up(least(keys - later, start), piece), 1), 0)
+    return rule(
+        "slices",
+        "A member's own keys, in slices that count away from its segments: first those after them.",
+        piece=piece,
+        after=after,
+        slices=after + before,
+    )
+
+
+def _room(variant: Variant) -> Function:
+    given = integer("requests", LENGTH)
+    requests = where(given > MOST_REQUESTS, 0, given).within(0, MOST_REQUESTS)
+    short_tokens = least(m.short_tokens, 1024)
+    tokens = least(integer("tokens", LENGTH), requests * short_tokens)
+    most_parts = tokens.times(most_splits(variant))
+    spare = least(2 * m.tall_workers * m.TALL_ROWS // variant.heads, most_parts)
+    sliced = least(2 * m.short_workers * short_tokens // variant.kv_heads + 1, most_parts)
+    return rule(
+        "sharing_room",
+        "The most entries, each a token of a segment, and parts. `spare_parts` are for splitting.",
+        seekers=requests,
+        entries=tokens * LEVELS,
+        spare_parts=spare,
+        parts=tokens * (LEVELS + 3) + spare + sliced,
+    )

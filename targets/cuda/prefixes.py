@@ -1,0 +1,31 @@
+"""Shared prefixes. Their code is a build of its own, so a program without them pays nothing."""
+
+from collections.abc import Mapping
+
+from attnc.codegen.program import lower
+from attnc.codegen.work import Work
+from attnc.codegen.work.sharing import LEVELS, Sharing
+from attnc.dsl.ir import Variant
+from attnc.targets.cuda.tiles import Tiles, round_up
+
+SWITCH = "#define PREFIXES 1\n"
+
+
+def sharing_of(variant: Variant, tiles: Tiles | None) -> Sharing | None:
+    """Teams take the members' own keys. A tile has one scale, so that must be no request's own."""
+    program = lower(variant)
+    if not (tiles and tiles.team_keys and tiles.short_rows >= variant.group):
+        return None
+    assert isinstance(program.work, Work)
+    is_common = {"r", "q_len", "kv_len"}.isdisjoint(program.dot_scale.names)
+    return program.work.sharing if is_common else None
+
+
+def switched_on(sources: Mapping[str, str]) -> dict[str, str]:
+    return {name: SWITCH * name.endswith(".cu") + text for name, text in sources.items()}
+
+
+def plan_words(requests: int, entries: int) -> int:
+    """`Prefixes::words` of templates/cuda/work/prefixes.j2."""
+    member, segment, entry = 8 + 2 * LEVELS, 8, 4
+    return round_up(4 + requests * (member + segment + 1) + 3 + entries * entry, 32)
