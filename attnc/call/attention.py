@@ -189,6 +189,7 @@ class Attention(Entry):
             keywords = {name: inputs[name] for name in needed}
             keywords.update(tokens=tokens, max_q_len=max_q_len, key_range=key_range, splits=splits)
             if block_table is not None and getattr(kernels, "finds_prefixes", False):
+                keywords.update({x: inputs[x] for x in checks.required if x in inputs})
                 keywords["block_table"] = block_table
             out.turns.begin(out.work, True)
             try:

@@ -1,8 +1,8 @@
 """Requests whose tables start with the same pages, and whose queries then share tiles.
 
-A segment is a range of keys that some short requests, its members, hold in the same pages, and
-that all their rows see. So its tiles need no mask. A member's segments follow one another, a level
-each, and it takes its other keys in slices of its own.
+A segment is a range of keys that some requests, its members, hold in the same pages, and that all
+their rows see. So its tiles need no mask. A member's rows fill at most half a tall tile. Its
+segments follow one another, a level each, and it takes its other keys in slices of its own.
 
 A planner finds segments in rounds. Requests are grouped by the page before a probe. Each finds how
 far its table follows that of its group's leader, and `verdict` says whether the least of those ends
@@ -27,6 +27,7 @@ from attnc.codegen.work.terms import (
     Term,
     ceil,
     divide_up,
+    flag,
     integer,
     least,
     most,
@@ -36,19 +37,21 @@ from attnc.codegen.work.terms import (
     where,
     whole,
 )
-from attnc.dsl.ir import Variant
+from attnc.dsl.ir import Input, Variant
 
 MOST_REQUESTS, LEVELS, ROUNDS = 1024, 6, 12
 # Segments start and stop on multiples of GRAIN keys, and have at least _LEAST.
 GRAIN, _LEAST = 32, 128
 # A key that another request has just read may come from the device's cache.
-_REREAD = 0.4
+_REREAD, _WIDE_REREAD = 0.4, 0.7
 # Of starting an item; of a member's check and merge; and of a call's having segments at all.
 _ITEM_TIME, _MEMBER_TIME, _CALL_TIME = 150, 32, 200
 # Of merging one part of a row.
 _PART_TIME = 1.5
 # Rows are multiplied this many at a time.
 _ROW_STEP = 64
+# Of scratch, for the parts that tokens need before anything is split. Past that nothing is shared.
+_MOST_WORDS = 2**24
 
 _length, _tokens = integer("length", (0, m.MOST)), integer("tokens", (1, 2**20))
 _members = integer("members", (1, MOST_REQUESTS))
@@ -65,6 +68,7 @@ class Sharing:
     slices: Function
     room: Function
     sure_count: int
+    further_tables: tuple[Input, ...]  # that a plan needs only if it is to share
 
     most_requests, levels, rounds, grain = MOST_REQUESTS, LEVELS, ROUNDS, GRAIN
 
@@ -76,20 +80,15 @@ class Sharing:
 
 
 def sharing(variant: Variant, keys: KeySet, survey: Function) -> Sharing | None:
-    """None if the variant never shares. A planner has only the inputs that its `survey` reads."""
-    if variant.batch_invariant or variant.dense or variant.keys:
+    """None if the variant never shares."""
+    if variant.batch_invariant or variant.dense or variant.keys or not keys.must:
         return None
-    scalars = {name for name in survey.names if name.startswith("in_")}
     ends: dict[str, Value] = {}
-    for part in (part.meet(CANDIDATES) for part in keys.must):
-        reads = function("reads", "", lo=part.lo, hi=part.hi)
-        own = {name for name in reads.names if name.startswith("in_")}
-        if set(reads.tables) <= set(survey.tables) and own <= scalars:
-            ends |= {f"sure_lo{len(ends) // 2}": part.lo, f"sure_hi{len(ends) // 2}": part.hi}
-    if not ends:
-        return None
+    for n, part in enumerate(part.meet(CANDIDATES) for part in keys.must):
+        ends |= {f"sure_lo{n}": part.lo, f"sure_hi{n}": part.hi}
+    sure = function("sure", "Intervals of keys that a row is sure to see.", **ends)
     return Sharing(
-        sure=function("sure", "Intervals of keys that a row is sure to see.", **ends),
+        sure=sure,
         first_probe=_first_probe(),
         weigh=_weigh(variant),
         verdict=_verdict(variant),
@@ -97,7 +96,8 @@ def sharing(variant: Variant, keys: KeySet, survey: Function) -> Sharing | None:
         time=_time(variant),
         slices=_slices(variant),
         room=_room(variant),
-        sure_count=len(ends) // 2,
+        sure_count=len(keys.must),
+        further_tables=tuple(table for table in sure.tables if table not in survey.tables),
     )
 
 
@@ -127,7 +127,8 @@ def _tiles(variant: Variant) -> Term:
 def _times(variant: Variant) -> tuple[Term, Term]:
     """Of a segment's keys for one KV head: in its tiles, and if each member read them."""
     length = to_float(_length)
-    return length * _tiles(variant), length * (1 + _REREAD * (_members - 1))
+    again = _WIDE_REREAD if variant.value_dim > 256 else _REREAD
+    return length * _tiles(variant), length * (1 + again * (_members - 1))
 
 
 def _weigh(variant: Variant) -> Function:
@@ -177,14 +178,16 @@ def _time(variant: Variant) -> Function:
     segments = most(real("longest") + _ITEM_TIME, ceil(items - 0.001) * mean)
     merging = real("most_splits") * (_PART_TIME * most(variant.group, 4))
     time = most(own + items * mean, segments + 0.35 * own) + merging + _CALL_TIME
-    summary = "The time of a batch's short requests, and whether that is less than with no sharing."
+    summary = "The time of a batch's smaller requests, and whether that is less than with no sharing."
     return rule("time", summary, time=time, pays=time < own + apart)
 
 
 def _slices(variant: Variant) -> Function:
     keys, start = integer("keys", (0, m.MOST)), integer("start", (0, m.MOST))
-    load, limit = real("own") * variant.kv_heads, most_splits(variant)
-    splits = fair_splits(keys, load, m.short_workers, m.LEAST_KEYS, limit)
+    own, tall = real("own"), flag("tall")
+    load = where(tall, own + real("together"), own) * variant.kv_heads
+    items = where(tall, 2 * m.tall_workers, m.short_workers)
+    splits = fair_splits(keys, load, items, where(tall, 256, m.LEAST_KEYS), most_splits(variant))
     piece = most(_up(divide_up(keys, splits), GRAIN), GRAIN)
     later = least(keys, integer("later_keys", (0, m.MOST)))
     after = most(divide_up(later, piece), 1)
@@ -201,16 +204,18 @@ def _slices(variant: Variant) -> Function:
 def _room(variant: Variant) -> Function:
     given = integer("requests", LENGTH)
     requests = where(given > MOST_REQUESTS, 0, given).within(0, MOST_REQUESTS)
-    short_tokens = least(m.short_tokens, 1024)
-    tokens = least(integer("tokens", LENGTH), requests * short_tokens)
+    each = m.TALL_ROWS // (2 * variant.group)
+    tokens = least(integer("tokens", LENGTH), requests * each)
     most_parts = tokens.times(most_splits(variant))
     spare = least(2 * m.tall_workers * m.TALL_ROWS // variant.heads, most_parts)
-    sliced = least(2 * m.short_workers * short_tokens // variant.kv_heads + 1, most_parts)
+    sliced = least(m.short_workers * least(m.short_tokens, 1024) // variant.kv_heads, most_parts)
+    unsplit = least(tokens * (LEVELS + 3), _MOST_WORDS // (variant.heads * variant.value_dim))
+    parts = unsplit + spare + sliced
     return rule(
         "sharing_room",
         "The most entries, each a token of a segment, and parts. `spare_parts` are for splitting.",
         seekers=requests,
-        entries=tokens * LEVELS,
+        entries=least(tokens * LEVELS, parts),
         spare_parts=spare,
-        parts=tokens * (LEVELS + 3) + spare + sliced,
+        parts=parts,
     )

@@ -6,19 +6,18 @@ from attnc.codegen.program import lower
 from attnc.codegen.work import Work
 from attnc.codegen.work.sharing import LEVELS, Sharing
 from attnc.dsl.ir import Variant
+from attnc.targets.cuda.hopper import HopperTiles
 from attnc.targets.cuda.tiles import Tiles, round_up
 
 SWITCH = "#define PREFIXES 1\n"
 
 
 def sharing_of(variant: Variant, tiles: Tiles | None) -> Sharing | None:
-    """Teams take the members' own keys. A tile has one scale, so that must be no request's own."""
-    program = lower(variant)
-    if not (tiles and tiles.team_keys and tiles.short_rows >= variant.group):
-        return None
-    assert isinstance(program.work, Work)
-    is_common = {"r", "q_len", "kv_len"}.isdisjoint(program.dot_scale.names)
-    return program.work.sharing if is_common else None
+    """None unless these are Hopper's tiles, and have room for two tokens."""
+    work = lower(variant).work
+    assert isinstance(work, Work)
+    fits = isinstance(tiles, HopperTiles) and tiles.rows >= 2 * variant.group
+    return work.sharing if fits else None
 
 
 def switched_on(sources: Mapping[str, str]) -> dict[str, str]:

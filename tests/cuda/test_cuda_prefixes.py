@@ -45,11 +45,12 @@ def test_nested_groups_in_any_order_beside_prompts(kit, op, n):
     system, other = ("system", n), ("other", n + 48)
     requests = [(1, 5 + 9 * r, system, (r % 2, n // 2)) for r in range(12)]
     requests += [(1, 200, system), (3, 70, system), (0, 0), (1, 300), (40, 90), (33, 33, system)]
+    requests += [(9, 30, system)]
     requests += [(1 + r % 4, 4 + r, other) for r in range(7)]
     call = shared_call(kit, op, shuffled(requests), padding=3)
     plan = shared_plan(call)
     nested = (n, n + n // 2, 6)
-    assert segments_of(plan) == [(0, n, 16), (0, n + 32, 16), nested, nested]
+    assert segments_of(plan) == [(0, n, 25), (0, n + 32, 16), nested, nested]
     assert_same_bits(call.run(plan=plan), call.check(plan=plan))
 
 
@@ -135,9 +136,9 @@ CHANGES = (
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_plan_of_another_call_changes_no_result(kit, op, n, change):
-    requests = [(1, 40, ("a", n), (r % 2, n // 2)) for r in range(12)]
+    requests = [(5 if r in (2, 7) else 1, 40, ("a", n), (r % 2, n // 2)) for r in range(12)]
     call = shared_call(kit, op, [*requests, (1, 16 + n)])
-    plan = shared_plan(call, max_q_len=1)
+    plan = shared_plan(call)
     assert len(segments_of(plan)) == 3
     change(call, n).check(plan=plan)
     call.check(plan=plan)
@@ -177,6 +178,7 @@ TREE = (
     "input tree: bool[tokens, 4]",
     "mask = causal and (k < kv_len - q_len or tree[t, k - kv_len + q_len])",
 )
+DRAFTS = "input is_tree: bool[requests]", "mask = causal and (not is_tree[r] or k < kv_len - q_len)"
 VARIANTS = {
     "score": (BY_REQUEST, {"heads": 6, "kv_heads": 2}),
     "tree": (TREE, {"heads": 4}),
@@ -185,6 +187,9 @@ VARIANTS = {
     "wide": (("score = softcap(s, 5.0)",), {"heads": 2, "head_dim": 256, "page": 24}),
     "narrow": (("scale = -0.2",), {"heads": 2, "kv_heads": 2, "head_dim": 40, "page": 5}),
     "heads": (("mask = causal and k >= 8 * h",), {"heads": 4, "kv_heads": 2, "dtype": "f16"}),
+    "latent": ((), {"heads": 4, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "latent": "true"}),
+    "slim": ((), {"heads": 4, "kv_heads": 1, "head_dim": 96, "value_dim": 64, "latent": "true"}),
+    "drafts": (DRAFTS, {"heads": 16, "kv_heads": 2}),
     "llama": ((), {"heads": 8, "kv_heads": 2, "head_dim": 128, "page": 64}),
 }
 
@@ -196,7 +201,8 @@ def test_other_variants(kit, n, name):
     statements, fields = VARIANTS[name]
     op = kit.op(*statements, **fields)
     requests = [(1 + r % 3, 3 + 7 * r, ("a", n + 40), (r % 2, n // 2)) for r in range(14)]
-    inputs = {"slope": kit.normal(14), "tree": kit.normal(30, 4)[:27] > 0}
+    inputs = {"slope": kit.normal(14), "tree": kit.normal(27, 4) > 0}
+    inputs["is_tree"] = inputs["slope"] > 0
     given = {each.name: inputs[each.name] for each in op.variant.declared_inputs}
     call = shared_call(kit, op, requests, v_scale=0.5, **given)
     plan = shared_plan(call)
