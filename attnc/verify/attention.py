@@ -99,6 +99,7 @@ def _call(op: Op, case: Case, arguments: Arguments, out: Tensor) -> tuple[Tensor
             cu_q_lens, kv_lens = arguments.positional[3:5]
             assert cu_q_lens is not None and kv_lens is not None
             given = {"key_range": arguments.keywords["key_range"], **options, **arguments.inputs}
+            given |= {"block_table": arguments.positional[5]} if case.prefix else {}
             # Refreshing a plan of other lengths shows what a refresh leaves behind.
             stale = op.plan(cu_q_lens // 2, kv_lens.flip(0), tokens=case.tokens, **given)
             options = {"plan": op.plan(cu_q_lens, kv_lens, tokens=case.tokens, out=stale, **given)}

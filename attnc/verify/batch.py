@@ -168,11 +168,25 @@ class Batch:
         table = np.zeros((len(lengths), width), np.int64)
         for row, own in zip(table, np.split(pages, np.cumsum(counts)), strict=False):
             row[: len(own)] = own
+        if self.case.prefix:
+            table = self._with_prefixes(table)
+            pages = np.append(table, 0)
         slots = [
             self._ints(row[k // page] * page + k % page).long()
             for row, k in zip(table, positions, strict=True)
         ]
         return table, slots, (int(pages.max()) + 1, page)
+
+    def _with_prefixes(self, table: Any) -> Any:
+        """Each request follows an earlier one, never into its new tokens. Ids are then compact."""
+        old = [max(kv_len - q_len, 0) for q_len, kv_len in self.case.requests]
+        order = self.rng.permutation(len(old))
+        shares = self.rng.choice([1, 0.75, 0.4, 0], len(old), p=[0.7, 0.2, 0.07, 0.03])
+        for earlier, r in enumerate(order[1:], 1):
+            other = order[self.rng.integers(earlier)]
+            count = min(int(self.case.prefix * shares[r]), old[r], old[other]) // self.variant.page
+            table[r, :count] = table[other, :count]
+        return np.searchsorted(np.union1d(table, 0), table)
 
     def _range(self, r: int) -> tuple[int, int]:
         q_len, kv_len = self.case.requests[r]

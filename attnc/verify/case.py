@@ -46,6 +46,8 @@ class Case:
     span: int = 0
     # The requests share this many pages; 0 gives each its own.
     pages: int = 0
+    # Tables start with the same pages, in a drawn tree, for up to this many keys. A plan is told.
+    prefix: int = 0
     # MiB of unused memory at the start of a cache, which make page ids and offsets large.
     gap: int = 0
     key_range: bool = False

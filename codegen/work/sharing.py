@@ -178,7 +178,9 @@ def _time(variant: Variant) -> Function:
     segments = most(real("longest") + _ITEM_TIME, ceil(items - 0.001) * mean)
     merging = real("most_splits") * (_PART_TIME * most(variant.group, 4))
     time = most(own + items * mean, segments + 0.35 * own) + merging + _CALL_TIME
-    summary = "The time of a batch's smaller requests, and whether that is less than with no sharing."
+    summary = (
+        "The time of a batch's smaller requests, and whether that is less than with no sharing."
+    )
     return rule("time", summary, time=time, pays=time < own + apart)
 
 

@@ -17,7 +17,7 @@ _BOOKKEEPING, _FOR_AN_INTERVAL = 896, 64
 class Limits:
     threads: int = 256  # of the kernels that use no tiles
     waves: int = 3
-    queue_counters: int = 8  # two are used, and have a sector of memory to themselves
+    queue_counters: int = 8  # up to four are used, and have a sector of memory to themselves
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
@@ -12,6 +13,7 @@ from attnc.bench import page, rivals
 from attnc.bench.chart import chart
 from attnc.bench.draw import draw_cases
 from attnc.bench.parts import cases_in
+from attnc.bench.problem import make_problem
 from attnc.bench.results import CaseResult, Measurement, Ratio, ratios, summarise
 from attnc.bench.run import problem_of
 from attnc.bench.suite import load_suite, select, spread
@@ -44,7 +46,9 @@ def test_each_draw_keeps_the_shares_of_the_bundled_batches_and_has_a_rival():
         assert all(abs(kinds(drawn)[kind] - n * 20 / 28) < 1 for kind, n in bundled.items())
         for case in drawn:
             assert rivals.contenders(case, rivals.find_rivals(["fa3"]))
-            assert all(1 <= q <= kv for q, kv in zip(*vars(case.batch).values(), strict=True))
+            assert all(
+                1 <= q <= kv for q, kv in zip(case.batch.q_lens, case.batch.kv_lens, strict=True)
+            )
             figures.add(case.figures)
     assert {f.page for f in figures} == {16, 32, 64, 128, 256}
     assert {f.dim for f in figures} == {64, 96, 128, 192, 256, 576}
@@ -110,6 +114,19 @@ def test_blocks_are_sparse_and_differ_by_head(cases):
     blocks = tables(cases["blocks_64/prefill"], (1, 1, 8192, 8192))["blocks"]
     assert blocks.diagonal(dim1=1, dim2=2).all() and not blocks[0].equal(blocks[1])
     assert 0.1 < blocks.sum() / (2 * 128 * 129 / 2) < 0.25
+
+
+def test_a_drawn_tree_shares_the_whole_pages_of_its_prefixes(cases):
+    batch = cases["llama3/tree7_table"].batch
+    op = attnc.compile("attention a { heads = 1; head_dim = 8 }")
+    problem = make_problem(op.variant, batch, CPU)
+    assert max(map(len, batch.prefixes)) > 1
+    for (r, one), (s, other) in combinations(enumerate(batch.prefixes), 2):
+        alike = (stop for n, (_, stop) in enumerate(one, 1) if one[:n] == other[:n])
+        common = max(alike, default=0) // 16
+        used = -(-min(batch.kv_lens[r], batch.kv_lens[s]) // 16)
+        same = problem.block_table[r, :used] == problem.block_table[s, :used]
+        assert same[:common].all() and not same[common:].any()
 
 
 def test_a_chosen_case_brings_its_baseline(cases):

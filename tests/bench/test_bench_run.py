@@ -64,6 +64,17 @@ def test_every_paged_rival_is_given_the_same_problem(tiny, mocked, variant):
             assert measurement.status == "ok", (batch, name, measurement)
 
 
+def test_a_cascade_is_told_the_groups_and_the_floor_reads_each_page_once(tiny, mocked):
+    groups = (((0, 18),),) * 3 + (((1, 8),),) * 2
+    batch = Batch((1, 2, 1, 1, 1), (30, 21, 19, 9, 15), groups, plans_with_table=True)
+    case = replace(tiny["plain/decode"], batch=batch)
+    result = run_one(case, rivals.find_rivals(["fa3", "fa3_cascade"]), 10)
+    assert result.passed and [each.status for each in result.rivals.values()] == ["ok"] * 2
+    assert result.bytes == (94 - 2 * 16 - 8) * 2 * 64 + 6 * 4 * 64
+    mixed = replace(case, batch=replace(batch, prefixes=(*groups[1:], groups[0])))
+    assert not rivals.contenders(mixed, rivals.find_rivals(["fa3_cascade"]))
+
+
 @pytest.mark.parametrize("layout", ["interleaved", "concat"])
 def test_rivals_are_given_views_of_a_fused_cache(tiny, mocked, layout):
     case = tiny["local/mixed"]

@@ -8,6 +8,7 @@ import torch
 
 import attnc
 from support.calls import NAN, SINK, assert_rows, assert_same_bits
+from support.prefixes import shared_call, shared_plan
 
 pytestmark = [pytest.mark.gpu, pytest.mark.kernels_only]
 
@@ -91,6 +92,44 @@ def test_a_replay_follows_the_shape_of_the_batch(kit, planning):
             static.check(replay())
         else:
             assert_same_bits(replay(), static.check())
+
+
+@pytest.mark.parametrize("planning", ["captured", "outside the graph", "never"])
+def test_a_replay_follows_the_prefixes_that_requests_share(kit, planning):
+    op, n = kit.op(heads=8, kv_heads=2), 8192
+    batches = [
+        shared_call(kit, op, [(1, 40 + r, *path(r)) for r in range(32)], seed=seed)
+        for seed, path in enumerate(
+            [
+                lambda r: [("a", n)],
+                lambda r: [(r, n)],
+                lambda r: [(r % 2, n // 2), (r % 4, n // 2)],
+                lambda r: [("a", 100)],
+            ]
+        )
+    ]
+    static = with_room(batches[0], pages=18000, columns=600)
+    plan = shared_plan(static)
+
+    def step():
+        return static.run(plan=shared_plan(static, out=plan) if planning == "captured" else plan)
+
+    replay = captured(step)
+    for call in batches:
+        overwrite(static, call)
+        if planning == "outside the graph":
+            shared_plan(static, out=plan)
+        call.check(replay())
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_compiled_layer_takes_a_plan_of_shared_prefixes(kit, mode):
+    op = kit.op(heads=8, kv_heads=2)
+    call = shared_call(kit, op, [(1, 40 + r, ("a", 8192)) for r in range(32)])
+    plan = shared_plan(call)
+    layer = torch.compile(lambda *x: op(*x, plan=plan) * 2, fullgraph=True, mode=mode)
+    for _ in range(3):
+        assert_same_bits(layer(*call.arguments).clone(), call.check(plan=plan)[0] * 2)
 
 
 def test_a_plan_that_is_made_in_a_capture(kit):

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import attnc
 from support.calls import SINK, assert_rows, assert_same_bits, misaligned
+from support.prefixes import shared_call, shared_plan
 
 Q_LENS, KV_LENS = [1, 20, 0, 3], [700, 20, 5, 130]
 BOUNDED = SINK, "input span: i32; input kept: i32[requests]; mask = window(span) or first(kept[r])"
@@ -50,6 +52,22 @@ def test_one_plan_serves_every_layer(kit, op, options):
     plan = layers[0].plan(**options)
     for layer in layers:
         assert_same_bits(layer.run(plan=plan), layer.check(**options))
+
+
+def test_a_plan_takes_a_table_and_checks_it(kit, op):
+    call = shared_call(kit, op, [(1, 9, ("a", 48)), (2, 30), (1, 20, ("a", 48))])
+    call.check(plan=shared_plan(call))
+    call.check(plan=call.plan(block_table=call.table.flip(0), out=call.plan()))
+    for table in call.table[1:], call.table[0], call.table.float(), call.table.tolist():
+        with pytest.raises(attnc.InputError, match="`block_table`: expected"):
+            call.plan(block_table=table)
+
+
+@pytest.mark.gpu
+def test_a_table_changes_no_bit_of_a_batch_invariant_call(kit):
+    op = kit.op(heads=4, kv_heads=2, batch_invariant="true")
+    call = shared_call(kit, op, [(1, 9 + r, ("a", 16384)) for r in range(24)])
+    assert_same_bits(call.run(plan=shared_plan(call)), call.run())
 
 
 def test_a_plan_needs_no_input_that_the_mask_ignores(kit):

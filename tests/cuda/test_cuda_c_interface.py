@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import attnc
+from attnc import targets
 from support.emulator import compile_with, write_for_cpu
 
 ROOT = Path(__file__).parents[2]
@@ -30,13 +32,41 @@ def test_the_example_runs_emulated(architecture, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
 def test_the_example_runs_on_the_device(device, tmp_path):
-    from attnc import targets
-
     code = targets.get("cuda").architecture(device).removeprefix("sm_")
     options = ["-std=c++17", f"-gencode=arch=compute_{code},code=sm_{code}", f"-I{GENERATED}"]
     sources = [EXAMPLE, GENERATED / "gpt_oss_local.cu"]
     subprocess.run(["nvcc", *options, *sources, "-o", tmp_path / "run"], check=True)
     assert_example_is_right(tmp_path / "run")
+
+
+def shared_prefix_sources():
+    op = attnc.compile("attention shared { heads = 4; kv_heads = 1; head_dim = 64 }")
+    return targets.get("cuda").sources(op.variant), Path(__file__).with_name("shared_prefix.cpp")
+
+
+def assert_prefix_is_shared(program, pages):
+    done = subprocess.run([program, str(pages)], capture_output=True, text=True, timeout=60)
+    assert done.stdout == "1 segment, 0 wrong, 0 wrong\n", done.stderr
+
+
+@needs_gcc
+def test_a_prefix_is_shared_emulated(tmp_path):
+    sources, main = shared_prefix_sources()
+    compile_with(*write_for_cpu(sources, "sm_90a", tmp_path), main, "-o", tmp_path / "run")
+    assert_prefix_is_shared(tmp_path / "run", 32)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+def test_a_prefix_is_shared_on_the_device(device, tmp_path):
+    if targets.get("cuda").architecture(device) != "sm_90a":
+        pytest.skip("only the Hopper kernel shares prefixes")
+    sources, main = shared_prefix_sources()
+    for name, text in sources.items():
+        (tmp_path / name).write_text(text)
+    options = ["-std=c++17", "-gencode=arch=compute_90a,code=sm_90a", "-I.", "-o", "run"]
+    subprocess.run(["nvcc", *options, main, "shared.cu"], check=True, cwd=tmp_path)
+    assert_prefix_is_shared(tmp_path / "run", 2048)
 
 
 @needs_gcc

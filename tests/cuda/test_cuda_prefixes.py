@@ -5,7 +5,9 @@ import random
 import pytest
 import torch
 
-from support.calls import NAN, SINK, Kit, assert_same_bits, misaligned
+from attnc.call import dispatch
+from attnc.verify.attention import poisoned_allocations
+from support.calls import SINK, Kit, assert_same_bits, misaligned
 from support.prefixes import segments_of, shared_call, shared_plan
 
 pytestmark = pytest.mark.cuda_only
@@ -13,17 +15,15 @@ pytestmark = pytest.mark.cuda_only
 
 @pytest.fixture
 def kit(target, device):
-    kit = Kit(target, device)
-    if not kit.op().variant or not _is_hopper(kit):
+    if dispatch.named(target).architecture(device) != "sm_90a":
         pytest.skip("only the Hopper kernel shares prefixes")
-    return kit
+    return Kit(target, device)
 
 
-def _is_hopper(kit):
-    from attnc import targets
-
-    chosen = targets.get(kit.target) if isinstance(kit.target, str) else kit.target
-    return chosen.architecture(kit.device) == "sm_90a"
+@pytest.fixture(autouse=True)
+def poisoned_memory():
+    with poisoned_allocations():
+        yield
 
 
 @pytest.fixture
@@ -187,7 +187,10 @@ VARIANTS = {
     "wide": (("score = softcap(s, 5.0)",), {"heads": 2, "head_dim": 256, "page": 24}),
     "narrow": (("scale = -0.2",), {"heads": 2, "kv_heads": 2, "head_dim": 40, "page": 5}),
     "heads": (("mask = causal and k >= 8 * h",), {"heads": 4, "kv_heads": 2, "dtype": "f16"}),
-    "latent": ((), {"heads": 4, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "latent": "true"}),
+    "latent": (
+        (),
+        {"heads": 4, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "latent": "true"},
+    ),
     "slim": ((), {"heads": 4, "kv_heads": 1, "head_dim": 96, "value_dim": 64, "latent": "true"}),
     "drafts": (DRAFTS, {"heads": 16, "kv_heads": 2}),
     "llama": ((), {"heads": 8, "kv_heads": 2, "head_dim": 128, "page": 64}),
@@ -210,8 +213,29 @@ def test_other_variants(kit, n, name):
     call.check(plan=plan)
 
 
-def test_scratch_may_hold_anything(kit, op, n, monkeypatch):
-    call = shared_call(kit, op, [(1, 40, ("a", n))] * 12 + [(1, 16 + n)])
-    plan, empty = shared_plan(call), torch.Tensor.new_empty
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: empty(*a, **k).fill_(-1))
-    assert not _parted(call, n).check(plan=plan)[0].eq(NAN).any()
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("q_len", [1, 3], ids=["short", "tall"])
+def test_a_member_s_own_keys_come_in_slices_on_both_sides(kit, n, q_len):
+    op = kit.op(SINK, heads=8, mask=f"window({4 * n})")
+    requests = [(q_len, own, ("a", 6 * n)) for own in [3] + [n] * 4 + [2 * n - 40] * 3]
+    call = shared_call(kit, op, requests * 2, sinks=kit.normal(8))
+    plan = shared_plan(call)
+    assert segments_of(plan)
+    call.check(plan=plan)
+    call.but(table=call.table.roll(1, 1)[:, 2:], kv_lens=call.kv_lens - 16).check(plan=plan)
+
+
+@pytest.mark.exhaustive
+def test_more_members_than_the_planner_has_threads(kit, op, n):
+    call = shared_call(kit, op, [(1, 1 + r % 5, (r % 3, n // 2)) for r in range(300)])
+    plan = shared_plan(call)
+    assert segments_of(plan) == [(0, n // 2, 100)] * 3
+    call.check(plan=plan)
+
+
+def test_requests_that_leave_a_document_one_by_one_take_a_few_levels(kit, op, n):
+    steps = [(step, n // 4) for step in range(40)]
+    call = shared_call(kit, op, [(1, 1, *steps[: r + 1]) for r in range(40)])
+    found = segments_of(shared_plan(call))
+    saved = sum((stop - start) * (tokens - 1) for start, stop, tokens in found)
+    assert len(found) <= 6 and saved > 0.75 * sum(range(40)) * n / 4

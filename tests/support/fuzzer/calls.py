@@ -50,7 +50,17 @@ def draw_case(variant, seed, index, size):
         options["tables"] = rng.choice(["random", "sorted", "runs"])
         if rng.random() < 0.6:
             requests[rng.randrange(len(requests))] = _long_request(rng, variant, rows, size)
+    if not (variant.is_indexer or variant.keys) and rng.random() < 0.2:
+        requests = _sharing_requests(rng, options, size) + requests[:2]
     return Case(tuple(requests), **options)
+
+
+def _sharing_requests(rng, options, size):
+    """Enough of them, with few enough rows, that a planner finds their prefixes worth sharing."""
+    keys = rng.randint(500, 1200) * size
+    options.update(prefix=keys, plan=True, unpaged=False, splits=0)
+    q_lens = rng.choices([1, 1, 1, 2, 5], k=rng.randint(8, 12) * min(size, 3))
+    return [Request(n, keys + rng.randrange(rng.choice([20, 300]))) for n in q_lens]
 
 
 def _long_request(rng, variant, rows, size):

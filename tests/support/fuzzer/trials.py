@@ -61,7 +61,8 @@ class Trial:
         """Only the dense call has gradients whatever the cache's format."""
         data = "random" if case.data == "edges" else case.data
         if self.op.variant.has_plain_cache:
-            return replace(case, data=data, splits=0, plan=False, max_q_len=False, gradients=True)
+            unplanned = {"splits": 0, "prefix": 0, "plan": False, "max_q_len": False}
+            return replace(case, data=data, **unplanned, gradients=True)
         request = max(case.requests, key=lambda each: each.q_len * each.kv_len)
         return Case((request,) * 2, data=data, layout=case.layout, dense=True, gradients=True)
 
