@@ -1,5 +1,6 @@
 """Cases whose requests start with the same pages, as prefix caching and sampling give."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
@@ -46,7 +47,7 @@ def _forest(rng: Random) -> Batch:
     """Up to four levels, in any order. A quarter of the batches have prompts too, or drafts."""
 
     def between(least: int, most: int) -> int:
-        return round(least * (most / least) ** rng.random())
+        return round(least * math.pow(most / least, rng.random()))
 
     def leaves(path: Prefix, levels: int) -> Iterator[Prefix]:
         if not levels:

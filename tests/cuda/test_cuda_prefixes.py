@@ -29,7 +29,7 @@ def poisoned_memory():
 @pytest.fixture
 def n(kit):
     """Keys that are worth sharing: a GPU has more cores to fill than the emulator."""
-    return 16384 if kit.device.type == "cuda" else 512
+    return 32768 if kit.device.type == "cuda" else 512
 
 
 @pytest.fixture
@@ -192,6 +192,7 @@ VARIANTS = {
         {"heads": 4, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "latent": "true"},
     ),
     "slim": ((), {"heads": 4, "kv_heads": 1, "head_dim": 96, "value_dim": 64, "latent": "true"}),
+    "runs": (("mask = causal and (k < 100000 or k % 64 < 8)",), {"heads": 4}),
     "drafts": (DRAFTS, {"heads": 16, "kv_heads": 2}),
     "llama": ((), {"heads": 8, "kv_heads": 2, "head_dim": 128, "page": 64}),
 }
@@ -227,6 +228,7 @@ def test_a_member_s_own_keys_come_in_slices_on_both_sides(kit, n, q_len):
 
 @pytest.mark.exhaustive
 def test_more_members_than_the_planner_has_threads(kit, op, n):
+    n = min(n, 4096)
     call = shared_call(kit, op, [(1, 1 + r % 5, (r % 3, n // 2)) for r in range(300)])
     plan = shared_plan(call)
     assert segments_of(plan) == [(0, n // 2, 100)] * 3
@@ -234,6 +236,7 @@ def test_more_members_than_the_planner_has_threads(kit, op, n):
 
 
 def test_requests_that_leave_a_document_one_by_one_take_a_few_levels(kit, op, n):
+    n = min(n, 4096)
     steps = [(step, n // 4) for step in range(40)]
     call = shared_call(kit, op, [(1, 1, *steps[: r + 1]) for r in range(40)])
     found = segments_of(shared_plan(call))

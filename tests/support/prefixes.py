@@ -9,14 +9,21 @@ def shared_call(kit, op, requests, **options):
 
     Requests whose paths start alike get the same pages there, as far as those are whole.
     """
+    page, firsts = op.variant.page, {}
     lengths = [own + sum(keys for _, keys in path) for _, own, *path in requests]
-    call = kit.call(op, [q_len for q_len, *_ in requests], lengths, **options)
-    first = {}
+    # By request, the earlier one whose first pages it has, and how many.
+    lent = [(r, 0) for r in range(len(requests))]
     for r, (_, _, *path) in enumerate(requests):
         for depth in range(1, len(path) + 1):
-            pages = sum(keys for _, keys in path[:depth]) // op.variant.page
-            call.table[r, :pages] = call.table[first.setdefault(tuple(path[:depth]), r), :pages]
-    return call
+            if (first := firsts.setdefault(tuple(path[:depth]), r)) != r:
+                lent[r] = first, sum(keys for _, keys in path[:depth]) // page
+    own = [length - count * page for length, (_, count) in zip(lengths, lent, strict=True)]
+    call = kit.call(op, [q_len for q_len, *_ in requests], own, **options)
+    table = call.table.new_full((len(requests), -(-max(lengths) // page) + 1), -1)
+    for r, (first, count) in enumerate(lent):
+        pages = call.table[r, : -(-own[r] // page)]
+        table[r, :count], table[r, count : count + len(pages)] = table[first, :count], pages
+    return call.but(table=table, kv_lens=kit.ints(lengths))
 
 
 def shared_plan(call, **keywords):
