@@ -75,8 +75,9 @@ class Kernels(Appender):
         self._own = _build(variant, tiles, module)
         self._tiles, self._for_sharing = tiles, for_sharing
         self._blocks = module.cores * module.resident(self._own.aligned[0][0])
-        self._sizes = Sizes(variant, tiles, self._blocks)
-        self._room = lru_cache(maxsize=256)(self._sizes.room)
+        sizes = Sizes(variant, tiles, self._blocks)
+        self._room = lru_cache(maxsize=256)(sizes.room)
+        self._sharing_room = lru_cache(maxsize=256)(sizes.sharing_room)
 
     def plan(
         self,
@@ -96,7 +97,7 @@ class Kernels(Appender):
         if plan is None:
             room = self._room(tokens, requests, splits or 0, max_q_len)
             if has_table and not splits:
-                room = self._sizes.sharing_room(tokens, requests, max_q_len)
+                room = self._sharing_room(tokens, requests, max_q_len)
             plan = Plan(kv_lens, room, splits or 0, self._module.place())
         keywords.update(cu_q_lens=cu_q_lens, kv_lens=kv_lens)
         planning = self._own.planning
@@ -114,7 +115,7 @@ class Kernels(Appender):
     @cached_property
     def _sharing(self) -> tuple[_Launches, _Build]:
         """The launch that finds shared prefixes, and those that know of them."""
-        module = self._sharing_module = self._for_sharing()
+        module = self._for_sharing()
         group = module.kernel(f"{records.prefix(self._variant)}_group_kernel", MOST_REQUESTS)
         return ((group, 1),), _build(self._variant, self._tiles, module)
 
