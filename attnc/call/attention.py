@@ -170,7 +170,7 @@ class Attention(Entry):
         needed = self._plan_inputs[arrays]
         kv_lens = checked_lengths(checks.ints, inputs, kv_lens, False)
         # A plan is a hint, so any slots will do.
-        slots.fill(self.variant, inputs, None, kv_lens)
+        slots.fill(self.variant, inputs, block_table, kv_lens)
         checks.inputs(inputs, needed, _PLAN_KEYWORDS, tokens, requests, arrays)
         sizes = {"tokens": tokens, "requests": requests, "max_q_len": max_q_len, "splits": splits}
         if out is None:
