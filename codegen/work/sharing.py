@@ -68,6 +68,7 @@ class Sharing:
     slices: Function
     room: Function
     sure_count: int
+    heads_alike: int  # to `sure`
     further_tables: tuple[Input, ...]  # that a plan needs only if it is to share
 
     most_requests, levels, rounds, grain = MOST_REQUESTS, LEVELS, ROUNDS, GRAIN
@@ -87,6 +88,7 @@ def sharing(variant: Variant, keys: KeySet, survey: Function) -> Sharing | None:
     for n, part in enumerate(part.meet(CANDIDATES) for part in keys.must):
         ends |= {f"sure_lo{n}": part.lo, f"sure_hi{n}": part.hi}
     sure = function("sure", "Intervals of keys that a row is sure to see.", **ends)
+    alike = variant.group if "g" in sure.names else variant.heads
     return Sharing(
         sure=sure,
         first_probe=_first_probe(),
@@ -97,6 +99,7 @@ def sharing(variant: Variant, keys: KeySet, survey: Function) -> Sharing | None:
         slices=_slices(variant),
         room=_room(variant),
         sure_count=len(keys.must),
+        heads_alike=1 if "h" in sure.names else alike,
         further_tables=tuple(table for table in sure.tables if table not in survey.tables),
     )
 

@@ -94,7 +94,8 @@ def test_the_work_equals_a_count_of_every_pair(tiny, monkeypatch, chunk):
     for case in tiny.values():
         f, problem = case.figures, problem_of(case)
         pairs, keys, row = 0, set(), 0
-        for r, (q_len, kv_len) in enumerate(zip(*vars(case.batch).values(), strict=True)):
+        lengths = zip(case.batch.q_lens, case.batch.kv_lens, strict=True)
+        for r, (q_len, kv_len) in enumerate(lengths):
             for q in range(kv_len - q_len, kv_len):
                 for k in problem.inputs["picks"][row].tolist() if f.topk else range(kv_len):
                     near = not f.window or q - k < f.window or k < f.keep_first

@@ -69,6 +69,7 @@ def test_nothing_is_shared_where_it_would_not_pay(kit, op, n):
         assert_same_bits(call.check(plan=plan), call.run(plan=call.plan()))
 
 
+@pytest.mark.exhaustive
 def test_a_refresh_follows_the_table(kit, op, n):
     call = shared_call(kit, op, [(1, 20, ("a", n))] * 12)
     apart = shared_call(kit, op, [(1, 20 + n)] * 12)
@@ -122,16 +123,8 @@ def _misaligned(call, n):
     return call.but(q=misaligned(call.q))
 
 
-CHANGES = (
-    _parted,
-    _shorter,
-    _narrower,
-    _ranged,
-    _leader_freed,
-    _unpaged,
-    _other_offsets,
-    _misaligned,
-)
+RARER = _narrower, _ranged, _leader_freed, _unpaged, _other_offsets, _misaligned
+CHANGES = _parted, _shorter, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in RARER)
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -144,6 +137,7 @@ def test_a_plan_of_another_call_changes_no_result(kit, op, n, change):
     call.check(plan=plan)
 
 
+@pytest.mark.exhaustive
 def test_tables_that_part_and_meet_again(kit, op, n):
     call = shared_call(kit, op, [(1, 40, ("a", n))] * 12 + [(1, 16 + n)])
     for r in range(1, 12):
@@ -198,9 +192,8 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [x if x == "score" else pytest.param(x, marks=pytest.mark.exhaustive) for x in VARIANTS]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", VARIANTS)
 def test_other_variants(kit, n, name):
     statements, fields = VARIANTS[name]
     op = kit.op(*statements, **fields)
@@ -235,6 +228,7 @@ def test_more_members_than_the_planner_has_threads(kit, op, n):
     call.check(plan=plan)
 
 
+@pytest.mark.exhaustive
 def test_requests_that_leave_a_document_one_by_one_take_a_few_levels(kit, op, n):
     n = min(n, 4096)
     steps = [(step, n // 4) for step in range(40)]
