@@ -91,6 +91,33 @@ def is_distance(expr: Expr) -> bool:
     return isinstance(expr, Apply) and expr.op is Op.SUB and names == {"q", "k"}
 
 
+def _with_distance(expr: Apply) -> Apply:
+    """`s + q - k` as `s + (q - k)`: a float sum with a far position would round `s` away."""
+    terms: list[tuple[Op, Expr]] = []
+    rest: Expr = expr
+    while isinstance(rest, Apply) and rest.type is Type.F32 and rest.op in (Op.ADD, Op.SUB):
+        terms.append((rest.op, rest.args[1]))
+        rest = rest.args[0]
+    terms = [(Op.ADD, rest), *reversed(terms)]
+    ints = {
+        sign: (at, term.args[0])
+        for at, (sign, term) in enumerate(terms)
+        if isinstance(term, Apply) and term.op is Op.FLOAT and isinstance(term.args[0], Builtin)
+    }
+    if len(ints) < 2:
+        return expr
+    (added, left), (taken, right) = ints[Op.ADD], ints[Op.SUB]
+    if not is_distance(distance := Apply(Type.I32, expr.span, Op.SUB, (left, right))):
+        return expr
+    terms[added] = Op.ADD, Apply(Type.F32, expr.span, Op.FLOAT, (distance,))
+    del terms[taken]
+    joined = terms[0][1]
+    for sign, term in terms[1:]:
+        joined = Apply(Type.F32, expr.span, sign, (joined, term))
+    assert isinstance(joined, Apply)
+    return joined
+
+
 def apply(expr: Apply, args: list[Value], exact: bool) -> Value:
     """`expr`'s operator on `args`. A float result is correctly rounded if `exact`."""
     op = expr.op
@@ -189,6 +216,7 @@ class Scope:
             case Read():
                 return read(expr.input, [self.lower(index) for index in expr.indices])
             case Apply():
+                expr = expr if exact else _with_distance(expr)
                 beneath = exact or expr.op in DECISIONS
                 return apply(expr, [self.lower(arg, beneath) for arg in expr.args], exact)
         raise AssertionError(expr)

@@ -39,6 +39,21 @@ def draw_tile(program, rng):
     return {name: np.int32(value) for name, value in ints.items()} | floats
 
 
+@pytest.mark.parametrize(
+    ("score", "logit"),
+    [
+        ("s + q - k", 3.1),
+        ("s - q + k", -2.9),
+        ("s + k + 1 - q", -1.9),
+        ("s + s + q - s - k", 3.1),
+    ],
+)
+def test_far_positions_that_cancel_leave_the_dot_product(score, logit):
+    given = {"s": np.float32(0.1), "q": np.int32(2**25 + 3), "k": np.int32(2**25)}
+    (got,) = run(program_of(f"score = {score}").score, given).values()
+    assert got == pytest.approx(logit, rel=1e-6)
+
+
 def draw_inputs(program, rng):
     inputs = {}
     for each in program.variant.inputs:
