@@ -30,6 +30,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _OP = "str spec, str target"
 # `names` lists a call's keywords with spaces between: those in `tensors`, then those in `numbers`.
+# In an exported graph, a name that ends in `:int` or `:bool` has its number stored as a float.
 _KEYWORDS = "str names, Tensor[] tensors, Scalar[] numbers"
 _BATCH = "Tensor cu_q_lens, Tensor kv_lens, Tensor? block_table"
 _ATTENTION = f"{_OP}, Tensor q, Tensor k_cache, Tensor? v_cache, {_BATCH}, {_KEYWORDS}"
@@ -65,7 +66,12 @@ def _operator(schema: str, results: Callable[..., Any]) -> Callable[[_Function],
 
 
 def _keywords(names: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(names.split(), [*tensors, *numbers], strict=False))
+    keywords = dict(zip(names.split(), [*tensors, *numbers], strict=False))
+    if ":" in names:
+        for marked in [name for name in keywords if ":" in name]:
+            name, _, kind = marked.partition(":")
+            keywords[name] = {"int": int, "bool": bool}[kind](keywords.pop(marked))
+    return keywords
 
 
 @cache

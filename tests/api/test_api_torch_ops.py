@@ -310,6 +310,19 @@ def test_an_exported_layer_runs_in_another_process(tmp_path):
     assert_same_bits(torch.load(tmp_path / "out.pt"), call.run()[0])
 
 
+@pytest.mark.lengthy
+def test_an_exported_call_may_pass_numbers_of_every_type(tmp_path):
+    op = KIT.op("input n: i32; input x: f32; input on: bool", "score = s * x", mask="on and k < n")
+    call = KIT.call(op, [3], [20], n=7, x=0.5, on=True, splits=2, k_scale=2.0)
+
+    class Mixed(torch.nn.Module):
+        def forward(self, *arguments):
+            return op(*arguments, **call.keywords)
+
+    torch.export.save(torch.export.export(Mixed(), tuple(call.arguments)), tmp_path / "a.pt2")
+    assert_same_bits(torch.export.load(tmp_path / "a.pt2").module()(*call.arguments), call.run()[0])
+
+
 @pytest.mark.exhaustive
 def test_the_first_call_of_a_process_may_be_a_compiled_one():
     script = """

@@ -19,6 +19,7 @@ from attnc.torch_ops import differentiable
 
 _ops = torch.ops.attnc
 _Result = TypeVar("_Result")
+_KINDS = {int: ":int", bool: ":bool"}
 _PLAN_OUTSIDE = "a graph cannot make a plan: call op.plan outside it, or pass no plan"
 
 
@@ -179,5 +180,11 @@ def _flat(keywords: dict[str, Any]) -> tuple[str, list[Tensor], list[Any]]:
             raise wrong(ascii(name), "a keyword of the call or an input", "an unknown name")
     tensors = {name: value for name, value in keywords.items() if isinstance(value, Tensor)}
     numbers = {n: value for n, value in keywords.items() if value is not None and n not in tensors}
+    if torch.compiler.is_exporting() and len({type(value) for value in numbers.values()}) > 1:
+        # torch saves only lists of one type. A float holds any int that a call takes.
+        numbers = {
+            name + _KINDS.get(type(value), ""): float(value) if type(value) in _KINDS else value
+            for name, value in numbers.items()
+        }
     # torch 2.13 cannot save a graph with an empty list of numbers. A spare one has no name.
     return " ".join([*tensors, *numbers]), list(tensors.values()), list(numbers.values()) or [0]
