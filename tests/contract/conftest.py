@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from attnc.call import dispatch
 from support.calls import Kit
 
 
@@ -16,3 +17,15 @@ def poisoned_memory():
 @pytest.fixture
 def kit(target, device):
     return Kit(target, device)
+
+
+@pytest.fixture
+def has_backward(target):
+    if not dispatch.has_backward(dispatch.named(target)):
+        pytest.skip("this target has no backward pass on torch tensors")
+
+
+@pytest.fixture
+def any_order():
+    """The folder's tests are otherwise in torch's deterministic mode."""
+    torch.use_deterministic_algorithms(False)

@@ -14,23 +14,19 @@ from attnc.bench.suite import spread
 from attnc.bench.training.cases import bundled
 from attnc.bench.training.judge import TrainingJudge
 from attnc.bench.training.problem import layer_of
-from attnc.call import dispatch
 from support.calls import bits
 from support.gradients import flat
 from support.machine import CACHES
 
-pytestmark = [pytest.mark.gpu, pytest.mark.kernels_only]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.kernels_only,
+    pytest.mark.usefixtures("has_backward", "any_order"),
+]
 
 CASES = {case.name.split("/")[0]: case for case in bundled()}
 # Each adds to a gradient in another way, or walks in another way.
 KINDS = "causal_8k", "causal_d256", "gpt_oss_local", "documents", "learned_bias"
-
-
-@pytest.fixture(autouse=True)
-def any_order(target):
-    if not dispatch.has_backward(dispatch.named(target)):
-        pytest.skip("this target has no backward pass on torch tensors")
-    torch.use_deterministic_algorithms(False)
 
 
 def op_of(name, target):

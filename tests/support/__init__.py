@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("support.calls")
+pytest.register_assert_rewrite("support.calls", "support.mask_checks")
