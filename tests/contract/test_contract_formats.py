@@ -23,6 +23,9 @@ BLOCKS = {
     "int4": "kv_dtype = int4_groups; head_dim = 64; score = softcap(s, 5); mask = window(50)",
     "mxfp4_and_fp8": "kv_dtype = mxfp4; v_dtype = fp8_per_token_head; head_dim = 256",
     "e5m2_and_fnuz": "kv_dtype = fp8_e5m2; v_dtype = fp8_e4m3fnuz; kv_heads = 1; page = 32",
+    "offsets": "kv_dtype = straddling; v_dtype = offset_bytes; kv_heads = 4",
+    "f16_nibbles": "dtype = f16; kv_dtype = nvfp4; v_dtype = fp8_e5m2",
+    "gaps": "kv_dtype = nvfp4; v_dtype = int4_groups; mask = window(9) or (causal and k % 50 < 3)",
     "plain_keys": "v_dtype = fp8_e4m3",
     "f32": "dtype = f32; kv_dtype = unaligned; v_dtype = bf16; head_dim = 20",
     "f16": "dtype = f16; kv_dtype = inverse; v_dtype = int4_groups",
@@ -52,7 +55,7 @@ def assert_passes(check, op, case, device):
 
 
 @pytest.mark.kernels_only
-@pytest.mark.emulated(only={"name": ["int8_and_nvfp4", "odd_ones"]})
+@pytest.mark.emulated(only={"name": ["int8_and_nvfp4", "odd_ones", "offsets"]})
 @pytest.mark.slow("triton", but={"name": ["int8_and_nvfp4", "odd_ones"]})
 @pytest.mark.slow("pallas", "sycl", but={"name": ["int8_and_nvfp4"]})
 @pytest.mark.parametrize("name", BLOCKS)

@@ -9,7 +9,7 @@ from attnc.dsl.library import prelude_formats
 
 ODD_FORMATS = (Path(__file__).parents[1] / "formats.attn").read_text()
 CODES = [Element(name) for name in ["i8", "u8", "i4", "u4", "e4m3", "e4m3fnuz", "e5m2", "e2m1"]]
-SCALES = ["f32", "f32", "f16", "bf16", "e8m0", "e5m2"]
+SCALES = ["f32", "f32", "f16", "bf16", "e8m0", "e5m2", "e4m3"]
 
 
 def draw_formats(rng, body, lacks):
@@ -61,7 +61,9 @@ def _format(rng, name, dim):
         step, code = f"high({run}) - low({run})", f"({new} - least[{own}]) / step[{own}]"
         parts = [f"least: {rng.choice(['f16', 'bf16', 'f32'])}[{count // group}] = low({run})"]
         value += f" + least[n // {group}]"
-    parts += [f"step: {rng.choice(SCALES)}[{count // group}] = max(({step}) / {top}, 1e-4)"]
+    scale = rng.choice(SCALES)
+    floor = 2e-3 if scale == "e4m3" else 1e-4  # one that rounded to 0 would store NaN codes
+    parts += [f"step: {scale}[{count // group}] = max(({step}) / {top}, {floor})"]
     parts += [f"codes: {codes}[{count}] = {code}"]
     if wide:
         parts += [f"wide: {rng.choice(['bf16', 'f16', 'f32', 'e4m3'])}[{wide}] = x[i]"]
