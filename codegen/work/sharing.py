@@ -47,7 +47,7 @@ GRAIN, _LEAST = 32, 128
 # A key that another request has just read may come from the device's cache.
 _REREAD, _WIDE_REREAD = 0.4, 0.7
 # Of starting an item; of a member's check and merge; and of a call's having segments at all.
-_ITEM_TIME, _MEMBER_TIME, _CALL_TIME = 150, 32, 200
+_ITEM_TIME, _MEMBER_TIME, _CALL_TIME = 150, 32, 300
 # Of merging one part of a row.
 _PART_TIME = 1.5
 # Rows are multiplied this many at a time.
@@ -194,7 +194,7 @@ def _cut(variant: Variant) -> Function:
 
 def _time(variant: Variant) -> Function:
     """Segments go first, and requests' own keys fill the gaps. Those end unevenly, so the last
-    segment should end well before them.
+    segment should end well before them. A gain that is slight beside them is not trusted.
     """
     heads, workers = variant.kv_heads, m.tall_workers
     own, together, apart = (real(name) * heads / workers for name in ("own", "together", "apart"))
@@ -206,7 +206,7 @@ def _time(variant: Variant) -> Function:
     summary = (
         "The time of a batch's smaller requests, and whether that is less than with no sharing."
     )
-    return rule("time", summary, time=time, pays=time < own + apart)
+    return rule("time", summary, time=time, pays=time < 0.95 * own + apart)
 
 
 def _slices(variant: Variant) -> Function:

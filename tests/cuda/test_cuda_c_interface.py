@@ -52,7 +52,8 @@ def assert_prefix_is_shared(program, pages):
 @needs_gcc
 def test_a_prefix_is_shared_emulated(tmp_path):
     sources, main = shared_prefix_sources()
-    compile_with(*write_for_cpu(sources, "sm_90a", tmp_path), main, "-o", tmp_path / "run")
+    options = *write_for_cpu(sources, "sm_90a", tmp_path), "-DPREFIXES=1"
+    compile_with(*options, main, "-o", tmp_path / "run")
     assert_prefix_is_shared(tmp_path / "run", 32)
 
 
@@ -64,8 +65,8 @@ def test_a_prefix_is_shared_on_the_device(device, tmp_path):
     sources, main = shared_prefix_sources()
     for name, text in sources.items():
         (tmp_path / name).write_text(text)
-    options = ["-std=c++17", "-gencode=arch=compute_90a,code=sm_90a", "-I.", "-o", "run"]
-    subprocess.run(["nvcc", *options, main, "shared.cu"], check=True, cwd=tmp_path)
+    options = ["-std=c++17", "-gencode=arch=compute_90a,code=sm_90a", "-I.", "-DPREFIXES=1"]
+    subprocess.run(["nvcc", *options, main, "shared.cu", "-o", "run"], check=True, cwd=tmp_path)
     assert_prefix_is_shared(tmp_path / "run", 2048)
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from attnc.dsl.errors import TargetError
 from attnc.targets.cache import cached
 from attnc.targets.cuda import CudaTarget
-from attnc.targets.cuda.prefixes import SWITCH
 
 HERE = Path(__file__).parent
 # Most tests take longer to build than to run, and -O1 would double a build.
@@ -63,11 +62,8 @@ class EmulatedModule:
     cores = 3
 
     def __init__(self, sources, architecture):
-        # As under NVRTC, a source knows of shared prefixes only if it says so itself.
-        sharing = any(text.startswith(SWITCH) for text in sources.values())
-
         def build(folder):
-            flags = write_for_cpu(sources, architecture, folder) + ["-DPREFIXES=0"] * (not sharing)
+            flags = write_for_cpu(sources, architecture, folder)
             compile_with(*flags, "-shared", "-fPIC", "-o", str(folder / "kernels.so"))
 
         # A source with one kernel for every device is built once.
