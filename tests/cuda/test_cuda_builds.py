@@ -10,7 +10,7 @@ import pytest
 
 from attnc import TargetError, dsl, targets
 from attnc.specs import bundled, bundled_blocks
-from attnc.targets.cuda import compiler, machine_code
+from attnc.targets.cuda import compiler, machine_code, prefixes
 from support.fuzzer.formats import ODD_FORMATS
 from support.scores import SCORES
 
@@ -110,6 +110,30 @@ def test_no_copy_with_a_policy_has_a_uniform_term_in_its_address(name, settings,
     (code,) = (each.assembly for each in built if each.kernel.endswith("_attend_kernel"))
     destinations = re.findall(r"LDGSTS\S* \[(.*?)\], desc", code)
     assert destinations and not [each for each in destinations if "UR" in each]
+
+
+SHARING = [
+    ("deepseek_v3_mla", {"heads": 16}),
+    ("llama3", {"page": 1}),
+    ("llama3", {"kv_dtype": "nvfp4"}),
+    *((name, {}) for name in ("gpt_oss_full", "gemma2_local", "draft_tree")),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [("llama3", {}), *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in SHARING)],
+    ids=str,
+)
+def test_the_kernels_for_shared_prefixes_build_as_cleanly(name, fields):
+    sources = prefixes.switched_on(targets.get("cuda").sources(variant(name, **fields)))
+    built = compiler.build(compiler.keep(sources), "sm_90a")
+    assert not re.search("warning|Performance Loss", (built / compiler.LOG).read_text())
+    code = machine_code.kernels(built)
+    assert f"attnc_{name}_group_kernel" in code
+    destinations = re.findall(r"LDGSTS\S* \[(.*?)\], desc", code[f"attnc_{name}_attend_kernel"])
+    assert not [each for each in destinations if "UR" in each]
+    assert fields or " 0 bytes spill stores" in code[f"attnc_{name}_attend_kernel"]
 
 
 @pytest.mark.gpu
