@@ -16,6 +16,7 @@ MIN_WIDTH = 8
 MAX_WIDTH = limits.WIDTH
 MAX_KEY_BLOCK = 1 << 16
 MAX_TOP = 1 << 20
+MAX_E4M3_WIDTH = 256
 
 
 def implied_by_indexer(span: Span) -> Statements:
@@ -82,7 +83,44 @@ def build_variant(
         _forbid(variant.mask, "mask", "h", "an indexer's picks serve all heads; use `h` in `score`")
     read = {node.input for node in ir.walk(*variant.expressions) if isinstance(node, ir.Read)}
     sources = (each for each in scope.slot_sources if each in read)
-    return _cache_types(scope, replace(variant, inputs=(*variant.inputs, *sources)))
+    variant = _cache_types(scope, replace(variant, inputs=(*variant.inputs, *sources)))
+    return _products(scope, variant) if scope.sets("product_dtype") else variant
+
+
+def _products(scope: Scope, variant: Variant) -> Variant:
+    """`variant`, with the type of its matrix products."""
+    chosen, span = DType(_choice(scope, "product_dtype")), scope.span("product_dtype")
+    if chosen is variant.dtype:
+        return variant
+    if chosen is not DType.FP8_E4M3:
+        message = f"`product_dtype` is `{chosen}`, and `dtype` is `{variant.dtype}`"
+        raise SpecError(message, span, "write `product_dtype = dtype`, or `fp8_e4m3`")
+    dims = variant.head_dim, variant.value_dim
+    for holds, fault, remedy in (
+        (not variant.latent, "cannot read a latent cache", "remove `latent`"),
+        (variant.keys is None, "cannot read listed keys", "remove `keys`"),
+        (
+            variant.kv_dtype is chosen,
+            "need keys and values of that type",
+            "write `kv_dtype = fp8_e4m3`, with no other `v_dtype`",
+        ),
+        (variant.dtype is not DType.F32, "need 16-bit queries", "write `dtype = bf16`"),
+        (
+            all(dim % 16 == 0 and dim <= MAX_E4M3_WIDTH for dim in dims),
+            f"need a `head_dim` and a `value_dim` that are multiples of 16, up to {MAX_E4M3_WIDTH}",
+            "pad the heads",
+        ),
+        (variant.page % 8 == 0, "need a `page` that is a multiple of 8", "change `page`"),
+        (
+            not variant.batch_invariant,
+            "make a row's bits depend on its batch",
+            "remove `batch_invariant`",
+        ),
+    ):
+        if not holds:
+            message = f"products of `{chosen}` {fault}"
+            raise SpecError(message, span, f"{remedy}; or write `product_dtype = dtype`")
+    return replace(variant, e4m3_products=True)
 
 
 def _cache_types(scope: Scope, variant: Variant) -> Variant:

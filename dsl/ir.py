@@ -329,11 +329,18 @@ class Variant:
     dense: bool = False
     # Beside keys that have a Format. If the two caches differ at all, each has one.
     v_format: Format | None = None
+    # Whether kernels may round queries and weights to e4m3, to multiply a cache of it as it is.
+    e4m3_products: bool = False
 
     def for_dense(self) -> "Variant":
         """Expressions that read `page` keep the spec's value, as they are already folded."""
         plain = replace(self, kv_dtype=self.dtype, v_format=None, layout=Layout.SPLIT)
-        return replace(plain, name=f"{self.name}_dense", page=DENSE_PAGE, dense=True)
+        name = f"{self.name}_dense"
+        return replace(plain, name=name, page=DENSE_PAGE, dense=True, e4m3_products=False)
+
+    @property
+    def product_dtype(self) -> DType:
+        return DType.FP8_E4M3 if self.e4m3_products else self.dtype
 
     @property
     def v_dtype(self) -> DType | Format:

@@ -14,6 +14,7 @@ FIELDS: dict[str, str | None] = {
     "dtype": "bf16",
     "kv_dtype": "dtype",
     "v_dtype": "kv_dtype",
+    "product_dtype": "dtype",
     "layout": "split",
     "page": "16",
     "scale": "1 / sqrt(head_dim)",
@@ -34,7 +35,7 @@ BUILTINS = {
 }
 FUNCTIONS = {op.value: op for op in (Op.MIN, Op.MAX, Op.ABS, Op.SQRT, *SMOOTH, Op.FLOOR)}
 # A `def`, a `let` or an input may take these names, and then hides the built-in one.
-YIELDING = ("sigmoid", "sin", "cos", "erf", "v_dtype")
+YIELDING = ("sigmoid", "sin", "cos", "erf", "v_dtype", "product_dtype")
 OPEN_DIMS = ("requests", "tokens", "_")
 # These three yield to a spec's own names.
 SLOT_BUILTINS = {"k_slot": "k", "q_slot": "q"}
@@ -53,9 +54,10 @@ CHOICES = {
     "dtype": (DType.BF16.value, DType.F16.value, DType.F32.value),
     # And any format.
     **dict.fromkeys(CACHE_TYPES, (DType.BF16.value, DType.F16.value, DType.F32.value)),
+    "product_dtype": tuple(dtype.value for dtype in DType),
     "layout": tuple(layout.value for layout in Layout),
 }
-WORDS = frozenset(word for words in CHOICES.values() for word in words)
+WORDS = frozenset(word for field in ("dtype", "layout") for word in CHOICES[field])
 
 # Overrides and inputs are passed as keywords beside these.
 CALL_KEYWORDS = frozenset(

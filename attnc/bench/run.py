@@ -19,7 +19,7 @@ from attnc.bench.tables import with_tables
 from attnc.bench.timing import Launch, Timer, time_graph
 from attnc.call.op import Op
 from attnc.dsl import reference
-from attnc.verify.tolerance import compare_out
+from attnc.verify.tolerance import compare_out, yardsticks
 from attnc.workers import describe
 
 SAMPLED_ROWS = 24
@@ -54,15 +54,15 @@ class Judge:
         self._tokens = len(problem.q)
         spread = torch.arange(SAMPLED_ROWS) * (self._tokens - 1) // (SAMPLED_ROWS - 1)
         self.rows = spread.unique().to(problem.q.device)
-        attend = partial(
-            reference.attention,
-            problem.variant,
-            *problem.arguments,
-            inputs=problem.inputs,
-            rows=self.rows,
-        )
-        self._exact, _ = attend()
-        self._plain, _ = attend(precision=problem.q.dtype)
+
+        def attend(q: Tensor, precision: torch.dtype) -> tuple[Tensor, Tensor]:
+            arguments = problem.variant, q, *problem.arguments[1:]
+            return reference.attention(
+                *arguments, inputs=problem.inputs, rows=self.rows, precision=precision
+            )
+
+        (self._exact, _), (self._plain, _) = yardsticks(problem.variant, problem.q, attend)
+        self._in_e4m3 = problem.variant.e4m3_products
 
     def error(self, out: Tensor) -> float:
         """The worst row's relative error; NaN if the output has one."""
@@ -73,7 +73,7 @@ class Judge:
     def fault_of_ours(self, out: Tensor) -> str | None:
         if not out.isfinite().all():
             return "the output is not all finite"
-        comparison = compare_out(self._sample(out), self._exact, self._plain)
+        comparison = compare_out(self._sample(out), self._exact, self._plain, self._in_e4m3)
         if comparison.passed:
             return None
         sample, *place = comparison.index

@@ -18,6 +18,7 @@ MEANINGS = {
     "dtype": "The type of queries and output.",
     "kv_dtype": "The type or the format of the cache.",
     "v_dtype": "The type or the format of the values, where it is not the keys'.",
+    "product_dtype": "The narrowest type in which a kernel may multiply: `dtype` or `fp8_e4m3`.",
     "layout": "Two caches, or one in a TPU's packing.",
     "page": "Tokens in a page of the cache.",
     "scale": "Multiplies the dot product: a constant or a scalar input.",

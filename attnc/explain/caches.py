@@ -17,7 +17,7 @@ _Floats = NDArray[np.float32]
 
 def facts_of(variant: Variant) -> dict[str, Any]:
     """Errors are root mean squares, over that of the rows, which are normal numbers."""
-    found: dict[str, Any] = {"bytes_a_token": 0}
+    found: dict[str, Any] = {"bytes_a_token": 0, "product_dtype": variant.product_dtype}
     for x, dim in ("k", variant.head_dim), *([("v", variant.value_dim)] * (not variant.latent)):
         stored = variant.kv_dtype if x == "k" else variant.v_dtype
         if isinstance(stored, DType):
@@ -51,6 +51,11 @@ def as_text(facts: dict[str, Any]) -> str:
                     else "\n          A row of zeros comes back as NaN."
                 )
             )
+    if facts["product_dtype"] == DType.FP8_E4M3:
+        lines.append(
+            "Products are of e4m3 for long requests on `cuda` with sm_90a. Decodes, dense calls\n"
+            "and every other kernel multiply in 16 bits."
+        )
     return "\n".join(lines)
 
 

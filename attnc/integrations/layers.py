@@ -136,4 +136,5 @@ def _customised(layer: Layer, custom: Custom) -> list[str]:
     *lines, mask = rewritten(given, names, custom.origin)
     if variant.batch_invariant and "batch_invariant = true" not in layer.statements:
         lines.append("batch_invariant = true")
+    lines += [f"product_dtype = {variant.product_dtype}"] * variant.e4m3_products
     return [*lines, f"mask = {both(mask.removeprefix('mask = '), layer.real)}"]

@@ -21,6 +21,6 @@ def every_knob(variant: Variant, target: str, settings: dict[str, int]) -> dict[
     # Such a variant had the defaults of two consumers, unless its settings asked for three.
     has_two = is_window and max(variant.head_dim, variant.value_dim) > 64
     has_two &= settings.get("consumers", 2) == 2
-    knobs = (hopper.default_knobs(variant, 2 if has_two else None) or {}) | settings
+    knobs = (hopper.defaults.default_knobs(variant, 2 if has_two else None) or {}) | settings
     # The kernel for values of over 256 channels no longer takes turns.
     return knobs | {"turns": 0} if variant.value_dim > 256 and "turns" in knobs else knobs

@@ -18,7 +18,7 @@ from attnc.verify.batch import SPACING, Arguments, Batch
 from attnc.verify.case import Case
 from attnc.verify.inputs import are_long_enough
 from attnc.verify.layouts import bits, place, poison, wrote_outside
-from attnc.verify.tolerance import compare, farther
+from attnc.verify.tolerance import compare, farther, yardsticks
 
 WROTE_OUTSIDE = "the call wrote to memory next to `out`"
 
@@ -46,7 +46,13 @@ def check_batch(op: Op, batch: Batch) -> Outcome:
     # The reference takes listed keys a row at a time. On a GPU each row would wait for the device
     # many times, and each wait is slow where processes share it.
     clean = batch.clean if variant.keys is None else batch.clean.on_cpu()
-    exact, plain = (_reference(variant, clean, precision) for precision in (torch.float64, dtype))
+    q, *others = clean.positional
+    assert q is not None
+
+    def attend(q: Tensor, precision: torch.dtype) -> tuple[Tensor, Tensor]:
+        return _reference(variant, replace(clean, positional=(q, *others)), precision)
+
+    exact, plain = yardsticks(variant, q, attend)
     if dtype.itemsize == 2 and variant.kv_dtype not in (variant.dtype, DType.FP8_E4M3):
         plain = farther(exact, plain, _with_rounded_cache(variant, clean))
     worst = compare(variant, got, exact, plain)
@@ -55,8 +61,8 @@ def check_batch(op: Op, batch: Batch) -> Outcome:
         if token >= batch.ends[-1]:
             return Outcome(worst.ratio, f"{worst} (a padding row)")
         request = bisect(batch.ends, token) - 1
-        q = token - batch.ends[request + 1] + case.requests[request].kv_len
-        return Outcome(worst.ratio, f"{worst} (request {request}, q = {q})", request)
+        at = token - batch.ends[request + 1] + case.requests[request].kv_len
+        return Outcome(worst.ratio, f"{worst} (request {request}, q = {at})", request)
     if wrote_outside(out):
         return Outcome(worst.ratio, WROTE_OUTSIDE)
     # Only a device runs programs in an order that varies.

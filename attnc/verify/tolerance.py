@@ -4,9 +4,13 @@ The yardstick is the error of plain PyTorch in the same dtype: no error of `out`
 largest, plus one rounding of the largest value. Within that limit each token has a bound of its
 own, so one token with large values cannot excuse the errors of the others. A token on which plain
 PyTorch was lucky is allowed the error that is typical of the batch.
+
+Where a spec permits products of e4m3, the yardstick also rounds its queries as they do, and a
+rounding is that of e4m3.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +18,15 @@ import torch
 from torch import Tensor
 
 from attnc.dsl.ir import DType, Variant, is_builtin
-from attnc.dsl.reference import Gradients
+from attnc.dsl.reference import Gradients, rounded_queries
 
 # f32 kernels use the hardware's exp2 and sum in another order.
 F32_SLACK = 1e-5
 LSE_SLACK = 2e-5
 # Beside 16-bit queries, `score` may use the hardware's tanh, which is good to 2**-11.
 APPROXIMATE_LSE_SLACK = 2.0**-9
+# Of a weight in e4m3; and for the lse, whose dot products are summed in about 14 bits.
+E4M3_ROUNDING, E4M3_LSE_SLACK = 2.0**-4, 2.0**-8
 # Devices flush f32 products that come near the subnormals.
 _SMALLEST_SIZE = 1e-30
 
@@ -50,12 +56,20 @@ class Comparison:
         )
 
 
-def compare_out(got: Tensor, exact: Tensor, plain: Tensor) -> Comparison:
+def yardsticks(variant: Variant, q: Tensor, attend: Callable[..., Result]) -> tuple[Result, Result]:
+    """The exact result and plain PyTorch's, from the reference as `attend(q, precision=)`."""
+    exact, plain = (attend(q, precision=precision) for precision in (torch.float64, q.dtype))
+    if variant.e4m3_products:
+        plain = farther(exact, plain, attend(rounded_queries(q), precision=torch.float64))
+    return exact, plain
+
+
+def compare_out(got: Tensor, exact: Tensor, plain: Tensor, in_e4m3: bool = False) -> Comparison:
     """All are `[tokens, heads, value_dim]`: the kernel's in its own dtype, the float64 reference's
     and plain PyTorch's. The bound is twice plain's error plus one rounding of the output.
     """
     info = torch.finfo(got.dtype)
-    rounding = info.eps / 2
+    rounding = E4M3_ROUNDING if in_e4m3 else info.eps / 2
     exact = exact.double()
     slack = rounding + (F32_SLACK if got.dtype is torch.float32 else 0)
     size, plain_error = _by_token(exact), _by_token(plain.double() - exact)
@@ -82,13 +96,15 @@ def compare_lse(got: Tensor, exact: Tensor, plain: Tensor, slack: float = LSE_SL
 
 
 def lse_slack(variant: Variant) -> float:
+    if variant.e4m3_products:
+        return E4M3_LSE_SLACK
     plain_score = is_builtin(variant.score, "s")
     return LSE_SLACK if plain_score or variant.dtype is DType.F32 else APPROXIMATE_LSE_SLACK
 
 
 def compare(variant: Variant, got: Result, exact: Result, plain: Result) -> Comparison:
     """The worse of out and lse."""
-    out = compare_out(got[0], exact[0], plain[0])
+    out = compare_out(got[0], exact[0], plain[0], variant.e4m3_products)
     lse = compare_lse(got[1], exact[1], plain[1], lse_slack(variant))
     return lse if lse.ratio > out.ratio else out
 

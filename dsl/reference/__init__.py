@@ -4,7 +4,13 @@ from attnc.dsl.reference.backward import Gradients, gradients
 from attnc.dsl.reference.dense import dense, dense_gradients
 from attnc.dsl.reference.expressions import evaluate, visible
 from attnc.dsl.reference.indexer import index, index_sums
-from attnc.dsl.reference.operations import append, merge_states, to_slots, unfused
+from attnc.dsl.reference.operations import (
+    append,
+    merge_states,
+    rounded_queries,
+    to_slots,
+    unfused,
+)
 from attnc.dsl.reference.paged import attention, listed_keys
 
 __all__ = [
@@ -19,6 +25,7 @@ __all__ = [
     "index_sums",
     "listed_keys",
     "merge_states",
+    "rounded_queries",
     "to_slots",
     "unfused",
     "visible",

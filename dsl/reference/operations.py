@@ -92,3 +92,12 @@ def to_slots(picks: Tensor, request_of_row: Tensor, block_table: Tensor, page: i
     page_ids[listed] = block_table[request[listed], positions[listed] // page].long()
     slots = page_ids * page + positions % page
     return torch.where((page_ids >= 0) & (slots <= INT_MAX), slots, -1).int()
+
+
+def rounded_queries(q: Tensor) -> Tensor:
+    """As products of e4m3 take them, in float64. Each row is rounded over the power of two that
+    brings its peak into [128, 256).
+    """
+    peak = q.abs().amax(-1, keepdim=True).float().clamp(min=2.0**-119)
+    size = (peak.view(torch.int32) & 0x7F800000).view(torch.float32).double() / 128
+    return (q.double() / size).float().to(torch.float8_e4m3fn).double() * size

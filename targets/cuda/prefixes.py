@@ -13,11 +13,11 @@ SWITCH = "#define PREFIXES 1\n"
 
 
 def sharing_of(variant: Variant, tiles: Tiles | None) -> Sharing | None:
-    """None unless these are Hopper's tiles, and have room for two tokens."""
+    """None unless these are Hopper's tiles for 16-bit products, and have room for two tokens."""
     work = lower(variant).work
     assert isinstance(work, Work)
     fits = isinstance(tiles, HopperTiles) and tiles.rows >= 2 * variant.group
-    return work.sharing if fits else None
+    return work.sharing if fits and not variant.e4m3_products else None
 
 
 def switched_on(sources: Mapping[str, str]) -> dict[str, str]:

@@ -35,10 +35,11 @@ class TensorMaps(MapFields):
     def _encode(self, keys: CacheFields, values: CacheFields, pages: int, slots: int) -> bytes:
         """`slots` is a page's, past which a copy gives zeros. Unpaged it is 0."""
         variant, maps = self._variant, []
+        size = variant.kv_dtype.bytes  # of a channel, while a map's elements have 2
         for cache, dim in (keys, variant.head_dim), (values, variant.value_dim):
             if cache:
                 start, page, slot, head = cache
-                strides = 2 * slot, 2 * head, 2 * (page if slots else slot)
-                sizes = dim, slots or pages, variant.kv_heads, pages if slots else 1
+                strides = size * slot, size * head, size * (page if slots else slot)
+                sizes = dim * size // 2, slots or pages, variant.kv_heads, pages if slots else 1
                 maps.append(self._module.tensor_map(start, sizes, strides, (64, self._box, 1, 1)))
         return self.holding(maps)

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 from uuid import uuid4
 
@@ -11,6 +12,7 @@ import pytest
 from attnc import TargetError, dsl, targets
 from attnc.specs import bundled, bundled_blocks
 from attnc.targets.cuda import compiler, machine_code, prefixes
+from attnc.targets.cuda.hopper.e4m3 import E4m3Tiles
 from support.fuzzer.formats import ODD_FORMATS
 from support.scores import SCORES
 
@@ -248,6 +250,24 @@ def test_a_format_builds_for_the_tensor_cores(architecture, formats):
     built = dsl.parse(f"{ODD_FORMATS}attention a {{ {fields} }}").variant()
     assert "MMA" in attention_code(built, architecture)
     assert_no_warning(built, architecture)
+
+
+@pytest.mark.slow(but={"name": ["llama3"], "architecture": ["sm_90a"]})
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("name", ["llama3", "gpt_oss_full", "gemma2_local", "block_sparse"])
+def test_only_hopper_has_products_of_e4m3(name, architecture):
+    built = variant(name, kv_dtype="fp8_e4m3", product_dtype="fp8_e4m3")
+    code = attention_code(built, architecture)
+    assert ("QGMMA" in code) == (architecture == "sm_90a") and "HGMMA" not in code
+    assert_no_warning(built, architecture)
+
+
+def test_every_width_that_a_spec_allows_has_products_of_e4m3():
+    fields = {"kv_dtype": "fp8_e4m3", "product_dtype": "fp8_e4m3"}
+    for head_dim, value_dim in product((16, 128, 144, 256), (16, 128, 144, 208, 256)):
+        built = variant("llama3", head_dim=head_dim, value_dim=value_dim, **fields)
+        tiles = targets.get("cuda").schedule(built).on("sm_90a")
+        assert isinstance(tiles, E4m3Tiles) and tiles.team_keys
 
 
 @pytest.mark.parametrize(("side", "consumers"), [(48, 3), (128, 2)])

@@ -71,6 +71,17 @@ def test_a_prefix_is_shared_on_the_device(device, tmp_path):
 
 
 @needs_gcc
+@pytest.mark.exhaustive
+def test_products_of_e4m3_find_their_cache_emulated(tmp_path):
+    fields = "heads = 2; head_dim = 64; kv_dtype = fp8_e4m3; product_dtype = fp8_e4m3"
+    sources = targets.get("cuda").sources(attnc.compile(f"attention narrow {{ {fields} }}").variant)
+    main = Path(__file__).with_name("e4m3_products.cpp")
+    compile_with(*write_for_cpu(sources, "sm_90a", tmp_path), main, "-o", tmp_path / "run")
+    done = subprocess.run([tmp_path / "run"], capture_output=True, text=True, timeout=60)
+    assert done.stdout == "0 wrong\n", done.stderr
+
+
+@needs_gcc
 def test_the_headers_are_c_and_go_together(tmp_path):
     (tmp_path / "cuda_runtime_api.h").write_text(
         "#pragma once\ntypedef int cudaError_t, *cudaStream_t;\n"

@@ -138,6 +138,12 @@ def test_what_is_the_engine_s_to_say_is_refused(statements, message):
         layer_op(statements)
 
 
+def test_a_spec_may_permit_e4m3_products_on_an_engine_s_fp8_cache():
+    layer = Layer((4, 2, 64, 64), torch.bfloat16, torch.float8_e4m3fn, 0.3, "causal")
+    assert layer_op("product_dtype = fp8_e4m3", layer=layer).variant.e4m3_products
+    assert not layer_op("", layer=layer).variant.e4m3_products
+
+
 @pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])
 @pytest.mark.parametrize("padding", ["left", "right"])
 def test_positions_count_from_the_first_real_token(kind, padding, device):

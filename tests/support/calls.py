@@ -14,7 +14,7 @@ from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl import reference
 from attnc.verify import layouts, verify
 from attnc.verify.picks import judge
-from attnc.verify.tolerance import compare
+from attnc.verify.tolerance import compare, yardsticks
 
 NAN = math.nan
 INF = math.inf
@@ -159,8 +159,12 @@ class Call:
         meaning["inputs"] = {
             declared.name: given[declared.name] for declared in variant.declared_inputs
         }
-        exact = reference.attention(variant, *self.arguments, **meaning)
-        plain = reference.attention(variant, *self.arguments, **meaning, precision=self.q.dtype)
+
+        def attend(q, precision):
+            arguments = q, *self.arguments[1:]
+            return reference.attention(variant, *arguments, **meaning, precision=precision)
+
+        exact, plain = yardsticks(variant, self.q, attend)
         comparison = compare(variant, result, exact, plain)
         assert comparison.passed, str(comparison)
         return result
@@ -202,7 +206,7 @@ def check_dense(op, q, k, v, /, **inputs):
     plain = reference.dense(op.variant, q, k, v, inputs=inputs, precision=q.dtype)
     assert [x.shape for x in result] == [x.shape for x in exact]
     assert [x.dtype for x in result] == [q.dtype, torch.float32]
-    comparison = compare(op.variant, packed(*result), packed(*exact), packed(*plain))
+    comparison = compare(op.variant.for_dense(), packed(*result), packed(*exact), packed(*plain))
     assert comparison.passed, str(comparison)
     return result
 

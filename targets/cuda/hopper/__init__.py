@@ -4,10 +4,20 @@ from collections.abc import Mapping
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.cuda.hopper.defaults import default_knobs, far_keys
-from attnc.targets.cuda.hopper.schedule import ARCHITECTURE, KNOBS, HopperTiles, fit
+from attnc.targets.cuda.hopper import defaults, e4m3, schedule
+from attnc.targets.cuda.hopper.defaults import far_keys
+from attnc.targets.cuda.hopper.schedule import ARCHITECTURE, KNOBS, HopperTiles
 
 __all__ = ["ARCHITECTURE", "KNOBS", "HopperTiles", "choices", "default_knobs", "far_keys", "tiles"]
+
+
+def default_knobs(variant: Variant) -> dict[str, int] | None:
+    """None if the variant has no Hopper kernel."""
+    return (e4m3.default_knobs if variant.e4m3_products else defaults.default_knobs)(variant)
+
+
+def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
+    return (e4m3.fit if variant.e4m3_products else schedule.fit)(variant, knobs)
 
 
 def tiles(variant: Variant, settings: Mapping[str, int]) -> HopperTiles | None:

@@ -97,46 +97,34 @@ def _registers(variant: Variant, consumers: int, parts: int, boxes: bool) -> tup
         return 32, 160
     if boxes and variant.value_dim <= 192 and not searches(variant):
         return 40, 232
-    if variant.kv_dtype is not variant.dtype and variant.value_dim <= 128:
+    if variant.kv_dtype is not variant.dtype and variant.value_dim <= 128 and not boxes:
         return 104, 200
     return (72, 216) if variant.value_dim <= 192 else (56, 224)
 
 
-def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
-    """None if the kernel cannot be built so. `stages` and `box` are upper bounds."""
-    parts, consumers, keys = _parts(variant), knobs["consumers"], knobs["keys"]
+def frame(variant: Variant, knobs: Mapping[str, int], box: int) -> HopperTiles | None:
+    """All but the stages. None if the variant can have no such consumers, or no such teams."""
+    parts, consumers, team_keys = _parts(variant), knobs["consumers"], knobs["team_keys"]
     if not suits_tensor_cores(variant) or not parts or (parts > 1 and consumers != 2):
-        return None
-    width = round_up(variant.value_dim, PANEL if parts > 1 else 32) // parts
-    box = gcd(variant.page, keys, knobs["box"])
-    if (runs := lower(variant).runs) and keys <= 128:
-        # A run may start anywhere in a page, and a box holds consecutive keys.
-        box = 0 if runs.stride > 1 else box if variant.dense else gcd(box, runs.grain)
-    if not knobs["box"] or box < 8 or variant.keys or variant.kv_dtype is not variant.dtype:
-        box = 0
-    team_keys = knobs["team_keys"]
-    registers = _registers(variant, consumers, parts, box > 0)
-    # Of two consumers that divide the channels, only one scores.
-    overlap, turns = (knobs["overlap"], knobs["turns"]) if parts == 1 else (0, 0)
-    scores = keys * (3 if overlap else 2) // 4
-    if width // 2 + scores + 24 > registers[1] or (keys > 128 and not box):
         return None
     if team_keys and not _can_team(variant):
         return None
+    # Of two consumers that divide the channels, only one scores.
+    overlap, turns = (knobs["overlap"], knobs["turns"]) if parts == 1 else (0, 0)
     rows = 64 * consumers // parts
     # An exponential costs about what 64 channels of both products do.
     tall_cost = rows / 128 * (variant.head_dim + variant.value_dim + 64)
     # A channel that is converted costs at least what a byte does.
     keys_cost = variant.kv_dtype.bytes * variant.head_dim
     short_cost = 0.4 * (keys_cost + variant.v_dtype.bytes * variant.value_dim)
-    base = HopperTiles(
+    return HopperTiles(
         rows=rows,
-        keys=keys,
+        keys=knobs["keys"],
         threads=128 * (consumers + 1),
         parts=parts,
-        width=width,
+        width=round_up(variant.value_dim, PANEL if parts > 1 else 32) // parts,
         query_stages=knobs["query_stages"],
-        registers=registers,
+        registers=_registers(variant, consumers, parts, box > 0),
         short_rows=_TEAM_ROWS if team_keys else 0,
         short_waves=1,
         short_cost=round(short_cost / tall_cost, 2),
@@ -146,13 +134,34 @@ def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
         overlap=overlap,
         turns=bool(turns),
     )
-    teams = base.teams * _team_bytes(variant, team_keys, width) if team_keys else 0
-    handed = 128 * (keys + 8) if parts > 1 else 0
+
+
+def teams_bytes(variant: Variant, tiles: HopperTiles) -> int:
+    keys = tiles.team_keys
+    return tiles.teams * _team_bytes(variant, keys, tiles.width) if keys else 0
+
+
+def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
+    """None if the kernel cannot be built so. `stages` and `box` are upper bounds."""
+    keys = knobs["keys"]
+    box = gcd(variant.page, keys, knobs["box"])
+    if (runs := lower(variant).runs) and keys <= 128:
+        # A run may start anywhere in a page, and a box holds consecutive keys.
+        box = 0 if runs.stride > 1 else box if variant.dense else gcd(box, runs.grain)
+    if not knobs["box"] or box < 8 or variant.keys or variant.kv_dtype is not variant.dtype:
+        box = 0
+    base = frame(variant, knobs, box)
+    if base is None:
+        return None
+    scores = keys * (3 if base.overlap else 2) // 4
+    if base.width // 2 + scores + 24 > base.registers[1] or (keys > 128 and not box):
+        return None
+    handed = 128 * (keys + 8) if base.parts > 1 else 0
     # A latent tile stays until its second product, so overlapping them takes one more stage.
-    least = 3 if variant.latent and overlap else 2
+    least = 3 if variant.latent and base.overlap else 2
     for stages, value_stages in (4, 4), (3, 3), (3, 2), (2, 2):
         found = replace(base, stages=stages, value_stages=value_stages)
-        buffers = max(buffer_bytes(variant, found) + handed, teams)
+        buffers = max(buffer_bytes(variant, found) + handed, teams_bytes(variant, found))
         needed = buffers + round_up(bookkeeping_bytes(variant, found), 128)
         if least <= stages <= knobs["stages"] and needed <= SHARED:
             return replace(found, shared_bytes=needed)

@@ -260,15 +260,64 @@ inline float by_column(u32 descriptor, int column, int k) {
     return swizzled_element((descriptor & 0x3fff) * 16 + column / 64 * (descriptor >> 16) * 16 + column % 64 * 2 + k / 8 * 1024 + k % 8 * 128);
 }
 
+inline float code_value(unsigned char code) {
+    if ((code & 0x7f) == 0x7f) return NAN;
+    return __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f;
+}
+
+inline u32 round_to_e4m3(float a, float b, float c, float d) {
+    const auto code = [](float x) -> u32 {
+        const float size = fminf(fabsf(x), 448.0f), step = exp2f(ilogbf(fmaxf(size, 0x1p-6f)) - 3);
+        return x != x ? 0x7f : (__float_as_uint(x) >> 24 & 0x80) | __float_as_uint(rintf(size / step) * step * 0x1p-120f) >> 20;
+    };
+    return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+}
+
+inline void read_codes(u32 descriptor, int row, float (&x)[32]) {
+    static const auto values = [] {
+        struct { float at[256]; } all;
+        for (int code = 0; code < 256; ++code) all.at[code] = code_value(code);
+        return all;
+    }();
+    for (int k = 0; k < 32; k += 16) {
+        const u32 at = (descriptor & 0x3fff) * 16 + row * 128 + k;
+        const auto* codes = reinterpret_cast<const unsigned char*>(shared_at<Chunk>(at ^ (at >> 7 & 7) << 4));
+        for (int n = 0; n < 16; ++n) x[k + n] = values.at[codes[n]];
+    }
+}
+
+// Terms of e4m3 are cut to the 14 bits of the largest, the old sum among them, and so is the new sum.
+inline float short_sum(float sum, const float (&a)[32], const float (&b)[32]) {
+    u32 most = __float_as_uint(sum) & 0x7f800000;
+    for (int k = 0; k < 32; ++k) most = max(most, __float_as_uint(a[k] * b[k]) & 0x7f800000);
+    if (most == 0 || most == 0x7f800000) return most ? NAN : 0.0f;
+    const float per_unit = 0x1p13f / __uint_as_float(most);
+    int units = sum * per_unit;
+    for (int k = 0; k < 32; ++k) units += int(a[k] * b[k] * per_unit);
+    return __uint_as_float(__float_as_uint(units / per_unit) & ~0x3ff);
+}
+
 struct Product {
     float* d;
     int count;
     u32 a, b, group;
     bool add, in_registers, a_flipped, b_flipped;
     float rows[2][16];
+    bool of_codes;
+    float code_rows[2][32];
+
+    void make_of_codes(int row) {
+        for (int half = 0; half < 2 && !in_registers; ++half) read_codes(a, row + half * 8, code_rows[half]);
+        for (int i = 0; i < count; i += 1 + i % 2 * 2) {
+            float column[32];
+            read_codes(b, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, column);
+            for (int half = 0; half < 2; ++half) d[i + 2 * half] = short_sum(add ? d[i + 2 * half] : 0.0f, code_rows[half], column);
+        }
+    }
 
     void make() {
         const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+        if (of_codes) return make_of_codes(row);
         for (int i = 0; i < 32 && !in_registers; ++i) rows[i / 16][i % 16] = (a_flipped ? by_column : by_depth)(a, row + i / 16 * 8, i % 16);
         for (int i = 0; i < count; i += 1 + i % 2 * 2) {
             const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
@@ -295,6 +344,23 @@ void multiply_async(float (&d)[N], u32 a, u32 b, bool add) { issue(d, N, a, b, a
 
 template <int N>
 void multiply_async(float (&d)[N], const u32 (&a)[4], u32 b) { gather_rows(share(a, 0, 0), issue(d, N, 0, b, true, true, false, true).rows); }
+
+inline void issue_codes(float* d, int count, u32 a, u32 b, bool add) { issue(d, count, a, b, add, false, false, false).of_codes = true; }
+
+inline void issue_codes(float* d, int count, const u32 (&a)[4], u32 b, bool add) {
+    const auto lanes = share(a, 0, 0);
+    Product& product = issue(d, count, 0, b, add, true, false, false);
+    product.of_codes = true;
+    for (int half = 0; half < 2; ++half)
+        for (int k = 0; k < 32; ++k)
+            product.code_rows[half][k] = code_value(lanes[threadIdx.x % 32 / 4 * 4 + k % 16 / 4].a[half + k / 16 * 2][k % 4 / 2] >> k % 2 * 8);
+}
+
+template <int N, class Left>
+void multiply_codes(float (&d)[N], const Left& a, u32 b) { issue_codes(d, N, a, b, false); }
+
+template <int N, class Left>
+void add_product_of_codes(float (&d)[N], const Left& a, u32 b) { issue_codes(d, N, a, b, true); }
 
 inline void commit_products() { ++products[threadIdx.x].groups; }
 

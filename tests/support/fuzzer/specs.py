@@ -104,10 +104,20 @@ def _draw(rng, seed, lacks):
     formats = ""
     if (own := random.Random(f"formats {seed} {body}")).random() < 0.3:
         formats, body = draw_formats(own, body, lacks)
+    if kind == "attention" and (own := random.Random(f"products {seed}")).random() < 0.08:
+        formats, body = "", _with_e4m3_products(own, body)
     if (own := random.Random(f"slots {seed} {body}")).random() < 0.3:
         body = [line.replace("weights[k]", "(gate[k_slot] - gate[q_slot])") for line in body]
         body = [line.replace("ids[k]", "marks[k_slot]") for line in body]
     return formats + "\n  ".join([f"{kind} seed_{seed} {{", *_inputs(rng, body), *body]) + "\n}\n"
+
+
+def _with_e4m3_products(rng, body):
+    """Statements that cannot go with them are dropped, or replaced."""
+    fields = {name: 16 * rng.randint(1, rng.choice([8, 16])) for name in ("head_dim", "value_dim")}
+    fields |= {"kv_dtype": "fp8_e4m3", "product_dtype": "fp8_e4m3", "page": 8 * rng.randint(1, 9)}
+    dropped = *fields, "v_dtype", "latent", "key", "input picks", "batch_invariant", "dtype = f32"
+    return [*(line for line in body if not line.startswith(dropped)), *_statements(fields)]
 
 
 def _inputs(rng, body):
