@@ -28,6 +28,5 @@ def test_it_is_what_the_manual_says(kind):
     verdict, note = architectures.outcome(kind)
     if f"transformers {transformers.__version__.rpartition('.')[0]}," not in PAGE:
         return  # another release may lack a model, but none may be wrong
-    assert listed()[kind] == (f"{verdict}, and {note}" if note == "takes no spec" else verdict), (
-        note
-    )
+    is_apart = verdict == architectures.EQUAL and note
+    assert listed()[kind] == (f"{verdict}, and {note}" if is_apart else verdict), note

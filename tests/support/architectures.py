@@ -8,6 +8,7 @@ import dataclasses
 import re
 import sys
 import warnings
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -46,19 +47,39 @@ _COUNTS = {
 _MISSING = {"head_dim": 16, "num_key_value_heads": 4, "vocab_size": _VOCABULARY}
 _MISSING |= {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_LOCAL = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+_INDEXED = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_DRAFTING = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+_ONE_STREAM = {"num_codebooks": 1, "audio_channels": 1}
 _OWN = {
     "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_head": 32},
     "bailing_hybrid": _HYBRID,
+    "blt": {"use_cache": False},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _SECTIONS}},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64},
     },
     "esmc": {"vocab_size": _VOCABULARY},
+    "gemma3n_audio": {"vocab_offset": 250, "vocab_size": 50, "conf_num_hidden_layers": 1},
+    "gemma3n_text": _LOCAL | {"num_kv_shared_layers": 2, "intermediate_size": 32},
+    "gemma3n_vision": {"vocab_offset": 200, "vocab_size": 50},
     "granitemoehybrid": _HYBRID | {"mamba_n_heads": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "musicgen_decoder": _ONE_STREAM,
+    "musicgen_melody_decoder": _ONE_STREAM,
+    "qwen4_exp_text": _INDEXED | {"indexer_budget": 4, "indexer_compress_ratio": 2},
+    "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
     "xmod": {"default_language": "en_XX"},
+}
+# What a default config needs before it can be shrunk.
+_FIRST = {
+    "gemma4_assistant": {"text_config": {"model_type": "gemma4_text", **_DRAFTING}},
+    "musicgen": {"model_type": "musicgen_decoder"},
+    "musicgen_melody": {"model_type": "musicgen_melody_decoder"},
 }
 _DEPTH = {r"num_(hidden_|decoder_|encoder_)?layers|n_layers?|(en|de)coder_layers|depth": 4}
 _WIDTHS = {
@@ -94,12 +115,16 @@ def _shrunk(config, recipe):
             settings[name] = 1 if name.startswith(("pad", "bos", "eos", "dec")) else _VOCABULARY - 1
         elif name in ("pad_token_id", "decoder_start_token_id") and value is None:
             settings[name] = 1
+        elif name in _DRAFTING and value == 0:
+            settings[name] = 0
         elif recipe is _FILLED and name in _MISSING and getattr(config, name, None) is None:
             settings[name] = _MISSING[name]
         elif type(value) is int and field.default is not None:
             for pattern, most in recipe.items():
                 if re.fullmatch(pattern, name):
                     settings[name] = min(value, most)
+    if getattr(config, "num_kv_shared_layers", 0) == getattr(config, "num_hidden_layers", None):
+        settings["num_kv_shared_layers"] = settings.get("num_hidden_layers", 0)
     return type(config)(**settings | _OWN.get(config.model_type, {}))
 
 
@@ -110,6 +135,16 @@ def _inputs(model, padded):
     inputs = {"input_ids": ids, "attention_mask": kept}
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids.flip(0)
+    noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    if model.config.model_type == "voxtral_realtime":
+        bins, frames = model.config.audio_config.num_mel_bins, model.config.audio_length_per_tok
+        inputs["input_features"] = noise(2, bins, frames * _LENGTH)
+    if model.config.model_type.endswith("_assistant"):
+        # A drafter reads the states and the cache of the model that it drafts for.
+        text = model.config.text_config
+        widths = {x: text.per_layer_config[i].head_dim for i, x in enumerate(text.layer_types)}
+        inputs["shared_kv_states"] = {x: noise(2, 2, 4, _LENGTH, n) for x, n in widths.items()}
+        inputs["inputs_embeds"] = noise(2, _LENGTH, model.pre_projection.in_features)
     return inputs
 
 
@@ -138,7 +173,8 @@ def _eager_models(kind):
     maker = getattr(transformers, name if isinstance(name, str) else name[0])
     for recipe in _RECIPES:
         try:
-            config = transformers.AutoConfig.for_model(kind)
+            first = {"model_type": kind} | copy.deepcopy(_FIRST.get(kind, {}))
+            config = transformers.AutoConfig.for_model(**first)
             config = config if isinstance(config, maker.config_class) else config.get_text_config()
             config = _shrunk(config, recipe)
             if getattr(config, "is_encoder_decoder", False) and "CausalLM" in maker.__name__:
@@ -195,7 +231,13 @@ def _compared(eager):
     return verdict, ""
 
 
+def _part(config, make=transformers.AutoModel.from_config, **options):
+    """Gemma 3n's vision tower needs timm, and text does not pass through it."""
+    return torch.nn.Identity() if config.model_type == "gemma3n_vision" else make(config, **options)
+
+
 @torch.no_grad()
+@patch.object(transformers.AutoModel, "from_config", _part)
 def outcome(kind):
     """A verdict and a note. A wrong result, or any error but a refusal, is raised."""
     register()
