@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 FORMAT = "random"
 # Of queries and keys. Scores then spread by 3, so that few of 32,000 keys make most of an output.
 SHARPNESS = 3**0.5
+_SHARPENED = "qkv_proj", "q_norm", "k_norm", "q_b_proj", "kv_a_layernorm"
 
 
 @register_model_loader(FORMAT)
@@ -19,7 +20,7 @@ class RandomLoader(DummyModelLoader):
         offset = model_config.hf_text_config.model_type.startswith("gemma")
         for name, weight in model.named_parameters():
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
-            gain = SHARPNESS if any(x in name for x in ("qkv_proj", "q_norm", "k_norm")) else 1.0
+            gain = SHARPNESS if any(x in name for x in _SHARPENED) else 1.0
             if name.endswith("bias"):
                 weight.data.zero_()
             elif name.endswith("sinks"):

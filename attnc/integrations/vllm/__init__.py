@@ -49,6 +49,8 @@ def _watch_configs() -> None:
         configs = () if model is None else (model.hf_config, model.hf_text_config)
         if any(getattr(each, "attnc_spec", None) is not None for each in configs):
             _require_backend(config, configs)
+        if model is not None and getattr(config.attention_config.backend, "name", "") == NAME:
+            mla.refuse_own_backends(model.hf_text_config.model_type)
 
     VllmConfig.__post_init__ = finished
 

@@ -137,6 +137,14 @@ def test_deepseek_v32_picks_and_attends_as_transformers_does(tmp_path, monkeypat
     assert sum(len({*a} & {*b}) for a, b in rows) > 0.9 * ours[TOP:].numel()
 
 
+def test_deepseek_v4_is_refused_as_it_would_take_another_backend(tmp_path):
+    ModelRegistry.register_model("DeepseekV4ForCausalLM", DeepseekV3ForCausalLM)
+    names = {"architectures": ["DeepseekV4ForCausalLM"]}
+    transformers.AutoConfig.for_model("deepseek_v4", **names).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="does not support `deepseek_v4`"):
+        engine(tmp_path)
+
+
 @pytest.mark.exhaustive
 def test_kernels_are_built_before_the_first_request(tmp_path, monkeypatch):
     model = saved("deepseek_v3", tmp_path, num_hidden_layers=1)

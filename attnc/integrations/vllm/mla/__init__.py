@@ -7,6 +7,14 @@ DENSE, SPARSE = "ATTNC_MLA", "ATTNC_MLA_SPARSE"
 _CLASSES = {DENSE: "LatentBackend", SPARSE: "SparseBackend"}
 
 
+def refuse_own_backends(model_type: str) -> None:
+    """These models pick their classes from vLLM's names, and take any other for the default."""
+    if model_type.startswith("deepseek_v4"):
+        from attnc.integrations.layers import unsupported
+
+        raise unsupported(f"`{model_type}` in vLLM", "leave out --attention-backend")
+
+
 def stand_in_for(name: str) -> None:
     """Gives the latent layers of a model that asks for the backend `name` to these two."""
     from vllm.v1.attention import selector
