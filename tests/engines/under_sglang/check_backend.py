@@ -1,7 +1,6 @@
 """SGLang's layers and its Llama on the backend, against attention written out and transformers."""
 
 import argparse
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -152,11 +151,9 @@ def test_the_command_line_takes_its_name():
     assert parser.parse_args(words).attention_backend == "attnc"
 
 
-def test_a_model_that_transformers_trained_with_a_spec_gives_the_same_logits(tmp_path, monkeypatch):
+def test_a_model_that_transformers_trained_with_a_spec_gives_the_same_logits(tmp_path):
     from sglang.srt.models.llama import LlamaForCausalLM
 
-    # On a plain CPU, its rotary embedding imports a kernel of vLLM's and then runs in PyTorch.
-    monkeypatch.setitem(sys.modules, "vllm._custom_ops", SimpleNamespace(rotary_embedding=None))
     trained, store = models.trained_with_spec(tmp_path), f"file://{tmp_path}/store"
     parallel_state.init_distributed_environment(1, 0, store, 0, "gloo")
     parallel_state.initialize_model_parallel(backend="gloo")

@@ -3,13 +3,8 @@
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import plain.sitecustomize  # noqa: F401
 import torch
-
-# SGLang imports torchvision, whose operators do not load beside torch's build for the CPU.
-if not torch.backends.cuda.is_built():
-    for _name in "nms", "qnms":
-        torch.library.define(f"torchvision::{_name}", "(Tensor a, Tensor b, float c) -> Tensor")
-
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.mem_cache.kv.alloc.runner_ids import RunnerIds
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, ReqToTokenPool

@@ -1,15 +1,17 @@
 """DeepSeek V3 and V3.2 in the whole engine, against transformers."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from vllm import LLM, ModelRegistry, SamplingParams, _cpu_ops, _custom_ops
+from vllm.model_executor.layers import mla
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
 
-from attnc import Indexer
+from attnc import Indexer, Op
 from attnc.integrations.transformers import register
 from attnc.tuned import stored
 from support import models, spy
@@ -21,6 +23,7 @@ SMALL = {
     **{"initializer_range": 0.1, "eos_token_id": None},
 }
 TOP, NEW, F32 = 12, 3, 2e-5
+BF16 = 5e-3  # what rounding the keys' rotary part may cost
 
 ModelRegistry.register_model("DeepseekV3ForCausalLM", DeepseekV3ForCausalLM)
 ModelRegistry.register_model("DeepseekV32ForCausalLM", DeepseekV32ForCausalLM)
@@ -101,6 +104,7 @@ def test_deepseek_v3_in_mixed_steps_with_chunked_prompts(tmp_path, monkeypatch):
     }
 
 
+@pytest.mark.exhaustive
 def test_a_latent_model_s_spec_means_what_it_does_in_transformers(tmp_path, monkeypatch):
     register()
     spec = models.SPEC.replace("(4 * heads)", "(heads + kv_heads + head_dim / 10 + g)")
@@ -109,6 +113,35 @@ def test_a_latent_model_s_spec_means_what_it_does_in_transformers(tmp_path, monk
     assert worst(model, answered) < F32
     model.config.attnc_spec = None
     assert worst(model, answered) > 100 * F32
+
+
+@pytest.mark.exhaustive
+def test_a_window_holds_after_its_blocks_are_freed(tmp_path, monkeypatch):
+    register()
+    monkeypatch.setattr(mla, "MLAAttention", partial(mla.MLAAttention, sliding_window=7))
+    model = saved("deepseek_v3", tmp_path, "attnc")
+    model.config.attnc_spec = "attention layer extends model { mask = super.mask and window(7) }"
+    assert worst(model, replies(engine(tmp_path, block_size=16), 60, 5)) < F32
+
+
+@pytest.mark.exhaustive
+def test_deepseek_v32_reads_the_656_byte_rows_that_vllm_writes(tmp_path, monkeypatch):
+    sizes = {"index_topk": 32, "index_n_heads": 4, "num_hidden_layers": 1, "kv_lora_rank": 512}
+    model, pages, attend = saved("deepseek_v32", tmp_path, **sizes), [], Op.__call__
+    options = {"kv_cache_dtype": "fp8_ds_mla", "additional_config": {"attnc_indexer": True}}
+    llm = engine(tmp_path, block_size=64, **options)
+
+    def watched(op, q, cache, values, cu_q_lens, kv_lens, table, **keywords):
+        pages.append(cache[table[0, 0], : kv_lens[0], 0].clone())
+        return attend(op, q, cache, values, cu_q_lens, kv_lens, table, **keywords)
+
+    monkeypatch.setattr(Op, "__call__", watched)
+    answered = replies(llm, 4)
+    codes, scales, _ = pages[-1].split([512, 16, 128], 1)
+    values = codes.view(torch.float8_e4m3fn).float().view(-1, 4, 128)
+    latent = (values * scales.contiguous().view(torch.float32)[..., None]).view(1, -1, 512)
+    model.model.layers[0].self_attn.kv_a_layernorm.register_forward_hook(lambda *call: latent)
+    assert worst(model, answered) < BF16
 
 
 def test_deepseek_v32_picks_and_attends_as_transformers_does(tmp_path, monkeypatch):
