@@ -22,12 +22,13 @@ ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
 import cuda.bindings
 from attnc import dsl
 from attnc.specs import bundled_blocks
-from attnc.targets.cuda import TARGET, compiler
+from attnc.targets.cuda import TARGET, compiler, prefixes
 
 assert (TARGET.toolchain(), cuda.bindings.__version__[:2]) == (f"NVRTC {release}", "12")
 variant = dsl.parse_file(bundled_blocks()[name]).variant(name)
 backward = [] if variant.is_indexer else [TARGET.backward_sources(variant.for_dense())]
-for sources in TARGET.sources(variant), TARGET.shared_sources(), *backward:
+sharing = [prefixes.switched_on(TARGET.sources(variant))] if name == "llama3" else []
+for sources in TARGET.sources(variant), TARGET.shared_sources(), *backward, *sharing:
     print((compiler.build(compiler.keep(sources), architecture) / compiler.LOG).read_text())
 """
 # One for each family of kernels on an H100, where `auto` takes this target.
