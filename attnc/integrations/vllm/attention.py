@@ -49,6 +49,7 @@ class AttncImpl(AttentionImpl):
         self.logits_soft_cap, self.sinks = logits_soft_cap, sinks
 
         self.window, self.alibi_sqrt = sliding_window, use_alibi_sqrt
+        self._wide_sinks: Tensor | None = None
         self.slopes = None
         if alibi_slopes is not None:
             self.slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
@@ -57,6 +58,13 @@ class AttncImpl(AttentionImpl):
         self._target = target_of(self._config)
         self._share: Share | None = None
         self._ops: dict[Kind, Op] = {}
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """Kernels read f32. Graphs hold the copy's address, so new weights are written into it."""
+        if self.sinks is not None and self.sinks.dtype != torch.float32:
+            if self._wide_sinks is None:
+                self._wide_sinks = torch.empty_like(self.sinks, dtype=torch.float32)
+            self._wide_sinks.copy_(self.sinks.detach())
 
     def prepare(self, layer: Any, cache_spec: Any, device: torch.device, built: set[Op]) -> None:
         """Refuses what it must, and builds every kernel that a step may need."""
@@ -140,7 +148,7 @@ class AttncImpl(AttentionImpl):
     ) -> dict[str, Any]:
         inputs: dict[str, Tensor] = {}
         if self.sinks is not None:
-            inputs["sinks"] = self.sinks
+            inputs["sinks"] = self.sinks if self._wide_sinks is None else self._wide_sinks
         if self.slopes is not None:
             inputs["slopes"] = self.slopes = self.slopes.to(device)
         if self._share is not None:

@@ -294,6 +294,17 @@ def test_bf16_with_narrower_values(tmp_path):
     assert Conversation(config, [layer], value_dim=8).worst() <= 2**-7
 
 
+def test_sinks_of_16_bits_are_widened_once_and_follow_new_weights(tmp_path, monkeypatch):
+    sinks, calls = torch.zeros(HEADS).bfloat16(), spy.watch(monkeypatch)
+    talk = Conversation(engine_config(tmp_path), [(Attention, {"sinks": sinks}, {"sink": sinks})])
+    for step in [9], [3]:
+        sinks += SINKS
+        talk.rig.layers[0].process_weights_after_loading()
+        assert talk.worst([step]) < F32
+    first, second = (call.keywords["sinks"] for call in calls)
+    assert first is second and first.dtype == torch.float32
+
+
 def test_a_step_that_is_not_causal(tmp_path):
     both_ways = {"mask": lambda q, k: (q - k).abs() < 7, "sink": SINKS}
     layers = [(*FULL[:2], {"mask": lambda q, k: k >= 0}), (*GPT_OSS[:2], both_ways)]
