@@ -8,7 +8,7 @@ import sys
 import compare
 from shapes import SHAPES
 
-# In nats, on average. Rounding stays far below it, and a wrong mask gives about 1.
+# In nats. Rounding gives 0.01 to 0.05, and a mask that loses an eighth of the keys 0.3 or more.
 MOST_DIFFERENCE = 0.1
 
 

@@ -49,11 +49,11 @@ def in_turns(pools: Engines, function: Callable[..., Any], *arguments: Any) -> l
 
 
 def differences(pools: Engines, asked: Namespace) -> list[float]:
-    """The mean distance between log-probabilities, in prompts and in replies."""
+    """The median distance between log-probabilities, in prompts and in replies."""
     longest = statistics.median_low(asked.prompt)
     lengths = [longest // 100, longest - 3, longest // 7]
     theirs, ours = in_turns(pools, engine.log_probabilities, lengths, min(asked.new, 32))
-    return [float(np.abs(np.subtract(a, b)).mean()) for a, b in zip(theirs, ours, strict=True)]
+    return [float(np.median(np.abs(np.subtract(a, b)))) for a, b in zip(theirs, ours, strict=True)]
 
 
 def speeds(pools: Engines, asked: Namespace, prompt: int) -> list[Speed]:

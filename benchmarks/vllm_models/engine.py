@@ -66,6 +66,7 @@ def log_probabilities(lengths: list[int], new: int) -> tuple[list[float], list[f
 
 def speed(lengths: list[int], shared: int, new: int, seed: int) -> Speed:
     from vllm import SamplingParams
+    from vllm.inputs import tokens_input
     from vllm.sampling_params import RequestOutputKind
 
     engine = _engines[0].llm_engine
@@ -73,7 +74,7 @@ def speed(lengths: list[int], shared: int, new: int, seed: int) -> Speed:
     sampling.output_kind = RequestOutputKind.DELTA
     arrivals: dict[str, list[float]] = {}
     for number, prompt in enumerate(prompts_of(lengths, shared, seed)):
-        engine.add_request(f"{seed}-{number}", {"prompt_token_ids": prompt}, sampling)
+        engine.add_request(f"{seed}-{number}", tokens_input(prompt), sampling)
     began = time.perf_counter()
     while engine.has_unfinished_requests():
         outputs = engine.step()

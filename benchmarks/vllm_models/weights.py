@@ -8,9 +8,10 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 FORMAT = "random"
-# Of queries and keys. Scores then spread by 3, so that few of 32,000 keys make most of an output.
-SHARPNESS = 3**0.5
-_SHARPENED = "qkv_proj", "q_norm", "k_norm", "q_b_proj", "kv_a_layernorm"
+# By a part of a weight's name. Scores spread by 2, so that an output is no mere mean of its keys.
+# The last expert that a token takes gets little weight, as rounding may decide which that is.
+GAINS = dict.fromkeys(["qkv_proj", "q_norm", "k_norm", "q_b_proj", "kv_a_layernorm"], 2**0.5)
+GAINS["mlp.router"] = 3.0
 
 
 @register_model_loader(FORMAT)
@@ -20,7 +21,7 @@ class RandomLoader(DummyModelLoader):
         offset = model_config.hf_text_config.model_type.startswith("gemma")
         for name, weight in model.named_parameters():
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
-            gain = SHARPNESS if any(x in name for x in _SHARPENED) else 1.0
+            gain = next((gain for part, gain in GAINS.items() if part in name), 1.0)
             if name.endswith("bias"):
                 weight.data.zero_()
             elif name.endswith("sinks"):
