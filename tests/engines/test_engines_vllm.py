@@ -11,9 +11,9 @@ import pytest
 
 from attnc.integrations.vllm import register
 from support import engines
+from support.vllm_server import CPU_PLATFORM
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PLATFORM = {"vllm.platform_plugins": {"plain": "plain_cpu:platform"}}
 
 
 def run_checks(marks, tmp_path, **variables):
@@ -22,7 +22,7 @@ def run_checks(marks, tmp_path, **variables):
         "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
         "VLLM_CONFIG_ROOT": str(tmp_path / "config"),
     }
-    engines.run_checks("vllm", marks, tmp_path, PLATFORM, **variables)
+    engines.run_checks("vllm", marks, tmp_path, CPU_PLATFORM, **variables)
 
 
 def test_the_checks_under_vllm_pass(tmp_path):
