@@ -8,7 +8,7 @@ import sys
 import compare
 from shapes import SHAPES
 
-# In nats. Rounding gives 0.01 to 0.05, and a mask that loses an eighth of the keys 0.3 or more.
+# In nats. On narrow models, rounding gives up to 0.05, and losing an eighth of the keys over 0.3.
 MOST_DIFFERENCE = 0.1
 
 
