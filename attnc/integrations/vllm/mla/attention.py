@@ -24,6 +24,7 @@ from attnc.integrations.vllm.mla.settings import target_of
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn}
 _FORMAT = "fp8_ds_mla"
 KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", *_FP8, _FORMAT)
+_UNABSORBING = "DeepseekV32Attention"
 _COMMON = {
     *("num_heads", "head_size", "scale", "num_kv_heads", "alibi_slopes", "sliding_window"),
     *("kv_cache_dtype", "logits_soft_cap", "attn_type", "kv_sharing_target_layer_name"),
@@ -69,7 +70,7 @@ class LatentImpl(MLACommonImpl):
         self, q: Tensor | tuple[Tensor, Tensor], cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, None]:
         batch, op = attn_metadata.absorbed, self._op(layer, cache.shape[1])
-        q = q if isinstance(q, Tensor) else _joined(*q)
+        q = q if isinstance(q, Tensor) else _joined(*q, layer)
         keywords = self._inputs(len(q))
         lengths, sizes = (batch.cu_q_lens, batch.kv_lens), {"max_q_len": batch.max_q_len}
         keywords["plan"] = batch.plans.of(op, layer, *lengths, tokens=len(q), **sizes, **keywords)
@@ -130,6 +131,12 @@ class SparseImpl(LatentImpl, SharedTopkIndicesBuffer):
         self.supports_dense_mha_prefill = self.may_expand
         own_indexer.adopt(self.indexer, self._config)
 
+    def prepare(self, layer: Any, page: int, device: torch.device, built: set[Op]) -> None:
+        """V3.2's layer is told to leave its queries unabsorbed, which spares a copy of them."""
+        super().prepare(layer, page, device, built)
+        if type(layer).__name__ == _UNABSORBING and self.qk_nope_head_dim != self.kv_lora_rank:
+            layer._should_prepare_mqa_query = lambda *step: False
+
     def record_logical_topk_ready(self) -> None:
         """The picks are read on the stream that wrote them."""
 
@@ -140,14 +147,17 @@ class SparseImpl(LatentImpl, SharedTopkIndicesBuffer):
         return {"picks": self.topk_indices_buffer[:tokens]}
 
 
-def _joined(latent: Tensor, rotary: Tensor) -> Tensor:
-    """vLLM's kernel for this takes only DeepSeek's widths."""
-    if not rotary.shape[-1]:
-        return latent
-    if not (
-        latent.is_cuda and (latent.shape[-1], rotary.shape[-1], latent.itemsize) == (512, 64, 2)
-    ):
-        return torch.cat([latent, rotary], -1)
-    whole = latent.new_empty(*latent.shape[:2], 576)
-    _custom_ops.concat_mla_q(latent, rotary, whole)
+def _joined(plain: Tensor, rotary: Tensor, layer: Any) -> Tensor:
+    """Queries as wide as a latent row. `plain` is absorbed here if vLLM has not done so."""
+    rank, is_absorbed = layer.kv_lora_rank, plain.shape[-1] == layer.kv_lora_rank
+    if is_absorbed and not rotary.shape[-1]:
+        return plain
+    whole = plain.new_empty(*plain.shape[:2], layer.head_size)
+    if not is_absorbed:
+        torch.bmm(plain.transpose(0, 1), layer.W_UK_T, out=whole[..., :rank].transpose(0, 1))
+        whole[..., rank:] = rotary
+    elif plain.is_cuda and (rank, layer.head_size, plain.itemsize) == (512, 576, 2):
+        _custom_ops.concat_mla_q(plain, rotary, whole)
+    else:
+        torch.cat([plain, rotary], -1, out=whole)
     return whole
