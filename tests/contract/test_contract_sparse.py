@@ -41,6 +41,17 @@ def test_each_kv_head_reads_its_own_blocks(kit):
     assert_rows(result, [[1.5, 8], [0, 6.5]], [[log(4), log(2)], [-INF, log(6)]])
 
 
+@pytest.mark.emulated("sm_90a", only={"splits": [3]})
+@pytest.mark.slow("pallas", "sycl", "triton")
+@pytest.mark.parametrize("splits", [None, 3])
+def test_a_short_request_s_picks_may_lie_anywhere_in_a_long_list(kit, splits):
+    op = kit.op("input picks: i32[tokens, 300]", keys="picks")
+    picks = [[-1] * 300 for _ in range(4)]
+    picks[0][:2], picks[1][299], picks[1][0], picks[2][128] = (1, 4), 7, 2, 5
+    result = kit.ramp(op, [4], [10]).run(picks=kit.ints(picks), splits=splits)
+    assert_rows(result, [[2.5], [4.5], [5], [0]], [[log(2)], [log(2)], [0], [-INF]])
+
+
 @pytest.mark.emulated("sm_90a")
 def test_the_record_has_deepseek_s_bytes(kit):
     op = kit.op("input picks: i32[tokens, 70]", heads=16, keys="picks", **RECORD)
