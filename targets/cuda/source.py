@@ -166,7 +166,6 @@ def variant_sources(variant: Variant, schedule: Schedule) -> dict[str, str]:
         (work.layout, work.room, *([sharing.room] if sharing else [])),
         shares,
         limits=Limits(),
-        unpacks_codes=False,
         pairs_codes=tiled and variant.kv_dtype is DType.E4M3,  # converted two at a time
         hopper=schedule.of(HopperTiles),
         ampere=schedule.of(AmpereTiles),
@@ -196,8 +195,7 @@ def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
         (work.paged_capacity, work.slices),
         Shares(variant, False, False) if variant.formats else None,
         limits=IndexLimits(),
-        unpacks_codes=variant.kv_dtype.bytes == 1 and tiles.stages > 0,
-        pairs_codes=False,
+        pairs_codes=variant.kv_dtype.bytes == 1 and tiles.stages > 0,
         hopper=None,
         reads=reads,
         tiles=tiles,
@@ -206,6 +204,6 @@ def indexer_sources(variant: Variant, tiles: IndexTiles) -> dict[str, str]:
 
 
 def shared_sources() -> dict[str, str]:
-    unused = dict.fromkeys(("fast_tanh", "unpacks_codes", "pairs_codes", "shares"), False)
+    unused = dict.fromkeys(("fast_tanh", "pairs_codes", "shares"), False)
     structs = {"merge": records.MERGE, "slots": records.SLOTS, "types": records.MERGED_TYPES}
     return files("shared_ops", "shared", limits=Limits(), **structs, **unused)

@@ -114,5 +114,5 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
         limits=Limits(),
         types=(variant.dtype,),
         boxes=True,
-        **dict.fromkeys(("indexes", "converts", "pairs_codes", "unpacks_codes", "shares"), False),
+        **dict.fromkeys(("indexes", "converts", "pairs_codes", "shares"), False),
     )
