@@ -7,11 +7,12 @@ from itertools import accumulate
 import numpy as np
 
 from attnc.codegen.cache import Cache
-from attnc.codegen.cache.fetches import CHUNK, Chunk, Operand, Share, share
+from attnc.codegen.cache.fetches import CHUNK, Chunk, Share, share
 from attnc.codegen.cache.reading import Channels
 from attnc.codegen.program import lower
 from attnc.dsl.elements import Element
 from attnc.dsl.ir import WIDEST, DType, Variant
+from attnc.targets.cuda.pairs import Pairing, pairings
 from attnc.targets.cuda.tiles import PANEL, round_up
 
 # The registers that hold loaded words: of a thread that copies wide latent rows, and of others.
@@ -69,6 +70,7 @@ class Shares:
         formats = lower(variant).formats
         assert formats is not None
         self._variant, self._formats, self._teamed = variant, formats, teamed
+        self._own = variant.dtype.stored_as.fields
         self.alignments = alignments(variant)
         self.staged = {x: staged(formats[x]) for x in "kv"}
         self._shares: dict[Cache, dict[str, Share]] = {each: {} for each in formats.distinct}
@@ -109,53 +111,53 @@ class Shares:
     def held(self) -> list[Element]:
         return list(dict.fromkeys(x.element for chunk in self._chunks for x in chunk.operands))
 
+    def pairings(self, cache: Cache, name: str) -> list[Pairing | None]:
+        """Of each chunk of a share. Only a team can make up for operands that are too small."""
+        return pairings(self._shares[cache][name], self._variant.dtype.stored_as, name != "Share")
+
+    @cached_property
+    def _pairings(self) -> list[Pairing]:
+        shares = ((cache, name) for cache, names in self._shares.items() for name in names)
+        return [each for share in shares for each in self.pairings(*share) if each]
+
     @property
     def paired(self) -> list[Element]:
-        codes = (self.packed(chunk)[0] for chunk in self._chunks)
-        return list(dict.fromkeys(each.element for each in codes if each))
+        """The types of codes that are converted two at a time."""
+        return list(dict.fromkeys(x.codes.element for x in self._pairings if not x.offset))
+
+    @property
+    def has_offsets(self) -> bool:
+        return any(each.offset for each in self._pairings)
 
     def together(self, share: Share) -> int:
         """How many rows a thread loads at once: a power of two."""
         words = _MANY_WORDS if self._variant.value_dim > 256 else _WORDS
         return 1 << max((words // share.words).bit_length() - 1, 0)
 
-    def packed(self, chunk: Chunk) -> tuple[Operand | None, Operand | None]:
-        """The codes and any scale, where arithmetic on pairs rounds just as f32's would."""
-        channels, own = chunk.channels, self._variant.dtype.stored_as
-        by_name = {each.name: each for each in chunk.operands}
-        factors = [channels.access(each) for each in channels.factors]
-        operands = sorted((by_name[x.name] for x in factors if x), key=lambda x: not x.is_run)
-        if len(operands) != len(factors) or [x.is_run for x in operands] not in ([1], [1, 0]):
-            return None, None
-        codes, scale = (*operands, None)[:2]
-        assert codes is not None
-
-        def is_exact(element: Element) -> bool:
-            in_range = element is not Element.E8M0 or own is Element.BF16
-            return element is own or (element.bits <= 8 and in_range)
-
-        unpaired = Element.U8, Element.I4, Element.U4, Element.E8M0
-        fits = codes.element not in unpaired and all(is_exact(each.element) for each in operands)
-        return (codes, scale) if fits else (None, None)
-
     @staticmethod
     def field_mask(element: Element) -> str:
         """Of a small float's sign and fields, in an f32."""
         return hex(1 << 31 | 2 ** (element.bits - 1) - 1 << 23 - element.fields.mantissa)
 
-    def pair_of(self, element: Element, word: str) -> str:
-        """From a word with a small float at the top of each half."""
-        own, fields = self._variant.dtype.stored_as.fields, element.fields
-        mask = (2 ** (element.bits - 1) - 1 << own.mantissa - fields.mantissa) * 0x10001
-        if own.exponent == fields.exponent:
-            return f"{word} & {mask | 0x80008000:#x}"
-        moved = f"({word} & 0x80008000) | ({word} >> {own.exponent - fields.exponent} & {mask:#x})"
-        mending = (2 * own.bias - fields.bias << own.mantissa) * 0x10001
-        return f"multiply_pairs({moved}, {mending:#x})"
+    def lack(self, element: Element) -> int:
+        """A small float's fields, moved into an operand's, are this power of two too small."""
+        return 0 if element.is_int or element.bits == 16 else self._own.bias - element.fields.bias
+
+    def pair_of_power(self, exponent: int) -> str:
+        return hex((self._own.bias + exponent << self._own.mantissa) * 0x10001)
+
+    def field_shift(self, element: Element) -> int:
+        """From a small float's fields to an operand's."""
+        return self._own.mantissa - element.fields.mantissa
+
+    def pair_mask(self, element: Element) -> str:
+        """Of its sign and fields, in a pair of operands."""
+        return hex((0x8000 | 2 ** (element.bits - 1) - 1 << self.field_shift(element)) * 0x10001)
 
     @property
     def types(self) -> tuple[DType, ...]:
         """Those whose conversions the source needs, beside the queries'."""
         if self._variant.scales_sums:
             return (DType.E4M3,)
-        return (DType.F16,) if Element.F16 in self.held else ()
+        through_f16 = self.has_offsets or {Element.F16, Element.E4M3} & set(self.held)
+        return (DType.F16,) if through_f16 else ()

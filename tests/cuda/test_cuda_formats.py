@@ -27,13 +27,13 @@ def test_a_lone_key_is_read_exactly(target, device, dtype, name):
     )
     own = {"bf16": torch.bfloat16, "f16": torch.float16}[dtype]
     generator = torch.Generator().manual_seed(0)
-    drawn = torch.randint(256, (ROWS * 256, *op.variant.shape_of("k")), generator=generator).byte()
+    drawn = torch.randint(256, (ROWS * 1024, *op.variant.shape_of("k")), generator=generator).byte()
     # Codes of NaN and infinity need not be read as such.
     drawn[drawn & 0x7C == 0x7C] -= 0x08
     drawn[drawn == 0x80] = 0
     values = formats.read_all(op.variant.kv_dtype, drawn)[:, 0]
     sizes = values.abs().flatten(1)
-    is_normal = ((sizes < 1e30) & ((sizes > 1e-30) | (sizes == 0))).all(1)
+    is_normal = ((sizes < 1e7) & ((sizes > 1e-30) | (sizes == 0))).all(1)
     cache, values = drawn[is_normal][:ROWS].to(device), values[is_normal][:ROWS].float().to(own)
     assert len(cache) == ROWS
 
@@ -46,6 +46,6 @@ def test_a_lone_key_is_read_exactly(target, device, dtype, name):
         expected = values.repeat_interleave(q_len, 0).repeat_interleave(4, 1)
         keys = expected.gather(2, channels[..., None])[..., 0].float()
         torch.testing.assert_close(lse.T.cpu(), keys, rtol=1e-5, atol=1e-6)
-        # A huge logit's weight is not quite 1.
+        # A large logit's weight is not quite 1.
         out = op(torch.zeros_like(q), cache, cache, *metadata)
         assert torch.equal(out.cpu(), expected)

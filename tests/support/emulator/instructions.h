@@ -34,8 +34,26 @@ inline u32 add_pairs(u32 a, u32 b) {
     return (F16_OPERANDS ? round_to_f16 : round_to_bf16)(operand(a) + operand(b), operand(a >> 16) + operand(b >> 16));
 }
 
+inline u32 mask_and_flip(u32 x, u32 mask, u32 flips) { return (x & mask) ^ flips; }
+
+inline u32 pick_bytes(u32 low, u32 high, u32 choices) {
+    u32 word = __byte_perm(low, high, choices);
+    for (int n = 0; n < 4; ++n)
+        if (choices >> 4 * n & 8) word = word >> 8 * n & 0x80 ? word | 0xffu << 8 * n : word & ~(0xffu << 8 * n);
+    return word;
+}
+
+inline u32 e4m3_to_f16_pair(u32 codes, bool upper) {
+    const auto real = [](u32 code) {
+        const float size = (code & 0x7f) == 0x7f ? NAN : __uint_as_float((code & 0x7f) << 20) * 0x1p120f;
+        return code & 0x80 ? -size : size;
+    };
+    return round_to_f16(real(codes >> 16 * upper), real(codes >> 16 * upper + 8));
+}
+
 // ---- Shared memory and copies.
 
+inline unsigned char* global_at(i64 address) { return reinterpret_cast<unsigned char*>(address); }
 inline unsigned char* shared_memory() { return emulator::shared; }
 inline u32 address(const void* at) { return static_cast<const unsigned char*>(at) - emulator::shared; }
 
