@@ -54,13 +54,14 @@ def log_probabilities(lengths: list[int], new: int) -> tuple[list[float], list[f
     from vllm import SamplingParams
 
     forced = {"allowed_token_ids": [5], "max_tokens": new, "ignore_eos": True, "temperature": 0}
-    sampling = SamplingParams(prompt_logprobs=0, logprobs=0, detokenize=False, **forced)
+    sampling = SamplingParams(prompt_logprobs=0, logprobs=2, detokenize=False, **forced)
     prompts = [{"prompt_token_ids": each} for each in prompts_of(lengths, 0, seed=0)]
     read, written = [], []
     for output in _engines[0].generate(prompts, sampling, use_tqdm=False):
         pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
         read += [found[token].logprob for token, found in pairs]
-        written += [found[5].logprob for found in output.outputs[0].logprobs]
+        # With tied embeddings the forced token is all but certain, and the runner-up says more.
+        written += [min(x.logprob for x in found.values()) for found in output.outputs[0].logprobs]
     return read, written
 
 
