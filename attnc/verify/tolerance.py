@@ -25,9 +25,8 @@ F32_SLACK = 1e-5
 LSE_SLACK = 2e-5
 # Beside 16-bit queries, `score` may use the hardware's tanh, which is good to 2**-11.
 APPROXIMATE_LSE_SLACK = 2.0**-9
-# With products of e4m3: its rounding; for dot products that are summed in about 14 bits; and the
-# most by which a weight's logarithm is off, and so that of a row's total.
-E4M3_ROUNDING, E4M3_LSE_SLACK, E4M3_WEIGHT_ERROR = 2.0**-4, 2.0**-8, 0.085
+# Of a weight in e4m3; and for the lse, whose dot products are summed in about 14 bits.
+E4M3_ROUNDING, E4M3_LSE_SLACK = 2.0**-4, 2.0**-8
 # Devices flush f32 products that come near the subnormals.
 _SMALLEST_SIZE = 1e-30
 
@@ -87,16 +86,12 @@ def compare_out(got: Tensor, exact: Tensor, plain: Tensor, in_e4m3: bool = False
     return _worst("out", got, exact, bound[:, None, None])
 
 
-def compare_lse(
-    got: Tensor, exact: Tensor, plain: Tensor, slack: float = LSE_SLACK, more: float = 0.0
-) -> Comparison:
-    """All are `[heads, tokens]`. The bound is twice plain's error plus `slack * (1 + |lse|)`,
-    plus `more`.
-    """
+def compare_lse(got: Tensor, exact: Tensor, plain: Tensor, slack: float = LSE_SLACK) -> Comparison:
+    """All are `[heads, tokens]`. The bound is twice plain's error plus `slack * (1 + |lse|)`."""
     exact = exact.double()
     plain_error = _by_token((plain.double() - exact).T)
     typical = _median(plain_error[exact.isfinite().any(0)])
-    bound = 2 * plain_error.clamp(min=typical) + slack * (1 + _finite(exact).abs()) + more
+    bound = 2 * plain_error.clamp(min=typical) + slack * (1 + _finite(exact).abs())
     return _worst("lse", got, exact, bound)
 
 
@@ -110,8 +105,7 @@ def lse_slack(variant: Variant) -> float:
 def compare(variant: Variant, got: Result, exact: Result, plain: Result) -> Comparison:
     """The worse of out and lse."""
     out = compare_out(got[0], exact[0], plain[0], variant.e4m3_products)
-    more = E4M3_WEIGHT_ERROR * variant.e4m3_products
-    lse = compare_lse(got[1], exact[1], plain[1], lse_slack(variant), more)
+    lse = compare_lse(got[1], exact[1], plain[1], lse_slack(variant))
     return lse if lse.ratio > out.ratio else out
 
 

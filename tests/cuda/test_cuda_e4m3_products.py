@@ -48,7 +48,7 @@ def errors(call, got):
     sizes = v.float().abs().to(v.dtype)
     out, lse = reference.attention(call.op.variant, q, k, v, *others, **call.keywords)
     mean, _ = reference.attention(call.op.variant, q, k, sizes, *others, **call.keywords)
-    return ((got[0] - out).abs() / mean.clamp(min=1e-30)).max(), (got[1] - lse).abs().max()
+    return ((got[0] - out).abs() / mean).max(), (got[1] - lse).abs().max()
 
 
 @pytest.mark.slow(but={"paged": [True]})
@@ -67,17 +67,7 @@ def test_queries_are_rounded_as_the_reference_says(kit):
     got = call.run()
     assert_same_bits(call.but(q=reference.rounded_queries(call.q).bfloat16()).run(), got)
     out, lse = errors(call, got)
-    assert out < 0.085 and lse < 0.085
-
-
-@pytest.mark.parametrize("scale", [1e3, 1e6, 1e12])
-def test_huge_logits_leave_only_the_best_keys(kit, scale):
-    call = kit.call(kit.op(**E4M3), [40], [300], k_scale=scale)
-    # Whole numbers are summed exactly, so keys tie here just where they do in the reference.
-    k = call.k.float().sign()
-    call = call.but(q=call.q.sign(), k=k.to(call.k.dtype))
-    out, _ = errors(call, call.check())
-    assert out < 0.01
+    assert out < 0.08 and lse < 0.01
 
 
 def test_a_query_that_is_not_finite_spoils_only_its_row(kit):

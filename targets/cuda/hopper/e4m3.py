@@ -6,7 +6,6 @@ from itertools import product
 from math import gcd
 
 from attnc.codegen.program import lower
-from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda.hopper import schedule
 from attnc.targets.cuda.hopper.schedule import SHARED, HopperTiles, searches
@@ -14,7 +13,7 @@ from attnc.targets.cuda.tiles import bookkeeping_bytes, reads_tables_by_key, rou
 
 # The channels in a row of shared memory, and so the most keys of a transposed tile.
 _PANEL = 128
-# The bytes of one more ring's barriers. Rings of two stages leave room for them.
+# The bytes of one more ring's barriers.
 _RING = 128
 # Of a tall item, over one with 16-bit products.
 _SPEED_UP = 1.4
@@ -24,7 +23,6 @@ _SPEED_UP = 1.4
 class E4m3Tiles(HopperTiles):
     slice: int  # the channels of one second product
     gathers: bool
-    turners: int  # the warps that transpose values. Beside two, one warp copies both caches
 
     @property
     def can_gather(self) -> bool:
@@ -41,7 +39,7 @@ class E4m3Tiles(HopperTiles):
 
 def _buffer_bytes(variant: Variant, tiles: E4m3Tiles) -> int:
     key_row, value_row = (round_up(dim, _PANEL) for dim in (variant.head_dim, variant.value_dim))
-    values = value_row * tiles.keys + (tiles.width + 8) * _PANEL
+    values = value_row * tiles.keys + tiles.width * _PANEL
     return key_row * (tiles.rows + tiles.stages * tiles.keys) + values * tiles.value_stages
 
 
@@ -57,46 +55,38 @@ def fit(variant: Variant, knobs: Mapping[str, int]) -> E4m3Tiles | None:
     base = schedule.frame(variant, knobs, box)
     if base is None:
         return None
-    slice = base.width // (1 if base.width <= (64 if knobs["consumers"] == 3 else _PANEL) else 2)
+    slice = base.width if base.width <= _PANEL else base.width // 2
     # A tile's own sums take the place of its scores, unless the next tile's are under way.
     own = (keys + slice if overlap else max(keys, slice)) // 2
     if base.width // 2 + own + keys // 8 + 16 > base.registers[1]:
         return None
-    tiles = E4m3Tiles(**vars(base), slice=slice, gathers=gathers, turners=1 + (base.width > _PANEL))
+    tiles = E4m3Tiles(**vars(base), slice=slice, gathers=gathers)
     tiles = replace(tiles, short_cost=round(tiles.short_cost * _SPEED_UP, 2))
     for stages, value_stages in (4, 4), (4, 3), (3, 3), (3, 2), (2, 2):
         found = replace(tiles, stages=stages, value_stages=value_stages)
         buffers = max(_buffer_bytes(variant, found), schedule.teams_bytes(variant, found))
-        needed = buffers + round_up(bookkeeping_bytes(variant, found), 128)
-        needed += _RING * (value_stages > 2)
+        needed = buffers + round_up(bookkeeping_bytes(variant, found), 128) + _RING
         if stages <= knobs["stages"] and needed <= SHARED:
             return replace(found, shared_bytes=needed)
     return None
 
 
-def default_knobs(variant: Variant) -> dict[str, int]:
+def default_knobs(variant: Variant) -> dict[str, int] | None:
     program = lower(variant)
     is_plain = not (program.score or searches(variant))
     is_plain &= bool(program.row_intervals or not program.visible)
     is_narrow = max(variant.head_dim, variant.value_dim) <= _PANEL
     consumers = 3 if is_plain and is_narrow else 2
-    # Any score but a plain cap needs the registers that a second set of sums would take.
-    line = program.staged and program.staged.line
-    may_overlap = consumers == 2 and (not program.score or bool(line and line.always))
     knobs = {
         "consumers": consumers,
+        "keys": 64 if reads_tables_by_key(variant) else _PANEL,
         "stages": 4,
         "query_stages": 1,
-        "turns": int(consumers == 2),
+        "turns": 1,
         "box": 32,
         "spare_team": int(consumers == 2 and variant.value_dim <= 128),
     }
-    sizes = (64,) if reads_tables_by_key(variant) else (128, 64) if program.runs else (128, 96, 64)
-    for keys, overlap, team_keys in product(sizes, (1, 0) if may_overlap else (0,), (32, 16)):
-        found = knobs | {"keys": keys, "overlap": overlap, "team_keys": team_keys}
-        if fit(variant, found):
+    for overlap, team_keys in product((1, 0) if consumers == 2 and is_plain else (0,), (32, 16, 0)):
+        if fit(variant, found := knobs | {"overlap": overlap, "team_keys": team_keys}):
             return found
-    raise TargetError(
-        f"the cuda target has no room for `{variant.name}` with products of e4m3; "
-        "write `product_dtype = dtype`"
-    )
+    return None

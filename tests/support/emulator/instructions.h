@@ -291,11 +291,6 @@ inline u32 round_to_e4m3(float a, float b, float c, float d) {
     return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
 }
 
-inline u32 round_positive(float low, float high) {
-    const auto bits = [](float x) -> u32 { return x != x ? 0x7fff : x > 0 ? round_to_f16(x, 0.0f) : 0; };
-    return bits(low) | bits(high) << 16;
-}
-
 inline void read_codes(u32 descriptor, int row, float (&x)[32]) {
     static const auto values = [] {
         struct { float at[256]; } all;
