@@ -765,16 +765,16 @@ DEVICE T sum_through(T x) {
 }
 
 // Adds the block's `x` to `total`, and returns what that was before this thread's.
-template <class T>
+template <int BLOCK = PLAIN_THREADS, class T>
 DEVICE T running_sum(T x, T& total) {
-    __shared__ T sums[PLAIN_THREADS / 32];
+    __shared__ T sums[BLOCK / 32];
     const T through = sum_through(x);
     __syncthreads();
     if (lane() == 31) sums[threadIdx.x / 32] = through;
     __syncthreads();
     T before = through - x;
 #pragma unroll
-    for (int warp = 0; warp < PLAIN_THREADS / 32; ++warp) {
+    for (int warp = 0; warp < BLOCK / 32; ++warp) {
         if (warp == threadIdx.x / 32) before += total;
         total += sums[warp];
     }
@@ -971,7 +971,8 @@ KERNEL(PLAIN_THREADS) attnc_deepseek_v32_sparse_plan_kernel(const __grid_constan
             const int r = base + threadIdx.x;
             if (!is_kept) request = Request(call, r);
             if (!is_kept || !dealing) split = request.split(call, loads);
-            const auto& [rows, survey] = request;
+            const auto& rows = request.rows;
+            const auto& survey = request.survey;
             const int earlier_parts = running_sum(u32(split.parts), parts);
 #pragma unroll 1
             for (int second = 0; second < split.listings; ++second) {
@@ -1210,7 +1211,10 @@ struct WalkOf {
             bounds.must_lo0 = max(bounds.must_lo0, some.must_lo0);
             bounds.must_hi0 = min(bounds.must_hi0, some.must_hi0);
         }
-        const int count = (call.len1_picks + KEYS - 1) / KEYS;
+        // A row with fewer keys than its list has room for mostly has holes for the rest.
+        const int room = call.len1_picks;
+        const bool is_short = bounds.may_hi0 < room;
+        const int count = ((is_short ? filled(call, item) : room) + KEYS - 1) / KEYS;
         const spec::Share share = item.splits == 1
             ? spec::Share{0, count}
             : spec::share(KEYS, item.piece, item.split, item.splits, count);
@@ -1258,10 +1262,24 @@ struct WalkOf {
         return is_reached(k);
     }
 
+    static DEVICE const int* list_of(const Call& call, const Item& item) {
+        return call.in_picks + Row(item, 0).t * call.stride0_picks;
+    }
+
+    // The entries before the holes that end the list.
+    static DEVICE int filled(const Call& call, const Item& item) {
+        const int* list = list_of(call, item);
+        int count = 0;
+#pragma unroll 8
+        for (int place = lane(); place < call.len1_picks; place += 32)
+            if (list[place * call.stride1_picks] >= 0) count = place + 1;
+        return __reduce_max_sync(WARP, count);
+    }
+
     // What the list holds for a column, or -1.
     DEVICE int pick_at(const Call& call, const Item& item, Tile tile, int column) const {
         const int place = (tile.first + column);
-        const int* list = call.in_picks + Row(item, 0).t * call.stride0_picks;
+        const int* list = list_of(call, item);
         const bool is_listed = tile.first != MOST_KEYS && place < call.len1_picks;
         return is_listed ? list[place * call.stride1_picks] : -1;
     }
@@ -1476,6 +1494,19 @@ DEVICE Summary& own_summary() {
     return reinterpret_cast<Summary*>(shared_memory() + SHARED_BYTES)[-1];
 }
 
+// The next item of a queue that nobody has, which may be past its end. A whole warp calls this:
+// once after each item, and once on coming from the other queue, as `guests` teams do.
+DEVICE u32 claim(const Call& call, int queue, int guests) {
+    const Summary& summary = own_summary();
+    const u32 start = queue ? summary.ends[0] : 0;
+    const u32 assigned = start + (queue ? summary.short_teams : summary.tall_blocks);
+    if (assigned >= summary.ends[queue]) return assigned;
+    const u32 claims = summary.ends[queue] - start + guests;
+    return assigned + __shfl_sync(
+        WARP, lane() == 0 ? atomicInc(&call.counters[queue], claims - 1) : 0, 0
+    );
+}
+
 // Kept in shared memory, as registers are scarce.
 template <class Walk>
 struct TaskOf {
@@ -1499,19 +1530,6 @@ struct TaskOf {
 };
 
 using Task = TaskOf<Walk>;
-
-// The next item of a queue that nobody has, which may be past its end. A whole warp calls this:
-// once after each item, and once on coming from the other queue, as `guests` teams do.
-DEVICE u32 claim(const Call& call, int queue, int guests) {
-    const Summary& summary = own_summary();
-    const u32 start = queue ? summary.ends[0] : 0;
-    const u32 assigned = start + (queue ? summary.short_teams : summary.tall_blocks);
-    if (assigned >= summary.ends[queue]) return assigned;
-    const u32 claims = summary.ends[queue] - start + guests;
-    return assigned + __shfl_sync(
-        WARP, lane() == 0 ? atomicInc(&call.counters[queue], claims - 1) : 0, 0
-    );
-}
 
 // The first reads of a launch depend on one another, so fetch what they may want all at once.
 DEVICE void read_metadata(const Call& call) {
@@ -2460,8 +2478,8 @@ cudaError_t prepare(
         family.short_tokens, call.blocks * family.teams, call.blocks, call.tokens
     );
     if (!room.fits) return cudaErrorInvalidValue;
-    const size_t scratch =
-        spec::layout(call.requests).words, counters = scratch + size_t(room.parts) * 65792;
+    const size_t scratch = spec::layout(call.requests).words;
+    const size_t counters = scratch + size_t(room.parts) * 65792;
     if (bytes) *bytes = 4 * (counters + QUEUE_COUNTERS + size_t(room.parts) * KV_HEADS);
     else if (!args.workspace || !args.cu_q_lens) return cudaErrorInvalidValue;
     else call.scratch = static_cast<float*>(

@@ -38,6 +38,11 @@ using i64 = long long;
 #define HOPPER 0
 #endif
 
+// Whether plans find shared prefixes. They take longer to build, and a larger workspace.
+#ifndef PREFIXES
+#define PREFIXES 0
+#endif
+
 constexpr int HEADS = 32, KV_HEADS = 8, GROUP = HEADS / KV_HEADS;
 constexpr int HEAD_DIM = 128, VALUE_DIM = 128, PAGE = 16;
 
@@ -200,6 +205,14 @@ DEVICE void meet(int name, int threads) {
 
 DEVICE void signal(int name, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Returns a counter once it is no longer `seen`. What was stored before that can then be read.
+DEVICE u32 await_change(const u32* counter, u32 seen) {
+    for (u32 now;; __nanosleep(40)) {
+        asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+        if (now != seen) return now;
+    }
 }
 
 template <int COUNT>
@@ -744,6 +757,151 @@ DEVICE Item item(
     return {g, first_row, rows, split};
 }
 
+struct Sure {
+    int sure_lo0;
+    int sure_hi0;
+};
+
+// Intervals of keys that a row is sure to see.
+DEVICE Sure sure(int q, int k_start, int k_stop) {
+    const int sure_hi0 = min(q + 1, k_stop);
+    return {k_start, sure_hi0};
+}
+
+struct FirstProbe {
+    int start;
+    int probe;
+};
+
+// Where a request's first segment could start, and the key that it would have to reach.
+DEVICE FirstProbe first_probe(int sure_hi, int sure_lo) {
+    const int v0 = (sure_lo + 31) >> 5;
+    const int start = v0 * 32;
+    const int v1 = sure_hi - sure_lo;
+    const int v2 = 3072 <= v1 ? 1024 : (768 <= v1 ? 256 : 32);
+    const int v3 = (49152 <= v1 ? 16384 : (12288 <= v1 ? 4096 : v2)) >> 5;
+    const int v4 = wrap_mul(quotient(v0 + (v3 - 1), v3), v3);
+    const int v5 = 67108863 < v4 ? 2147483647 : wrap_mul(v4, 32);
+    const int probe = min(v4 < 0 - 67108864 ? (-2147483647 - 1) : v5, 2147483519) + 128;
+    return {start, probe};
+}
+
+struct Weigh {
+    float together;
+    float apart;
+};
+
+// The time of a segment, shared or not.
+DEVICE Weigh weigh(int TALL_ROWS, int length, int members, int tokens) {
+    const float v0 = float(length);
+    const float v1 = float(quotient(tokens * 4 + (TALL_ROWS - 1), TALL_ROWS));
+    const float together = v0 * v1;
+    const float apart = v0 * (float(members - 1) * 0.4f + 1.0f);
+    return {together, apart};
+}
+
+struct Verdict {
+    bool is_taken;
+    int probe;
+};
+
+// Whether the keys that a whole group holds are a segment, and where to probe next.
+DEVICE Verdict verdict(
+    int TALL_ROWS, int length, int levels_left, int members, float reach, int start, int tokens
+) {
+    const float v0 = float(length);
+    const int v1 = quotient(tokens * 4 + (TALL_ROWS - 1), TALL_ROWS);
+    const float v2 = float(v1 * 150 + members * 32);
+    const float v3 = __fmul_rn(v0, __fmul_rn(float(members - 1), 0.4f) + 1.0f);
+    const bool v4 = __fmul_rn(v0, float(v1)) + v2 < v3;
+    const float v5 = reach / float(levels_left);
+    const bool is_taken = v4 && v5 <= __fmul_rn(v0, 2.0f);
+    const int v6 = int(floorf(fminf(fmaxf(v5 / 32.0f, 0.0f), 6.7108736e+07f)));
+    const int v7 = is_taken ? length + 128 : max(length + 32, v6 * 32);
+    const int probe = min(start, 2147483647 - v7) + v7;
+    return {is_taken, probe};
+}
+
+struct Cut {
+    int tiles;
+    int tile_rows;
+    int splits;
+    float item_keys;
+};
+
+// A segment's tiles, which share its rows evenly, and its splits of at most `span` keys.
+DEVICE Cut cut(int TALL_KEYS, int TALL_ROWS, int length, float span, int tokens) {
+    const int v0 = tokens * 4;
+    const int tiles = quotient(v0 + (TALL_ROWS - 1), TALL_ROWS);
+    const bool v1 = tiles <= 0;
+    const int v2 = v0 + (tiles - 1);
+    const int v3 = v1 ? 1 : tiles;
+    const int v4 = modulo(v2, v3);
+    const bool v5 = 0 < v3 && v4 < 0;
+    const int v6 = v5 || (v3 <= 0 && 0 < v4) ? 1 : 0;
+    const int v7 = wrap_add(v1 ? wrap_mul(v2, tiles) : wrap_sub(quotient(v2, v3), v6), 63);
+    const int tile_rows = min((v7 >> 6) * 64, TALL_ROWS);
+    const float v8 = -floorf(-(float(length) / span));
+    const int v9 = int(floorf(fminf(fmaxf(v8, 1.0f), 1.0737418e+09f)));
+    const int v10 = quotient(length + (TALL_KEYS - 1), TALL_KEYS);
+    const int splits = min(v9, max(v10, 1));
+    const float v11 = floorf(-(float(v10) / float(splits)));
+    const float item_keys = -v11 * float(TALL_KEYS);
+    return {tiles, tile_rows, splits, item_keys};
+}
+
+struct Time {
+    float time;
+    bool pays;
+};
+
+// The time of a batch's smaller requests, and whether that is less than with no sharing.
+DEVICE Time time(
+    float apart, float items, float longest, float most_splits, float own, int tall_workers,
+    float together
+) {
+    const float v0 = float(tall_workers);
+    const float v1 = __fmul_rn(own, 8.0f) / v0;
+    const float v2 = __fmul_rn(items, 8.0f) / v0;
+    const float v3 = __fmul_rn(together, 8.0f) / v0 / v2 + 150.0f;
+    const float v4 = __fmul_rn(-floorf(-(v2 - 0.001f)), v3);
+    const float v5 = fmaxf(longest + 150.0f, v4) + __fmul_rn(v1, 0.35f);
+    const float v6 = fmaxf(v1 + __fmul_rn(v2, v3), v5) + __fmul_rn(most_splits, 6.0f);
+    const float time = v6 + 300.0f;
+    const bool pays = time < __fmul_rn(v1, 0.95f) + __fmul_rn(apart, 8.0f) / v0;
+    return {time, pays};
+}
+
+struct Slices {
+    int piece;
+    int after;
+    int slices;
+};
+
+// A member's own keys, in slices that count away from its segments: first those after them.
+DEVICE Slices slices(
+    int LEAST_KEYS, int keys, int later_keys, float own, int short_workers, int start, bool tall,
+    int tall_workers, float together
+) {
+    const float v0 = __fmul_rn(tall ? own + together : own, 8.0f);
+    const float v1 = v0 / float(tall ? tall_workers * 2 : short_workers);
+    const float v2 = float(keys) / fmaxf(v1, float(tall ? 256 : LEAST_KEYS));
+    const int v3 = int(floorf(fminf(fmaxf(v2, 1.0f), 1.0737418e+09f)));
+    const int v4 = min(v3, min((short_workers >> 3) + 3, short_workers));
+    const int v5 = wrap_add(keys, v4 - 1);
+    const int v6 = wrap_sub(v5 / v4, v5 % v4 < 0 ? 1 : 0);
+    const int piece = max((wrap_add(v6, 31) >> 5) * 32, 32);
+    const int v7 = min(keys, later_keys);
+    const int v8 = piece - 1;
+    const int v9 = wrap_add(v7, v8);
+    const int v10 = v9 / piece - (v9 % piece < 0 ? 1 : 0);
+    const int after = max(v10, 1);
+    const int v11 = wrap_add(min(keys - v7, start), v8);
+    const int v12 = v11 / piece - (v11 % piece < 0 ? 1 : 0);
+    const int slices = after + (0 < start ? max(v12, 1) : 0);
+    return {piece, after, slices};
+}
+
 struct Layout {
     int offsets_at;
     int first_items_at;
@@ -812,6 +970,27 @@ __host__ DEVICE Room room(
     return {fits, parts, short_items, tall_items};
 }
 
+struct SharingRoom {
+    int seekers;
+    int entries;
+    int spare_parts;
+    int parts;
+};
+
+// The most entries, each a token of a segment, and parts. `spare_parts` are for splitting.
+__host__ DEVICE SharingRoom sharing_room(
+    int TALL_ROWS, int requests, int short_tokens, int short_workers, int tall_workers, int tokens
+) {
+    const int seekers = 1024 < requests ? 0 : requests;
+    const int v0 = min(tokens, seekers * (TALL_ROWS >> 3));
+    const int v1 = v0 * min((short_workers >> 3) + 3, short_workers);
+    const int spare_parts = min((tall_workers * 2 * TALL_ROWS) >> 5, v1);
+    const int v2 = min((short_workers * min(short_tokens, 1024)) >> 3, v1);
+    const int parts = min(v0 * 9, 4096) + spare_parts + v2;
+    const int entries = min(v0 * 6, parts);
+    return {seekers, entries, spare_parts, parts};
+}
+
 struct Share {
     int begin;
     int end;
@@ -847,16 +1026,16 @@ DEVICE T sum_through(T x) {
 }
 
 // Adds the block's `x` to `total`, and returns what that was before this thread's.
-template <class T>
+template <int BLOCK = PLAIN_THREADS, class T>
 DEVICE T running_sum(T x, T& total) {
-    __shared__ T sums[PLAIN_THREADS / 32];
+    __shared__ T sums[BLOCK / 32];
     const T through = sum_through(x);
     __syncthreads();
     if (lane() == 31) sums[threadIdx.x / 32] = through;
     __syncthreads();
     T before = through - x;
 #pragma unroll
-    for (int warp = 0; warp < PLAIN_THREADS / 32; ++warp) {
+    for (int warp = 0; warp < BLOCK / 32; ++warp) {
         if (warp == threadIdx.x / 32) before += total;
         total += sums[warp];
     }
@@ -907,6 +1086,10 @@ struct alignas(16) Summary {
     int is_misordered;  // then every token is padding, and gives NaN
     int lean;
     int is_stale;       // whether the call's offsets are not the plan's, so that nothing is listed
+#if PREFIXES
+    int segments, prefix_items;  // of shared prefixes, which form a queue of their own
+    int prefix_blocks;           // the last so many start on that
+#endif
 };
 
 // Some splits of some tokens of one request.
@@ -966,6 +1149,88 @@ DEVICE Summary summary_of(const Call& call, bool is_misordered) {
     return summary;
 }
 
+#if PREFIXES
+// ---- Shared prefixes.
+
+// A segment is a range of keys that some requests of few rows, its members, hold in the same
+// pages, and that all their rows see. Their rows share tall tiles there, which need no mask.
+constexpr int LEVELS = 6;
+
+struct alignas(16) Segment {
+    int leader;  // whose table is read
+    int start, stop;
+    int first_entry, tokens;
+    int tiles, tile_rows, splits;
+};
+
+// A token of a segment.
+struct alignas(16) Entry {
+    int r, t;
+    int part;        // for the segment's first split
+    int first_part;  // of its request if that is short, or -1
+};
+
+// A request's segments follow one another. A token has a part for each slice of the request's own
+// keys, and then one for each split of each segment.
+struct alignas(16) Member {
+    int levels;  // 0 if it is in no segment
+    int start, stop, piece;
+    int after, slices, all_parts, first_part;
+    int leaders[LEVELS], stops[LEVELS];
+};
+
+struct alignas(16) Found {
+    int segments, items, parts;
+    float keys;  // of all their tiles, for one KV head
+};
+
+// They follow the rest of a plan.
+struct Prefixes {
+    Found* found;
+    Member* members;
+    Segment* segments;
+    u32* first_items;  // of each segment
+    Entry* entries;
+
+    static __host__ DEVICE size_t words(int requests, int entries) {
+        return (
+            sizeof(Found) + requests * (sizeof(Member) + sizeof(Segment) + 4)
+            + entries * sizeof(Entry) + 139
+        ) / 128 * 32;
+    }
+
+    DEVICE explicit Prefixes(const Call& call) {
+        found = reinterpret_cast<Found*>(
+            static_cast<u32*>(call.workspace) + spec::layout(call.requests).words
+        );
+        members = reinterpret_cast<Member*>(found + 1);
+        segments = reinterpret_cast<Segment*>(members + call.requests);
+        first_items = reinterpret_cast<u32*>(segments + call.requests);
+        entries = reinterpret_cast<Entry*>(first_items + (call.requests + 3) / 4 * 4);
+    }
+};
+
+// Whether Hopper's planner looks for them.
+__host__ DEVICE bool seeks_prefixes(const Call& call) {
+    return call.block_table && call.splits == 0 && call.requests > 1 && call.requests <= 1024;
+}
+
+// For the planner.
+DEVICE Found found_prefixes(const Call& call) {
+    return HOPPER && seeks_prefixes(call) ? *Prefixes(call).found : Found{};
+}
+
+// After a tall member's parts comes one more, in which its first slice says whether it is apart.
+DEVICE float& verdict_on(const Call& call, int last_part, int g) {
+    return part_weight(call, i64(last_part) * HEADS + g).top;
+}
+
+// Each row of each part of a short member adds 1 to a counter of its KV head.
+DEVICE u32* arrivals_at(const Call& call, int first_part, int g) {
+    return &call.counters[QUEUE_COUNTERS + i64(first_part) * KV_HEADS + g];
+}
+#endif
+
 // The keys of a batch's tiles, in all: each tile at its request's most keys, or at its mean.
 struct Loads { float tall_tiles, tall_most, tall_mean, short_most; };
 
@@ -983,7 +1248,30 @@ struct Request {
             );
     }
 
+#if PREFIXES
+    Member member{};
+
+    // Leaves a member of segments with its own keys.
+    DEVICE void join(const Call& call, const Found& found, int r) {
+        if (found.segments == 0 || rows.q_len == 0 || !(member = Prefixes(call).members[r]).levels)
+            return;
+        survey.mean_keys = survey.keys = max(survey.keys - (member.stop - member.start), 0);
+        if (survey.tall) survey.own_tall_most = survey.own_tall_mean = survey.mean_keys * KV_HEADS;
+        else survey.own_short_most = survey.mean_keys * KV_HEADS;
+    }
+
+#endif
     DEVICE auto split(const Call& call, const Loads& loads) const {
+#if PREFIXES
+        // Its parts were dealt out with the segments.
+        if (member.levels)
+            return decltype(
+                spec::split_short(
+                    LEAST_KEYS, TILE_ROWS, SHORT_WAVES, call.splits, survey.keys, rows.q_len,
+                    loads.short_most, call.blocks * TEAMS
+                )
+            ){member.slices, 0, 0, 0, 1};
+#endif
         if (survey.tall)
             return spec::split_tall(
                 TILE_KEYS, TILE_ROWS, TALL_WAVES, call.lean ? 1 : call.splits, survey.keys,
@@ -1028,6 +1316,9 @@ KERNEL(PLAIN_THREADS) attnc_llama3_plan_kernel(const __grid_constant__ Call call
     const Plan plan(call);
     await_previous_kernel();
 
+#if PREFIXES
+    const Found found = found_prefixes(call);
+#endif
     Loads own{}, loads{};
     bool is_misordered = false;
     // Where each thread has one request, it is worked out only once.
@@ -1036,6 +1327,9 @@ KERNEL(PLAIN_THREADS) attnc_llama3_plan_kernel(const __grid_constant__ Call call
     decltype(request.split(call, loads)) split;
     for (int r = threadIdx.x; r <= call.requests; r += PLAIN_THREADS) {
         request = Request(call, r);
+#if PREFIXES
+        request.join(call, found, r);
+#endif
         plan.offsets[r] = offset_of(call, r);
         is_misordered |= request.rows.is_misordered;
         own.tall_tiles += request.survey.own_tall_tiles;
@@ -1054,11 +1348,18 @@ KERNEL(PLAIN_THREADS) attnc_llama3_plan_kernel(const __grid_constant__ Call call
 #pragma unroll 1
     for (int dealing = 0; dealing < 2 && !is_misordered; ++dealing) {
         parts = 0;
+#if PREFIXES
+        parts = found.parts;
+#endif
         for (int base = 0; base < call.requests; base += PLAIN_THREADS) {
             const int r = base + threadIdx.x;
             if (!is_kept) request = Request(call, r);
+#if PREFIXES
+            if (!is_kept) request.join(call, found, r);
+#endif
             if (!is_kept || !dealing) split = request.split(call, loads);
-            const auto& [rows, survey] = request;
+            const auto& rows = request.rows;
+            const auto& survey = request.survey;
             const int earlier_parts = running_sum(u32(split.parts), parts);
 #pragma unroll 1
             for (int second = 0; second < split.listings; ++second) {
@@ -1078,6 +1379,13 @@ KERNEL(PLAIN_THREADS) attnc_llama3_plan_kernel(const __grid_constant__ Call call
                 plan.first_items[place] = listing.items;
                 plan.first_merges[place] =
                     listing.merged_tokens * merges_of_token(listing.all_splits);
+#if PREFIXES
+                if (!request.member.levels) continue;
+                Listing& own = plan.listings[place];
+                own.piece = -1, own.all_splits = request.member.all_parts;
+                own.first_part = request.member.first_part;
+                plan.first_merges[place] = rows.q_len * merges_of_token(own.all_splits);
+#endif
             }
         }
         __syncthreads();
@@ -1112,6 +1420,22 @@ KERNEL(PLAIN_THREADS) attnc_llama3_plan_kernel(const __grid_constant__ Call call
         summary.spares_cache =
             tall_items > 0 || loads.short_most * (HEAD_DIM + VALUE_DIM) * sizeof(Stored) < 2.5e8f;
         assign(call, loads, __uint_as_float(longest), summary);
+#if PREFIXES
+        if (found.segments) {
+            summary.segments = found.segments, summary.prefix_items = found.items;
+            if (items == tall_items) summary.tall_blocks = call.blocks;
+            summary.prefix_blocks =
+                max(min(found.items, call.blocks), call.blocks - summary.tall_blocks);
+            // Merging waits for short items, so none is kept for a block that may not have started.
+            summary.short_teams = 0;
+            // What there is to gain is that parts are written and read in that cache.
+            const float streamed = (
+                loads.short_most + found.keys * KV_HEADS
+            ) * (HEAD_DIM + VALUE_DIM) * sizeof(Stored);
+            const bool has_many_parts = 8.0f * found.parts * HEADS * VALUE_DIM > 0.03f * streamed;
+            summary.spares_cache = tall_items > 0 || streamed < 2.5e8f || has_many_parts;
+        }
+#endif
         *plan.summary = summary;
     }
 }
@@ -1130,6 +1454,9 @@ DEVICE void read_summary(const Call& call, Summary& summary) {
 #pragma unroll 1
     for (int r = threadIdx.x; r <= call.requests && !call.is_fresh; r += blockDim.x)
         differs |= plan.offsets[r] != offset_of(call, r);
+#if PREFIXES
+    differs |= (call.plain || !call.block_table) && plan.summary->segments;
+#endif
     if (word == threadIdx.x) reinterpret_cast<int*>(&summary)[word] = planned;
     if (!__syncthreads_or(differs || lean != call.lean)) return;
 
@@ -1184,7 +1511,18 @@ struct Item {
     int split, splits, piece, first_part;
     float scale, v_scale;
     mutable bool is_spoiled;  // then it gives NaN. Whoever meets a wrong page says so
+#if PREFIXES
+    bool is_member;           // of segments, so that it is one slice of its request's own keys
+    bool is_apart;            // from them after all, as the call's table or mask is not the plan's
+#endif
 };
+
+DEVICE bool walks_whole(const Item& item) {
+#if PREFIXES
+    if (item.is_member) return true;
+#endif
+    return item.splits == 1;
+}
 
 // What the plan says of an item. A whole warp calls this, and then `find_keys`.
 // `is_one_tile` spares a caller who knows it some divisions.
@@ -1201,6 +1539,9 @@ DEVICE Item item_at(const Call& call, const Summary& summary, u32 index, bool is
     item.split = place.split, item.splits = listing.all_splits;
     item.piece = listing.piece, item.first_part = listing.first_part;
     item.is_spoiled = listing.is_cut;
+#if PREFIXES
+    item.is_member = listing.piece < 0, item.is_apart = false;
+#endif
     return item;
 }
 
@@ -1243,6 +1584,359 @@ DEVICE const Data* query_of(const Call& call, const Row& row) {
         call.q
     ) + row.t * call.q_token_stride + row.h * call.q_head_stride;
 }
+
+#if PREFIXES
+constexpr int GROUPERS = 1024, SEGMENT_GRAIN = 32;
+
+// All the rows of a request, for one KV head.
+DEVICE Item whole_request(int r, int g, const spec::RequestRows& rows) {
+    Item item{};
+    item.r = r, item.g = g, item.first_token = rows.first_token;
+    item.q_len = rows.q_len, item.rows = rows.q_len * GROUP;
+    return item;
+}
+
+// The longest interval of keys that every row of a request sees, and its table lists.
+DEVICE void find_sure_keys(const Call& call, Item item, int& lo, int& hi) {
+    const int capacity = spec::paged_capacity(1, call.table_width);
+    item.kv_len =
+        max(length_of(call, item.r), 0), item.k_start = max(range_start_of(call, item.r), 0);
+    item.k_stop = max(min(min(range_stop_of(call, item.r), item.kv_len), capacity), 0);
+    spec::Sure all;
+#pragma unroll 1
+    for (int n = 0; n < item.q_len * HEADS; n += 32) {
+        item.g = n % HEADS / GROUP;
+        [[maybe_unused]] const Row row(item, n / HEADS * GROUP + n % GROUP);
+        const spec::Sure own = spec::sure(row.q, item.k_start, item.k_stop);
+        if (n == 0) all = own;
+        all.sure_lo0 =
+            max(all.sure_lo0, own.sure_lo0), all.sure_hi0 = min(all.sure_hi0, own.sure_hi0);
+    }
+    if (i64(all.sure_hi0) - all.sure_lo0 > hi - lo) lo = all.sure_lo0, hi = all.sure_hi0;
+}
+
+// Two tables agree at column `same`. This is the first, up to `end`, at which they do not. It
+// trusts tables that have parted to stay apart, and so reads few columns.
+DEVICE int parting_of(const int* own, const int* other, int same, int end) {
+    while (end - same > 1) {
+        const int first = same, stride = (end - same + 7) / 8, last = end - 1;
+        u32 agree = 0;
+#pragma unroll
+        for (int n = 0; n < 7; ++n) {
+            const int column = first + min((n + 1) * stride, last - first);
+            agree |= u32(own[column] == other[column]) << n;
+        }
+        const int count = __ffs(~agree) - 1;
+        same = first + min(count * stride, last - first);
+        if (count < 7) end = first + min((count + 1) * stride, last - first);
+    }
+    return end;
+}
+
+struct Grouping {
+    // By request: what it must have in common with others, and the group that it speaks for.
+    struct Key { int probe, page, history; };
+    struct Group { u32 leader, start, stop, members, tokens, reach; };
+    // By segment.
+    struct Shape { int leader, start, length, tokens, members, first_entry, splits; };
+
+    struct Seeking { Key keys[GROUPERS]; Group groups[GROUPERS]; u32 speakers[2 * GROUPERS]; };
+    struct Cutting { Shape shapes[GROUPERS]; int order[GROUPERS]; float times[32], spans[32]; };
+
+    union { Seeking seeking; Cutting cutting; };
+    u32 segments;
+
+    // The first request to come with a key speaks for all that have it.
+    DEVICE int speaker_for(int r) {
+        const Key key = seeking.keys[r];
+        for (u32 at = (key.page + key.probe * 40503u) * 2654435761u >> 16;; ++at) {
+            const int other =
+                min(atomicCAS(&seeking.speakers[at % (2 * GROUPERS)], ~0u, u32(r)), u32(GROUPERS));
+            if (other == GROUPERS) return r;
+            const Key its = seeking.keys[other];
+            if (its.probe == key.probe && its.page == key.page && its.history == key.history)
+                return other;
+        }
+    }
+};
+
+// A request's place in one of its segments.
+struct Seat { int segment, first_token; };
+
+// A thread for each request. It leaves segments in the plan, with their members in place of tiles.
+DEVICE void seek_segments(
+    const Call& call, Grouping& shared, int q_len, int sure_lo, int sure_hi, Member& member,
+    Seat (&seats)[LEVELS]
+) {
+    const int r = threadIdx.x;
+    const auto table_of = [&](int request) {
+        return call.block_table + request * call.table_stride;
+    };
+    const spec::FirstProbe first = spec::first_probe(sure_hi, sure_lo);
+    int probe = first.probe;
+#pragma unroll 1
+    for (int round = 0; round < 12; ++round) {
+        const int page =
+            probe <= sure_hi && member.levels < LEVELS ? table_of(r)[(probe - 1) / PAGE] : -1;
+        shared.seeking.keys[r] = {probe, page, member.stop + member.levels};
+        shared.seeking.groups[r] = {0, 0, ~0u, 0, 0, 0};
+        shared.seeking.speakers[r] = shared.seeking.speakers[GROUPERS + r] = ~0u;
+        __syncthreads();
+        Grouping::Group& group = shared.seeking.groups[page < 0 ? r : shared.speaker_for(r)];
+        int first_token = 0;
+        if (page >= 0) {
+            // The longest leads, as it is the likeliest to go as far as the others do.
+            atomicMax(&group.leader, u32(min(sure_hi / SEGMENT_GRAIN, 1 << 21)) * GROUPERS + r);
+            atomicMax(&group.start, u32(member.levels ? member.stop : first.start));
+            atomicAdd(&group.members, 1u), first_token = atomicAdd(&group.tokens, u32(q_len));
+        }
+        __syncthreads();
+        const int leader = group.leader % GROUPERS, start = group.start;
+        const int members = group.members, tokens = group.tokens;
+        if (members > 1) {
+            const int end = (sure_hi - 1) / PAGE + 1;
+            const int stop = r == leader
+                ? sure_hi
+                : min(
+                    parting_of(table_of(r), table_of(leader), (probe - 1) / PAGE, end) * PAGE,
+                    sure_hi
+                );
+            atomicMin(&group.stop, u32(stop) / SEGMENT_GRAIN * SEGMENT_GRAIN);
+            if (r != leader)
+                atomicAdd(&group.reach, u32(min((stop - start) / SEGMENT_GRAIN, 1 << 21)));
+        }
+        if (!__syncthreads_or(members > 1)) return;
+
+        const int length = group.stop - start;
+        spec::Verdict verdict{false, 2147483647};
+        if (members > 1)
+            verdict = spec::verdict(
+                TILE_ROWS, length, LEVELS - member.levels, members,
+                float(group.reach) * SEGMENT_GRAIN / (members - 1), start, tokens
+            );
+        int& segment = shared.seeking.keys[members > 1 ? leader : r].page;
+        if (verdict.is_taken && r == leader) {
+            // Nested groups are fewer than their requests, unless tables part and meet again.
+            segment = atomicAdd(&shared.segments, 1u);
+            if (segment < call.requests)
+                Prefixes(call).segments[segment] =
+                    {leader, start, start + length, 0, tokens, members};
+        }
+        __syncthreads();
+        probe = verdict.probe;
+        if (verdict.is_taken && segment >= call.requests) probe = 2147483647;
+        if (verdict.is_taken && segment < call.requests) {
+            if (member.levels == 0) member.start = start;
+            seats[member.levels] = {segment, first_token};
+            member.leaders[member.levels] =
+                leader, member.stops[member.levels++] = member.stop = start + length;
+        }
+        __syncthreads();
+    }
+}
+
+// Each warp tries a span. Returns the best, or 0 if sharing would not pay, and the segments' time.
+DEVICE float choose_span(
+    const Call& call, Grouping& shared, int segments, float own_keys, float& together
+) {
+    float apart = 0.0f, items = 0.0f, longest = 0.0f, most_splits = 0.0f, parts = 0.0f;
+#pragma unroll 1
+    for (int place = lane(); place < segments; place += 32) {
+        const Grouping::Shape& own = shared.cutting.shapes[shared.cutting.order[place]];
+        const spec::Weigh times = spec::weigh(TILE_ROWS, own.length, own.members, own.tokens);
+        together += times.together, apart += times.apart;
+    }
+    together = sum_over<32>(together), apart = sum_over<32>(apart);
+    const int warp = warp_index();
+    const float span = warp == 0
+        ? 3e9f
+        : (together + own_keys) * KV_HEADS / call.blocks * exp2f(1.0f - warp / 7.0f);
+#pragma unroll 1
+    for (int place = lane(); place < segments; place += 32) {
+        const Grouping::Shape& own = shared.cutting.shapes[shared.cutting.order[place]];
+        const spec::Cut cut = spec::cut(TILE_KEYS, TILE_ROWS, own.length, span, own.tokens);
+        items += float(cut.tiles) * cut.splits, parts += float(own.tokens) * (cut.splits - 1);
+        longest =
+            fmaxf(longest, cut.item_keys), most_splits = fmaxf(most_splits, float(cut.splits));
+    }
+    items = sum_over<32>(items), longest = max_over<32>(longest), most_splits = max_over<32>(
+        most_splits
+    );
+    const spec::Time time =
+        spec::time(apart, items, longest, most_splits, own_keys, call.blocks, together);
+    const bool fits = sum_over<32>(parts) <= spec::sharing_room(
+        TILE_ROWS, call.requests, SHORT_ROWS / GROUP, call.blocks * TEAMS, call.blocks, call.tokens
+    ).spare_parts;
+    if (lane() == 0)
+        shared.cutting.times[warp] =
+            fits && time.pays ? time.time : INFINITY, shared.cutting.spans[warp] = span;
+    __syncthreads();
+    const float own = shared.cutting.times[lane()], best = -max_over<32>(-own);
+    return best < INFINITY
+        ? shared.cutting.spans[__ffs(__ballot_sync(WARP, own == best)) - 1]
+        : 0.0f;
+}
+
+// One block, before the planner. Tokens' places in a segment may vary, but no result does.
+KERNEL(GROUPERS) attnc_llama3_group_kernel(const __grid_constant__ Call call) {
+    __shared__ Grouping shared;
+    const int r = threadIdx.x;
+    if (r == 0) shared.segments = 0;
+    const Prefixes prefixes(call);
+    await_previous_kernel();
+    if (!seeks_prefixes(call)) return;
+
+    const Request request(call, r);
+    const Item item = whole_request(r, 0, request.rows);
+    // A lean call has no kernel to merge a tall member.
+    const bool is_tall = request.survey.tall;
+    const bool may_join =
+        item.q_len > 0 && item.q_len <= TILE_ROWS / 2 / GROUP && !(is_tall && call.lean);
+    int sure_lo = 0, sure_hi = 0;
+    if (may_join) find_sure_keys(call, item, sure_lo, sure_hi);
+    Member member{};
+    Seat seats[LEVELS];
+    if (!__syncthreads_or(request.rows.is_misordered))
+        seek_segments(call, shared, item.q_len, sure_lo, sure_hi, member, seats);
+    const int segments = min(shared.segments, u32(call.requests));
+    if (r == 0) *prefixes.found = {};
+    if (segments == 0) return;
+
+    // From here a thread has a segment too. The longest go first.
+    Grouping::Shape* shapes = shared.cutting.shapes;
+    const Segment sought = prefixes.segments[min(r, segments - 1)];
+    shapes[r] =
+        {sought.leader, sought.start, sought.stop - sought.start, sought.tokens, sought.tiles};
+    const int keys =
+        may_join ? min(max(request.survey.keys - (member.stop - member.start), 0), MOST_KEYS) : 0;
+    float own_keys = 0.0f;
+    running_sum<GROUPERS>(float(keys), own_keys);
+    if (r < segments) {
+        const auto rank = [&](int n) {
+            return i64(shapes[n].length) << 32 | shapes[n].leader << 16 | shapes[n].members;
+        };
+        int place = 0;
+        for (int other = 0; other < segments; ++other)
+            place += rank(other) > rank(r) || (rank(other) == rank(r) && other < r);
+        shared.cutting.order[place] = r;
+    }
+    __syncthreads();
+    float together = 0.0f;
+    const float span = choose_span(call, shared, segments, own_keys, together);
+    if (span == 0.0f) return;
+
+    Grouping::Shape& own = shapes[r < segments ? shared.cutting.order[r] : r];
+    const spec::Cut cut = spec::cut(TILE_KEYS, TILE_ROWS, own.length, span, own.tokens);
+    u32 items = 0, entries = 0, parts = 0;
+    const u32 first_item =
+        running_sum<GROUPERS>(u32(r < segments ? cut.tiles * cut.splits * KV_HEADS : 0), items);
+    own.first_entry =
+        running_sum<GROUPERS>(u32(r < segments ? own.tokens : 0), entries), own.splits = cut.splits;
+    if (r < segments) {
+        prefixes.segments[r] = {
+            own.leader, own.start, own.start + own.length, own.first_entry, own.tokens, cut.tiles,
+            cut.tile_rows, cut.splits
+        };
+        prefixes.first_items[r] = first_item;
+    }
+    __syncthreads();
+
+    if (member.levels) {
+        const int later_keys =
+            max(min(min(length_of(call, r), range_stop_of(call, r)), MOST_KEYS) - member.stop, 0);
+        const spec::Slices cuts = spec::slices(
+            LEAST_KEYS, keys, later_keys, own_keys, call.blocks * TEAMS, member.start, is_tall,
+            call.blocks, together
+        );
+        member.piece =
+            cuts.piece, member.after = cuts.after, member.all_parts = member.slices = cuts.slices;
+    }
+    for (int level = 0; level < member.levels; ++level)
+        member.all_parts += shapes[seats[level].segment].splits;
+    member.first_part = running_sum<GROUPERS>(
+        u32(member.all_parts * item.q_len + (member.levels && is_tall)), parts
+    );
+    if (
+        parts > spec::sharing_room(
+            TILE_ROWS, call.requests, SHORT_ROWS / GROUP, call.blocks * TEAMS, call.blocks,
+            call.tokens
+        ).parts
+    )
+        return;
+    if (r < call.requests) prefixes.members[r] = member;
+    if (r == 0) *prefixes.found = {segments, int(items), int(parts), together};
+#pragma unroll 1
+    for (int level = 0, part = member.first_part + member.slices; level < member.levels; ++level) {
+        const Grouping::Shape& shape = shapes[seats[level].segment];
+#pragma unroll 1
+        for (int n = 0; n < item.q_len; ++n)
+            prefixes.entries[shape.first_entry + seats[level].first_token + n] = {
+                r, Row(item, n * GROUP).t, part + n * member.all_parts,
+                is_tall ? -1 : member.first_part
+            };
+        part += shape.splits;
+    }
+}
+
+// Whether some row does not see all the keys of its segments, or their tiles read other pages.
+// LANES threads each give a part of the answer, with LOADS pairs of loads in flight.
+template <int LANES, int LOADS>
+DEVICE bool is_apart(const Call& call, const Item& item, const Member& member) {
+#pragma unroll 1
+    for (int base = 0; base < item.rows; base += 32) {
+        [[maybe_unused]] const Row row(item, base + lane());
+        const spec::Sure sure = spec::sure(row.q, item.k_start, item.k_stop);
+        bool sees_all = false;
+        sees_all |= sure.sure_lo0 <= member.start && member.stop <= sure.sure_hi0;
+        if (!sees_all) return true;
+    }
+    const int* own = call.block_table + item.r * call.table_stride;
+    int differences = 0;
+#pragma unroll 1
+    for (
+        int level = 0, start = member.start; level < member.levels; start = member.stops[level++]
+    ) {
+        const int* other = call.block_table + member.leaders[level] * call.table_stride;
+        const int last = (member.stops[level] - 1) / PAGE;
+#pragma unroll 1
+        for (int base = start / PAGE + threadIdx.x % LANES; base <= last; base += LOADS * LANES) {
+#pragma unroll
+            for (int n = 0; n < LOADS; ++n)
+                differences |=
+                    own[min(base + n * LANES, last)] ^ other[min(base + n * LANES, last)];
+        }
+    }
+    return differences;
+}
+
+// Narrows an item's candidates to its slice. If the member is apart, its first slice takes in its
+// segments' keys. One thread calls this.
+DEVICE void narrow_to_slice(const Member& member, Item& item) {
+    const bool is_after = item.split < member.after;
+    const int near = is_after
+        ? member.stop + item.split * member.piece
+        : member.start - (item.split - member.after) * member.piece;
+    const int lo = item.is_apart
+        ? member.start
+        : is_after ? near : item.split + 1 < member.slices ? near - member.piece : 0;
+    const int hi =
+        !is_after ? near : item.split + 1 < member.after ? near + member.piece : MOST_KEYS;
+    item.k_start = max(item.k_start, lo), item.k_stop = min(item.k_stop, hi);
+}
+
+// For a tall member, which the last kernel merges. A whole warp calls this.
+DEVICE void find_own_keys(const Call& call, Item& item) {
+    const Member& member = Prefixes(call).members[item.r];
+    const bool apart = __any_sync(WARP, item.split == 0 && is_apart<32, 4>(call, item, member));
+    if (lane() == 0) {
+        if (item.split == 0)
+            verdict_on(call, item.first_part + item.splits * item.q_len, item.g) =
+                item.is_apart = apart;
+        narrow_to_slice(member, item);
+    }
+    __syncwarp();
+}
+#endif
 
 // To the mask, this many rows are alike: those of one token, unless it reads the head.
 constexpr int ALIKE = GROUP;
@@ -1308,7 +2002,7 @@ struct WalkOf {
         }
         steps = spec::steps(KEYS, bounds.may_hi0 - origin(), bounds.may_lo0 - origin());
         const int count = steps.steps;
-        const spec::Share share = item.splits == 1
+        const spec::Share share = walks_whole(item)
             ? spec::Share{0, count}
             : spec::share(KEYS, item.piece, item.split, item.splits, count);
         begin = share.begin;
@@ -1581,6 +2275,37 @@ DEVICE Summary& own_summary() {
     return reinterpret_cast<Summary*>(shared_memory() + SHARED_BYTES)[-1];
 }
 
+#if PREFIXES
+[[maybe_unused]] constexpr int SEGMENT_QUEUE = 2, MERGE_QUEUE = 3;
+
+// Of a queue whose jobs are all claimed, so many times in all. A whole warp calls this.
+DEVICE u32 next_of(const Call& call, int queue, u32 claims) {
+    return __shfl_sync(WARP, lane() == 0 ? atomicInc(&call.counters[queue], claims - 1) : 0, 0);
+}
+
+DEVICE bool starts_on_segments(const Call& call) {
+    return blockIdx.x + own_summary().prefix_blocks >= call.blocks;
+}
+#endif
+
+// The next item of a queue that nobody has, which may be past its end. A whole warp calls this:
+// once after each item, and once on coming from the other queue, as `guests` teams do.
+DEVICE u32 claim(const Call& call, int queue, int guests) {
+    const Summary& summary = own_summary();
+#if PREFIXES
+    // Segments may delay a block, so no tall item is kept for it. `take` undoes the offset.
+    if (queue == 0 && summary.segments)
+        return summary.tall_blocks + next_of(call, 0, summary.ends[0] + summary.tall_blocks);
+#endif
+    const u32 start = queue ? summary.ends[0] : 0;
+    const u32 assigned = start + (queue ? summary.short_teams : summary.tall_blocks);
+    if (assigned >= summary.ends[queue]) return assigned;
+    const u32 claims = summary.ends[queue] - start + guests;
+    return assigned + __shfl_sync(
+        WARP, lane() == 0 ? atomicInc(&call.counters[queue], claims - 1) : 0, 0
+    );
+}
+
 // Kept in shared memory, as registers are scarce.
 template <class Walk>
 struct TaskOf {
@@ -1589,10 +2314,18 @@ struct TaskOf {
 
     // A whole warp calls this. It returns whether the queue has such an item.
     DEVICE bool take(const Call& call, int queue, u32 index) {
+#if PREFIXES
+        if (queue == 0 && own_summary().segments)
+            index = (index == blockIdx.x ? claim(call, 0, 0) : index) - own_summary().tall_blocks;
+#endif
         if (index < own_summary().ends[queue]) {
             const Item found = item_at(call, own_summary(), index, TEAMS > 1 && queue == 1);
             if (lane() == 0) item = found, find_keys(call, item);
             __syncwarp();
+#if PREFIXES
+            if (found.is_member && queue == 1) return true;  // to the whole team
+            if (found.is_member) find_own_keys(call, item);
+#endif
             const Walk its_walk(call, item);
             if (lane() == 0) walk = its_walk;
         } else if (lane() == 0) {
@@ -1605,17 +2338,12 @@ struct TaskOf {
 
 using Task = TaskOf<Walk>;
 
-// The next item of a queue that nobody has, which may be past its end. A whole warp calls this:
-// once after each item, and once on coming from the other queue, as `guests` teams do.
-DEVICE u32 claim(const Call& call, int queue, int guests) {
-    const Summary& summary = own_summary();
-    const u32 start = queue ? summary.ends[0] : 0;
-    const u32 assigned = start + (queue ? summary.short_teams : summary.tall_blocks);
-    if (assigned >= summary.ends[queue]) return assigned;
-    const u32 claims = summary.ends[queue] - start + guests;
-    return assigned + __shfl_sync(
-        WARP, lane() == 0 ? atomicInc(&call.counters[queue], claims - 1) : 0, 0
-    );
+// The first so many blocks are assigned no short item.
+DEVICE int guest_blocks([[maybe_unused]] const Call& call) {
+#if PREFIXES
+    if (own_summary().segments) return call.blocks;
+#endif
+    return own_summary().tall_blocks;
 }
 
 // The first reads of a launch depend on one another, so fetch what they may want all at once.
@@ -2144,10 +2872,66 @@ DEVICE void merge_splits(const Call& call, Team& team, int meeting) {
     }
 }
 
+#if PREFIXES
+// Added to a member's counter if the call does not bear out its segments.
+constexpr u32 APART = 1u << 31;
+
+// The whole team compares the tables.
+DEVICE void find_own_keys(const Call& call, Team& team, int meeting, int warp) {
+    Item& item = team.task.item;
+    const Member& member = Prefixes(call).members[item.r];
+    if (item.split == 0 && is_apart<128, 8>(call, item, member)) item.is_apart = true;
+    meet(meeting, 128);
+    if (warp == 0) {
+        if (lane() == 0) narrow_to_slice(member, item);
+        __syncwarp();
+        const decltype(team.task.walk) walk(call, item);
+        if (lane() == 0) team.task.walk = walk;
+    }
+    meet(meeting, 128);
+}
+
+// A team's first warp calls this, once all have stored the item's part.
+DEVICE void count_in(const Call& call, const Item& item) {
+    if (lane() == 0)
+        __threadfence(), atomicAdd(
+            arrivals_at(call, item.first_part, item.g), item.rows + (item.is_apart ? APART : 0)
+        );
+    __syncwarp();
+}
+
+// A warp takes one request and KV head at a time. It has seen the queues of segments and of short
+// items run out, so whatever it waits for is in the hands of a block that is running.
+DEVICE void merge_members(const Call& call) {
+    const u32 jobs =
+        call.requests * KV_HEADS, claims = jobs + own_summary().prefix_blocks * TEAMS * 4;
+    for (u32 job; (job = next_of(call, MERGE_QUEUE, claims)) < jobs;) {
+        const Member& member = Prefixes(call).members[job / KV_HEADS];
+        Item item = whole_request(job / KV_HEADS, job % KV_HEADS, rows_of(call, job / KV_HEADS));
+        if (member.levels == 0 || item.rows > SHORT_ROWS) continue;
+        item.first_part = member.first_part, item.splits = member.all_parts;
+        u32* counter = arrivals_at(call, item.first_part, item.g);
+        u32 arrived = 0;
+        while (arrived % APART < item.rows * item.splits) arrived = await_change(counter, arrived);
+        __syncwarp();
+        if (lane() == 0) *counter = 0;
+#pragma unroll 1
+        for (int at = lane() / 8; at < item.rows; at += 4) {
+            const Row row(item, at);
+            MergeOver<8> merge;
+            merge.add_parts<92>(
+                call, part_of(item, row), HEADS, arrived < APART ? item.splits : member.slices
+            );
+            merge.store(call, row.t, row.h);
+        }
+    }
+}
+#endif
+
 // The teams of a block that began on tall items take what is left.
 DEVICE void work_as_team(const Call& call, Team& team, int number, int warp) {
     const Summary& summary = own_summary();
-    const int meeting = TEAM_MEETINGS + number, block = blockIdx.x - summary.tall_blocks;
+    const int meeting = TEAM_MEETINGS + number, block = blockIdx.x - guest_blocks(call);
     const int place = number * (call.blocks - summary.tall_blocks) + block;
     if (call.lean)
         clear_padding(
@@ -2158,17 +2942,28 @@ DEVICE void work_as_team(const Call& call, Team& team, int number, int warp) {
         if (warp == 0)
             team.task.take(
                 call, 1,
-                is_assigned ? summary.ends[0] + place : claim(call, 1, summary.tall_blocks * TEAMS)
+                is_assigned ? summary.ends[0] + place : claim(call, 1, guest_blocks(call) * TEAMS)
             );
         meet(meeting, 128);
-        if (team.task.item.rows == 0) return;
+        if (team.task.item.rows == 0) break;
+#if PREFIXES
+        const bool is_member = team.task.item.is_member;
+        if (is_member) find_own_keys(call, team, meeting, warp);
+#endif
         walk_as_team(call, team, meeting, warp);
         meet(meeting, 128);
         store_team_results(call, team);
         const bool is_split = team.task.item.splits > 1;
         meet(meeting, 128);
+#if PREFIXES
+        if (is_member && warp == 0) count_in(call, team.task.item);
+        if (is_member) continue;
+#endif
         if (is_split) merge_splits(call, team, meeting);
     }
+#if PREFIXES
+    if (starts_on_segments(call)) merge_members(call);
+#endif
 }
 
 constexpr int CONSUMERS = THREADS / 128 - 1, QUERY_STAGES = 2, VALUE_STAGES = 2;
@@ -2546,12 +3341,262 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
     }
 }
 
+#if PREFIXES
+// An item's `r` is its segment's leader, and its tokens are entries. A whole warp calls this.
+DEVICE void take_segment(const Call& call, Item& item) {
+    const Summary& summary = own_summary();
+    u32 index = next_of(call, SEGMENT_QUEUE, summary.prefix_items + summary.prefix_blocks);
+    if (index >= summary.prefix_items) {
+        item.rows = 0;
+        return;
+    }
+    const Prefixes prefixes(call);
+    const int place = owner_of(index, prefixes.first_items, summary.segments);
+    const Segment segment = prefixes.segments[place];
+    index -= prefixes.first_items[place];
+    if (lane() > 0) return;
+    item.g = index % KV_HEADS, item.split = index / KV_HEADS / segment.tiles;
+    item.splits = segment.splits;
+    item.r = segment.leader, item.first_token = segment.first_entry, item.q_len = segment.tokens;
+    item.first_row = index / KV_HEADS % segment.tiles * segment.tile_rows;
+    item.rows = min(segment.tokens * GROUP - item.first_row, segment.tile_rows);
+    const spec::Share share = spec::share(
+        TILE_KEYS, 0, item.split, item.splits,
+        (segment.stop - segment.start + TILE_KEYS - 1) / TILE_KEYS
+    );
+    item.k_start = segment.start + share.begin * TILE_KEYS, item.k_stop = min(
+        segment.start + share.end * TILE_KEYS, segment.stop
+    );
+    item.scale = spec::dot_scale(call, item.g);
+    item.v_scale = call.v_scales ? call.v_scales[item.g * call.v_scale_stride] : call.v_scale;
+    item.is_spoiled = item.scale != item.scale;
+}
+
+DEVICE const Entry& entry_of(const Call& call, const Item& item, int row) {
+    return Prefixes(call).entries[
+        item.first_token + u32(item.first_row + min(row, item.rows - 1)) / GROUP
+    ];
+}
+
+DEVICE int head_of(const Item& item, int row) {
+    return item.g * GROUP + u32(item.first_row + min(row, item.rows - 1)) % GROUP;
+}
+
+// Spare rows and channels become zeros.
+DEVICE void gather_queries(const Call& call, const Item& item, u32 to, int copier) {
+    prefetch_near(&entry_of(call, item, lane() * (TILE_ROWS / 32)));
+#pragma unroll 1
+    for (int base = 32 * copier; base < (item.rows + 63) / 64 * 64; base += 32 * COPIERS) {
+        const int t = entry_of(call, item, base + lane()).t, chunk = lane() % 8;
+        const i64 own = t * call.q_token_stride + head_of(item, base + lane()) * call.q_head_stride;
+#pragma unroll 2
+        for (int row = lane() / 8; row < 32; row += 4) {
+            const Data* from =
+                static_cast<const Data*>(call.q) + __shfl_sync(WARP, own, row) + chunk * 8;
+#pragma unroll
+            for (int panel = 0; panel < KEY_PANELS; ++panel) {
+                const bool live = base + row < item.rows && panel * 64 + chunk * 8 < HEAD_DIM;
+                copy_async(
+                    to + panel * TILE_ROWS * 128 + swizzled(base + row, chunk), from + panel * 64,
+                    live
+                );
+            }
+        }
+    }
+}
+
+// The call's table may be narrower than the plan's was, and then no member uses the result.
+DEVICE u32 leaders_page(const Call& call, const Item& item, u32 k) {
+    return k < item.k_stop && k / PAGE < call.table_width
+        ? call.block_table[item.r * call.table_stride + k / PAGE]
+        : 0;
+}
+
+DEVICE i64 segment_policy(const Item& item) {
+    return eviction(item.q_len * GROUP <= TILE_ROWS && own_summary().spares_cache);
+}
+
+template <bool KEYS, int N>
+DEVICE void send_segment(
+    const Call& call, Shared& shared, const Task& task, Ring<N>& ring, Cursor<N>& buffer
+) {
+    const Item& item = task.item;
+    const i64 policy = segment_policy(item);
+    u32 page = leaders_page(call, item, item.k_start + Box::column());
+    // The item may be replaced once its last tile is published.
+    for (int first = item.k_start, stop = item.k_stop; first < stop; first += TILE_KEYS) {
+        Box box(call, task, {first, false}, page, true);
+        if (box.key.k >= item.k_stop) box.alive = 0;
+        page = leaders_page(call, item, box.key.k + TILE_KEYS);
+        const u32 barrier = address(&ring.full[buffer.stage()]);
+        ring.reserve(buffer);
+        if constexpr (KEYS) box.send<HEAD_DIM>(
+            call, item, call.k_map, box.key.k_row(call, item), call.k_slot_stride,
+            address(shared.buffers.keys[buffer.stage()]), barrier, policy
+        );
+        else box.send<VALUE_DIM>(
+            call, item, call.v_map, box.key.v_row(call, item), call.v_slot_stride,
+            address(shared.buffers.values[buffer.stage()]), barrier, policy
+        );
+        ring.publish(buffer);
+    }
+}
+
+// Gives `send` each task. The first warp finds them, so it must be one that sends keys.
+template <class Send>
+DEVICE void for_segments(const Call& call, Shared& shared, bool finds, Send send) {
+    for (Cursor<TASKS> at;; at.advance()) {
+        if (finds) {
+            Cursor<TASKS> filled = at;
+            shared.task_ring.reserve(filled);
+            take_segment(call, shared.tasks[at.stage()].item);
+            shared.task_ring.publish_stores(filled);
+        }
+        const Task* task = shared.await_task(at);
+        if (!task) break;
+        send(*task);
+    }
+    commit_copies();
+    await_copies<0>();
+}
+
+DEVICE void produce_segments(const Call& call, Shared& shared, int warp) {
+    Buffers& buffers = shared.buffers;
+    Cursor<QUERY_STAGES> query;
+    Cursor<STAGES> key;
+    Cursor<VALUE_STAGES> value;
+    const auto send_queries = [&](const Task& task) {
+        shared.query_ring.reserve(query);
+        gather_queries(call, task.item, address(buffers.queries[query.stage()]), warp % COPIERS);
+        shared.query_ring.publish(query);
+    };
+    if (warp == 0)
+        for_segments(
+            call, shared, true,
+            [&](const Task& task) { send_segment<true>(call, shared, task, shared.key_ring, key); }
+        );
+    if (warp == 1) for_segments(call, shared, false, send_queries);
+    if (warp == 2)
+        for_segments(
+            call, shared, false,
+            [&](const Task& task) {
+                 send_segment<false>(call, shared, task, shared.value_ring, value); 
+            }
+        );
+}
+
+DEVICE void store_segment(
+    const Call& call, const Item& item, int first_row, int first_channel, const Softmax& softmax,
+    const float (&sums)[WIDTH / 2]
+) {
+    const int rows[] = {first_row + lane() / 4, first_row + lane() / 4 + 8};
+    const Entry entries[] = {entry_of(call, item, rows[0]), entry_of(call, item, rows[1])};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const Result result =
+            Softmax::result(item, softmax.top[half], sum_over<4>(softmax.total[half]));
+        if (rows[half] >= item.rows) continue;
+        const i64 part = i64(entries[half].part + item.split) * HEADS + head_of(item, rows[half]);
+        float* to = part_sums(call, part) + first_channel;
+#pragma unroll
+        for (int i = 2 * half; i < WIDTH / 2; i += 4)
+            if (Softmax::is_used(first_channel + Softmax::column(i)))
+                *reinterpret_cast<Run<float, 2>*>(to + Softmax::column(i)) =
+                    { {sums[i] * result.factor, sums[i + 1] * result.factor} };
+        if (lane() % 4 == 0 && first_channel == 0) part_weight(call, part) = result.weight;
+    }
+    __syncwarp();
+    __threadfence();
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+        if (lane() % 4 == 0 && rows[half] < item.rows && entries[half].first_part >= 0)
+            atomicAdd(arrivals_at(call, entries[half].first_part, item.g), 1u);
+}
+
+DEVICE void consume_segments(const Call& call, Shared& shared, int consumer, int warp) {
+    Buffers& buffers = shared.buffers;
+    Cursor<QUERY_STAGES> query;
+    Cursor<STAGES> key;
+    Cursor<VALUE_STAGES> value;
+    const int own_rows = consumer / PARTS * 64, first_row = own_rows + warp * 16;
+    const int first_channel = consumer % PARTS * WIDTH;
+    const Task* task;
+    for (Cursor<TASKS> at; (task = shared.await_task(at)); shared.task_ring.release(at)) {
+        const Item& item = task->item;
+        shared.query_ring.await(query);
+        if (item.rows <= own_rows) {
+            shared.query_ring.release(query);
+            for (int first = item.k_start; first < item.k_stop; first += TILE_KEYS) {
+                shared.key_ring.await(key), shared.key_ring.release(key);
+                shared.value_ring.await(value), shared.value_ring.release(value);
+            }
+            continue;
+        }
+        const u32 queries = describe(buffers.queries[query.stage()]) + own_rows * 128 / 16;
+        Softmax softmax(item);
+        float sums[WIDTH / 2] = {};
+        for (int left = item.k_stop - item.k_start; left > 0; left -= TILE_KEYS) {
+            float s[TILE_KEYS / 2];
+            u32 weights[TILE_KEYS / 16][4];
+            shared.key_ring.await(key);
+            start_scores(queries, describe(buffers.keys[key.stage()]), s);
+            await_products<0>();
+            pin(s);
+            if (left <= TILE_KEYS) shared.query_ring.release(query);
+            shared.key_ring.release(key);
+            if (item.scale < 0.0f) {
+#pragma unroll
+                for (int i = 0; i < TILE_KEYS / 2; ++i) s[i] = -s[i];
+            }
+            if (left < TILE_KEYS) {
+#pragma unroll
+                for (int i = 0; i < TILE_KEYS / 2; ++i) s[i] = i / 8 * 16 < left ? s[i] : -INFINITY;
+            }
+            softmax.weigh(s);
+            softmax.fade(sums);
+            round_weights(s, weights);
+            shared.value_ring.await(value);
+            start_sums(
+                weights,
+                describe(buffers.values[value.stage()]) + first_channel / 64 * TILE_KEYS * 128 / 16,
+                sums
+            );
+            await_products<0>();
+            pin(sums);
+            shared.value_ring.release(value);
+        }
+        if (first_row < item.rows)
+            store_segment(call, item, first_row, first_channel, softmax, sums);
+    }
+}
+
+// A whole block calls this, and comes back with the registers that it had.
+DEVICE void attend_segments(const Call& call, Shared& shared, int warp) {
+    if (threadIdx.x == 0) shared.init();
+    __syncthreads();
+    if (warp < 4) {
+        shrink_registers<32>();
+        produce_segments(call, shared, warp);
+        meet(0, THREADS);
+        grow_registers<128>();
+    } else {
+        grow_registers<160>();
+        consume_segments(call, shared, warp / 4 - 1, warp % 4);
+        meet(0, THREADS);
+        shrink_registers<128>();
+    }
+}
+#endif
+
 // One block a core. On tall items its first warpgroup copies, and the others multiply.
 KERNEL(THREADS, 1) attnc_llama3_attend_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int warp = warp_index();
     await_previous_kernel();
     read_metadata(call);
+#if PREFIXES
+    if (starts_on_segments(call)) attend_segments(call, shared, warp);
+#endif
     if (threadIdx.x == 32) shared.init();
     const auto is_tall = [&] { return blockIdx.x < own_summary().tall_blocks; };
     __syncthreads();
@@ -2838,8 +3883,16 @@ KERNEL(PLAIN_THREADS, 4) attnc_llama3_finish_kernel(const __grid_constant__ Call
         const int skipped = divided ? warp : 0, step = divided ? MERGED_ROWS : 1;
         const i64 first =
             (listing.first_part + i64(token) * listing.all_splits + skipped) * HEADS + h;
-        const int count = (listing.all_splits - skipped + step - 1) / step;
+        int count = (listing.all_splits - skipped + step - 1) / step;
         await_previous_kernel();
+#if PREFIXES
+        if (
+            listing.piece < 0 && verdict_on(
+                call, listing.first_part + listing.all_splits * listing.q_len, h / GROUP
+            )
+        )
+            count = (listing.listed_splits - skipped + step - 1) / step;
+#endif
 
         Merge merge;
         merge.add_parts<36>(call, first, step * HEADS, count);
@@ -2984,13 +4037,22 @@ cudaError_t prepare(const attnc_llama3_args& args, Call& call, size_t* bytes = n
     call = {args};
     call.blocks = known.blocks;
     if (args.tokens < 0 || args.requests < 0 || args.splits < 0) return cudaErrorInvalidValue;
-    const spec::Room room = spec::room(
+    spec::Room room = spec::room(
         family.rows, family.short_waves, family.rows, TALL_WAVES, call.splits, call.requests,
         family.short_tokens, call.blocks * family.teams, call.blocks, call.tokens
     );
     if (!room.fits) return cudaErrorInvalidValue;
-    const size_t scratch =
-        spec::layout(call.requests).words, counters = scratch + size_t(room.parts) * 4160;
+    size_t scratch = spec::layout(call.requests).words;
+#if PREFIXES
+    if (family.threads == 512 && args.splits == 0) {
+        const spec::SharingRoom more = spec::sharing_room(
+            family.rows, call.requests, family.short_tokens, call.blocks * family.teams,
+            call.blocks, call.tokens
+        );
+        scratch += Prefixes::words(more.seekers, more.entries), room.parts += more.parts;
+    }
+#endif
+    const size_t counters = scratch + size_t(room.parts) * 4160;
     if (bytes) *bytes = 4 * (counters + QUEUE_COUNTERS + size_t(room.parts) * KV_HEADS);
     else if (!args.workspace || !args.cu_q_lens) return cudaErrorInvalidValue;
     else call.scratch = static_cast<float*>(
@@ -3070,6 +4132,10 @@ ENTRY attnc_llama3_workspace_bytes(const attnc_llama3_args* args, size_t* bytes)
 ENTRY attnc_llama3_plan(const attnc_llama3_args* args, cudaStream_t stream) {
     Call call;
     RETURN_IF_FAILED(prepare(*args, call));
+#if PREFIXES
+    if (known.family.threads == 512 && seeks_prefixes(call))
+        RETURN_IF_FAILED(launch(attnc_llama3_group_kernel, 1, GROUPERS, 0, call, stream));
+#endif
     return launch(attnc_llama3_plan_kernel, 1, PLAIN_THREADS, 0, call, stream);
 }
 

@@ -127,6 +127,8 @@ cudaError_t attnc_llama3_workspace_bytes(const attnc_llama3_args* args, size_t* 
 
 // Writes a plan into the workspace. It serves one stream, while tokens, requests and splits stay
 // the same. With other lengths, ranges or inputs it is still right, but may be slower.
+// If the source is built for sm_90a with -DPREFIXES=1, it also finds the requests whose block_table
+// starts with the same pages, which calls then read once. A call with another table is still right.
 cudaError_t attnc_llama3_plan(const attnc_llama3_args* args, cudaStream_t stream);
 
 // Rows whose lengths, pages or inputs are wrong give NaN.

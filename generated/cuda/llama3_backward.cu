@@ -560,16 +560,16 @@ DEVICE T sum_through(T x) {
 }
 
 // Adds the block's `x` to `total`, and returns what that was before this thread's.
-template <class T>
+template <int BLOCK = PLAIN_THREADS, class T>
 DEVICE T running_sum(T x, T& total) {
-    __shared__ T sums[PLAIN_THREADS / 32];
+    __shared__ T sums[BLOCK / 32];
     const T through = sum_through(x);
     __syncthreads();
     if (lane() == 31) sums[threadIdx.x / 32] = through;
     __syncthreads();
     T before = through - x;
 #pragma unroll
-    for (int warp = 0; warp < PLAIN_THREADS / 32; ++warp) {
+    for (int warp = 0; warp < BLOCK / 32; ++warp) {
         if (warp == threadIdx.x / 32) before += total;
         total += sums[warp];
     }
