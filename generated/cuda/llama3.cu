@@ -3577,6 +3577,7 @@ DEVICE void attend_segments(const Call& call, Shared& shared, int warp) {
     if (warp < 4) {
         shrink_registers<32>();
         produce_segments(call, shared, warp);
+        // Registers are evened out only once every warp has had its share, and is done with it.
         meet(0, THREADS);
         grow_registers<128>();
     } else {

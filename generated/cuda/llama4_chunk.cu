@@ -3632,6 +3632,7 @@ DEVICE void attend_segments(const Call& call, Shared& shared, int warp) {
     if (warp < 4) {
         shrink_registers<40>();
         produce_segments(call, shared, warp);
+        // Registers are evened out only once every warp has had its share, and is done with it.
         meet(0, THREADS);
         grow_registers<168>();
     } else {

@@ -13,7 +13,7 @@ from attnc.integrations.layers import unsupported
 from attnc.integrations.vllm.caches import Cache
 from attnc.integrations.vllm.context import Share, share_of
 from attnc.integrations.vllm.metadata import AttncMetadata
-from attnc.integrations.vllm.mla.settings import target_of
+from attnc.integrations.vllm.settings import target_of
 from attnc.integrations.vllm.specs import Kind, op_of
 
 _UNCACHED = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)

@@ -19,7 +19,7 @@ from attnc.integrations import model_spec, serving
 from attnc.integrations.layers import Custom, Layer, op_for, unsupported
 from attnc.integrations.vllm.mla import indexer as own_indexer
 from attnc.integrations.vllm.mla import prefill
-from attnc.integrations.vllm.mla.settings import target_of
+from attnc.integrations.vllm.settings import target_of
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn}
 _FORMAT = "fp8_ds_mla"

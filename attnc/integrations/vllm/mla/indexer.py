@@ -21,7 +21,7 @@ from attnc.call.op import Op
 from attnc.integrations import serving
 from attnc.integrations.layers import unsupported
 from attnc.integrations.vllm.mla.metadata import Requests
-from attnc.integrations.vllm.mla.settings import setting, target_of
+from attnc.integrations.vllm.settings import setting, target_of
 
 SETTING = "attnc_indexer"
 

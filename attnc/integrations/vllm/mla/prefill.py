@@ -11,7 +11,7 @@ from attnc.call.op import Op
 from attnc.integrations import serving
 from attnc.integrations.layers import Layer, op_for
 from attnc.integrations.vllm import NAME
-from attnc.integrations.vllm.mla.settings import target_of
+from attnc.integrations.vllm.settings import target_of
 
 
 def choose(config: Any) -> None:
