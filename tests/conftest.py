@@ -79,6 +79,14 @@ def pytest_terminal_summary(terminalreporter):
         )
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """torch seeds itself anew in each process, and the manual's examples draw from it."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def target(request):
     """Each target in turn, as `target=` takes it."""

@@ -167,6 +167,9 @@ def test_keys_and_values_may_differ():
 
 def test_the_manuals_example_runs():
     made = recipes.run("formats.md")
-    # The first token sees only its own value, which has 4 bits.
-    first = made["out"][0, :: made["op"].variant.group]
-    torch.testing.assert_close(first, made["v"][0], atol=0.2, rtol=0)
+    # The first token sees only its own value, whose groups of 32 channels have 16 levels each.
+    first = made["out"][0, :: made["op"].variant.group].float().unflatten(-1, (-1, 32))
+    value = made["v"][0].float().unflatten(-1, (-1, 32))
+    step = (value.amax(-1, keepdim=True) - value.amin(-1, keepdim=True)) / 15
+    rounding = 15 * step * 2**-11 + first.abs() * 2**-8  # of the step to f16, and of `out` to bf16
+    assert ((first - value).abs() <= step / 2 + rounding).all()

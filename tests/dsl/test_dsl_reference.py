@@ -185,7 +185,6 @@ def test_latent_values_are_the_first_channels_of_the_keys(v_scale):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_lower_precision_errs_as_plain_pytorch_does(dtype):
-    torch.manual_seed(0)
     q, k, v = (torch.randn(64, 2, 24).to(dtype) for _ in range(3))
     scores = (q.transpose(0, 1) @ k.permute(1, 2, 0)) * 24**-0.5
     scores = scores.masked_fill(torch.ones(64, 64).triu(1).bool(), -INF)
@@ -199,7 +198,6 @@ def test_a_lower_precision_errs_as_plain_pytorch_does(dtype):
 
 @pytest.mark.lengthy
 def test_sampled_rows_of_a_128k_context():
-    torch.manual_seed(0)
     length, rows = 131072, [0, 70001, 131071]
     k, v = torch.randn(2, 64, 16, 2, 64).bfloat16()
     table = torch.randint(64, (1, length // 16), dtype=torch.int32)

@@ -18,7 +18,6 @@ SHAPE = "heads = 4; kv_heads = 2; head_dim = 8; dtype = f32; scale = 0.3"
 @pytest.fixture(autouse=True)
 def registered():
     register()
-    torch.manual_seed(0)
     with torch.no_grad():
         yield
 

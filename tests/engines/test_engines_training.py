@@ -25,7 +25,6 @@ LENGTHS = [9, 2, 10]
 @pytest.fixture(autouse=True)
 def registered():
     register()
-    torch.manual_seed(0)
     torch.compiler.reset()
 
 

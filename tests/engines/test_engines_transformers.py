@@ -29,7 +29,6 @@ from support.models import (
 @pytest.fixture(autouse=True)
 def registered():
     register()
-    torch.manual_seed(0)
     with torch.no_grad():
         yield
 

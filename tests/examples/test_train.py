@@ -32,7 +32,6 @@ def test_training_and_then_generating(target, device, steps):
         pytest.skip("this target has no backward pass on torch tensors")
     if steps > 8 and device.type == "cpu" and target not in ("reference", "sycl"):
         pytest.skip("an interpreter takes seconds for each step")
-    torch.manual_seed(0)
     ours, op = Model().to(device), attnc.compile(SPEC, target=target)
     plain = copy.deepcopy(ours)
     losses = list(train(ours, partial(dense, op), steps))

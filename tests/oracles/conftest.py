@@ -15,7 +15,6 @@ def attend():
 
     A request is (q, k, v), each [heads, length, dim]; the result is [tokens, heads, dim].
     """
-    torch.manual_seed(0)
 
     def run(name, requests, inputs=None, **overrides):
         queries, keys, values = (

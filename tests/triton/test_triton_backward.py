@@ -103,11 +103,6 @@ def cases(quick):
     return [pytest.param(n, marks=pytest.mark.lengthy if n in quick else slow) for n in SPECS]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("name", cases(()))
 def test_a_dense_call(name):
     of = variant(SPECS[name]).for_dense()
