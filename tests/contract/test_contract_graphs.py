@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import attnc
 from support.calls import NAN, SINK, assert_rows, assert_same_bits
@@ -217,6 +218,42 @@ def test_inductor(kit, mode, planned):
     for kv_len in 300, 200, 31, 290:
         step = call.but(kv_lens=kit.ints([kv_len, 20]))
         assert_same_bits(layer(step.q, step.kv_lens).clone(), step.check(plan=plan)[0] * 2)
+
+
+TRAINERS = {
+    "captured": lambda layer: layer,
+    "checkpointed": lambda layer: partial(checkpoint, layer, use_reentrant=False),
+    "autocast": lambda layer: torch.autocast("cuda", torch.float16)(layer),
+    "inductor": partial(torch.compile, fullgraph=True),
+    "reduce-overhead": partial(torch.compile, fullgraph=True, mode="reduce-overhead"),
+}
+
+
+@pytest.mark.usefixtures("has_backward")
+@pytest.mark.parametrize("how", TRAINERS)
+def test_a_training_step_follows_its_documents(kit, how):
+    op = kit.op(SINK, "input doc: i32[requests, _]", mask="causal and doc[r, q] == doc[r, k]")
+    variant, positions = op.variant, torch.arange(700, device=kit.device)
+    heads = [variant.heads, variant.kv_heads, variant.kv_heads]
+    x = kit.normal(2, len(positions), sum(heads), variant.head_dim, dtype=torch.bfloat16)
+    leaves = x.requires_grad_(), kit.normal(variant.heads).float().requires_grad_()
+    doc = torch.zeros(2, len(positions), dtype=torch.int32, device=kit.device)
+    torch.compiler.reset()
+
+    def layer(x, sinks):
+        return op.dense(*(x * 2).transpose(1, 2).split(heads, 1), sinks=sinks, doc=doc) * 2
+
+    def step(run):
+        out = run(*leaves)
+        return out.detach(), *torch.autograd.grad(out, leaves, out.detach())
+
+    wrapped = partial(step, TRAINERS[how](layer))
+    wrapped = captured(wrapped) if how == "captured" else wrapped
+    for length in 700, 90, 333, 17:
+        doc.copy_(positions // length)
+        got = tuple(each.clone() for each in wrapped())
+        assert all(each.isfinite().all() and each.any() for each in got)
+        assert_same_bits(got, step(layer))
 
 
 def test_a_replay_reads_scalars_that_are_tensors(kit):
