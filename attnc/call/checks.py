@@ -222,7 +222,7 @@ class Checks:
                 raise wrong(name, expected, f"shape {list(shape)}")
             return value
         if argument.type is Type.F32:
-            return number(name, value)
+            return number(name, value, "a number or a tensor")
         if argument.type is Type.I32:
             return integer(name, value, INT_MIN)
         if not isinstance(value, bool | np.bool_):

@@ -84,11 +84,11 @@ def row_bound(name: str, value: Any) -> int | None:
     return integer(name, value, 0) or 1
 
 
-def number(name: str, value: Any) -> float:
+def number(name: str, value: Any, expected: str = "a number") -> float:
     if type(value) is float:
         return value
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise wrong(name, "a number or a tensor", describe(value))
+        raise wrong(name, expected, describe(value))
     try:
         return float(value)
     except OverflowError:

@@ -137,6 +137,7 @@ def _table(mask: Tensor, batch: tuple[int, ...], inner: tuple[int, ...]) -> Tens
         raise wrong("attn_mask", "a tensor", describe(mask))
     if type(mask).__name__ == "CausalBias":  # a tensor that holds no values
         raise unsupported("attn_mask", "a `CausalBias`", "use `is_causal`, or `flash_attn_func`")
+    dtype_of("attn_mask", mask, {"bool": "bool", **FLOATS})
     whole = *batch, *inner
     if _broadcast("attn_mask", whole, mask.shape) != whole:
         raise wrong("attn_mask", f"a shape that broadcasts to {list(whole)}", describe(mask))

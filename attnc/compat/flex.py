@@ -58,14 +58,15 @@ def flex_attention(
     mods = _masking(block_mask, query.shape, key.shape[2])
     if score_mod is not None:
         mods.append(("score", score_mod, (SCORE, BATCH, HEAD, QUERY, KEY)))
-    steps, tensors = _recorded(mods, query.device)
+    recording = _recorded(mods, query, key)
+    steps, tensors = tuple(recording.steps), recording.tensors
     for tensor in tensors:
         no_transform("score_mod", tensor)
     needs = [x.requires_grad for x in (query, key, value, *tensors)]
     has_gradient = torch.is_grad_enabled() and any(needs)
-    if has_gradient and "detach" in [step[0] for step in steps]:
-        remedy = "detach the captured tensor before it is indexed"
-        raise unsupported("detach", "stopping a gradient inside a mod", remedy)
+    if has_gradient and recording.stops_a_gradient():
+        what = "changing a gradient by `detach`, `no_grad` or an `autograd.Function`"
+        raise unsupported("score_mod", what, "detach a captured tensor before it is indexed")
 
     if is_traced(query):
         from attnc.call.torch.recording import constant
@@ -110,14 +111,15 @@ def _masking(mask: Any, shape: torch.Size, kv_len: int) -> Mods:
     return [("mask", mod, (BATCH, HEAD, QUERY, KEY))]
 
 
-def _recorded(mods: Mods, device: torch.device) -> tuple[Steps, list[Tensor]]:
+def _recorded(mods: Mods, query: Tensor, key: Tensor) -> Recording:
     """If a mod breaks the graph, the loop makes Dynamo run this whole function eagerly."""
     is_compiling = torch.compiler.is_dynamo_compiling()
-    recording = (CompiledRecording if is_compiling else Recording)(device)
+    device = query.device
+    recording = CompiledRecording(device, query, key) if is_compiling else Recording(device)
     for field, mod, parameters in mods:
         run: Any = CompiledRecording.run if is_compiling else _run_untraced
         run(recording, field, mod, *parameters)
-    return tuple(recording.steps), recording.tensors
+    return recording
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

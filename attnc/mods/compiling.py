@@ -70,9 +70,26 @@ def _origin(value: Tensor, stand_ins: list[Tensor]) -> list[str]:
     return words
 
 
+def _needing_a_gradient_like(source: Any, ones: Tensor) -> Tensor:
+    if isinstance(source, Tensor) and source.requires_grad:
+        return ones + source[(slice(0),) * source.ndim].sum().to(ones)
+    return ones
+
+
+def _stand_in(result: Tensor, *others: Any) -> Tensor:
+    ones = torch.ones_like(result)
+    for source in (result, *others):
+        ones = _needing_a_gradient_like(source, ones)
+    return ones
+
+
 class CompiledRecording(Recording):
-    def __init__(self, device: torch.device) -> None:
+    """Stand-ins need gradients as their values would, or Dynamo would hide an autograd.Function."""
+
+    def __init__(self, device: torch.device, *operands: Tensor) -> None:
+        """`operands` are those that the score is a product of."""
         super().__init__(device)
+        self._operands = operands
         self._stand_ins: list[Tensor] = []
         self._places: list[int] = []
         self._overwritten: list[str] = []
@@ -80,6 +97,9 @@ class CompiledRecording(Recording):
     def run(self, field: str, mod: Mod, *parameters: int) -> None:
         dtypes = [torch.float32 if at == SCORE else torch.int64 for at in parameters]
         given = [torch.ones((), dtype=dtype, device=self.device) for dtype in dtypes]
+        if field == "score":
+            for operand in self._operands:
+                given[0] = _needing_a_gradient_like(operand, given[0])
         self._stand_ins, self._places, self._overwritten = list(given), list(parameters), []
         with _Watch(self):
             result = mod(*given)
@@ -100,6 +120,8 @@ class CompiledRecording(Recording):
         for step in origin[1:]:
             name, *constants = step.split(",")
             at = self.note(name, at, *constants)
+            if self._stand_ins[int(origin[0])].requires_grad and not value.requires_grad:
+                self.unfollowed.append(at)
         return at
 
     def _depends(self, value: Any) -> bool:
@@ -115,13 +137,13 @@ class CompiledRecording(Recording):
             at = self.call_torch((_IN_PLACE[name], False), args, keywords)
             self._places.append(self.note("type_as", at, self.encode(args[0])))
             self._overwritten.append(" ".join(_origin(args[0], self._stand_ins)))
-            self._stand_ins.append(torch.ones_like(args[0]))
+            self._stand_ins.append(_stand_in(args[0], *args[1:]))
             return self._stand_ins[-1]
         self._places.append(self.call_torch((name, is_swapped), args, keywords))
         if name == "getitem":  # an index of no dimensions would be asked for its value
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
             args = args[0], tuple([0 if isinstance(x, Tensor) and not x.ndim else x for x in key])
-        self._stand_ins.append(torch.ones_like(function(*args, **keywords)))
+        self._stand_ins.append(_stand_in(function(*args, **keywords)))
         return self._stand_ins[-1]
 
 

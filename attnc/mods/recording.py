@@ -20,7 +20,14 @@ from attnc.mods.translation import PARAMETERS, Forms, Frame, Steps, Translation,
 Mod = Callable[..., Any]
 SCORE, BATCH, HEAD, QUERY, KEY, ZERO = range(PARAMETERS)
 BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
+_COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
 _PLAIN = {bool, int, float, str, type(None), torch.dtype}
+
+
+def _reads_any(encoded: Any, values: list[int]) -> bool:
+    if isinstance(encoded, tuple):
+        return any([_reads_any(each, values) for each in encoded])  # noqa: C419
+    return isinstance(encoded, int) and encoded in values
 
 
 def forms_of(tensors: list[Tensor]) -> Forms:
@@ -33,6 +40,8 @@ class Recording:
         self.steps: list[tuple[Any, ...]] = []
         self.tensors: list[Tensor] = []
         self._numbers: list[int] = []
+        # The values that autograd would not have followed.
+        self.unfollowed: list[int] = []
 
     def run(self, field: str, mod: Mod, *parameters: int) -> None:
         """`field` is `mask` or `score`."""
@@ -49,7 +58,23 @@ class Recording:
     def note(self, *step: Any) -> int:
         """Returns the number of the step's value."""
         self.steps.append(step)
-        return len(self.steps) + PARAMETERS - 1
+        at = len(self.steps) + PARAMETERS - 1
+        if step[0] == "detach" or not torch.is_grad_enabled():
+            self.unfollowed.append(at)
+        return at
+
+    def stops_a_gradient(self) -> bool:
+        """By `detach`, `no_grad` or an `autograd.Function`. No step says so."""
+        if not self.unfollowed:
+            return False
+        captured = zip(self._numbers, self.tensors, strict=True)
+        carriers = [SCORE, *[at for at, tensor in captured if tensor.requires_grad]]
+        for at, step in enumerate(self.steps, PARAMETERS):
+            if step[0] not in _COMPARISONS and _reads_any(step, carriers):
+                if at in self.unfollowed:
+                    return True
+                carriers.append(at)
+        return False
 
     def call(self, name: str, args: Any, keywords: dict[str, Any] | None = None) -> int:
         encoded = [self.encode(arg) for arg in args]
@@ -186,10 +211,9 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[[Traced, Any], 
 
     def operator(self: Traced, other: Any) -> Traced:
         recording, kind = self.recording, type(other)
-        steps = recording.steps
         at = other.at if kind is Traced else repr(other) if kind is int else recording.encode(other)
-        steps.append((name, at, self.at) if is_reflected else (name, self.at, at))
-        return Traced(recording, len(steps) + PARAMETERS - 1)
+        left, right = (at, self.at) if is_reflected else (self.at, at)
+        return Traced(recording, recording.note(name, left, right))
 
     return operator
 
@@ -209,7 +233,7 @@ for _name in OPERATORS.keys() - {"where"}:
     setattr(Traced, _name, _method(_name))
 for _name in "neg", "pos", "abs", "invert":
     setattr(Traced, f"__{_name}__", _method(_name))
-for _name in *BINARY, "lt", "le", "gt", "ge", "eq", "ne", "getitem":
+for _name in *BINARY, *_COMPARISONS, "getitem":
     setattr(Traced, f"__{_name}__", _operator(_name))
 for _name in BINARY:
     setattr(Traced, f"__r{_name}__", _operator(_name, is_reflected=True))

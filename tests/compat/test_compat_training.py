@@ -88,13 +88,70 @@ def test_refusals():
         "`attn_mask`.*broadcast": lambda: sdpa(q, k, v, torch.ones(2, 4, 5, 5)),
         "`attn_mask`.*CausalBias": lambda: sdpa(q, k, v, causal_lower_right(5, 5)),
         "`value`.*dtype": lambda: sdpa(q, k, v.half()),
-        "`detach`": lambda: compat.flex_attention(
-            q.clone().requires_grad_(), k, v, lambda s, b, h, i, j: s * s.detach()
-        ),
+        "`attn_mask`.*bool": lambda: sdpa(q, k, v, torch.ones(5, 5).long()),
+        "`softcap`: expected a number,": lambda: compat.flash_attn_func(q, k, v, softcap=q.sum()),
     }
     for message, call in calls.items():
         with pytest.raises(InputError, match=message):
             call()
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.round()
+
+    @staticmethod
+    def backward(_, d_x):
+        return d_x
+
+
+def unfollowed(function, *arguments):
+    with torch.no_grad():
+        return function(*arguments)
+
+
+STOPS = {
+    "detach": lambda s, table, i: s * s.detach(),
+    "no_grad": lambda s, table, i: s * unfollowed(torch.sigmoid, s + 1),
+    "operator": lambda s, table, i: s + unfollowed(lambda: s * 2),
+    "sign": lambda s, table, i: s * unfollowed(lambda: -s),
+    "element": lambda s, table, i: s + unfollowed(lambda: table[i]),
+    "function": lambda s, table, i: StraightThrough.apply(s * 2),
+}
+
+
+@WRAPPERS
+@pytest.mark.parametrize("name", STOPS)
+def test_a_mod_that_changes_a_gradient_is_refused(wrap, name):
+    q, k, v, table = (x.requires_grad_() for x in normal(*[(1, 2, 5, 8)] * 3, (5,)))
+
+    def attend():
+        return compat.flex_attention(q, k, v, lambda s, b, h, i, j: STOPS[name](s, table, i))
+
+    with pytest.raises(InputError, match="`score_mod`: changing a gradient"):
+        (torch.compile(backend="aot_eager") if wrap is compiled else wrap)(attend)()
+    with pytest.raises((InputError, torch._dynamo.exc.TorchDynamoException)):
+        wrap(attend)()
+    with torch.no_grad():
+        assert wrap(attend)().isfinite().all()
+
+
+@WRAPPERS
+def test_a_mod_may_stop_what_has_no_gradient(wrap):
+    def mod(s, table, i, j):
+        place = unfollowed(lambda: (i - j).abs().detach())
+        return torch.where(unfollowed(lambda: s > 0), s, s / 2) + table[place]
+
+    def ours(q, k, v, table):
+        return compat.flex_attention(q, k, v, lambda s, b, h, i, j: mod(s, table, i, j))
+
+    def plainly(q, k, v, table):
+        return (
+            mod(q @ k.mT / 8**0.5, table, torch.arange(5)[:, None], torch.arange(5)).softmax(-1) @ v
+        )
+
+    assert_same(wrap(ours), plainly, *normal(*[(1, 2, 5, 8)] * 3, (5,)))
 
 
 FLASH = {"causal": True, "window_size": (3, 0), "softcap": 2.0, "deterministic": True}

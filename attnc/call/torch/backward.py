@@ -110,7 +110,7 @@ class Backward:
         for name, value in keywords.items():
             is_float = name in _SCALES or (name in self._read and self._read[name].type is Type.F32)
             if is_float and not isinstance(value, Tensor):
-                keywords[name] = number(name, value)
+                keywords[name] = number(name, value, "a number or a tensor")
         return keywords
 
 
