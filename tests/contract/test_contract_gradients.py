@@ -108,12 +108,12 @@ def test_cotangents_with_strides_of_their_own(kit, layout):
 
 @slow
 def test_a_cotangent_whose_stride_passes_32_bits(kit):
-    call, step = common(kit, [3], [37]), 2**30 + 64
+    call, step = common(kit, [2], [37]), 2**31 + 128
     d_out = noise_like(call.q, 1)
     if kit.device.type == "cuda":
-        memory = d_out.new_empty(2 * step + 256)
+        memory = d_out.new_empty(step + 256)
     else:  # only the pages that are written take memory
-        pages = mmap.mmap(-1, 2 * (2 * step + 256), flags=mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, 2 * (step + 256), flags=mmap.MAP_PRIVATE)
         memory = torch.frombuffer(pages, dtype=torch.bfloat16)
     far = memory.as_strided(d_out.shape, (step, 64, 1)).copy_(d_out)
     assert_same_bits(flat(gradients(call, d_out=far)), flat(check_gradients(call, d_out=d_out)))
