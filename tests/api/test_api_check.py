@@ -1,13 +1,13 @@
 """`attnc check` on files with several errors, and on likely slips."""
 
 import json
-import time
 
 import pytest
 from typer.testing import CliRunner
 
 from attnc.cli import app
 from attnc.specs import bundled
+from support.machine import within_seconds
 
 WRONG = """\
 def near(n) = q - k < n && causal
@@ -45,18 +45,16 @@ def test_every_error_is_reported_once_and_none_that_follows_from_another(check):
 
 
 def test_a_file_of_nothing_but_errors_is_refused_quickly(check):
-    started = time.process_time()
-    status, answer = check("attention a {\n" + "x = $\n" * 20000 + "}")
+    with within_seconds(2):
+        status, answer = check("attention a {\n" + "x = $\n" * 20000 + "}")
     assert status == 1 and answer["errors"][0]["line"] == 2
-    assert time.process_time() - started < 2
 
 
 def test_wrong_blocks_do_not_each_cost_a_reading_of_the_file(check):
     block = "attention b{0} {{ heads = 1; head_dim = 8; score = nope }}\n"
-    started = time.process_time()
-    _, answer = check("".join(map(block.format, range(300))) + "attention right extends b0 {}")
+    with within_seconds(2):
+        _, answer = check("".join(map(block.format, range(300))) + "attention right extends b0 {}")
     assert [error["line"] for error in answer["errors"]] == list(range(1, 31))
-    assert time.process_time() - started < 2
 
 
 def test_long_comments_do_not_cut_the_search_for_errors_short(check):

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import time
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -28,6 +27,7 @@ from attnc.targets.base import TileShape
 from attnc.targets.pallas import source as pallas_source
 from attnc.verify.case import Request
 from attnc.verify.suite import CPU, DEVICE, make_cases
+from support.machine import within_seconds
 
 ROOT = Path(__file__).parents[2]
 LONG = Request(4096, 4096)
@@ -356,8 +356,8 @@ def test_wrong_usage(words, status, said, tmp_path, monkeypatch):
 def test_a_long_mask_is_sampled_and_its_waste_is_still_near():
     windows = (f"{300 * n} <= q - k < {300 * n + 100}" for n in range(200))
     spec = f"attention a {{ heads = 1; head_dim = 8; mask = {' or '.join(windows)} }}"
-    lowered, started = lower(dsl.parse(spec).variant()), time.process_time()
-    tiles = survey(lowered, Request(131072, 131072), TileShape(128, 64))
-    assert time.process_time() - started < 15
+    lowered = lower(dsl.parse(spec).variant())
+    with within_seconds(15):
+        tiles = survey(lowered, Request(131072, 131072), TileShape(128, 64))
     # A band of 100 keys, for 128 queries, takes 256 keys in runs. Nothing between bands is read.
     assert tiles.visited == pytest.approx(2.56, abs=0.15)

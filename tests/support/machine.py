@@ -2,6 +2,8 @@
 
 import gc
 import os
+import time
+from contextlib import contextmanager
 from functools import cache
 
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
@@ -24,6 +26,18 @@ os.environ.setdefault(
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # Tracing a kernel makes many objects and few cycles.
 gc.set_threshold(100_000)
+
+
+@contextmanager
+def within_seconds(most):
+    """Of the processor's time. Collecting what earlier tests left can take a second by itself."""
+    gc.disable()
+    started = time.process_time()
+    try:
+        yield
+    finally:
+        gc.enable()
+    assert time.process_time() - started < most
 
 
 def has_gpu():
