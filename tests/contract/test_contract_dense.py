@@ -116,11 +116,7 @@ def test_batch_strides_past_32_bits(kit):
         pytest.skip("a TPU kernel indexes rows, and forms no address")
     op, step = kit.op(**GROUPED), 2**31 + 64
     near = tensors(kit, op, 2, 41, 41)
-    if kit.device.type == "cuda":
-        memory = near[0].new_empty(step + 2**16)
-    else:  # only the pages that are written take memory
-        pages = mmap.mmap(-1, 2 * (step + 2**16), flags=mmap.MAP_PRIVATE)
-        memory = torch.frombuffer(pages, dtype=torch.bfloat16)
+    memory = kit.untouched((step + 2**16,))
     far = [
         memory.as_strided(x.shape, (step, *x.stride()[1:]), n * 2**14).copy_(x)
         for n, x in enumerate(near)

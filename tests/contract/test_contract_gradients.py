@@ -1,6 +1,5 @@
 """The backward pass of every target that has one, against the reference's gradients."""
 
-import mmap
 from functools import partial
 from types import SimpleNamespace
 
@@ -66,6 +65,7 @@ def test_one_key(kit):
     torch.testing.assert_close(found.v[keys_of(call, 0)][0], d_out.sum(0))
 
 
+@pytest.mark.emulated("sm_90a")
 @pytest.mark.slow("pallas")
 def test_a_request_with_keys_and_no_queries(kit):
     call = common(kit, [0, 5], [70, 5])
@@ -73,6 +73,7 @@ def test_a_request_with_keys_and_no_queries(kit):
     assert not found.k[keys_of(call, 0)].any() and not found.v[keys_of(call, 0)].any()
 
 
+@pytest.mark.emulated("sm_90a")
 @pytest.mark.slow("pallas")
 def test_rows_past_the_last_request(kit):
     call = common(kit, [5, 2], [5, 9], padding=3)
@@ -88,6 +89,7 @@ def test_rows_that_see_no_key(kit):
     assert is_finite(found) and not found.q[:2].any() and not found.q[4:].any()
 
 
+@pytest.mark.emulated("sm_90a")
 @pytest.mark.slow("pallas")
 @pytest.mark.slow("triton", "sycl", but={"layout": ["summed"]})
 @pytest.mark.parametrize("layout", ["summed", "one_row", "by_head", "misaligned"])
@@ -106,16 +108,12 @@ def test_cotangents_with_strides_of_their_own(kit, layout):
     )
 
 
-@slow
+@pytest.mark.emulated("sm_90a")
+@pytest.mark.slow("pallas")
 def test_a_cotangent_whose_stride_passes_32_bits(kit):
     call, step = common(kit, [2], [37]), 2**31 + 128
     d_out = noise_like(call.q, 1)
-    if kit.device.type == "cuda":
-        memory = d_out.new_empty(step + 256)
-    else:  # only the pages that are written take memory
-        pages = mmap.mmap(-1, 2 * (step + 256), flags=mmap.MAP_PRIVATE)
-        memory = torch.frombuffer(pages, dtype=torch.bfloat16)
-    far = memory.as_strided(d_out.shape, (step, 64, 1)).copy_(d_out)
+    far = kit.untouched((step + 256,)).as_strided(d_out.shape, (step, 64, 1)).copy_(d_out)
     assert_same_bits(flat(gradients(call, d_out=far)), flat(check_gradients(call, d_out=d_out)))
 
 
@@ -126,12 +124,14 @@ def test_one_key_past_a_tile_with_a_score_that_grows(kit, mask):
     assert is_finite(check_gradients(unpaged(kit, op, [1025], [1025])))
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(or_sycl=True)
+@pytest.mark.slow("sycl")
 @pytest.mark.kernels_only
-def test_a_table_of_more_than_2_to_the_31_entries(kit):
+def test_a_table_of_more_than_2_to_the_31_entries(kit, any_order):
+    """It takes 11 GB. Pallas refuses inputs of over 15 MiB."""
     op = kit.op("input bias: f32[_, _]", "score = s + bias[q, k]")
     far = kit.op("input bias: f32[_, _]", "score = s + bias[q + 65536, k]")
-    bias = torch.zeros(65536 + 40, 32768, device=kit.device)
+    bias = kit.untouched((65536 + 40, 32768), torch.float32)
     bias[-40:, :40] = kit.normal(40, 40)
     call = unpaged(kit, op, [40], [40], bias=bias[-40:, :40].clone())
     near = check_gradients(call).inputs["bias"]

@@ -1,7 +1,5 @@
 """Offsets past 32 bits, and batches past a grid axis's 65535."""
 
-import mmap
-
 import pytest
 import torch
 
@@ -9,15 +7,10 @@ import attnc
 from support.calls import NAN, assert_rows, assert_same_bits
 
 
-def untouched(kit, shape, dtype=torch.bfloat16):
-    """A large tensor. On the CPU only the pages that are written take memory."""
+def untouched(kit, shape):
     if kit.target == "pallas":
         pytest.skip("JAX would copy gigabytes; a TPU kernel indexes slots, and forms no address")
-    count = torch.Size(shape).numel()
-    if kit.device.type == "cuda":
-        return torch.zeros(shape, dtype=dtype, device=kit.device)
-    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+    return kit.untouched(shape)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Small calls, with NaN wherever a kernel must not look, and ways to check their results."""
 
 import math
+import mmap
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import accumulate
@@ -48,6 +49,14 @@ class Kit:
     def normal(self, *shape, dtype=torch.float32, seed=0):
         values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
         return values.to(dtype).to(self.device)
+
+    def untouched(self, shape, dtype=torch.bfloat16):
+        """A large tensor. On the CPU only the pages that are written take memory."""
+        count = torch.Size(shape).numel()
+        if self.device.type == "cuda":
+            return torch.zeros(shape, dtype=dtype, device=self.device)
+        memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
 
     def call(self, op, q_lens, kv_lens, *, values=None, padding=0, paged=True, seed=0, **keywords):
         """Random data in shuffled pages. A request's data depend on `seed` and its index alone.
