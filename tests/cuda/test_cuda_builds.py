@@ -252,6 +252,13 @@ def test_a_format_builds_for_the_tensor_cores(architecture, formats):
     assert_no_warning(built, architecture)
 
 
+@pytest.mark.slow(but={"fields": ["dtype = f32"]})
+@pytest.mark.parametrize("fields", ["dtype = f32", "value_dim = 20"])
+def test_a_format_builds_for_the_plain_kernel_alone(fields):
+    text = f"attention a {{ heads = 2; head_dim = 64; kv_dtype = fp8_per_token_head; {fields} }}"
+    assert_no_warning(dsl.parse(text).variant(), "sm_90a")
+
+
 @pytest.mark.slow(but={"name": ["llama3"], "architecture": ["sm_90a"]})
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("name", ["llama3", "gpt_oss_full", "gemma2_local", "block_sparse"])
