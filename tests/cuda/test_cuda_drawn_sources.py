@@ -1,0 +1,39 @@
+"""NVRTC accepts the source of any spec.
+
+The emulator has every instruction, and so would not miss one that a source leaves out.
+"""
+
+import pytest
+
+from attnc import dsl
+from attnc.targets.cuda import TARGET, compiler, prefixes
+from support.fuzzer.specs import draw_spec
+from support.toolchains import require
+
+pytestmark = [pytest.mark.compiles, pytest.mark.filterwarnings("ignore::attnc.SpecWarning")]
+
+QUICK, ALL = 12, 100
+
+
+def all_sources(variant):
+    yield (own := TARGET.sources(variant))
+    if any("#if PREFIXES" in text for text in own.values()):
+        yield prefixes.switched_on(own)
+    if not variant.is_indexer:
+        yield TARGET.sources(variant.for_dense())
+        for trained in [variant] * variant.has_plain_cache + [variant.for_dense()]:
+            yield TARGET.backward_sources(trained)
+
+
+@pytest.mark.slow(but={"seed": range(QUICK)})
+@pytest.mark.parametrize("seed", range(ALL))
+def test_a_drawn_spec_has_no_error_or_warning(seed):
+    require(compiler.version)
+    text = draw_spec(seed)
+    for source in map(compiler.keep, all_sources(dsl.parse(text).variant())):
+        for architecture in "compute_80", "compute_90a":
+            options = ["-std=c++17", "--fdevice-syntax-only", "--minimal"]
+            options += ["--diag-suppress=177"]  # of a constant that this spec has no use for
+            options += [f"--gpu-architecture={architecture}", f"--include-path={source.parent}"]
+            built, log = compiler._compile(source, options)
+            assert built is not None and not log.strip(), f"{text}\n{architecture}: {log}"
