@@ -9,8 +9,7 @@ from attnc.call.loading import from_listing
 from attnc.call.op import Op
 from attnc.call.torch.tensors import TORCH_DTYPES
 from attnc.dsl.errors import InputError, SpecError
-from attnc.integrations import model_spec
-from attnc.integrations.model_spec import KEY
+from attnc.integrations import KEY, model_spec
 from attnc.integrations.reach import may_add_keys
 from attnc.integrations.rewriting import rewritten
 

@@ -14,8 +14,8 @@ from attnc.dsl.errors import InputError, SpecError
 from attnc.dsl.ir import Variant
 from attnc.dsl.parser import parse_items
 from attnc.dsl.source import Source, Span, normalise
+from attnc.integrations import KEY
 
-KEY = "attnc_spec"
 MASK, SCORE, SINK = "mask_of_the_model", "score_of_the_model", "sink_of_the_model"
 _INDEX = "layer_index"
 _FIXED = "heads", "kv_heads", "head_dim", "value_dim", "latent", "dtype", "kv_dtype", "layout"

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from attnc.integrations import has_spec
+
 NAME = "attnc"
 
 
@@ -29,8 +31,7 @@ def _make(runner: Any) -> Any:
 def _without_specs(name: str, make: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @wraps(make)
     def checked(runner: Any) -> Any:
-        configs = runner.model_config.hf_config, runner.model_config.hf_text_config
-        if any(getattr(each, "attnc_spec", None) is not None for each in configs):
+        if has_spec(runner.model_config.hf_config, runner.model_config.hf_text_config):
             from attnc.integrations.model_spec import without_attnc
 
             raise without_attnc(f"`{name}`", f"pass --attention-backend {NAME}")

@@ -10,9 +10,8 @@ from attnc.call.op import Op
 from attnc.call.torch.recording import TracedOp, constant, static
 from attnc.call.tracing import keyed_target
 from attnc.call.wording import describe, wrong, wrong_shape
-from attnc.integrations import model_spec
+from attnc.integrations import KEY, model_spec
 from attnc.integrations.layers import Custom, Layer, op_for, unsupported
-from attnc.integrations.model_spec import KEY
 from attnc.integrations.transformers import sequences
 from attnc.integrations.transformers.masks import Mask
 from attnc.integrations.transformers.models import LAYER_SPEC

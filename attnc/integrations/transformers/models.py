@@ -13,9 +13,8 @@ import torch
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from attnc.integrations import model_spec
+from attnc.integrations import KEY, model_spec
 from attnc.integrations.layers import unsupported
-from attnc.integrations.model_spec import KEY
 
 # On a model, the text that its layers were given. On a layer, that text and its `layer_index`.
 _GIVEN, LAYER_SPEC = "_attnc_given", "_attnc_spec"

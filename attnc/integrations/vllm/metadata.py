@@ -11,10 +11,8 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
 from attnc.call.op import Op
-from attnc.integrations import model_spec
 from attnc.integrations.layers import unsupported
 from attnc.integrations.serving import Plans
-from attnc.integrations.vllm import NAME, REMEDY
 
 
 @dataclass
@@ -53,8 +51,6 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
 
         # Builders are made once the model and its cache are known, and before any request.
         layers = vllm_config.compilation_config.static_forward_context
-        if model_spec.spec_of(model.hf_config, model.hf_text_config) is not None:
-            require_attnc(layers)
         built: set[Op] = set()
         for name in layer_names:
             layers[name].impl.prepare(layers[name], kv_cache_spec, device, built)
@@ -94,12 +90,3 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
         # Through pinned memory of this step's own, as an earlier step's copy may still be queued.
         spans: Tensor = async_tensor_h2d(rows, out=self._spans[: len(rows)])
         return spans
-
-
-def require_attnc(layers: dict[str, Any]) -> None:
-    """A model, or `backend_per_kind`, may give some layers another backend."""
-    for name, layer in layers.items():
-        backend = getattr(layer, "attn_backend", None) if hasattr(layer, "impl") else None
-        is_other = backend and not backend.get_name().startswith(NAME)
-        if backend and is_other and not getattr(layer, "is_draft_layer", False):
-            raise model_spec.without_attnc(f"`{backend.get_name()}` in `{name}`", REMEDY)

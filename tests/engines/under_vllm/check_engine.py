@@ -2,6 +2,7 @@
 
 import gc
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tokenizers.models import WordLevel
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.model_executor.models import gemma2, llama, llama4
 
+from attnc.integrations.vllm import guards
 from support import models, recipes, spy
 
 SMALL = {
@@ -99,9 +101,11 @@ def test_the_recipe_serves_llama4_across_chunk_borders(tmp_path, monkeypatch):
     assert ["chunk(24)" in call.op.variant.listing for call in calls[:layers]] == [1, 1, 1, 0]
 
 
-def test_a_model_that_transformers_trained_with_a_spec_is_served_with_it(tmp_path):
-    model = models.trained_with_spec(tmp_path)
+def test_a_model_that_transformers_trained_with_a_spec_is_served_with_it(tmp_path, monkeypatch):
+    model, guard = models.trained_with_spec(tmp_path), Mock(wraps=guards._require_layers)
+    monkeypatch.setattr(guards, "_require_layers", guard)
     llm = LLM(str(tmp_path), attention_backend="ATTNC", dtype="float32", skip_tokenizer_init=True)
+    assert guard.call_count == 1
     prompts = [torch.randint(3, models.VOCABULARY, (length,)).tolist() for length in (22, 9)]
     replies = staggered(llm, prompts)
     assert_same_as_eager(model, prompts, replies)

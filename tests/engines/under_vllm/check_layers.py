@@ -264,6 +264,12 @@ def test_a_model_s_spec_changes_each_layer(tmp_path):
     assert Conversation(with_spec(tmp_path, statements), layers).worst() < F32
 
 
+def test_a_multimodal_model_s_spec_reaches_its_text_part(tmp_path):
+    whole = with_spec(tmp_path, "mask = window(7)", is_multimodal=True)
+    part = whole.with_hf_config(whole.model_config.hf_config.text_config)
+    assert Conversation(part, [(*FULL[:2], {"mask": window})]).worst() < F32
+
+
 @pytest.mark.parametrize(
     ("mask", "layer", "message"),
     [
@@ -284,8 +290,13 @@ def test_a_model_with_a_spec_does_not_start_without_attnc(tmp_path):
     with pytest.raises(SpecError, match="`use` is refused"):
         engine_config(tmp_path, hf_overrides={"attnc_spec": 'use "other.attn"'})
     theirs = Attention, {"attn_backend": TritonAttentionBackend}
-    with pytest.raises(InputError, match=r"`TRITON_ATTN` in `layers\.1`"):
-        Rig(with_spec(tmp_path, ""), [FULL[:2], theirs])
+    for layers in [FULL[:2], theirs], [theirs]:
+        with pytest.raises(InputError, match=rf"`TRITON_ATTN` in `layers\.{len(layers) - 1}`"):
+            Rig(with_spec(tmp_path, ""), layers)
+    config, own = with_spec(tmp_path, ""), {"get_attn_backend": lambda: TritonAttentionBackend}
+    config.compilation_config.static_forward_context["own"] = SimpleNamespace(**own)
+    with pytest.raises(InputError, match="its layers in vLLM would ignore"):
+        Rig(config, [])
 
 
 def test_bf16_with_narrower_values(tmp_path):

@@ -8,6 +8,7 @@ from vllm import EngineArgs, ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.engine.core import get_global_kv_cache_groups, get_kv_cache_configs
 from vllm.v1.worker.gpu import attn_utils
@@ -16,11 +17,12 @@ HEADS, KV_HEADS, DIM, BLOCK, WIDTH, REQUESTS = 4, 2, 16, 16, 4, 4
 SCALE = 0.3
 
 
-def engine_config(folder, model=None, **options):
+def engine_config(folder, model=None, is_multimodal=False, **options):
     ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
-    transformers.LlamaConfig(
-        architectures=["LlamaForCausalLM"], max_position_embeddings=BLOCK * WIDTH, **model or {}
-    ).save_pretrained(folder)
+    config = transformers.LlamaConfig(max_position_embeddings=BLOCK * WIDTH)
+    config = transformers.LlavaConfig(text_config=config) if is_multimodal else config
+    config.update({"architectures": ["LlamaForCausalLM"], **(model or {})})
+    config.save_pretrained(folder)
     options = {"attention_backend": "ATTNC", "dtype": "float32", "block_size": BLOCK} | options
     return EngineArgs(str(folder), skip_tokenizer_init=True, **options).create_engine_config()
 
@@ -36,6 +38,7 @@ class Rig:
                 kind(**shape, cache_config=config.cache_config, prefix=f"layers.{i}", **keywords)
                 for i, (kind, keywords) in enumerate(layers)
             ]
+            current_platform.update_block_size_for_backend(config)
             config.cache_config.kv_cache_layout = layout
             config.cache_config.num_gpu_blocks_override = 1 + len(layers) * REQUESTS * WIDTH
             wanted = [attn_utils.get_kv_cache_layer_configs(config)]

@@ -18,10 +18,8 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 
 from attnc.call.op import Op
-from attnc.integrations import model_spec
 from attnc.integrations.layers import unsupported
 from attnc.integrations.serving import Plans
-from attnc.integrations.vllm.metadata import require_attnc
 
 # To expand a key costs as much as about 170 absorbed queries lose on it, and a trip through memory.
 _MOST_ABSORBED_ROWS = 256
@@ -62,9 +60,7 @@ class _Builder:
 
     def _prepare(self, page: int, names: list[str], config: Any, device: torch.device) -> None:
         """Builders are made once the model and its cache are known, and before any request."""
-        model, layers = config.model_config, config.compilation_config.static_forward_context
-        if model_spec.spec_of(model.hf_config, model.hf_text_config) is not None:
-            require_attnc(layers)
+        layers = config.compilation_config.static_forward_context
         built: set[Op] = set()
         for layer in map(layers.get, names):
             if layer.non_causal_multi_token_decode:
