@@ -36,15 +36,24 @@ def shard_of(
     return rank * heads, ranks * heads, total
 
 
-def build(op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, paged: bool) -> None:
-    """A call builds all of an op's kernels for its kind of cache, so one token is enough.
+class Builds:
+    """Builds each op's kernels once, however many layers share it."""
 
-    `kv_dtype` is that of the cache's tensor, so for a format it is `uint8`.
-    """
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._built = device, set[Op]()
+
+    def add(self, op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, paged: bool = True) -> None:
+        """`kv_dtype` is that of the cache's tensor, so for a format it is `uint8`."""
+        if op not in self._built:
+            self._built.add(op)
+            _call(op, dtype, kv_dtype, self._device, paged)
+
+
+def _call(op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, paged: bool) -> None:
+    """A call builds all of an op's kernels for its kind of cache, so one token is enough."""
     variant = op.variant
-    if (
-        dispatch.fastest(on, variant).name if op.target == dispatch.AUTO else op.target
-    ) == "reference":
+    target = dispatch.fastest(on, variant).name if op.target == dispatch.AUTO else op.target
+    if target == "reference":
         return
 
     def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:

@@ -37,15 +37,13 @@ class AttncBackend(AttentionBackend):
 
     def _prepare(self, model: torch.nn.Module) -> None:
         """Refuses what it must, and builds every kernel, before any request."""
-        built = set()
+        builds = serving.Builds(self.req_to_token_pool.req_to_token.device)
         for owner in model.modules():
             for layer in owner.children():
                 if isinstance(layer, RadixAttention):
                     keys, _ = self._caches(layer)
                     op = self._op(layer, getattr(owner, "sinks", None) is not None)
-                    if op not in built:
-                        built.add(op)
-                        serving.build(op, self._runner.dtype, keys.dtype, keys.device, paged=True)
+                    builds.add(op, self._runner.dtype, keys.dtype)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self._steps.reserve(max_bs)

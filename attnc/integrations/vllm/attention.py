@@ -8,8 +8,8 @@ from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from attnc.call.op import Op
-from attnc.integrations import serving
 from attnc.integrations.layers import unsupported
+from attnc.integrations.serving import Builds
 from attnc.integrations.vllm.caches import Cache
 from attnc.integrations.vllm.context import Share, share_of
 from attnc.integrations.vllm.metadata import AttncMetadata
@@ -66,7 +66,7 @@ class AttncImpl(AttentionImpl):
                 self._wide_sinks = torch.empty_like(self.sinks, dtype=torch.float32)
             self._wide_sinks.copy_(self.sinks.detach())
 
-    def prepare(self, layer: Any, cache_spec: Any, device: torch.device, built: set[Op]) -> None:
+    def prepare(self, layer: Any, cache_spec: Any, builds: Builds) -> None:
         """Refuses what it must, and builds every kernel that a step may need."""
         is_cached, dtype = self.attn_type not in _UNCACHED, layer.dtype
         stored, page = dtype, None
@@ -81,9 +81,7 @@ class AttncImpl(AttentionImpl):
             kinds.append((True, False))  # which writes the cache
         for causal, has_images in kinds:
             op = self._op(layer, dtype, stored, page, causal, has_images)
-            if op not in built:
-                built.add(op)
-                serving.build(op, dtype, stored, device, is_cached)
+            builds.add(op, dtype, stored, paged=is_cached)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor

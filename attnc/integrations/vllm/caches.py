@@ -9,11 +9,11 @@ from vllm.platforms import current_platform
 
 from attnc.integrations.layers import unsupported
 
-_PLAIN = ("auto", "float16", "bfloat16")
-_FP8 = ("fp8", "fp8_e4m3")
+PLAIN = ("auto", "float16", "bfloat16")
+FP8 = ("fp8", "fp8_e4m3")
 # Each row has its own scale, of 4 bytes, and the layer's are not applied.
 _BY_ROW = ("int8_per_token_head", "fp8_per_token_head")
-KV_CACHE_DTYPES = (*_PLAIN, *_FP8, "fp8_e5m2", *_BY_ROW, "nvfp4")
+KV_CACHE_DTYPES = (*PLAIN, *FP8, "fp8_e5m2", *_BY_ROW, "nvfp4")
 
 
 def sized(spec: Any) -> Any:
@@ -35,8 +35,8 @@ class Cache:
         if name not in KV_CACHE_DTYPES:
             choices = ", ".join(KV_CACHE_DTYPES)
             raise unsupported(f"`kv_cache_dtype={name}`", f"use one of: {choices}")
-        self.format = None if name in _PLAIN else name
-        if name in _FP8:
+        self.format = None if name in PLAIN else name
+        if name in FP8:
             is_amd = current_platform.fp8_dtype() == torch.float8_e4m3fnuz
             self.format = "fp8_e4m3fnuz" if is_amd else "fp8_e4m3"
         self._key_row = _nvfp4_bytes(head_size) if name == "nvfp4" else head_size

@@ -10,9 +10,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
-from attnc.call.op import Op
 from attnc.integrations.layers import unsupported
-from attnc.integrations.serving import Plans
+from attnc.integrations.serving import Builds, Plans
 
 
 @dataclass
@@ -51,9 +50,9 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
 
         # Builders are made once the model and its cache are known, and before any request.
         layers = vllm_config.compilation_config.static_forward_context
-        built: set[Op] = set()
+        builds = Builds(device)
         for name in layer_names:
-            layers[name].impl.prepare(layers[name], kv_cache_spec, device, built)
+            layers[name].impl.prepare(layers[name], kv_cache_spec, builds)
 
     def update_draft_decode_metadata(self, metadata: AttncMetadata) -> None:
         """The drafter moves the lengths on in place, and each pass plans from them anew."""

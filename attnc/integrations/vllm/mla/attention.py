@@ -15,15 +15,16 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import SharedTopk
 from vllm.platforms import current_platform
 
 from attnc.call.op import Op
-from attnc.integrations import model_spec, serving
+from attnc.integrations import model_spec
 from attnc.integrations.layers import Custom, Layer, op_for, unsupported
+from attnc.integrations.serving import Builds, shard_of
+from attnc.integrations.vllm.caches import FP8, PLAIN
 from attnc.integrations.vllm.mla import indexer as own_indexer
 from attnc.integrations.vllm.mla import prefill
 from attnc.integrations.vllm.settings import target_of
 
-_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn}
 _FORMAT = "fp8_ds_mla"
-KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", *_FP8, _FORMAT)
+KV_CACHE_DTYPES = (*PLAIN, *FP8, _FORMAT)
 _UNABSORBING = "DeepseekV32Attention"
 _COMMON = {
     *("num_heads", "head_size", "scale", "num_kv_heads", "alibi_slopes", "sliding_window"),
@@ -42,7 +43,7 @@ class LatentImpl(MLACommonImpl):
             if value is not None and not is_known:
                 raise unsupported(f"the argument `{name}` of a latent layer in vLLM")
         super().__init__(**{name: arguments.get(name) for name in _COMMON})
-        if self.kv_cache_dtype in _FP8 and current_platform.fp8_dtype() != torch.float8_e4m3fn:
+        if self.kv_cache_dtype in FP8 and current_platform.fp8_dtype() != torch.float8_e4m3fn:
             raise unsupported(f"a cache of {current_platform.fp8_dtype()}, this device's fp8")
         self.supports_quant_query_input = False
 
@@ -56,15 +57,13 @@ class LatentImpl(MLACommonImpl):
         self._ops: dict[int, Op] = {}
         prefill.choose(config)
 
-    def prepare(self, layer: Any, page: int, device: torch.device, built: set[Op]) -> None:
+    def prepare(self, layer: Any, page: int, builds: Builds) -> None:
         """Builds every kernel that a step may need."""
-        if (op := self._op(layer, page)) not in built:
-            built.add(op)
-            stored = self._kv_dtype(layer)
-            stored = torch.uint8 if isinstance(stored, str) else stored
-            serving.build(op, layer.act_dtype, stored, device, paged=True)
+        stored = self._kv_dtype(layer)
+        stored = torch.uint8 if isinstance(stored, str) else stored
+        builds.add(self._op(layer, page), layer.act_dtype, stored)
         if self.may_expand and isinstance(layer.prefill_backend, prefill.Prefill):
-            layer.prefill_backend.prepare(device, built)
+            layer.prefill_backend.prepare(builds)
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], cache: Tensor, attn_metadata: Any, layer: Any
@@ -74,7 +73,7 @@ class LatentImpl(MLACommonImpl):
         keywords = self._inputs(len(q))
         lengths, sizes = (batch.cu_q_lens, batch.kv_lens), {"max_q_len": batch.max_q_len}
         keywords["plan"] = batch.plans.of(op, layer, *lengths, tokens=len(q), **sizes, **keywords)
-        if self.kv_cache_dtype in _FP8:
+        if self.kv_cache_dtype in FP8:
             keywords["k_scale"] = layer._k_scale
         return op(q, cache.unsqueeze(2), None, *lengths, batch.block_table, **keywords), None
 
@@ -86,10 +85,10 @@ class LatentImpl(MLACommonImpl):
 
     def _kv_dtype(self, layer: Any) -> torch.dtype | str:
         name: str = self.kv_cache_dtype
-        if name in ("float16", "bfloat16"):
-            plain: torch.dtype = getattr(torch, name)
+        if name in PLAIN:
+            plain: torch.dtype = layer.act_dtype if name == "auto" else getattr(torch, name)
             return plain
-        return name if name == _FORMAT else _FP8.get(name, layer.act_dtype)
+        return torch.float8_e4m3fn if name in FP8 else name
 
     def _op(self, layer: Any, page: int) -> Op:
         if page not in self._ops:
@@ -111,8 +110,8 @@ class LatentImpl(MLACommonImpl):
             return None
         shard = None
         if (ranks := self._config.parallel_config.tensor_parallel_size) > 1:
-            heads = ranks * self.num_heads
-            shard = get_tensor_model_parallel_rank() * self.num_heads, heads, heads
+            heads = self.num_heads
+            shard = shard_of(get_tensor_model_parallel_rank(), ranks, heads, heads, ranks * heads)
         index = model_spec.index_in(layer.layer_name)
         return Custom(self._spec, index, kept=self._window, is_stepwise=True, shard=shard)
 
@@ -131,9 +130,9 @@ class SparseImpl(LatentImpl, SharedTopkIndicesBuffer):
         self.supports_dense_mha_prefill = self.may_expand
         own_indexer.adopt(self.indexer, self._config)
 
-    def prepare(self, layer: Any, page: int, device: torch.device, built: set[Op]) -> None:
+    def prepare(self, layer: Any, page: int, builds: Builds) -> None:
         """V3.2's layer is told to leave its queries unabsorbed, which spares a copy of them."""
-        super().prepare(layer, page, device, built)
+        super().prepare(layer, page, builds)
         if type(layer).__name__ == _UNABSORBING and self.qk_nope_head_dim != self.kv_lora_rank:
             layer._should_prepare_mqa_query = lambda *step: False
 

@@ -18,8 +18,8 @@ from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 
 from attnc.call.loading import load
 from attnc.call.op import Op
-from attnc.integrations import serving
 from attnc.integrations.layers import unsupported
+from attnc.integrations.serving import Builds
 from attnc.integrations.vllm.mla.metadata import Requests
 from attnc.integrations.vllm.settings import setting, target_of
 
@@ -58,7 +58,7 @@ class IndexerBuilder(AttentionMetadataBuilder):
         layers = vllm_config.compilation_config.static_forward_context
         (sizes,) = {layers[name].index_sizes for name in layer_names}
         self._op = _op(target_of(vllm_config), kv_cache_spec.block_size, *sizes)
-        serving.build(self._op, torch.bfloat16, torch.uint8, device, paged=True)
+        Builds(device).add(self._op, torch.bfloat16, torch.uint8)
 
     def update_draft_decode_metadata(self, metadata: IndexerMetadata) -> None:
         """The drafter moves the lengths on in place."""

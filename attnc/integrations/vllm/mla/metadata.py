@@ -17,9 +17,8 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 
-from attnc.call.op import Op
 from attnc.integrations.layers import unsupported
-from attnc.integrations.serving import Plans
+from attnc.integrations.serving import Builds, Plans
 
 # To expand a key costs as much as about 170 absorbed queries lose on it, and a trip through memory.
 _MOST_ABSORBED_ROWS = 256
@@ -61,11 +60,11 @@ class _Builder:
     def _prepare(self, page: int, names: list[str], config: Any, device: torch.device) -> None:
         """Builders are made once the model and its cache are known, and before any request."""
         layers = config.compilation_config.static_forward_context
-        built: set[Op] = set()
+        builds = Builds(device)
         for layer in map(layers.get, names):
             if layer.non_causal_multi_token_decode:
                 raise unsupported("a latent layer that is not causal")
-            layer.impl.prepare(layer, page, device, built)
+            layer.impl.prepare(layer, page, builds)
         may_expand = all(layers[name].impl.may_expand for name in names)
         most = _MOST_ABSORBED_ROWS if may_expand else config.scheduler_config.max_num_batched_tokens
         self.reorder_batch_threshold = max(self.reorder_batch_threshold or 1, most)

@@ -8,8 +8,8 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
 from attnc.call.op import Op
-from attnc.integrations import serving
 from attnc.integrations.layers import Layer, op_for
+from attnc.integrations.serving import Builds
 from attnc.integrations.vllm import NAME
 from attnc.integrations.vllm.settings import target_of
 
@@ -41,10 +41,9 @@ class Prefill(MLAPrefillBackend):
     def supports_out(self) -> bool:
         return True
 
-    def prepare(self, device: torch.device, built: set[Op]) -> None:
-        for op in {self._new, self._context} - built:
-            built.add(op)
-            serving.build(op, self._dtype, self._dtype, device, paged=False)
+    def prepare(self, builds: Builds) -> None:
+        for op in self._new, self._context:
+            builds.add(op, self._dtype, self._dtype, paged=False)
 
     def run_prefill_new_tokens(
         self,
