@@ -136,9 +136,12 @@ def _mask(layer: Any, chunk: int | None) -> tuple[str, int | None]:
 
 def _require_plain(runner: Any) -> None:
     parallel = get_parallel()
+    # Such a model hands its images' mask to SGLang's Triton backend, and to no other.
+    masks_images = hasattr(runner.model, "prepare_attn_masks") and runner.model_config.is_multimodal
     _refuse(
         {
             "MLA": runner.use_mla_backend,
+            "images whose tokens see each other": masks_images,
             "speculative decoding": not runner.spec_algorithm.is_none(),
             "context parallelism": parallel.dcp_enabled or parallel.attn_cp_size > 1,
             "unified memory": runner.runner_ids.is_translating,
@@ -149,11 +152,10 @@ def _require_plain(runner: Any) -> None:
 
 
 def _require_plain_layer(layer: Any, runner: Any) -> None:
-    is_two_way = layer.attn_type is AttentionType.DECODER_BIDIRECTIONAL
     _refuse(
         {
             "cross-attention": layer.is_cross_attention,
-            "images whose tokens see each other": is_two_way and runner.model_config.is_multimodal,
+            "prompts that are not causal": layer.attn_type is AttentionType.DECODER_BIDIRECTIONAL,
             "`xai_temperature_len`": layer.xai_temperature_len > 0,
             "`window_anchor_at_start`": layer.window_anchor_at_start,
             "`pos_encoding_mode`": layer.pos_encoding_mode != "NONE",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pools import DIM, KV_HEADS, REQUESTS, Bench
 from sglang.srt.distributed import parallel_state
-from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -133,12 +133,17 @@ def test_what_it_cannot_do_stops_the_start():
         ("MLA", FULL, {"use_mla_backend": True}),
         ("speculative decoding", FULL, {"spec_algorithm": SpeculativeAlgorithm.EAGLE}),
         ("cross-attention", ({"is_cross_attention": True}, {}), {}),
+        ("not causal", ({"attn_type": AttentionType.DECODER_BIDIRECTIONAL}, {}), {}),
         ("which the cache drops", LOCAL, {"config": with_spec("mask = super.mask or first(4)")}),
         ("after the query", FULL, {"config": with_spec("mask = true")}),
         ("`torch_native` would ignore", FULL, {"config": with_spec(""), "name": "torch_native"}),
     ]:
         with pytest.raises(InputError, match=message):
             Conversation([layer], **settings)
+    gemma3 = SimpleNamespace(prepare_attn_masks=None)
+    config = SimpleNamespace(hf_config=None, hf_text_config=None, is_multimodal=True)
+    with pytest.raises(InputError, match="images whose tokens see each other"):
+        Bench(gemma3, 1, model_config=config)
     talk = Conversation([FULL])
     with talk.bench.step([2]) as batch, pytest.raises(InputError, match="`rel_bias`"):
         talk.owners[0].attn(torch.zeros(2, HEADS * DIM), None, None, batch, rel_bias=SINKS)
