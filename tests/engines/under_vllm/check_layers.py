@@ -25,7 +25,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from attnc import InputError, SpecError, TargetError
-from attnc.integrations.vllm import register
+from attnc.integrations.vllm import register, settings
 from attnc.tuned import stored
 from support import spy
 
@@ -383,6 +383,10 @@ def test_what_it_cannot_do_is_refused_by_name(tmp_path):
         Conversation(engine_config(tmp_path, kv_cache_dtype="nvfp4"), [FULL] * 2, "BHLNC").worst()
     with pytest.raises(TargetError, match="tritan"):
         Rig(engine_config(tmp_path, additional_config={"attnc_target": "tritan"}), [FULL[:2]])
+    with pytest.raises(InputError, match="no setting `attnc_targets`"):
+        Rig(engine_config(tmp_path, additional_config={"attnc_targets": "triton"}), [FULL[:2]])
+    with pytest.raises(InputError, match="true or false"):
+        settings.wants_indexer(SimpleNamespace(additional_config={"attnc_indexer": "false"}))
     rig = Rig(engine_config(tmp_path), [FULL[:2]])
     with pytest.raises(InputError, match="`causal`"):
         rig.schedule([1, 1], causal=torch.tensor([True, False]))

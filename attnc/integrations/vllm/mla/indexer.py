@@ -21,19 +21,17 @@ from attnc.call.op import Op
 from attnc.integrations.layers import unsupported
 from attnc.integrations.serving import Builds
 from attnc.integrations.vllm.mla.metadata import Requests
-from attnc.integrations.vllm.settings import setting, target_of
-
-SETTING = "attnc_indexer"
+from attnc.integrations.vllm.settings import INDEXER, target_of, wants_indexer
 
 
 def adopt(indexer: Any, config: Any) -> None:
     """vLLM has no hook for this: the cache names a backend, and the layer calls a function."""
-    if indexer is None or not setting(config, SETTING, False):
+    if indexer is None or not wants_indexer(config):
         return
     from vllm.models.deepseek_v32 import attention
 
     if type(indexer) is not attention.DeepseekV32Indexer:
-        raise unsupported(f"`{SETTING}` for a `{type(indexer).__name__}`", "leave it out")
+        raise unsupported(f"`{INDEXER}` for a `{type(indexer).__name__}`", "leave it out")
     _intercept(attention)
     indexer.k_cache.get_attn_backend = lambda: IndexerBackend
     indexer.k_cache.index_sizes = indexer.n_head, indexer.head_dim, indexer.topk_tokens
