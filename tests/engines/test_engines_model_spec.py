@@ -1,11 +1,14 @@
 """`attnc_spec`: what it makes of a layer, and models of transformers that have one."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 
 import attnc
 from attnc import InputError, SpecError
+from attnc.integrations import KEY
 from attnc.integrations.layers import Custom, Layer, op_for
 from attnc.integrations.transformers import register
 from support import recipes, spy
@@ -214,18 +217,60 @@ def test_a_saved_model_keeps_its_spec_and_does_not_run_without_attnc(tmp_path, m
     assert calls[0].op is calls[1].op
 
 
-def test_the_spec_of_a_model_with_images_is_for_its_text(device):
+def with_images(device):
     vision = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.Gemma3Config(text_config=small("gemma3_text"), vision_config=vision)
-    model, _ = pair(config, device, transformers.AutoModelForImageTextToText)
+    return pair(config, device, transformers.AutoModelForImageTextToText)[0]
+
+
+def test_the_spec_of_a_model_with_images_is_for_its_text(device):
+    model = with_images(device)
     pixels = torch.randn(1, 3, 224, 224, device=device)[..., :32, :32]
     model.config.attnc_spec, inputs = SPEC, batch("none", device)
     assert (model(**inputs).logits - written_out(model)(**inputs).logits).abs().max() < F32
     tower = model.model.vision_tower
     seen = tower(pixels, interpolate_pos_encoding=True)[0]
     model.config.attnc_spec = None
-    model(**inputs)
     assert torch.equal(seen, tower(pixels, interpolate_pos_encoding=True)[0])
+
+
+def test_every_way_into_a_model_runs_the_spec_that_its_configs_have_now():
+    model, ids = with_images("cpu"), batch("none", "cpu")["input_ids"]
+    whole, text, part = model.config, model.config.text_config, model.model.language_model
+    plain, changed = part(ids)[0], written_out(model).model.language_model(ids)[0]
+    for texts in (SPEC, None), (SPEC, SPEC), (None, SPEC), (None, None), (SPEC, None):
+        whole.attnc_spec, text.attnc_spec = texts
+        for way in part.forward, part, model.model:
+            assert (way(ids)[0] - (changed if any(texts) else plain)).abs().max() < F32
+    text.attnc_spec = block("")
+    with pytest.raises(InputError, match="differ in `attnc_spec`"):
+        model(ids)
+    text.attnc_spec = None
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(InputError, match="which `sdpa` would ignore"):
+        part(ids)
+
+
+def test_a_layer_that_is_put_in_later_runs_the_spec():
+    (model, _), inputs = with_spec("llama", "cpu"), batch("none", "cpu")
+    model(**inputs)
+    model.model.layers[0] = type(model.model.layers[0])(model.config, 0)
+    assert (model(**inputs).logits - written_out(model)(**inputs).logits).abs().max() < F32
+    model.config = copy.deepcopy(model.config)
+    with pytest.raises(InputError, match="no text layer reads the model's config"):
+        model(**inputs)
+
+
+def test_a_text_part_that_is_loaded_alone_keeps_the_whole_model_s_spec(tmp_path):
+    part, auto = small("llama4_text"), transformers.AutoModelForCausalLM
+    auto.from_config(part).save_pretrained(tmp_path)
+    whole = transformers.Llama4Config(text_config=part.to_dict(), attnc_spec=SPEC)
+    whole.save_pretrained(tmp_path)
+    assert auto.from_config(whole).config.attnc_spec == SPEC
+    for kind in auto, transformers.Llama4ForCausalLM:
+        assert kind.from_pretrained(tmp_path).config.attnc_spec == SPEC
+        assert getattr(kind.from_pretrained(tmp_path, attnc_spec=None).config, KEY, None) is None
+    assert not hasattr(transformers.AutoConfig.from_pretrained(tmp_path).text_config, KEY)
 
 
 @torch.enable_grad()

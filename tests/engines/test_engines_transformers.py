@@ -229,8 +229,9 @@ def test_a_model_that_would_run_without_attnc_is_refused(kind):
     config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, **sizes)
     make = transformers.AutoModelForCausalLM.from_config
     model = make(config, attn_implementation="eager")
-    with pytest.raises(InputError, match=type(model).__name__):
-        model.set_attn_implementation("attnc")
+    for choice in "attnc", {"": "attnc"}:
+        with pytest.raises(InputError, match=type(model).__name__):
+            model.set_attn_implementation(choice)
     with pytest.raises(InputError, match="code of its own"):
         make(config, attn_implementation="attnc")
 

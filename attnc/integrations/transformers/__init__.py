@@ -18,10 +18,11 @@ def register(target: str | Target = dispatch.AUTO) -> None:
         raise TargetError("this needs transformers and PyTorch: pip install 'attnc[transformers]'")
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from attnc.integrations.transformers import models
+    from attnc.integrations.transformers import loading, models
     from attnc.integrations.transformers.attention import attention
     from attnc.integrations.transformers.masks import describe_mask
 
     AttentionInterface.register(NAME, partial(attention, target_key(target)))
     AttentionMaskInterface.register(NAME, describe_mask)
     models.watch(NAME)
+    loading.watch()

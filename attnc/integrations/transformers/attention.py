@@ -13,8 +13,8 @@ from attnc.call.wording import describe, wrong, wrong_shape
 from attnc.integrations import KEY, model_spec
 from attnc.integrations.layers import Custom, Layer, op_for, unsupported
 from attnc.integrations.transformers import sequences
+from attnc.integrations.transformers.layers import spec_in
 from attnc.integrations.transformers.masks import Mask
-from attnc.integrations.transformers.models import LAYER_SPEC
 
 # A model hands each layer all the keywords of its forward pass. These are not meant for attention.
 _FOR_OTHERS = {
@@ -57,7 +57,8 @@ def attention(
     refuse_unknown(others)
     query, key, value = _prepared(query, key, value)
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = query.shape, value.shape
-    sizes, spec = (batch, q_len, kv_len), getattr(module, LAYER_SPEC, None)
+    spec: Any
+    sizes, spec = (batch, q_len, kv_len), spec_in(module)
     score = "s" if softcap is None else f"softcap(s, {static(float(softcap))[0]!r})"
     if isinstance(attention_mask, Mask):
         mask = attention_mask
@@ -77,8 +78,8 @@ def attention(
         mask = _sparse(mask, indices, batch, q_len)
     if spec is not None:
         mask = sequences.placed(mask)
-        kept = None if mask.kept is None else static(mask.kept)[0]
-        spec = *spec, mask.q, mask.k, sequences.origin_in(mask), kept
+        index, kept = [None if x is None else static(x)[0] for x in (spec[1], mask.kept)]
+        spec = spec[0], index, mask.q, mask.k, sequences.origin_in(mask), kept
         if heads < getattr(module.config, "num_attention_heads", 0):
             constant(_require_no_heads, spec[0])
 
