@@ -55,14 +55,15 @@ def index_in(name: str) -> int | None:
 def read(text: str) -> tuple[frozenset[str], frozenset[str]]:
     """The names that it gives, and those that it reads. No file is opened."""
     source = Source(KEY, normalise(text))
-    blocks, given, nodes = {}, set(), []
+    blocks, given, used = {}, set(), []
     for item in parse_items(source):
         if isinstance(item, syntax.Use):
             message = f"`use` is refused in `{KEY}`, which may be a stranger's"
             raise SpecError(message, item.span, "paste the file's text here")
         if isinstance(item, syntax.Definition):
             given.add(item.name.text)
-            nodes.append(item.body)
+            own = {each.text for each in item.parameters}
+            used += [name for name in syntax.mentions(item.body) if name.text not in own]
         elif isinstance(item, syntax.Block):
             blocks[item.name.text] = item
             for statement in item.statements:
@@ -70,7 +71,7 @@ def read(text: str) -> tuple[frozenset[str], frozenset[str]]:
                     message = f"no engine has a value for the input `{statement.name.text}`"
                     raise SpecError(message, statement.name.span, "compute it from `q`, `k` or `h`")
                 given.add(statement.name.text)
-                nodes.append(statement.value)
+                used += syntax.mentions(statement.value)
     if "model" in blocks:
         raise SpecError("`model` is the engine's block", blocks["model"].name.span, _EXAMPLE)
     if "layer" not in blocks:
@@ -80,7 +81,11 @@ def read(text: str) -> tuple[frozenset[str], frozenset[str]]:
             raise SpecError(
                 f"`{block.name.text}` does not extend `model`", block.name.span, _EXAMPLE
             )
-    return frozenset(given), frozenset(name.text for name in syntax.mentions(*nodes))
+    for name in used:
+        if name.text == "page":
+            message = f"`page` differs between engines, so `{KEY}` cannot read it"
+            raise SpecError(message, name.span, "write the number")
+    return frozenset(given), frozenset(name.text for name in used)
 
 
 def evaluated(text: str, index: int | None, fields: tuple[str, ...], has_sink: bool) -> Variant:

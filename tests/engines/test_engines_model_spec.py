@@ -115,9 +115,10 @@ def test_keys_that_an_engine_lacks_are_refused(mask, refusal):
         ("attention model {}\n" + block(""), "the engine's block"),
         (block("input x: f32; score = s * x"), "no engine has a value for the input `x`"),
         (block("mask = " + "(" * 500 + "true" + ")" * 500), "nest"),
+        ("def f(page) = page\n" + block("mask = k < f(page)"), "attnc_spec:2:46: `page` differs"),
         (7, "expected a spec's text"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_text_that_no_engine_could_run_is_refused_as_the_model_is_built(text, message):
     config = small("llama", attnc_spec=text)
@@ -165,6 +166,16 @@ def test_positions_count_from_each_packed_sequence(marked_by, device):
         marks[marked_by] = torch.tensor([0, 9, 10, 21], device=device)
     expected = torch.cat([written(part).logits for part in ids.split(lengths, 1)], 1)
     assert (model(ids, **marks).logits - expected).abs().max() < F32
+
+
+def test_positions_skip_the_padding_before_each_packed_sequence(device):
+    (model, written), ids = with_spec("llama", device), batch("none", device)["input_ids"][:2]
+    kept, parts = torch.zeros_like(ids), [(0, slice(3, 9)), (0, slice(11, 21)), (1, slice(1, 15))]
+    for part in parts:
+        kept[part] = 1
+    logits = model(ids, kept, cu_seq_lens_q=torch.tensor([0, 9, 21, 36], device=device)).logits
+    for part in parts:
+        assert (logits[part] - written(ids[part][None]).logits[0]).abs().max() < F32
 
 
 def test_a_spec_that_ignores_the_model_s_mask_sees_only_its_own_sequence(device):

@@ -70,6 +70,22 @@ def test_offsets_count_through_the_rows_and_need_no_other_mark(device):
         pair(small("llama4_text"), device)[0](ids, cu_seq_lens_q=torch.tensor([0, 21, 42]))
 
 
+@pytest.mark.parametrize(
+    ("offsets", "padding"),
+    [
+        ([0, 9, 21], "none"),  # of each row
+        ([0, 21, 38, 39], "left"),  # of the tokens that are kept
+        ([9, 21, 63], "none"),
+        ([0, 30, 12, 63], "none"),
+        ([0, 21, 64], "none"),
+    ],
+)
+def test_offsets_that_count_in_another_way_are_refused(offsets, padding):
+    model, _ = pair(small("llama"), "cpu")
+    with pytest.raises(RuntimeError, match="count through every row"):
+        model(**batch(padding, "cpu"), cu_seq_lens_q=torch.tensor(offsets))
+
+
 @pytest.mark.exhaustive
 def test_trainer_takes_the_steps_that_it_takes_with_eager_attention(tmp_path):
     pytest.importorskip("accelerate")

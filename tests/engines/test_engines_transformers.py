@@ -177,6 +177,7 @@ def test_autocast(device, monkeypatch):
         ({"attention_mask": torch.ones(3, 1, LENGTH, 2)}, "`attention_mask`"),
         ({"output_attentions": True}, "`output_attentions`"),
         ({"cu_seq_lens_q": torch.tensor([[0, 9, 21]])}, "`cu_seq_lens_q`"),
+        ({"cu_seq_lens_k": torch.tensor([0, 9, 63])}, "`cu_seq_lens_q`"),
         ({"position_bias": torch.zeros(1)}, "`position_bias`"),
         ({"a_new_idea": 0}, "`a_new_idea`"),
     ],

@@ -69,7 +69,7 @@ def attention(
     else:
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         mask = _unmasked(is_causal, sliding_window)
-    if cu_seq_lens_q is not None:
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         mask = sequences.packed(mask, cu_seq_lens_q, cu_seq_lens_k, sizes)
     if position_bias is not None:
         mask = mask.but()

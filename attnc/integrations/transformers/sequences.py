@@ -13,7 +13,9 @@ from attnc.integrations.transformers.masks import Mask
 _TABLE = "i32[requests, _]"
 
 
-def packed(mask: Mask, cu_q: Tensor, cu_k: Tensor | None, sizes: tuple[int, int, int]) -> Mask:
+def packed(
+    mask: Mask, cu_q: Tensor | None, cu_k: Tensor | None, sizes: tuple[int, int, int]
+) -> Mask:
     """As for FlashAttention, the offsets count through the rows of the batch, end to end."""
 
     def make() -> Mask:
@@ -29,6 +31,7 @@ def packed(mask: Mask, cu_q: Tensor, cu_k: Tensor | None, sizes: tuple[int, int,
             torch._assert_async((cu_k == cu_q).all(), "`cu_seq_lens_k` is not `cu_seq_lens_q`")
         tokens = torch.arange(batch * q_len, dtype=cu_q.dtype, device=cu_q.device)
         numbers = torch.searchsorted(cu_q.contiguous(), tokens, right=True, out_int32=True)
+        _require_cover(cu_q, mask.given.get("attention_mask"), batch, q_len)
         new = mask.but()
         new.add("sequence", _TABLE, numbers.view(batch, q_len))
         new.not_padding = both(new.not_padding, "sequence[r, q] == sequence[r, k]")
@@ -53,7 +56,7 @@ def placed(mask: Mask) -> Mask:
             places = torch.arange(numbers.shape[1], device=numbers.device)
             origin = (places * is_first).cummax(1).values
             if padding is not None:
-                origin = origin.maximum(_first_kept(padding)[:, None].to(origin.device))
+                origin = _next_kept(padding.to(origin.device), origin)
             new.add("origin", _TABLE, origin.int())
             if name != "sequence":
                 new.not_padding = both(new.not_padding, f"{name}[r, q] == {name}[r, k]")
@@ -72,6 +75,30 @@ def origin_in(mask: Mask) -> str:
     if "origin" not in mask.inputs:
         return ""
     return "origin[r, q]" if mask.packing else "origin[r]"
+
+
+def _require_cover(offsets: Tensor, padding: Tensor | None, batch: int, length: int) -> None:
+    """Offsets that skip padding, or count through one row, would cut the others at wrong places.
+
+    What follows the last offset is one more sequence, so it must be padding, or end the last row.
+    """
+    end = offsets[-1]
+    fits = (offsets[0] == 0) & (offsets.diff() >= 0).all() & (end <= batch * length)
+    if padding is None:
+        fits = fits & (end > (batch - 1) * length)
+    else:
+        kept = padding[:, :length].expand(batch, -1).flatten().to(offsets.device)
+        fits = fits & ((kept == 0) | (torch.arange(kept.shape[0], device=kept.device) < end)).all()
+    message = "`cu_seq_lens_q` must rise from 0, and count through every row, padding included"
+    torch._assert_async(fits, message)
+
+
+def _next_kept(padding: Tensor, places: Tensor) -> Tensor:
+    """Each place, moved on past the padding that it points at."""
+    length = places.shape[1]
+    every = torch.arange(length, device=places.device)
+    following = every.where(padding[:, :length].bool(), length).flip(1).cummin(1).values.flip(1)
+    return following.expand_as(places).gather(1, places)
 
 
 def _first_kept(padding: Tensor) -> Tensor:
