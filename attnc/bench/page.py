@@ -6,28 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnc.bench.report import GROUP_TITLES, over_each, relative
+from attnc.bench.report import GROUP_TITLES, PART_TITLES, over_each, relative
 from attnc.bench.results import CaseResult, Measurement, Summary, ratios, summarise
-from attnc.bench.suite import CASES, TRAINING
-from attnc.bench.training.cases import DETERMINISTIC, FORWARD
+from attnc.bench.suite import TRAINING
 from attnc.dsl.errors import InputError
 
 BEGIN, END = "<!-- attnc bench: begin -->", "<!-- attnc bench: end -->"
 TIMES = "\N{MULTIPLICATION SIGN}"
 
-_PART_TITLES = {
-    CASES: "The workloads' cases",
-    "drawn": GROUP_TITLES["drawn"],
-    "masks": GROUP_TITLES["masks"],
-    "sparse": "Sparse attention",
-    "fp8": "An fp8 cache",
-    "context": "Ten times the context",
-    "prefixes": GROUP_TITLES["prefixes"],
-    "trees": "Drawn trees of prefixes",
-    FORWARD: GROUP_TITLES[FORWARD],
-    TRAINING: GROUP_TITLES[TRAINING],
-    DETERMINISTIC: "Training, in deterministic mode",
-}
 _COLUMNS = ("Case", "Floor", "Ours", "With planning", "Against", "Its time", "Speed-up")
 
 
@@ -43,7 +29,7 @@ class Run:
         """By title."""
         parts: dict[str, list[CaseResult]] = {}
         for result in self.results:
-            parts.setdefault(_PART_TITLES.get(result.part, result.part), []).append(result)
+            parts.setdefault(PART_TITLES.get(result.part, result.part), []).append(result)
         return parts
 
 

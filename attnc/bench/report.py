@@ -9,20 +9,29 @@ from typing import Any
 from rich.console import Console
 
 from attnc.bench.results import CaseResult, Ceilings, Measurement, Summary, ratios, summarise
-from attnc.bench.suite import TRAINING
-from attnc.bench.training.cases import FORWARD
+from attnc.bench.suite import CASES, TRAINING
+from attnc.bench.training.cases import DETERMINISTIC, FORWARD
 from attnc.targets.files import write
 
-GROUP_TITLES = {
+PART_TITLES = {
+    CASES: "The workloads' cases",
+    "drawn": "Drawn batches",
+    "masks": "Masks that no rival has built in",
+    "sparse": "Sparse attention",
+    "fp8": "An fp8 cache",
+    "context": "Ten times the context",
+    "prefixes": "Shared prefixes",
+    "trees": "Drawn trees of prefixes",
+    FORWARD: "Training, forward",
+    TRAINING: "Training, forward and backward",
+    DETERMINISTIC: "Training, in deterministic mode",
+}
+# Of the means. Any part has one if some case of its own is not set against another.
+GROUP_TITLES = PART_TITLES | {
     "standard": "Standard attention",
     "latent": "Latent attention (MLA)",
     "all": "All cases",
-    "drawn": "Drawn batches",
-    "masks": "Masks that no rival has built in",
     "sparse": "The indexer",
-    "prefixes": "Shared prefixes",
-    FORWARD: "Training, forward",
-    TRAINING: "Training, forward and backward",
 }
 
 

@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 
 import attnc
 from attnc import workers
-from attnc.bench import floor, indexer, page, rivals, run, session, timing, warm
+from attnc.bench import floor, indexer, page, report, rivals, run, session, timing, warm
+from attnc.bench.parts import cases_in
 from attnc.bench.problem import make_problem
 from attnc.bench.results import CaseResult, Measurement, summarise
 from attnc.bench.suite import Batch, Case, Figures, load_suite
@@ -201,6 +202,14 @@ def test_the_table(bench):
     assert rows["latent/decode"][:-1] == ["10.0", "20.0", "40.0", "*30.0", "-", "3.00x"]
     assert "speed-up 3.00x (1.50x with planning counted) on 1 of 1 cases" in done.stdout
     assert f"torch {torch.__version__}" in done.stdout
+
+
+def test_the_table_has_a_mean_for_any_part_whose_baseline_ran_alone(capsys):
+    table, timed = report.Table(), Measurement("ok", 10)
+    table.start(report.Heading([], [], {"device": "cpu"}, CEILINGS, {}))
+    parts = {case.part for case in cases_in(["all"], (), drawn=1)}
+    table.finish([CaseResult(part, False, 0, 0, 5, timed, timed, {}, part) for part in parts])
+    assert capsys.readouterr().out.count("2.00x the floor's time") == len(parts) == 8
 
 
 def test_json_is_a_line_for_each_case(bench, monkeypatch):
