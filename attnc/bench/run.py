@@ -80,8 +80,7 @@ class Judge:
         return str(replace(comparison, index=(int(self.rows[sample]), *place)))
 
     def fault_of_rival(self, out: Tensor) -> str | None:
-        error = self.error(out)
-        return None if error <= RIVAL_ERROR else f"a row's relative error is {error:.3g}"
+        return too_far(self.error(out))
 
     def _sample(self, out: Tensor) -> Tensor:
         return out.reshape(self._tokens, *self._exact.shape[1:])[self.rows]
@@ -103,13 +102,11 @@ def run_case(
     def measure(
         prepare: Callable[[], Launch], find_fault: Callable[[Tensor], str | None]
     ) -> Measurement:
-        try:
+        def attempt() -> tuple[float, float, str | None]:
             timing = timer(prepare())
-            error, fault = judge.error(timing.out), find_fault(timing.out)
-        except Exception as failure:  # one kernel's refusal must not end the table
-            return Measurement("failed", detail=describe(failure))
-        finite_error = error if math.isfinite(error) else None
-        return Measurement("wrong" if fault else "ok", timing.us, finite_error, fault or "")
+            return timing.us, judge.error(timing.out), find_fault(timing.out)
+
+        return measured(attempt)
 
     def measure_rival(rival: Rival) -> Measurement:
         assert case.figures is not None and rival.prepare is not None
@@ -130,6 +127,21 @@ def run_case(
         part=case.part,
         baseline=case.baseline,
     )
+
+
+def measured(attempt: Callable[[], tuple[float, float, str | None]]) -> Measurement:
+    """`attempt` gives a kernel's time, its error, and what is wrong with its output."""
+    try:
+        us, error, fault = attempt()
+    except Exception as failure:  # one kernel's refusal must not end the table
+        return Measurement("failed", detail=describe(failure))
+    finite_error = error if math.isfinite(error) else None
+    return Measurement("wrong" if fault else "ok", us, finite_error, fault or "")
+
+
+def too_far(error: float) -> str | None:
+    """A rival's fault, if it has one."""
+    return None if error <= RIVAL_ERROR else f"a row's relative error is {error:.3g}"
 
 
 def absence(rival: Rival) -> str | None:

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import attnc
 from attnc import workers
-from attnc.bench import floor, indexer, page, report, rivals, run, session, timing, warm
+from attnc.bench import calls, floor, indexer, page, report, rivals, run, session, timing, warm
 from attnc.bench.parts import cases_in
 from attnc.bench.problem import make_problem
 from attnc.bench.results import CaseResult, Measurement, summarise
@@ -41,7 +41,7 @@ def run_one(case, chosen, *times, target="reference"):
 def mocked(monkeypatch):
     for name, module in MODULES.items():
         monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.setattr(rivals, "WORKSPACE_BYTES", 16)
+    monkeypatch.setattr(calls, "WORKSPACE_BYTES", 16)
 
 
 def test_each_rival_is_asked_for_the_cases_that_it_can_express():

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attnc.bench.run import RIVAL_ERROR, Judge
+from attnc.bench.run import Judge, too_far
 from attnc.bench.training.problem import Attend, Layer
 from attnc.dsl import reference
 from attnc.dsl.reference import Gradients
@@ -65,8 +65,7 @@ class TrainingJudge:
         return str(worst)
 
     def fault_of_rival(self, attend: Attend, results: Results) -> str | None:
-        error = self.error(results)
-        return None if error <= RIVAL_ERROR else f"a row's relative error is {error:.3g}"
+        return too_far(self.error(results))
 
     def _by_token(self, found: Gradients) -> Gradients:
         """As for `out`, a token's heads share a bound."""

@@ -1,6 +1,5 @@
 """Time and check one training case: our kernels, then each rival, on the same tensors."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 from attnc.bench.floor import count_work
 from attnc.bench.results import CaseResult, Ceilings, Measurement, Work
 from attnc.bench.rivals import Rival, contenders
-from attnc.bench.run import absence
+from attnc.bench.run import absence, measured
 from attnc.bench.suite import Case
 from attnc.bench.timing import time_eager
 from attnc.bench.training.cases import lines
@@ -39,13 +38,11 @@ def run_training(
         def step() -> Results:
             return layer.both(attend) if backward else (layer.forward(attend), None)
 
-        try:
+        def attempt() -> tuple[float, float, str | None]:
             us, results = timer(step), step()
-            error, fault = judge.error(results), find_fault(attend, results)
-        except Exception as failure:  # one kernel's refusal must not end the table
-            return Measurement("failed", detail=describe(failure))
-        finite_error = error if math.isfinite(error) else None
-        return Measurement("wrong" if fault else "ok", us, finite_error, fault or "")
+            return us, judge.error(results), find_fault(attend, results)
+
+        return measured(attempt)
 
     def measure_rival(rival: Rival) -> tuple[Measurement, ...]:
         if (reason := absence(rival)) is not None:
