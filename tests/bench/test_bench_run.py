@@ -232,23 +232,36 @@ def test_a_case_that_raises_does_not_end_the_run(bench, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_workers_lose_only_the_kernels_that_crash_or_hang(bench, monkeypatch):
-    """Forked, so that they have the mocks."""
+def test_workers_lose_only_the_kernels_that_crash_or_hang(bench, monkeypatch, tmp_path):
+    """Forked, so that they have the mocks. Time runs out for a hang alone, whatever the load."""
     context, right = workers.get_context("fork"), run.problem_of
     monkeypatch.setattr(workers, "get_context", lambda method: context)
+
+    class Worker(workers._Worker):
+        def __init__(self):
+            super().__init__()
+            self.poll, self.pipe.poll = self.pipe.poll, self.answers
+
+        def answers(self, seconds):
+            for _ in range(20 * int(seconds)):
+                if (has_answered := self.poll(0.05)) or (tmp_path / str(self.process.pid)).exists():
+                    return has_answered
 
     def problem_of(case, *rest):
         if case.name == "capped/decode":
             os._exit(3)
-        time.sleep(60 * (case.name == "local/decode"))
+        if case.name == "local/decode":
+            (tmp_path / str(os.getpid())).touch()
+            time.sleep(600)
         return right(case, *rest)
 
+    monkeypatch.setattr(workers, "_Worker", Worker)
     for module in run, warm:
         monkeypatch.setattr(module, "problem_of", problem_of)
     chosen = [f"--case={name}/decode" for name in ("plain", "local", "capped", "latent")]
-    done = bench("--json", "--jobs", "2", "--timeout", "3", "--rival", "fa3", *chosen)
+    done = bench("--json", "--jobs", "2", "--timeout", "120", "--rival", "fa3", *chosen)
     _, *cases, _ = map(json.loads, done.stdout.splitlines())
-    details = ["", "it took over 3 s", "its process ended with status 3", ""]
+    details = ["", "it took over 120 s", "its process ended with status 3", ""]
     assert [case["ours"]["detail"] for case in cases] == details and done.exit_code == 1
     assert [case["rival"] for case in cases] == ["fa3", None, None, "fa3"]
     assert "Not compiled ahead: ours on capped/decode" in done.stderr
