@@ -163,7 +163,10 @@ def test_a_server_holds_mixed_requests_with_cancellations_and_preemption(setup, 
 @pytest.mark.gpu
 @pytest.mark.exhaustive
 def test_with_batch_invariance_a_reply_is_the_same_alone_and_in_a_crowd(tmp_path):
-    """In the crowd, prompts are cut elsewhere, found in the cache, or preempted and run again."""
+    """In the crowd, prompts are cut elsewhere, found in the cache, or preempted and run again.
+
+    Only on a GPU are vLLM's products invariant. under_vllm/check_engine.py has a check for the CPU.
+    """
     model = saved(WINDOWED, folder := tmp_path / "model")
     asked = {number: request_of(number) for number in range(300)}
     greedy = [n for n, (body, patience) in asked.items() if not (body["temperature"] or patience)]

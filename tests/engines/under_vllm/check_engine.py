@@ -1,15 +1,17 @@
 """The whole engine, with its scheduler, cache manager and model runner, against transformers."""
 
-import gc
 import os
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from collector import no_earlier_engine  # noqa: F401
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
-from vllm import LLM, ModelRegistry, SamplingParams
+from vllm import LLM, ModelRegistry, SamplingParams, envs
+from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.models import gemma2, llama, llama4
 
 from attnc.integrations.vllm import guards
@@ -38,13 +40,6 @@ F32 = 2e-5  # of a log-probability, after four layers
 # Given a class, vLLM does not start a process to inspect it.
 for _model in (gemma2.Gemma2ForCausalLM, llama.LlamaForCausalLM, llama4.Llama4ForCausalLM):
     ModelRegistry.register_model(_model.__name__, _model)
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_engine():
-    """An engine that is collected late would shut down its successor's process groups."""
-    gc.unfreeze()
-    gc.collect()
 
 
 def saved(config, folder):
@@ -131,6 +126,43 @@ def test_gemma2_on_generated_kernels_with_freed_and_shared_blocks(tmp_path, monk
     steps = [(call.q_lens, call.kv_lens) for call in calls]
     # The first prompt is prefilled in two parts, and the last finds four blocks in the cache.
     assert steps[0] == ([48], [48]) and ([8], [72]) in steps
+
+
+@pytest.mark.exhaustive
+def test_with_batch_invariance_a_prompt_s_cuts_and_company_change_no_bit(
+    tmp_path, monkeypatch, request
+):
+    """A CPU's products round a row by its place in the matrix, so here they are made in float64.
+
+    That goes for the model's, in place of vLLM's invariant operators, and for the interpreter's.
+    """
+
+    def matmul(a, b, dtype, plain=np.matmul):
+        return plain(a, b, dtype=np.float64).astype(dtype)
+
+    def linear(x, weight, bias=None, plain=torch.nn.functional.linear):
+        return plain(x.double(), weight.double(), bias).float()
+
+    monkeypatch.setattr(np, "matmul", matmul)
+    monkeypatch.setattr(torch.nn.functional, "linear", linear)
+    for name in "enable_batch_invariant_mode", "override_envs_for_invariance":
+        monkeypatch.setattr(batch_invariant, name, lambda: None)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    request.addfinalizer(envs.disable_envs_cache)
+    sizes = SMALL | {"num_hidden_layers": 2, "sliding_window": 20}
+    model = saved(transformers.Gemma2Config(**sizes), tmp_path)
+    options = {"dtype": "float32", "max_num_batched_tokens": 48, "max_num_seqs": 4}
+    options["additional_config"] = {"attnc_target": "triton"}
+    llm = LLM(str(tmp_path), attention_backend="ATTNC", **options)
+    calls, (prompt, other) = spy.watch(monkeypatch), torch.randint(3, 256, (2, 75)).tolist()
+    (alone,), (cached,) = (staggered(llm, [prompt]) for _ in range(2))
+    assert llm.reset_prefix_cache()
+    _, crowded = staggered(llm, [other[:5], prompt])
+    cuts = {each for call in calls for each in zip(call.q_lens, call.kv_lens, strict=True)}
+    assert cuts >= {(48, 48), (11, 75), (47, 47)}
+    assert all(call.op.variant.batch_invariant and call.keywords["splits"] == 1 for call in calls)
+    assert_same_as_eager(model, [prompt], [alone])
+    assert list(alone.logprobs) == list(cached.logprobs) == list(crowded.logprobs)
 
 
 @pytest.mark.exhaustive

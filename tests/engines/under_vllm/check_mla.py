@@ -1,11 +1,11 @@
 """DeepSeek V3 and V3.2 in the whole engine, against transformers."""
 
-import gc
 from functools import partial
 
 import pytest
 import torch
 import transformers
+from collector import no_earlier_engine  # noqa: F401
 from vllm import LLM, ModelRegistry, SamplingParams, _cpu_ops, _custom_ops
 from vllm.model_executor.layers import mla
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
@@ -43,8 +43,6 @@ def gather_rows(seq_starts, token_to_seq, num_tokens, kv_cache_dtype, scale, **t
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
     """vLLM's two kernels that move latent rows are CUDA's. Prefills of over 4 rows expand."""
-    gc.unfreeze()
-    gc.collect()
     monkeypatch.setattr(_custom_ops, "concat_and_cache_mla", write_rows)
     monkeypatch.setattr(_custom_ops, "gather_and_maybe_dequant_cache", gather_rows)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
