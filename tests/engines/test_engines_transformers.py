@@ -178,6 +178,7 @@ def test_autocast(device, monkeypatch):
         ({"output_attentions": True}, "`output_attentions`"),
         ({"cu_seq_lens_q": torch.tensor([[0, 9, 21]])}, "`cu_seq_lens_q`"),
         ({"cu_seq_lens_k": torch.tensor([0, 9, 63])}, "`cu_seq_lens_q`"),
+        ({"cu_seq_lens_q": torch.tensor([0])}, "at least two offsets"),
         ({"position_bias": torch.zeros(1)}, "`position_bias`"),
         ({"a_new_idea": 0}, "`a_new_idea`"),
     ],

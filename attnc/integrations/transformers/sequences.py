@@ -22,6 +22,8 @@ def packed(
         batch, q_len, kv_len = sizes
         if not isinstance(cu_q, Tensor) or cu_q.ndim != 1 or cu_q.is_floating_point():
             raise wrong("cu_seq_lens_q", "a vector of offsets", describe(cu_q))
+        if cu_q.shape[0] < 2:
+            raise wrong("cu_seq_lens_q", "at least two offsets", describe(cu_q))
         if q_len != kv_len or (cu_k is not None and cu_k.shape != cu_q.shape):
             raise unsupported("`cu_seq_lens_q` with cached keys, or another sequence's")
         if not mask.packing and "//" in " ".join([mask.seen, *mask.statements]):
