@@ -19,11 +19,20 @@ from attnc.integrations import KEY
 MASK, SCORE, SINK = "mask_of_the_model", "score_of_the_model", "sink_of_the_model"
 _INDEX = "layer_index"
 _FIXED = "heads", "kv_heads", "head_dim", "value_dim", "latent", "dtype", "kv_dtype", "layout"
+_CROSSING = "is_encoder_decoder", "add_cross_attention", "cross_attention_layers"
 _EXAMPLE = "write `attention layer extends model { ... }`"
 
 
 def spec_of(*configs: Any) -> str | None:
     """Of a model's config and that of its text part. It refuses what no engine could run."""
+    text = text_in(*configs)
+    if text is not None and any(getattr(x, name, None) for x in configs for name in _CROSSING):
+        raise InputError(f"`{KEY}` cannot describe cross-attention, which this model has")
+    return text
+
+
+def text_in(*configs: Any) -> str | None:
+    """It reads only the key, so it is quick enough for every call of a layer."""
     found = [x for x in (getattr(each, KEY, None) for each in configs) if x is not None]
     if not found:
         return None
@@ -32,9 +41,6 @@ def spec_of(*configs: Any) -> str | None:
         raise InputError(f"`{KEY}`: expected a spec's text, got a {type(first).__name__}")
     if any(other != first for other in others):
         raise InputError(f"the config and its text config differ in `{KEY}`; set one to None")
-    crossing = "is_encoder_decoder", "add_cross_attention", "cross_attention_layers"
-    if any(getattr(each, name, None) for each in configs for name in crossing):
-        raise InputError(f"`{KEY}` cannot describe cross-attention, which this model has")
     return first
 
 

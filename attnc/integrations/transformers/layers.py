@@ -11,7 +11,7 @@ from typing import Any
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from attnc.integrations import has_spec, model_spec
+from attnc.integrations import model_spec
 
 _CONFIGS, _INDEX = "_attnc_configs", "_attnc_index"
 
@@ -21,7 +21,7 @@ def spec_in(layer: Module) -> tuple[str, int | None] | None:
     configs = getattr(layer, _CONFIGS, None)
     if configs is None:
         configs = (getattr(layer, "config", None),)
-    if not has_spec(*configs) or (text := model_spec.spec_of(*configs)) is None:
+    if (text := model_spec.text_in(*configs)) is None:
         return None
     index = getattr(layer, "layer_idx", None)
     return text, index if isinstance(index, int) else getattr(layer, _INDEX, None)

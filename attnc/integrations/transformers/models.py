@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from transformers import PreTrainedModel
 
-from attnc.integrations import KEY, has_spec, model_spec
+from attnc.integrations import KEY, model_spec
 from attnc.integrations.layers import unsupported
 from attnc.integrations.transformers.layers import configs_of, dispatches, introduce, text_config
 
@@ -53,7 +53,7 @@ def watch(name: str) -> None:
         introduce(model)  # it may have been built before `register`
 
     def called(model: Any, /, *args: Any, **keywords: Any) -> Any:
-        if has_spec(model.config, *configs_of(model)):
+        if model_spec.spec_of(model.config, *configs_of(model)) is not None:
             _require_spec_runs(model, name)
         return super(base, model).__call__(*args, **keywords)
 
