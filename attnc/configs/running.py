@@ -19,6 +19,7 @@ from attnc.configs.layers import Statements
 from attnc.configs.reading import ConfigError, read, reason, shown
 from attnc.configs.tracing import Trace, Value, make_weightless
 from attnc.dsl.errors import AttncError
+from attnc.integrations import KEY, model_spec
 from attnc.integrations.transformers.attention import refuse_unknown
 
 _NAME = "attnc_new"
@@ -31,6 +32,7 @@ class Model:
     config: Any
     notes: list[str]
     is_f16: bool
+    spec: str | None  # its `attnc_spec`, which `layers` leaves out
     depth: int = 0
     layers: dict[int, Statements] = field(default_factory=dict)
     indexer: Statements | None = None
@@ -47,7 +49,10 @@ def observe(source: str) -> Model:
             config = read(source, notes)
             text = config.get_text_config(decoder=not config.is_encoder_decoder)
             is_f16 = (config.dtype or text.dtype) == torch.float16
-            return _Recorder(Model(text, notes, is_f16)).run(config)
+            if (spec := model_spec.spec_of(config, text)) is not None:
+                for each in config, text:
+                    setattr(each, KEY, None)
+            return _Recorder(Model(text, notes, is_f16, spec)).run(config)
     finally:
         logging.disable(logging.NOTSET)
 

@@ -2,14 +2,16 @@
 
 import re
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from attnc.configs import own_spec
 from attnc.configs.layers import Statements
 from attnc.configs.reading import ConfigError, shown
 from attnc.configs.running import Model
 from attnc.dsl import parse
 from attnc.dsl.errors import SpecError
+from attnc.integrations import KEY
 
 # What a block's name ends in. Full attention comes first, so that the others can extend it.
 _KINDS = "full", "local", "chunk", "sparse"
@@ -43,7 +45,12 @@ def draft(model: Model) -> Draft:
         notes = [*notes, f"no block for {_layers(others, total)}: no softmax attention over text"]
     header = [f"The attention of {shown(model.config.model_type)}, from its config and its code."]
     header += [f"Note: {note}." for note in notes]
-    parts = ["\n".join(map(_comment, header)), *(_block(b, blocks[0], total) for b in blocks)]
+    parts = ["\n".join(map(_comment, header))]
+    if model.spec is None:
+        parts += [_block(block, blocks[0], total) for block in blocks]
+    else:
+        blocks, texts = _with_spec(model.spec, blocks, total)
+        parts += texts
     if model.indexer and "keys" in blocks[-1].statements:
         statements = model.indexer | {"top": blocks[-1].statements["let top"]}
         statements |= {"input weight: f32[tokens, heads]": None}
@@ -84,13 +91,28 @@ def _blocks(model: Model, stem: str) -> list[Block]:
     return blocks
 
 
-def _block(block: Block, first: Block, total: int) -> str:
+def _with_spec(spec: str, blocks: list[Block], total: int) -> tuple[list[Block], list[str]]:
+    """The blocks that the layers run, and the texts of those and of the ones that they extend."""
+    plain = [replace(block, name=f"{block.name}_plain") for block in blocks]
+    made, texts = [], [_block(block, plain[0], total, f", without `{KEY}`") for block in plain]
+    for block, parent in zip(blocks, plain, strict=True):
+        groups = own_spec.alike(spec, block.statements, block.layers)
+        for layers in groups:
+            name = block.name + f"_{layers[0]}" * (len(groups) > 1)
+            made.append(Block(name, block.statements, layers))
+            remark = _comment(f"{_layers(layers, total).capitalize()}.")
+            own = own_spec.applied(spec, name, parent.name, block.statements, layers[0])
+            texts.append(f"{remark}\n{own}")
+    return made, texts
+
+
+def _block(block: Block, first: Block, total: int, proviso: str = "") -> str:
     statements, head = block.statements, f"attention {block.name}"
     if block is not first and first.statements.keys() <= statements.keys():
         statements = dict(s for s in statements.items() if s not in first.statements.items())
         head += f" extends {first.name}"
     remarks = [remark for name, remark in _REMARKS.items() if name in statements]
-    remark = " ".join([f"{_layers(block.layers, total).capitalize()}.", *remarks])
+    remark = " ".join([f"{_layers(block.layers, total).capitalize()}{proviso}.", *remarks])
     return f"{_comment(remark)}\n{head} {_body(statements)}"
 
 

@@ -17,7 +17,7 @@ from attnc.dsl.source import Source, Span, normalise
 from attnc.integrations import KEY
 
 MASK, SCORE, SINK = "mask_of_the_model", "score_of_the_model", "sink_of_the_model"
-_INDEX = "layer_index"
+INDEX = "layer_index"
 _FIXED = "heads", "kv_heads", "head_dim", "value_dim", "latent", "dtype", "kv_dtype", "layout"
 _CROSSING = "is_encoder_decoder", "add_cross_attention", "cross_attention_layers"
 _EXAMPLE = "write `attention layer extends model { ... }`"
@@ -97,11 +97,11 @@ def read(text: str) -> tuple[frozenset[str], frozenset[str]]:
 def evaluated(text: str, index: int | None, fields: tuple[str, ...], has_sink: bool) -> Variant:
     """The block `layer`. `fields` are the constant statements of `model`."""
     given, used = read(text)
-    if _INDEX in given or _INDEX not in used:
+    if INDEX in given or INDEX not in used:
         return _evaluated(text, "", fields, has_sink)
     if index is None:
-        raise InputError(f"`{KEY}` reads `{_INDEX}`, and this model's layers have no numbers")
-    return _evaluated(text, f"def {_INDEX} = {index}", fields, has_sink)
+        raise InputError(f"`{KEY}` reads `{INDEX}`, and this model's layers have no numbers")
+    return _evaluated(text, f"def {INDEX} = {index}", fields, has_sink)
 
 
 @lru_cache(maxsize=1024)

@@ -88,6 +88,53 @@ def test_a_config_that_leaves_out_its_defaults_and_has_images():
         assert probe(ours, start=start, stop=stop).equal(probe(bundled, start=start, stop=stop))
 
 
+OWN_SPEC = """
+def near(span) = q - k < span + layer_index // 2  # not `attention model`
+attention cap extends model { let cap = 3.0; score = super.score + softcap(s, cap) }
+attention layer extends cap {
+  let span = 2
+  mask = super.mask and (near(span) or first(1) or layer_index == 5)
+}
+"""
+
+
+def test_a_model_s_own_spec_is_part_of_its_layers():
+    sizes = {"num_hidden_layers": 6, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = {"model_type": "gemma2", "head_dim": 16, "query_pre_attn_scalar": 16, **sizes}
+    config |= {"sliding_window": 6, "attn_logit_softcapping": 1.5, "attnc_spec": OWN_SPEC}
+    for number, op in enumerate(layer_ops(new(config))):
+        seen = "causal" if number == 5 else f"causal and (q - k < {2 + number // 2} or k < 1)"
+        expected = attnc.compile(f"""attention a {{
+          heads = 2; kv_heads = 1; head_dim = 16; dtype = f32
+          mask = {seen} and q - k < {99 if number % 2 else 6}
+          score = softcap(s, 1.5) + softcap(s, 3.0)
+        }}""")
+        assert probe(op).equal(probe(expected))
+
+
+def test_layers_that_a_model_s_spec_leaves_alike_share_a_block():
+    spec = "attention layer extends model { mask = causal if layer_index == 1 else window(4) }"
+    answer = new(LLAMA | {"num_hidden_layers": 3, "attnc_spec": spec})
+    assert answer["variants"] == [
+        {"name": "llama_0", "layers": [0, 2]},
+        {"name": "llama_1", "layers": [1]},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "said"),
+    [
+        ("llama", 3, "expected a spec's text"),
+        ("llama", "attention layer extends model { page = 8 }", "sets `page`"),
+        ("llama", 'use "other.attn"', "`use` is refused"),
+        ("deepseek_v3", "attention layer extends model { scale = 1 / head_dim }", "`head_dim`"),
+    ],
+)
+def test_a_spec_that_would_mean_something_else_is_refused(kind, spec, said):
+    config = {"model_type": kind, "num_hidden_layers": 1, "attnc_spec": spec}
+    assert said in str(new(config, status=1))
+
+
 def test_the_recipe():
     transformers.GptOssConfig().save_pretrained(".")
     page = (recipes.DOCS / "command.md").read_text().partition("## new\n")[2]
