@@ -4,4 +4,4 @@ from support import engines
 
 
 def test_the_checks_under_sglang_pass(tmp_path):
-    engines.run_checks("sglang", "", tmp_path, {}, SGLANG_CACHE_DIR=str(tmp_path / "cache"))
+    engines.run_checks("sglang", "", tmp_path)

@@ -11,18 +11,12 @@ import pytest
 
 from attnc.integrations.vllm import register
 from support import engines
-from support.vllm_server import CPU_PLATFORM
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def run_checks(marks, tmp_path, **variables):
-    variables |= {
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
-        "VLLM_CONFIG_ROOT": str(tmp_path / "config"),
-    }
-    engines.run_checks("vllm", marks, tmp_path, CPU_PLATFORM, **variables)
+    engines.run_checks("vllm", marks, tmp_path, VLLM_ENABLE_V1_MULTIPROCESSING="0", **variables)
 
 
 def test_the_checks_under_vllm_pass(tmp_path):
