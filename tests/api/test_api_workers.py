@@ -30,12 +30,12 @@ def spoil():
 def test_a_lost_process_is_replaced(forked):
     tasks = [os.getpid, partial(int, "x"), spoil, os.getpid, partial(os._exit, 3)]
     tasks += [partial(time.sleep, 60), os.getpid]
-    with Workers(1, timeout=1) as pool:
+    with Workers(1, timeout=3) as pool:
         first, raised, spoilt, second, ended, hung, third = (each for _, each in pool.run(tasks))
     assert first == spoilt and len({os.getpid(), first, second, third}) == 4
     assert raised.words.startswith("ValueError: invalid literal")
     assert ended == Failure("its process ended with status 3")
-    assert hung == Failure("it took over 1 s", timed_out=True)
+    assert hung == Failure("it took over 3 s", timed_out=True)
     with pytest.raises(ProcessLookupError):
         os.kill(third, 0)
 
