@@ -19,6 +19,8 @@ HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-Og", "-U_FORTIFY_SOURCE", "-ffp-contract=off", "-fno-strict-aliasing"]
 # Otherwise every library would share one copy of the kernels' inline variables.
 FLAGS += ["-fvisibility=hidden", "-fno-gnu-unique", "-w", f"-I{HERE}"]
+# A CPU forgives these, and a GPU faults or gives other bits. checks.h reports them.
+FLAGS += ["-fsanitize=alignment,bounds,shift-exponent"]
 
 RUNNER = """
 extern "C" __attribute__((visibility("default")))

@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "checks.h"
 #include "cuda_runtime_api.h"
 #include "threads.h"
 

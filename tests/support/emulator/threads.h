@@ -29,7 +29,7 @@ struct Thread {
 
 struct Warp {
     Barrier barrier;
-    alignas(8) unsigned char slots[2][32][32];
+    alignas(16) unsigned char slots[2][32][32];
 };
 
 inline Index threadIdx, blockIdx, blockDim, gridDim;
@@ -43,6 +43,7 @@ inline void (*body)();
 // Called when no thread can go on, and now and then. It says whether anything was in flight.
 inline bool (*deliver)();
 inline const char* fault;
+inline bool is_running;
 inline unsigned long long state = 1;
 
 inline unsigned draw() { return (state = state * 6364136223846793005ull + 1442695040888963407ull) >> 33; }
@@ -138,10 +139,12 @@ const char* run(void (*kernel)(Arguments), const void* arguments, unsigned block
     body = [] { entry(given); };
     gridDim.x = blocks, blockDim.x = count, shared_bytes = bytes, fault = nullptr;
     if (bytes > SHARED_BYTES || count > MOST_THREADS || blocks == 0) return "no device takes this launch";
+    is_running = true;
     for (unsigned done = 0, first = draw() % blocks; done < blocks && !fault; ++done) {
         blockIdx.x = (first + done) % blocks;
         run_block();
     }
+    is_running = false;
     return fault;
 }
 
