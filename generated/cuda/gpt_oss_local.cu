@@ -2317,6 +2317,7 @@ KERNEL(PLAIN_THREADS, 2) attnc_gpt_oss_local_attend_plain_kernel(
 }
 
 // The block's own copy, at the end of its shared memory.
+static_assert(SHARED_BYTES % alignof(Summary) == 0);
 DEVICE Summary& own_summary() {
     return reinterpret_cast<Summary*>(shared_memory() + SHARED_BYTES)[-1];
 }

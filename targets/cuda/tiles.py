@@ -89,7 +89,8 @@ def bookkeeping_bytes(variant: Variant, tiles: Tiles) -> int:
     intervals += len(extremes.results) // 2 if extremes else 0
     runs = 16 * tiles.stages if program.runs else 0
     listed = tiles.stages * (4 * tiles.keys + 8) if variant.keys else 0
-    return _BOOKKEEPING + _FOR_AN_INTERVAL * intervals + runs + listed
+    # The plan's summary lies at the end, and is read 16 bytes at a time.
+    return round_up(_BOOKKEEPING + _FOR_AN_INTERVAL * intervals + runs + listed, 16)
 
 
 def buffer_bytes(variant: Variant, tiles: Tiles) -> int:
