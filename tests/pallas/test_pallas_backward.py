@@ -1,7 +1,5 @@
 """The backward pass's module: what it skips, its copies, and its lowering for TPUs."""
 
-import types
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -9,49 +7,27 @@ import torch
 from jax.experimental.pallas import tpu as pltpu
 
 import attnc
-from attnc import targets
 from attnc.specs import bundled_blocks
 from attnc.verify.layouts import pack
 from support.calls import SINK
 from support.gradients import check_gradients, flat, gradients, noise_like
-from support.pallas import KIT, SEARCHED, bundled_op, fused_call, searched_op, to_jax, to_torch
+from support.lowering import CHIPS, lower_backward
+from support.pallas import (
+    KIT,
+    SEARCHED,
+    bundled_op,
+    fused_call,
+    module_of,
+    searched_op,
+    to_jax,
+    to_torch,
+)
 
-CHIPS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
 LEARNED = (
     SINK,
     "input cap: f32; input bias: f32[heads, _]; input gain: f32[kv_heads]",
     "scale = cap / 400; score = gain[g] * cap * tanh(s / cap) + bias[h, q - k]",
 )
-
-
-def module_of(variant):
-    (source,) = targets.get("pallas").backward_sources(variant).values()
-    module = types.ModuleType("generated")
-    exec(source, module.__dict__)
-    return module
-
-
-def lower(variant, architecture="v6e", requests=4):
-    """For 8,192 tokens."""
-    module, like = module_of(variant), jax.ShapeDtypeStruct
-    module.SETTINGS = module.ON_DEVICE
-    tokens, dtype = 8192, variant.dtype.element
-    sizes = {"tokens": tokens, "requests": requests, "_": 1024}
-    inputs = {
-        each.name: like([sizes.get(dim, dim) for dim in each.dims], each.type.element)
-        for each in variant.read_inputs
-    }
-    q, out = (
-        like((tokens, variant.heads, n), dtype) for n in (variant.head_dim, variant.value_dim)
-    )
-    k, v = (like((tokens, variant.kv_heads, x.shape[2]), dtype) for x in (q, out))
-    results = out, like((variant.heads, tokens), "float32")
-    offsets, lengths = like((requests + 1,), "int32"), like((requests,), "int32")
-    arguments = q, k, None if variant.latent else v, offsets, lengths, results, results
-    chip = jax.sharding.AbstractDevice(CHIPS[architecture], 1, "tpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
-        export = jax.export.export(jax.jit(module.backward), platforms=["tpu"])
-        return export(*arguments, kv_starts=lengths, **inputs).mlir_module()
 
 
 def run(module, call):
@@ -71,7 +47,7 @@ def run(module, call):
 def test_a_variant_with_learned_inputs_lowers(architecture, dtype):
     op = KIT.op(*LEARNED, heads=4, kv_heads=2, dtype=dtype)
     launches = 3 if dtype == "f32" else 2  # f32 walks the keys twice
-    assert lower(op.variant, architecture).count("@tpu_custom_call") == launches
+    assert lower_backward(op.variant, architecture).count("@tpu_custom_call") == launches
 
 
 @pytest.mark.exhaustive
@@ -80,16 +56,21 @@ def test_a_bundled_variant_lowers(name):
     variant = bundled_op(name).variant
     if variant.is_indexer:
         with pytest.raises(attnc.TargetError, match="picks have no gradient"):
-            module_of(variant)
+            module_of(variant, backward=True)
     else:
-        assert lower(variant.for_dense()).count("@tpu_custom_call") == (0 if variant.keys else 2)
+        assert lower_backward(variant.for_dense()).count("@tpu_custom_call") == (
+            0 if variant.keys else 2
+        )
 
 
 @pytest.mark.lengthy
 @pytest.mark.slow(but={"name": ["documents"]})
 @pytest.mark.parametrize("name", SEARCHED)
 def test_a_search_lowers(name):
-    assert lower(searched_op(name, heads=8, kv_heads=2).variant).count("@tpu_custom_call") == 2
+    assert (
+        lower_backward(searched_op(name, heads=8, kv_heads=2).variant).count("@tpu_custom_call")
+        == 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,12 +79,12 @@ def test_a_search_lowers(name):
 )
 def test_types_without_a_backward_pass_are_refused(fields, message):
     with pytest.raises(attnc.TargetError, match=message):
-        module_of(KIT.op(**fields).variant)
+        module_of(KIT.op(**fields).variant, backward=True)
 
 
 def test_more_requests_than_scalar_memory_holds_are_refused():
     with pytest.raises(ValueError, match="pass fewer requests"):
-        lower(KIT.op().variant, requests=40_000)
+        lower_backward(KIT.op().variant, requests=40_000)
 
 
 @pytest.mark.exhaustive
@@ -119,7 +100,7 @@ def test_more_requests_than_scalar_memory_holds_are_refused():
 )
 def test_each_kernel_visits_only_the_tiles_that_hold_a_visible_pair(mask, tiles):
     op = KIT.op("input doc: i32[_]; input table: bool[_, _]", f"mask = {mask}")
-    module, visits = module_of(op.variant), []
+    module, visits = module_of(op.variant, backward=True), []
     terms = module._terms
 
     def counted(item, own, q, *rest):
@@ -139,7 +120,7 @@ def test_each_kernel_visits_only_the_tiles_that_hold_a_visible_pair(mask, tiles)
 @pytest.mark.parametrize("settings", ["checked", "device"])
 def test_the_checking_interpreter_and_a_device_s_tiles(settings):
     call = KIT.call(KIT.op(heads=2, kv_heads=1, dtype="f32"), [600, 3], [1100, 130], paged=False)
-    module = module_of(call.op.variant)
+    module = module_of(call.op.variant, backward=True)
     module.SETTINGS = {
         "checked": module.Settings(512, pltpu.InterpretParams(uninitialized_memory="nan")),
         "device": module.ON_DEVICE._replace(interpret=True),

@@ -1,10 +1,9 @@
-"""JAX lowers the kernels to Mosaic, the TPU compiler's input. That needs no libtpu.
+"""JAX lowers the kernels to Mosaic.
 
 It finds an operation or a block shape that the interpreter takes and a TPU does not. It cannot
 find what only libtpu knows: a bad layout or DMA, too much VMEM, or a copy of the cache.
 """
 
-import jax
 import jax.numpy as jnp
 import pytest
 
@@ -12,27 +11,10 @@ from attnc import TargetError, dsl
 from attnc.specs import bundled_blocks
 from attnc.targets.pallas import compiler
 from support.fuzzer.formats import ODD_FORMATS
-from support.pallas import SEARCHED, SHOWCASE, bundled_op, in_place, module_of, searched_op
+from support.fuzzer.specs import draw_spec
+from support.lowering import lower, lower_backward
+from support.pallas import KIT, SEARCHED, SHOWCASE, bundled_op, in_place, module_of, searched_op
 from support.scores import SCORES
-
-# Each one's `device_kind` and cores.
-CHIPS = {"v5e": ("TPU v5 lite", 1), "v6e": ("TPU v6 lite", 1), "tpu7x": ("TPU7x", 1)}
-
-
-def lower(variant, architecture):
-    module = module_of(variant)
-    module.SETTINGS = module.ON_DEVICE
-    name, arguments = next(iter(compiler.variant_calls(variant).items()))
-    arrays = {
-        key: jax.ShapeDtypeStruct(value["shape"], value["dtype"])
-        for key, value in arguments.items()
-        if isinstance(value, dict)
-    }
-    call = jax.jit(lambda given: getattr(module, name)(**arguments | given))
-    chip = jax.sharding.AbstractDevice(*CHIPS[architecture], "tpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
-        return call.trace(arrays).lower(lowering_platforms=("tpu",)).as_text()
-
 
 UNLIKE_THEM = ["bloom", "gemma2_local", "gemma3_local", "block_sparse", "draft_tree", "phi3"]
 UNLIKE_THEM += ["nsa_selected", "deepseek_v32_index"]
@@ -103,6 +85,24 @@ def test_a_staged_score_lowers(name):
 def test_a_search_lowers(name, fields):
     op = searched_op(name, heads=8, head_dim=128, **fields)
     assert "@tpu_custom_call" in lower(op.variant, "v6e")
+
+
+def test_an_input_that_lives_in_pages_lowers():
+    op = KIT.op("input gate: f32[slots]", "score = s + gate[q_slot] - gate[k_slot]", head_dim=128)
+    assert "@tpu_custom_call" in lower(op.variant)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore::attnc.SpecWarning")
+@pytest.mark.parametrize("seed", range(60))
+def test_a_drawn_spec_lowers_or_is_refused_for_its_cache(seed):
+    variant = dsl.parse(draw_spec(seed, lacks="f16")).variant()
+    try:
+        assert "@tpu_custom_call" in lower(variant)
+    except TargetError as refusal:
+        assert "in place" in str(refusal)
+    if variant.has_plain_cache and not (variant.is_indexer or variant.keys):
+        assert "@tpu_custom_call" in lower_backward(variant)
 
 
 def test_an_operation_that_a_tpu_lacks_is_found(monkeypatch):

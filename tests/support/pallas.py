@@ -44,9 +44,10 @@ def in_place(name, **overrides):
     return replace(variant, layout=packing.fused_layout(variant))
 
 
-def module_of(variant):
+def module_of(variant, backward=False):
     """A copy that no other test shares."""
-    (source,) = targets.get("pallas").sources(variant).values()
+    target = targets.get("pallas")
+    (source,) = (target.backward_sources if backward else target.sources)(variant).values()
     module = types.ModuleType("generated")
     exec(source, module.__dict__)
     return module
