@@ -12,7 +12,8 @@ from attnc.dsl.errors import count
 from attnc.dsl.ir import Variant
 from attnc.proof import Proof, Verdict, prove
 
-_FIELDS = ("heads", "kv_heads", "head_dim", "value_dim", "latent", "dtype", "kv_dtype", "page")
+_FIELDS = ("heads", "kv_heads", "head_dim", "value_dim", "latent", "page")
+_TYPES = ("dtype", "kv_dtype", "v_dtype")
 
 
 def check(
@@ -61,10 +62,11 @@ def _account(proof: Proof) -> str:
 
 
 def _summary(variant: Variant) -> str:
+    caches = dict.fromkeys(map(str, (variant.kv_dtype, variant.v_dtype)))
     words = [
         f"heads {variant.heads}/{variant.kv_heads}",
         f"dims {variant.head_dim}/{variant.value_dim}",
-        f"{variant.dtype}/{variant.kv_dtype}",
+        f"{variant.dtype}/{'/'.join(caches)}",
         f"page {variant.page}",
     ]
     if variant.is_indexer:
@@ -85,6 +87,7 @@ def _fields(selected: Selected) -> dict[str, Any]:
         "name": variant.name,
         "spec": selected.spec,
         **{field: getattr(variant, field) for field in _FIELDS},
+        **{field: str(getattr(variant, field)) for field in _TYPES},
         **({"top": variant.top} if variant.is_indexer else {}),
         "inputs": [
             {"name": i.name, "type": i.type, "dims": i.dims} for i in variant.declared_inputs

@@ -69,6 +69,15 @@ def test_every_bundled_spec_checks():
     ]
 
 
+@pytest.mark.parametrize("field", ["kv_dtype", "v_dtype"])
+def test_check_names_each_caches_format(field):
+    line = f"check llama3 --set {field}=nvfp4"
+    (found,) = as_json(line)["variants"]
+    keys = "nvfp4" if field == "kv_dtype" else "bf16"
+    assert (found["kv_dtype"], found["v_dtype"]) == (keys, "nvfp4")
+    assert "bf16/nvfp4," in run(line).stdout
+
+
 def test_check_goes_on_after_a_bad_spec():
     result = run("check bad.attn two.attn")
     assert result.exit_code == 1 and "local" in result.stdout
