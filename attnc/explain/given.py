@@ -85,7 +85,12 @@ def checked(variant: Variant, found: Mapping[str, Any], path: Path) -> Inputs:
             remedy = did_you_mean(input.name, names, f"it has {quoted(names[:12]) or 'nothing'}")
             raise InputError(f"{expected}, which the mask of {variant.name} reads; {remedy}")
         value = _as_array(found[input.name])
-        if value.dtype.kind not in _KINDS[input.type]:
+        is_scalar = not input.dims and value.size == 1
+        # As a call does, this takes a scalar in any shape, and an int for a float.
+        value = value.reshape(()) if is_scalar else value
+        if value.dtype.kind not in _KINDS[input.type] + "iu" * (
+            is_scalar and input.type is Type.F32
+        ):
             raise InputError(f"{expected}, got elements of type {value.dtype}")
         if value.ndim != len(input.dims):
             raise InputError(f"{expected}, got the shape {list(value.shape)}")
@@ -123,14 +128,21 @@ def at_random(variant: Variant, request: Request, seed: int = 0) -> Inputs:
 
 def positions(variant: Variant, inputs: Inputs | None) -> dict[str, int]:
     """How many each table that is read at `q` or `k` covers, if it is given or of a fixed size."""
-    found: dict[str, int] = {}
-    for read in (node for node in walk(variant.mask) if isinstance(node, Read)):
+    found = {} if inputs is None else _slots(variant, inputs)
+    for read in walk(variant.mask):
+        if not isinstance(read, Read) or read.input in variant.slot_sources:
+            continue
         name = read.input.name
         sizes = read.input.dims if inputs is None else inputs[name].shape
         for index, size in zip(read.indices, sizes, strict=True):
             if (position := position_of(index)) and isinstance(size, int):
                 found[name] = min(found.get(name, INT_MAX), size * position[1])
     return found
+
+
+def _slots(variant: Variant, inputs: Inputs) -> dict[str, int]:
+    by_slot = (each for each in of_mask(variant) if each.by_slot)
+    return {x.name: min(inputs[x.name].shape[axis] for axis in x.by_slot) for x in by_slot}
 
 
 def size_of(variant: Variant, inputs: Inputs, name: str) -> int | None:
@@ -141,6 +153,8 @@ def size_of(variant: Variant, inputs: Inputs, name: str) -> int | None:
 
 def are_too_short(variant: Variant, inputs: Inputs, request: Request) -> bool:
     """Whether the mask would read past one's end, so that a call would give NaN."""
+    if any(slots < request.kv_len for slots in _slots(variant, inputs).values()):
+        return True
     plain = replace(variant, score=Builtin(Type.F32, variant.mask.span, "s"), sink=None)
     numbers = {"r": 0, "first_token": 0, "q_len": request.q_len, "length": request.kv_len}
     numbers |= {"range_start": 0, "range_stop": INT_MAX, "capacity": INT_MAX}

@@ -279,6 +279,21 @@ def test_wrong_inputs_are_refused_with_the_cause(explain_with, words, tensors, s
     assert result.exit_code == 1 and said in " ".join(result.stderr.split())
 
 
+def test_an_input_by_slot_gives_the_length(explain_with, tmp_path):
+    statements = "input doc: i32[slots]; mask = causal and doc[q_slot] == doc[k_slot]"
+    (tmp_path / "a.attn").write_text(f"attention a {{ heads = 1; head_dim = 8; {statements} }}")
+    assert "300 queries on 300 keys" in explain_with("in.npz", doc=DOC[0, :300]).stdout
+    assert "`doc` covers 300" in explain_with("in.npz", "--context", 301).stderr
+
+
+@pytest.mark.parametrize("span", [3, [3], 3.0])
+def test_a_scalar_is_taken_as_a_call_takes_it(explain_with, tmp_path, span):
+    statements = "input span: f32; mask = causal and q - k < span"
+    (tmp_path / "a.attn").write_text(f"attention a {{ heads = 1; head_dim = 8; {statements} }}")
+    result = explain_with("in.npz", "--json", "--context", 64, span=span)
+    assert json.loads(result.stdout)["variants"][0]["cost"]["visited_per_visible"] == 64 * 64 / 189
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path
