@@ -8,6 +8,13 @@ from attnc.dsl.ir import NEW_ROW, Builtin, Const, Expr, Extreme, Input, Op, Type
 from attnc.dsl.scope import Frame, Scope, Value, check_arity
 from attnc.dsl.source import Span
 
+_INSTEAD = {
+    "round": "leave it out: a `store` rounds its result to the nearest even element",
+    "ceil": "write `-floor(-y)`",
+    **dict.fromkeys(("head_dim", "value_dim"), "write `dim`, which is the width of either row"),
+    **dict.fromkeys(("amax", "absmax"), "`peak(0, dim)` is the row's largest magnitude"),
+}
+
 
 class FormatScope(Scope):
     """A part may be named like a function: `min[0]` is the part, and `min(a, b)` the function."""
@@ -48,10 +55,10 @@ class FormatScope(Scope):
             given["dim"] = self.builder.literal(self._width, span)
             return given.get(name, Builtin(Type.I32, span, name))
         known = [*self._stores, *self._statements, *self.defs, *names.FORMAT_BUILTINS]
-        known += [*names.FUNCTIONS, *names.FORMAT_FUNCTIONS]
+        known += [*names.FUNCTIONS, *names.FORMAT_FUNCTIONS, "true", "false"]
         otherwise = "a format reads `dim`, `x`, `i`, `c`, its parts and its `let`s"
         remedy = otherwise if len(name) == 1 else names.suggest(name, known, otherwise)
-        raise SpecError(f"unknown name `{name}` in a format", span, remedy)
+        raise SpecError(f"unknown name `{name}` in a format", span, _INSTEAD.get(name, remedy))
 
     def _is_function(self, name: str, frame: Frame) -> bool:
         is_own = name in names.FORMAT_FUNCTIONS and not frame.in_def

@@ -276,6 +276,8 @@ class Scope:
         known += [*names.CONSTANT_FIELDS, *sorted(names.WORDS), *self.formats, *names.OPEN_DIMS]
         known += ["true", "false", "none", "inf", *names.SLOT_BUILTINS, names.SLOTS]
         otherwise = f"declare it with `let {name} = ...` or `input {name}: ...`"
+        if name == "clamp":
+            otherwise = "only a format has it; write `min(max(x, least), most)`"
         if choices := self.choices(self._active[-1]):
             known, otherwise = list(choices), f"choose one of {quoted(choices)}"
         elif span.source.text.split("\n")[span.line - 1][: span.column - 1].endswith("// "):
