@@ -16,11 +16,14 @@ from attnc.call.narrowing import narrow
 from attnc.dsl import reference
 from attnc.dsl.errors import InputError
 from attnc.dsl.ir import Builtin, Const, DType, Read, Type, Variant, walk
-from attnc.verify.own_code import OwnCode
+from attnc.dsl.overruns import position_of
+from attnc.verify.own_code import OwnCode, WrongResult
 
 # Pairs for one length, times the heads that differ. Past this, rows are sampled.
 _MOST_PAIRS, _AT_ONCE = 2**25, 2**21
 _SHORT, _LONG = 257, 33_001
+# A constant up to the first is reached by default. One past the second is no count of keys.
+_REACHED, _COUNTS = 2**18, 2**24
 # Relative. The author's function rounds in f32.
 _TOLERANCE = 1e-4
 
@@ -52,42 +55,100 @@ def over_pairs(mod: Callable[..., Any], indices: tuple[Tensor, ...], s: Tensor |
     return result.reshape(result.shape[:4])
 
 
+def _mapped(mod: Callable[..., Any], indices: tuple[Tensor, ...], s: Tensor | None) -> Tensor:
+    """An additive mask, or a mask taken for a score, would only be reported as a difference."""
+    kind, expected = ("mask_mod", "a bool") if s is None else ("score_mod", "a float")
+
+    def checked(*given: Tensor) -> Any:
+        result = mod(*given)
+        if isinstance(result, Tensor | int | float):
+            x = torch.as_tensor(result)
+            is_other = x.is_floating_point() if s is None else x.dtype is torch.bool
+            if x.numel() == 1 and not is_other:
+                return result
+        raise WrongResult(kind, expected, result)
+
+    return _collapsed(over_pairs(checked, indices, s))
+
+
+def _attended(own: Callable[..., Any], operands: tuple[Tensor, ...], shape: torch.Size) -> Tensor:
+    out = own(*(x.clone() for x in operands))
+    out = out[0] if isinstance(out, tuple) else out
+    if not isinstance(out, Tensor) or out.shape != shape or out.itemsize < 4:
+        expected = f"f32 of [batch, heads, q_len, value_dim], here {list(shape)}"
+        raise WrongResult("attention", expected, out)
+    return out
+
+
 @torch.no_grad()
 def compare(variant: Variant, code: OwnCode, seed: int) -> Outcome:
     is_eager = "attention" in code.functions
     if variant.is_indexer or (variant.keys and not is_eager):
         what = "is an indexer" if variant.is_indexer else "lists its keys, so it needs `attention`"
         raise InputError(f"`{variant.name}` cannot be compared with {code.path}: it {what}")
+    outcome, unseen = Outcome(variant.name, list(code.functions)), []
+    if not is_eager:
+        unseen, variant = list(_not_compared(variant, code)), _as_mods_see_it(variant, code)
     inputs = code.inputs(variant)
     sizes = dict(_sizes(variant, inputs))
     batch = code.batch or sizes.get("r", 1)
-    outcome = Outcome(variant.name, list(code.functions))
     sharing = {"q": 1, "k": 1, "t": batch, "slots": batch}
     fitting = min(sizes.get(name, math.inf) / requests for name, requests in sharing.items())
-    longest = _LONG
+    longest = max([_LONG, *(n + _SHORT for n in _constants(variant) if n <= _REACHED)])
     if is_eager:
         room = math.isqrt(4 * _MOST_PAIRS // (batch * variant.heads))
         longest = max(min(2 * max(_constants(variant), default=0) + 3, room), _SHORT)
     usual = dict.fromkeys((_SHORT, longest) if fitting == math.inf else [int(fitting)])
-    for q_len, kv_len in code.lengths or [(n, n) for n in usual]:
+    lengths = code.lengths or [(n, n) for n in usual]
+    for q_len, kv_len in lengths:
         like = torch.empty(0, device=code.device)
         if variant.slot_sources:
             slots.fill_dense(variant, inputs, like.new_empty(batch, 0, kv_len, 0))
         checks = Checks(variant)
-        narrow(checks.ints, inputs, like, True)
-        checks.inputs(inputs, checks.required, (), batch * q_len, batch, arrays_of("q", like))
+        try:
+            narrow(checks.ints, inputs, like, True)
+            checks.inputs(inputs, checks.required, (), batch * q_len, batch, arrays_of("q", like))
+        except InputError as error:
+            raise InputError(f"{code.path}: the input {error}") from None
         trial = _Trial(variant, code, inputs, (batch, q_len, kv_len), seed, outcome.notes)
         outcome.lengths.append(f"{q_len}:{kv_len}")
         outcome.difference = trial.pairs() if code.functions.keys() - {"attention"} else None
         outcome.difference = outcome.difference or (trial.outputs() if is_eager else None)
         if outcome.difference:
             break
-    if not is_eager and "mask_mod" not in code.functions:
-        outcome.notes.append("there is no `mask_mod`, so only the pairs that the spec sees count")
-    if not is_eager and "score_mod" not in code.functions and not _is(variant.score, "s"):
-        outcome.notes.append("there is no `score_mod`, so the score was not compared")
-    outcome.notes[:] = dict.fromkeys(outcome.notes)
+    else:
+        unseen += _not_reached(variant, code, max(kv_len for _, kv_len in lengths), fitting)
+    outcome.notes[:] = dict.fromkeys(outcome.notes + unseen)
     return outcome
+
+
+def _as_mods_see_it(variant: Variant, code: OwnCode) -> Variant:
+    """So that the file need not give the inputs of a field that is not compared."""
+    one, score = Const(Type.F32, variant.mask.span, 1.0, 1.0), variant.score
+    read = (node.input for node in walk(score) if isinstance(node, Read))
+    is_given = all(code.gives(x.name) or x in variant.slot_sources for x in read)
+    if "score_mod" not in code.functions and not is_given:
+        score = Builtin(Type.F32, score.span, "s")
+    return replace(variant, scale=one, sink=variant.sink and one, score=score)
+
+
+def _not_compared(variant: Variant, code: OwnCode) -> Iterator[str]:
+    if "mask_mod" not in code.functions:
+        yield "there is no `mask_mod`, so only the pairs that the spec sees count"
+    if "score_mod" not in code.functions and not _is(variant.score, "s"):
+        yield "there is no `score_mod`, so the score was not compared"
+    scale = variant.scale.value if isinstance(variant.scale, Const) else math.nan
+    if not math.isclose(scale, variant.head_dim**-0.5, rel_tol=_TOLERANCE):
+        yield "there is no `attention`, so the scale was not compared"
+    if variant.sink is not None:
+        yield "there is no `attention`, so the sink was not compared"
+
+
+def _not_reached(variant: Variant, code: OwnCode, keys: int, fitting: float) -> Iterator[str]:
+    if keys < fitting < math.inf and code.lengths:
+        yield f"the inputs cover {int(fitting):,} keys, and the file's `lengths` only {keys:,}"
+    if beyond := [n for n in _constants(variant) if keys <= n <= _COUNTS]:
+        yield f"no length passes the spec's constant {min(beyond):,}; add one to `lengths`"
 
 
 def _is(expr: object, name: str) -> bool:
@@ -95,15 +156,15 @@ def _is(expr: object, name: str) -> bool:
 
 
 def _sizes(variant: Variant, inputs: dict[str, Any]) -> list[tuple[str, int]]:
-    """Of the axes that are read at a built-in name, or that hold slots; the least last."""
-    found = [
-        (index.name if isinstance(index, Builtin) else "slots", inputs[node.input.name].shape[axis])
-        for node in walk(*variant.expressions)
-        if isinstance(node, Read)
-        and getattr(inputs.get(node.input.name), "ndim", 0) == len(node.indices)
-        for axis, index in enumerate(node.indices)
-        if isinstance(index, Builtin) or axis in node.input.by_slot
-    ]
+    """What the axes cover that are read at a built-in name or its block; the least last."""
+    found = []
+    for node in (node for node in walk(*variant.expressions) if isinstance(node, Read)):
+        shape = getattr(inputs.get(node.input.name), "shape", ())
+        for axis, index in enumerate(node.indices if len(shape) == len(node.indices) else ()):
+            if position := position_of(index):
+                found.append((position[0], shape[axis] * position[1]))
+            elif isinstance(index, Builtin) or axis in node.input.by_slot:
+                found.append((index.name if isinstance(index, Builtin) else "slots", shape[axis]))
     return sorted(found, reverse=True)
 
 
@@ -134,7 +195,7 @@ class _Trial:
 
     def _normal(self, *shape: int, stream: int = 0) -> Tensor:
         generator = torch.Generator().manual_seed(self.seed * 4 + stream)
-        return torch.randn(shape, generator=generator).to(self.code.device)
+        return torch.randn(shape, generator=generator, dtype=torch.float32).to(self.code.device)
 
     def _found(self, at: list[int], what: str, ours: Any, theirs: Any) -> dict[str, Any]:
         (b, h, q_idx, k), (_, q_len, kv_len) = at, self.sizes
@@ -190,9 +251,9 @@ class _Trial:
         )
         their_seen, their_score = seen, score
         if "mask_mod" in functions:
-            their_seen = _collapsed(self.code.call("mask_mod", over_pairs, indices, None)) != 0
+            their_seen = self.code.call("mask_mod", _mapped, indices, None) != 0
         if "score_mod" in functions:
-            their_score = _collapsed(self.code.call("score_mod", over_pairs, indices, s)).double()
+            their_score = self.code.call("score_mod", _mapped, indices, s).double()
         else:
             seen, score = seen & (score != -math.inf), s
             their_score = s
@@ -210,10 +271,7 @@ class _Trial:
 
         def both(v: Tensor) -> tuple[Tensor, Tensor]:
             ours, _ = reference.dense(plain, q, k, v, inputs=self.inputs)
-            theirs = self.code.call("attention", lambda own: own(q.clone(), k.clone(), v.clone()))
-            theirs = theirs[0] if isinstance(theirs, tuple) else theirs
-            if getattr(theirs, "shape", None) != ours.shape:
-                raise InputError(f"{self.code.path}: `attention` must give {list(ours.shape)}")
+            theirs = self.code.call("attention", _attended, (q, k, v), ours.shape)
             # A softmax over no key is NaN, where a spec gives zeros.
             is_empty = theirs.isnan().all(-1, True) & (ours == 0).all(-1, True)
             return ours, theirs.double().masked_fill(is_empty, 0)

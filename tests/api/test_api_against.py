@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from attnc.cli import app
 
 WINDOW = "def mask_mod(b, h, q, k):\n    return (k <= q) & (q - k < {})\n"
+MASK = "n = 2\nmask_mod = lambda b, h, q, k: "
 DOCUMENTS = """
 doc = torch.arange(60).view(2, 30) // 7
 print("not in the report")
@@ -62,6 +63,32 @@ def test_a_long_window_is_reached_by_default(difference):
     assert difference("mask = causal", WINDOW.format(20_000))[3:] == (0, "visible", True)
 
 
+@pytest.mark.exhaustive
+def test_a_window_past_the_usual_length_is_reached_too(difference):
+    assert difference("mask = window(40000)", WINDOW.format(40_001))[2:4] == (40_000, 0)
+
+
+@pytest.mark.parametrize(
+    ("statements", "note"),
+    [
+        ("mask = window(64)", "no length passes the spec's constant 64"),
+        ("scale = 1", "the scale was not compared"),
+        ("input sinks: f32[heads]; sink = sinks[h]", "the sink was not compared"),
+        ("input slopes: f32[heads]; score = s + slopes[h] * k", "the score was not compared"),
+        ("input doc: i32[_]; mask = causal and doc[q] == doc[k]", "the inputs cover 30 keys"),
+    ],
+)
+def test_a_pass_says_what_it_left_out(run, statements, note):
+    result = run(statements, f"lengths = [10, 20]\ndoc = [0] * 20 + [1] * 10\n{MASK}k <= q")
+    assert result.exit_code == 0 and note in result.stdout
+
+
+def test_a_table_of_blocks_gives_the_length(run):
+    code = f"blocks = torch.ones(3, 3).tril().bool()\n{MASK}blocks[q // 8, k // 8]"
+    result = run("input blocks: bool[_, _]; mask = blocks[q // 8, k // 8]", code)
+    assert result.exit_code == 0 and "at 24:24" in result.stdout
+
+
 def test_inputs_give_the_sizes(difference):
     spec = "input doc: i32[requests, _]; mask = doc[{0}, q] == doc[{0}, k]"
     assert difference(spec.format("r"), DOCUMENTS, ":mine") is None
@@ -90,6 +117,15 @@ def test_eager_attention_is_compared_key_by_key(difference):
         ("n = 2.5\n" + WINDOW.format(3), "", "`n`: expected"),
         ("n = 2\n" + WINDOW.format("nope"), "", "mine.py:4 raised NameError"),
         ("n = 2\nlengths = [0]\n" + WINDOW.format(3), "", "`lengths`"),
+        ("n = 2\nbatch = torch.ones(2, 3)\n" + WINDOW.format(3), "", "rename it"),
+        (DOCUMENTS, ":mien", "did you mean `mine`"),
+        (f"{MASK}k <= q and q - k < n", "", "mine.py:3 asks a tensor for one bool"),
+        (f"{MASK}None", "", "must return a bool, not None"),
+        (f"{MASK}torch.where(k <= q, 0, -torch.inf)", "", "a bool, not a torch.float32"),
+        ("n = 2\ndef mine(b, h, q, k, n): return q - k < n", ":mine", "a float, not a torch.bool"),
+        ("n = 2\ndef mask_mod(q, k): return k <= q", "", "must take (b, h, q_idx, kv_idx)"),
+        ("n = 2\ndef attention(q, k, v): return q.numpy()", "", "must return f32"),
+        ("n = 2\ndef attention(q, k, v): return q.bfloat16()", "", "not a torch.bfloat16"),
     ],
 )
 def test_a_wrong_file_is_named(run, code, name, message):
