@@ -46,6 +46,7 @@ class Attention(Entry):
             [format.alignment for format in variant.formats.values()]
         )
         self._plan_inputs: dict[Arrays, tuple[str, ...]] = {}
+        self._reads_q_slot = slots.reads_q_slot(variant)
         self.dense = Dense(self.checks, self.named).attend
 
     def attend(
@@ -72,6 +73,9 @@ class Attention(Entry):
             kv_lens = checked_lengths(checks.ints, keywords, kv_lens, check)
             if self.variant.slot_sources:
                 slots.fill_paged(self.variant, keywords, k_cache, block_table, kv_starts)
+            if key_range is not None and block_table is not None and self._reads_q_slot:
+                batch = cu_q_lens, kv_lens, block_table
+                kv_lens = slots.lengths_with_own_pages(checks, k_cache, batch, key_range, check)
         given = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, kv_starts, key_range, out
         # A scalar's value is checked, and so on every call.
         tables = {} if checks.has_scalars else keywords

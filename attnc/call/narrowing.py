@@ -33,6 +33,10 @@ def checked_lengths(names: Iterable[str], inputs: dict[str, Any], kv_lens: Any, 
     if (lost := narrow(names, inputs, kv_lens, check)) is None:
         return kv_lens
     arrays_of("kv_lens", kv_lens).shape("kv_lens", kv_lens, I32)
+    return spoiled_lengths(kv_lens, lost)
+
+
+def spoiled_lengths(kv_lens: Any, lost: Any) -> Any:
     return kv_lens.masked_fill(lost, -1) if is_tensor(lost) else kv_lens | -lost.astype("int32")
 
 

@@ -142,6 +142,22 @@ def test_an_input_in_pages_is_one_by_request_gathered(kit, paged):
 
 
 @pytest.mark.slow("pallas", "sycl", "triton")
+def test_a_range_does_not_excuse_the_page_that_q_slot_reads(kit):
+    call = kit.call(op_of(kit, GATED), [3, 1], [14, 9])
+    count = call.k[..., 0, 0].numel()
+    given = {"gate": kit.normal(count, 2), "doc": kit.ints([0] * count)}
+    given["key_range"] = kit.ints([[0, 4], [0, 4]])
+    whole, _ = call.run(**given)
+    call.table[:, 1] = -1
+    assert torch.equal(call.run(**given, check=True)[0], whole)
+    call.table[0, 2] = -1
+    out, lse = call.run(**given)
+    assert out[:3].isnan().all() and lse[:, :3].isnan().all() and torch.equal(out[3], whole[3])
+    with pytest.raises(attnc.InputError, match=r"q_slot, got block_table\[0, 2\] = -1"):
+        call.run(**given, check=True)
+
+
+@pytest.mark.slow("pallas", "sycl", "triton")
 def test_an_input_in_pages_serves_plans_the_dense_call_and_gradients(kit):
     op = op_of(kit, GATED)
     q, (k, v) = kit.normal(2, 2, 5, 16).bfloat16(), kit.normal(2, 2, 1, 7, 16, seed=1).bfloat16()
