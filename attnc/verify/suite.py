@@ -184,6 +184,8 @@ def require_meaningful(variant: Variant, case: Case | str) -> None:
             "gap",
         }:
             raise InputError(f"`case`: expected options that a backward pass has, got {name!r}")
+        if not variant.has_plain_cache:
+            raise InputError("`case`: a fused or quantised cache has no gradients; add `/dense`")
 
 
 def limits(variant: Variant, cases: Sequence[Case], budget: Budget) -> list[str]:

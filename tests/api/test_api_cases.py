@@ -266,3 +266,8 @@ def test_a_failure_shrinks_to_what_causes_it():
 def test_a_wrong_case_is_refused(text):
     with pytest.raises(InputError, match="`case`: expected"):
         parse_case(text)
+
+
+def test_a_case_of_gradients_on_a_quantised_cache_is_wrong_usage():
+    with pytest.raises(InputError, match="add `/dense`"):
+        verify("smollm2", target="triton", overrides={"v_dtype": "nvfp4"}, case="2:9/gradients")
