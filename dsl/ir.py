@@ -12,6 +12,7 @@ from math import gcd
 from typing import Any, Literal, TypeGuard
 
 from attnc.dsl.elements import Element
+from attnc.dsl.errors import InputError
 from attnc.dsl.source import Span
 
 INT_MIN = -(2**31)
@@ -149,6 +150,16 @@ class Input:
     dims: tuple[Dim, ...]
     span: Span
     by_slot: tuple[int, ...] = field(default=(), kw_only=True)  # the axes declared as `slots`
+
+    @property
+    def written_dims(self) -> tuple[int | str, ...]:
+        return tuple("slots" if at in self.by_slot else dim for at, dim in enumerate(self.dims))
+
+    @property
+    def declaration(self) -> str:
+        """As a spec has it after the name, such as `f32[slots, 8]`."""
+        dims = ", ".join(map(str, self.written_dims))
+        return f"{self.type}[{dims}]" if dims else str(self.type)
 
 
 @dataclass(frozen=True, eq=False)
@@ -370,6 +381,9 @@ class Variant:
 
     def shape_of(self, cache: str) -> tuple[int, ...]:
         """Of "k" or "v" as `layout = split` has it, after the pages axis."""
+        if cache != "k" and (cache != "v" or self.latent):
+            expected = '"k", as a latent variant has one cache' if self.latent else '"k" or "v"'
+            raise InputError(f"`cache`: expected {expected}, got {cache!r}")
         element = self.kv_dtype if cache == "k" else self.v_dtype
         return self.page, self.kv_heads, self.row_bytes(cache) // element.bytes
 

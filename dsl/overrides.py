@@ -8,6 +8,7 @@ import numpy as np
 
 from attnc.dsl import names, syntax
 from attnc.dsl.errors import SpecError, quoted
+from attnc.dsl.ir import Format
 from attnc.dsl.parser import parse_expression
 from attnc.dsl.source import Source, Span, normalise
 
@@ -67,7 +68,7 @@ def _text(name: str, value: object, span: Span) -> str:
             raise SpecError(f"the override of `{name}` is NaN", span, "pass a number")
         return repr(float(value)).replace("inf", "1e999")  # a spec may have its own `inf`
     is_torch_dtype = (type(value).__module__, type(value).__name__) == ("torch", "dtype")
-    if isinstance(value, str | np.dtype) or is_torch_dtype:
+    if isinstance(value, str | np.dtype | Format) or is_torch_dtype:
         text = normalise(str(value)).strip().removeprefix("torch.")
         if name in names.CHOICES or text in ("True", "False", "None") or not isinstance(value, str):
             return names.FOREIGN_CONSTANTS.get(text, text)

@@ -320,7 +320,7 @@ class Scope:
             raise SpecError(f"`{name}` cannot be indexed", span, remedy)
         if len(node.args) != len(tensor.dims):
             message = f"`{name}` takes {count(len(tensor.dims), 'index', 'indices')}"
-            remedy = f"it is declared as `{tensor.type}[{', '.join(map(str, tensor.dims))}]`"
+            remedy = f"it is declared as `{tensor.declaration}`"
             raise SpecError(f"{message}, not {len(node.args)}", span, remedy)
         return self.builder.read(tensor, [self._operand(arg, frame) for arg in node.args], span)
 

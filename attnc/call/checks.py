@@ -262,8 +262,7 @@ class Checks:
         for name in needed:
             if name not in given:
                 (declared,) = (each for each in self.variant.inputs if each.name == name)
-                dims = f"[{', '.join(map(str, declared.dims))}]" if declared.dims else ""
-                expected = f"the input {name}: {declared.type}{dims} of {self.variant.name}"
+                expected = f"the input {name}: {declared.declaration} of {self.variant.name}"
                 raise wrong(name, expected, "nothing", f"pass {name}=...")
 
     def _list_length(self, name: str, entries: int) -> None:

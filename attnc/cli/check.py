@@ -90,6 +90,7 @@ def _fields(selected: Selected) -> dict[str, Any]:
         **{field: str(getattr(variant, field)) for field in _TYPES},
         **({"top": variant.top} if variant.is_indexer else {}),
         "inputs": [
-            {"name": i.name, "type": i.type, "dims": i.dims} for i in variant.declared_inputs
+            {"name": i.name, "type": i.type, "dims": i.written_dims}
+            for i in variant.declared_inputs
         ],
     }

@@ -78,8 +78,7 @@ def checked(variant: Variant, found: Mapping[str, Any], path: Path) -> Inputs:
     # A file's keys lie end to end from slot 0.
     found = {**found, **variant.slot_values(np.zeros((1, 1), np.int32), True)}
     for input in of_mask(variant):
-        dims = f"[{', '.join(map(str, input.dims))}]" if input.dims else ""
-        expected = f"{path}: expected `{input.name}`: {input.type}{dims}"
+        expected = f"{path}: expected `{input.name}`: {input.declaration}"
         if input.name not in found:
             names = list(map(str, found))
             remedy = did_you_mean(input.name, names, f"it has {quoted(names[:12]) or 'nothing'}")

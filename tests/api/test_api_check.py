@@ -86,6 +86,11 @@ def test_a_slip_is_a_warning_and_no_failure(check, statements, warning):
     assert all(each["line"] == 2 for each in answer["warnings"])
 
 
+def test_an_axis_of_slots_is_reported_as_written(check):
+    _, found = check("attention a { heads = 2; head_dim = 8; input w: f32[slots, heads, _] }")
+    assert found["variants"][0]["inputs"][0]["dims"] == ["slots", 2, "_"]
+
+
 def test_no_bundled_variant_has_a_slip():
     result = CliRunner().invoke(app, ["check", *bundled(), "--json"])
     assert json.loads(result.stdout)["warnings"] == []

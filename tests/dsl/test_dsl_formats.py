@@ -8,6 +8,7 @@ import torch
 
 from attnc.dsl import parse, reference
 from attnc.dsl.elements import Element
+from attnc.dsl.errors import InputError
 from attnc.dsl.library import prelude_formats
 from attnc.dsl.reference import formats
 from attnc.tuned.meaning import meaning
@@ -173,3 +174,14 @@ def test_the_manuals_example_runs():
     step = (value.amax(-1, keepdim=True) - value.amin(-1, keepdim=True)) / 15
     rounding = 15 * step * 2**-11 + first.abs() * 2**-8  # of the step to f16, and of `out` to bf16
     assert ((first - value).abs() <= step / 2 + rounding).all()
+
+
+def test_one_variants_format_overrides_anothers():
+    first = variant(HALVED)
+    assert str(variant(HALVED, "", v_dtype=first.kv_dtype).v_dtype) == "f"
+
+
+@pytest.mark.parametrize(("latent", "cache"), [(False, "K"), (True, "v")])
+def test_only_a_cache_that_exists_has_a_shape(latent, cache):
+    with pytest.raises(InputError, match=f"got '{cache}'"):
+        variant(HALVED, latent=latent).shape_of(cache)
