@@ -19,10 +19,10 @@ Group = dist.ProcessGroup | None
 
 
 def gather_heads(part: Tensor, group: Group = None) -> Tensor:
-    """Every rank's `out[tokens, heads, value_dim]` or `lse[heads, tokens]`, in rank order."""
-    if len(_shape("part", part, FLOATS)) not in (2, 3):
+    """Every rank's `out` or `lse`, in rank order. Only a packed call's `lse` has heads first."""
+    if len(_shape("part", part, FLOATS)) not in (2, 3, 4):
         raise wrong("part", "a shard's `out` or `lse`", describe(part))
-    return torch.cat(_gathered(part, group), part.dim() - 2)
+    return torch.cat(_gathered(part, group), 0 if part.dim() == 2 else 1)
 
 
 def split_context(kv_lens: Tensor, rank: int, world: int, page: int) -> Tensor:

@@ -41,6 +41,8 @@ def by_heads(call, group):
     shard = made["shard"]
     local = call.q[:, shard.heads], made["k_cache"], made["v_cache"], *made["batch"]
     _, lse = shard.op(*local, return_lse=True, **shard.keywords(**call.keywords))
+    as_dense = made["part"].transpose(0, 1)[None]
+    assert torch.equal(gather_heads(as_dense, group)[0].transpose(0, 1), made["out"])
     return made["out"], gather_heads(lse, group)
 
 
