@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from attnc.call import slots
+from attnc.call import own_pages, slots
 from attnc.call.adapt import arrays_of
 from attnc.call.arrays import Arrays
 from attnc.call.dense import Dense
@@ -46,7 +46,8 @@ class Attention(Entry):
             [format.alignment for format in variant.formats.values()]
         )
         self._plan_inputs: dict[Arrays, tuple[str, ...]] = {}
-        self._reads_q_slot = slots.reads_q_slot(variant)
+        self._reads_own_pages = own_pages.are_read(variant)
+        self._sees_own_pages = self._reads_own_pages and own_pages.are_seen(variant)
         self.dense = Dense(self.checks, self.named).attend
 
     def attend(
@@ -73,9 +74,10 @@ class Attention(Entry):
             kv_lens = checked_lengths(checks.ints, keywords, kv_lens, check)
             if self.variant.slot_sources:
                 slots.fill_paged(self.variant, keywords, k_cache, block_table, kv_starts)
-            if key_range is not None and block_table is not None and self._reads_q_slot:
+            is_noticed = self._sees_own_pages and key_range is None
+            if self._reads_own_pages and block_table is not None and not is_noticed:
                 batch = cu_q_lens, kv_lens, block_table
-                kv_lens = slots.lengths_with_own_pages(checks, k_cache, batch, key_range, check)
+                kv_lens = own_pages.lengths(checks, k_cache, batch, key_range, check)
         given = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, kv_starts, key_range, out
         # A scalar's value is checked, and so on every call.
         tables = {} if checks.has_scalars else keywords

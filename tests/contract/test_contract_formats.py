@@ -158,6 +158,17 @@ def test_a_range_does_not_excuse_the_page_that_q_slot_reads(kit):
 
 
 @pytest.mark.slow("pallas", "sycl", "triton")
+def test_a_mask_does_not_excuse_the_page_that_q_slot_reads(kit):
+    call = kit.call(op_of(kit, GATED.replace("causal", "k < q")), [1, 1], [9, 9])
+    count = call.k[..., 0, 0].numel()
+    given = {"gate": kit.normal(count, 2), "doc": kit.ints([0] * count)}
+    whole, _ = call.run(**given)
+    call.table[0, 2] = -1
+    out, _ = call.run(**given)
+    assert out[0].isnan().all() and torch.equal(out[1], whole[1])
+
+
+@pytest.mark.slow("pallas", "sycl", "triton")
 def test_an_input_in_pages_serves_plans_the_dense_call_and_gradients(kit):
     op = op_of(kit, GATED)
     q, (k, v) = kit.normal(2, 2, 5, 16).bfloat16(), kit.normal(2, 2, 1, 7, 16, seed=1).bfloat16()
