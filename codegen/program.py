@@ -19,7 +19,7 @@ from attnc.codegen.mask.tables import Summaries
 from attnc.codegen.mask.walk import Walk, listed_key, row_intervals
 from attnc.codegen.score import Staged, stage
 from attnc.codegen.work import IndexWork, Work, index_work, work
-from attnc.dsl.ir import Input, Variant
+from attnc.dsl.ir import Const, Input, Type, Variant
 
 
 @dataclass(frozen=True)
@@ -117,9 +117,11 @@ def lower(variant: Variant, rows: int = TILE_ROWS, along: Along = "k") -> Progra
     # An indexer's sums lie by position, and which keys share a tile changes a row's bits.
     gathers = not (variant.is_indexer or variant.batch_invariant)
     group = variant.group if along == "k" else 1
-    found = analyse(variant.mask, scope, group, variant.keys is not None, gathers, rows)
-    keys, test = found.keys, found.tile_test
     mask, score = scope.lower(variant.mask), scope.lower(variant.score)
+    # Ranges can settle a mask whose terms do not. With no `visible`, there must be no search.
+    written = Const(Type.BOOL, variant.mask.span, True, True) if mask is b.TRUE else variant.mask
+    found = analyse(written, scope, group, variant.keys is not None, gathers, rows)
+    keys, test = found.keys, found.tile_test
     sink = None if variant.sink is None else scope.lower(variant.sink)
 
     visible = function("visible", "The mask.", seen=mask)

@@ -27,6 +27,13 @@ def test_tile_padding_stays_out_of_an_unmasked_softmax(kit):
     assert_rows(result, [1] * 7, [log(16)] * 2 + [log(3)] * 5)
 
 
+@pytest.mark.slow("pallas", "sycl")
+@pytest.mark.filterwarnings("ignore::attnc.SpecWarning")
+def test_a_mask_that_hides_nothing_though_a_term_needs_a_search(kit):
+    op = kit.op(mask="abs(q % 96 // 24 - k % 96 // 3) <= 5 or k > -800")
+    assert_rows(kit.ramp(op, [2], [71]).run(), [35, 35], [log(71)] * 2)
+
+
 @pytest.mark.slow("pallas", "sycl", but={"span": [20]})
 @pytest.mark.parametrize(
     ("span", "kv_len", "mean"), [(4, 10, 7.5), (1, 10, 9), (20, 34, 23.5)], ids=["4", "1", "20"]
