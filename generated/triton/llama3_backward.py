@@ -366,14 +366,14 @@ def _of_queries(
             _round(tl.where(misordered, float("nan"), 0.0), DTYPE), mask=real[:, None]
         )
         return
+    k_scale = _scalar(k_scales, g * k_scale_stride, k_scale)
+    v_scale = _scalar(v_scales, g * v_scale_stride, v_scale)
     length, range_start, range_stop = _read_span(kv_lens, key_range, r, True)
     kv_start = tl.load(kv_starts + r)
     capacity = _unpaged_capacity(kv_start, pages)
     kv_len, k_start, k_stop, spoiled = _candidates(
         capacity, is_cut, length, range_start, range_stop
     )
-    k_scale = _scalar(k_scales, g * k_scale_stride, k_scale)
-    v_scale = _scalar(v_scales, g * v_scale_stride, v_scale)
     q = kv_len - q_len + token
     scale = _dot_scale_slopes(k_scale)
     q_rows = queries + h.to(tl.int64) * q_head_stride + _wide(t) * q_token_stride

@@ -82,6 +82,15 @@ def test_inputs_along_every_axis(kit, name, deterministic):
     assert found.inputs["x"].any() == (name != "mask_alone")
 
 
+@pytest.mark.slow("pallas", "sycl")
+@pytest.mark.parametrize(("skips", "shift"), [(True, 0), (False, 30)])
+def test_scalars_that_are_tensors_decide_whether_an_input_is_long_enough(kit, skips, shift):
+    inputs = "input x: f32[_]; input skips: bool; input shift: i32"
+    op = kit.op(inputs, "score = s if skips or k + shift >= kv_len else s * x[k]")
+    scalars = {"skips": torch.tensor(skips, device=kit.device), "shift": kit.ints(shift)}
+    assert is_finite(check_gradients(unpaged(kit, op, [5], [37], x=kit.normal(7), **scalars)))
+
+
 @slow
 @pytest.mark.parametrize("form", ["bfloat16", "float16", "expanded", "transposed"])
 def test_inputs_of_any_type_and_strides(kit, form):
