@@ -3,6 +3,7 @@
 import re
 import shlex
 import zlib
+from contextlib import suppress
 
 import pytest
 import torch
@@ -113,6 +114,21 @@ def test_drawn_specs_are_right_and_use_every_field():
     used = set(re.findall(r"\w+", "".join(texts)))
     assert used >= {*names.FIELDS, *names.INDEXER_FIELDS, "indexer"}
     assert used >= names.WORDS - {"split"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["triton", "pallas", "sycl"])
+@pytest.mark.parametrize("first", range(0, 200, 25))
+def test_drawn_specs_have_source_or_a_reason(name, first):
+    """It reaches far more specs than can be run. tests/cuda has the same, with NVRTC."""
+    target, written = targets.get(name), []
+    for seed in range(first, first + 25):
+        variant = dsl.parse(draw_spec(seed, trials.LACKS.get(name))).variant()
+        with suppress(attnc.TargetError):
+            written.append(target.sources(variant))
+            if not variant.is_indexer:
+                written.append(target.backward_sources(variant.for_dense()))
+    assert len(written) > 25
 
 
 @pytest.mark.lengthy
