@@ -25,7 +25,9 @@ _interned: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
 
 
 def node(form: str, binds: int = ATOM, *args: Node, needs: tuple[int, ...] = ()) -> Node:
-    return _interned.setdefault((form, args), Node(form, binds, args, needs or (IF,) * len(args)))
+    # Callers bracket one form in different ways, and no text may depend on who came first.
+    fields = form, binds, args, needs or (IF,) * len(args)
+    return _interned.setdefault(fields, Node(*fields))
 
 
 def infix(symbol: str, binds: int, a: Node, b: Node) -> Node:

@@ -112,6 +112,12 @@ def test_a_model_s_own_spec_is_part_of_its_layers():
         assert probe(op).equal(probe(expected))
 
 
+def test_a_mask_s_text_does_not_depend_on_a_spec_that_was_read_before():
+    windowed = LLAMA | {"model_type": "mistral", "num_key_value_heads": 4}
+    new(windowed | {"attnc_spec": "attention layer extends model { mask = k <= q and k > 0 }"})
+    assert "window(span)" in new(windowed | {"sliding_window": 77})["spec"]
+
+
 def test_layers_that_a_model_s_spec_leaves_alike_share_a_block():
     spec = "attention layer extends model { mask = causal if layer_index == 1 else window(4) }"
     answer = new(LLAMA | {"num_hidden_layers": 3, "attnc_spec": spec})
