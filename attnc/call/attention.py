@@ -74,10 +74,10 @@ class Attention(Entry):
             kv_lens = checked_lengths(checks.ints, keywords, kv_lens, check)
             if self.variant.slot_sources:
                 slots.fill_paged(self.variant, keywords, k_cache, block_table, kv_starts)
-            is_noticed = self._sees_own_pages and key_range is None
-            if self._reads_own_pages and block_table is not None and not is_noticed:
-                batch = cu_q_lens, kv_lens, block_table
-                kv_lens = own_pages.lengths(checks, k_cache, batch, key_range, check)
+                is_noticed = self._sees_own_pages and key_range is None
+                if self._reads_own_pages and block_table is not None and not is_noticed:
+                    batch = cu_q_lens, kv_lens, block_table
+                    kv_lens = own_pages.lengths(checks, k_cache, batch, key_range, check)
         given = q, k_cache, v_cache, cu_q_lens, kv_lens, block_table, kv_starts, key_range, out
         # A scalar's value is checked, and so on every call.
         tables = {} if checks.has_scalars else keywords

@@ -87,9 +87,8 @@ def checked(variant: Variant, found: Mapping[str, Any], path: Path) -> Inputs:
         is_scalar = not input.dims and value.size == 1
         # As a call does, this takes a scalar in any shape, and an int for a float.
         value = value.reshape(()) if is_scalar else value
-        if value.dtype.kind not in _KINDS[input.type] + "iu" * (
-            is_scalar and input.type is Type.F32
-        ):
+        also = "iu" if is_scalar and input.type is Type.F32 else ""
+        if value.dtype.kind not in _KINDS[input.type] + also:
             raise InputError(f"{expected}, got elements of type {value.dtype}")
         if value.ndim != len(input.dims):
             raise InputError(f"{expected}, got the shape {list(value.shape)}")

@@ -137,7 +137,7 @@ class CompiledRecording(Recording):
             at = self.call_torch((_IN_PLACE[name], False), args, keywords)
             self._places.append(self.note("type_as", at, self.encode(args[0])))
             self._overwritten.append(" ".join(_origin(args[0], self._stand_ins)))
-            self._stand_ins.append(_stand_in(args[0], *args[1:]))
+            self._stand_ins.append(_stand_in(*args))
             return self._stand_ins[-1]
         self._places.append(self.call_torch((name, is_swapped), args, keywords))
         if name == "getitem":  # an index of no dimensions would be asked for its value

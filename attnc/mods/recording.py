@@ -207,7 +207,7 @@ def _method(name: str) -> Callable[..., Traced]:
 
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[[Traced, Any], Traced]:
-    """Most steps are these, so they take no detour."""
+    """Most steps are these, so they skip the general `Recording.call`."""
 
     def operator(self: Traced, other: Any) -> Traced:
         recording, kind = self.recording, type(other)
