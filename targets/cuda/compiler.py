@@ -1,6 +1,7 @@
 """Source to machine code with NVRTC, which needs no toolkit, driver or device."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from attnc.dsl.errors import KernelError, TargetError
 from attnc.targets.cache import cached, with_files
 
-CUBIN, LOG = "kernels.cubin", "compiler.log"
+LOG = "compiler.log"
+# See templates/cuda/parts/prologue.j2. Warning 177 is of what only the other half uses.
+_HALVES = [[f"-D{name}=LEFT_OUT", "--diag-suppress=177"] for name in ("KERNEL", "MAIN_KERNEL")]
 
 
 @cache
@@ -37,20 +40,30 @@ def keep(sources: Mapping[str, str]) -> Path:
 
 
 def build(source: Path, architecture: str) -> Path:
-    """The folder with CUBIN and LOG. `source` is from `keep`, so its folder's name is its hash."""
+    """The folder of `cubins` and LOG. `source` is from `keep`, so its folder's name is its hash."""
     options = ["-std=c++17", "--ptxas-options=-v", f"--gpu-architecture={architecture}"]
     if _nvrtc().nvrtcVersion()[1:] >= (12, 9):
         # Since then NVRTC has a cache of its own, whose hits come with no report from ptxas.
         options.append("--no-cache")
 
     def write(folder: Path) -> None:
-        cubin, log = _compile(source, [*options, f"--include-path={source.parent}"])
-        if cubin is None:
-            raise KernelError(f"NVRTC could not build {source} for {architecture}:\n{log.strip()}")
-        (folder / CUBIN).write_bytes(cubin)
-        (folder / LOG).write_text(log, encoding="utf-8")
+        common = [*options, f"--include-path={source.parent}"]
+        parts = _HALVES if b"\nMAIN_KERNEL(" in source.read_bytes() else [[]]
+        with ThreadPoolExecutor() as pool:
+            built = list(pool.map(lambda part: _compile(source, common + part), parts))
+        for number, (cubin, log) in enumerate(built):
+            if cubin is None:
+                raise KernelError(
+                    f"NVRTC could not build {source} for {architecture}:\n{log.strip()}"
+                )
+            (folder / f"{number}.cubin").write_bytes(cubin)
+        (folder / LOG).write_text("".join(log for _, log in built), encoding="utf-8")
 
     return cached([version(), *options, source.parent.name], write)
+
+
+def cubins(build: Path) -> list[Path]:
+    return sorted(build.glob("*.cubin"))
 
 
 def _compile(source: Path, options: list[str]) -> tuple[bytes | None, str]:

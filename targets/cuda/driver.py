@@ -70,7 +70,9 @@ class Module:
         # From sm_90 a kernel may start while the one before it ends.
         self._early = torch.cuda.get_device_capability(self._index) >= (9, 0)
         self._launchers = _Launchers()
-        cubin = (compiler.build(source, architecture) / compiler.CUBIN).read_bytes()
+        cubins = [
+            each.read_bytes() for each in compiler.cubins(compiler.build(source, architecture))
+        ]
         self._check("load", cuda.cuInit(0))
         handle = self._check("load", cuda.cuDeviceGet(self._index))
         self._context = self._check("load", cuda.cuDevicePrimaryCtxRetain(handle))
@@ -80,12 +82,13 @@ class Module:
         # A launch may wait for room in the driver's queue, so other threads run meanwhile.
         self._launch = ctypes.CFUNCTYPE(ctypes.c_int)(self._entry(b"cuLaunchKernelEx"))
         with self._current():
-            self._module = self._check("load", cuda.cuModuleLoadData(cubin))
+            self._modules = [self._check("load", cuda.cuModuleLoadData(each)) for each in cubins]
 
     def kernel(self, name: str, threads: int, shared_bytes: int = 0) -> Kernel:
         most_shared = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self._current():
-            function = self._check("load", cuda.cuModuleGetFunction(self._module, name.encode()))
+            answers = [cuda.cuModuleGetFunction(each, name.encode()) for each in self._modules]
+            function = self._check("load", min(answers, key=lambda answer: answer[0]))
             self._check("load", cuda.cuFuncSetAttribute(function, most_shared, shared_bytes))
         return Kernel(name, function, threads, shared_bytes)
 

@@ -21,8 +21,10 @@ def kernels(build: Path) -> dict[str, str]:
     log = (build / compiler.LOG).read_text(encoding="utf-8")
     reports = re.split(r"ptxas info\s*: Compiling entry function '(\w+)'", log)
     found = dict(zip(reports[1::2], reports[2::2], strict=True))
-    if tool := _disassembler():
-        command = [tool, "--print-code", str(build / compiler.CUBIN)]
+    if not (tool := _disassembler()):
+        return found
+    for cubin in compiler.cubins(build):
+        command = [tool, "--print-code", str(cubin)]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         sections = re.split(r"\.section\s+\.text\.(\w+)", listing)
         for name, code in zip(sections[1::2], sections[2::2], strict=True):

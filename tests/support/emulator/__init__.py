@@ -37,7 +37,7 @@ def write_for_cpu(sources, architecture, folder):
     (main,) = folder.glob("*.cu")
     before, _, after = re.split(r"// ---- (?:Instructions|Numbers)\.", main.read_text())
     namespace = re.search(r"^namespace (\w+)", before, re.M)[1]
-    kernels = dict.fromkeys(re.findall(r"^KERNEL\(.*?\) (\w+)", after, re.M))
+    kernels = dict.fromkeys(re.findall(r"^(?:MAIN_)?KERNEL\(.*?\) (\w+)", after, re.M))
     runners = "".join(
         ("#if PREFIXES{}#endif\n" if kernel.endswith("_group_kernel") else "{}").format(
             RUNNER.format(kernel=kernel, namespace=namespace)
