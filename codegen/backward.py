@@ -18,7 +18,12 @@ from attnc.codegen.ir.values import Axis, Prim, Value
 from attnc.codegen.program import Program, lower
 from attnc.codegen.score.distance import find_distance
 from attnc.codegen.score.rewriting import names_of
-from attnc.dsl.ir import INT_MAX, Input, Type, Variant
+from attnc.dsl.ir import INT_MAX, DType, Input, Type, Variant
+
+
+def most_entries(input: Input) -> float:
+    """Infinite if a call decides one of its sizes."""
+    return math.prod(dim if isinstance(dim, int) else math.inf for dim in input.dims)
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,7 @@ class Use:
     @property
     def is_small(self) -> bool:
         """Whether an element's offset is sure to fit 32 bits."""
-        sizes = (dim if isinstance(dim, int) else math.inf for dim in self.input.dims)
-        return math.prod(sizes) <= INT_MAX
+        return most_entries(self.input) <= INT_MAX
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,11 @@ class Backward:
         parts = filter(None, (self.score, self.sink, self.dot_scale))
         used = {use.input for part in parts for use in part.uses}
         return tuple(input for input in self.forward.variant.inputs if input in used)
+
+    @property
+    def sums_anew(self) -> bool:
+        """An f32 variant is for checking, so it spends a walk to shed the forward's roundings."""
+        return self.forward.variant.dtype is DType.F32
 
 
 @lru_cache(maxsize=64)

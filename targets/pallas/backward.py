@@ -108,8 +108,7 @@ def backward_source(variant: Variant) -> str:
         score=score,
         sink=sink,
         scale=scale,
-        # An f32 variant is for checking, and spends a walk to be free of the forward's roundings.
-        sums_anew=variant.dtype is DType.F32,
+        sums_anew=lowered.sums_anew,
         # The score's reads whose terms a kernel sums along a row, and those that it cannot.
         by_row=[use for use in uses if Axis.KEY not in use.axes],
         by_pair=[use for use in uses if Axis.KEY in use.axes],

@@ -12,7 +12,7 @@ from attnc.codegen.program import Program
 from attnc.codegen.schedule import next_power_of_two
 from attnc.codegen.work import Work
 from attnc.dsl.errors import TargetError
-from attnc.dsl.ir import DType, Variant
+from attnc.dsl.ir import Variant
 from attnc.targets.sycl import abi, schedule, source
 from attnc.targets.sycl.dialect import Functions
 from attnc.targets.sycl.schedule import LANES, Body, Tiling
@@ -105,7 +105,7 @@ def sources(variant: Variant) -> dict[str, str]:
     printed += [*transposed.free_rules, *transposed.definitions] if transposed else []
 
     # An f32 variant is for checking, and spends a walk to be free of the forward pass's roundings.
-    sums_anew = variant.dtype is DType.F32
+    sums_anew = backward.sums_anew
     tallies = ["total", *["d_logit"] * sums_anew, *["d_scale"] * bool(backward.dot_scale.uses)]
     tallies += [use.slope for use in score_uses if not _reads_key(use)]
     caches = ["k"] if variant.latent else ["k", "v"]

@@ -129,7 +129,7 @@ def backward_source(variant: Variant) -> str:
         "is_bounded": bool(line and line.is_bounded),
         "in_base_2": forward.score is None and variant.dtype is not DType.F32,
         # An f32 variant is for checking, and spends a walk to be free of the forward's roundings.
-        "sums_anew": variant.dtype is DType.F32,
+        "sums_anew": backward.sums_anew,
         "forward": forward,
         "visible": forward.visible,
         "score": backward.score,

@@ -149,6 +149,28 @@ def test_the_c_entry_point_gives_the_same_bits_as_pythons(name, tmp_path, monkey
     assert calls == [0]
 
 
+@needs_gcc
+@pytest.mark.parametrize("entries", ["40", pytest.param("_", marks=exhaustive)])
+def test_sums_in_fixed_point_keep_terms_of_any_size(entries):
+    """Only a table whose size the spec bounds needs no pass that measures it."""
+    kit, score = backward_only("sm_80"), "score = s + bias[min(q - k, 39)]"
+    op = kit.op(f"input bias: f32[{entries}]", score, heads=1, batch_invariant="true")
+    stages = {each.stage for each in layout.launches(lower_backward(op.variant), True)}
+    assert (layout.Pass.MEASURING in stages) == (entries == "_")
+    call = kit.call(op, [50], [50], paged=False, bias=kit.normal(40) - torch.arange(40))
+    check_gradients(call)
+    d_out = kit.normal(*call.q.shape).to(call.q.dtype)
+    plain, *scaled = (
+        gradients(call, d_out=d_out * size, d_lse=None).inputs["bias"] / size
+        for size in (1.0, 2.0**-40, 2.0**99)
+    )
+    assert plain.all() and plain.abs().min() < 1e-12
+    for each in scaled:
+        torch.testing.assert_close(each, plain, rtol=1e-6, atol=0)
+    d_out[0] = torch.inf
+    assert gradients(call, d_out=d_out, d_lse=None).inputs["bias"][0].isnan()
+
+
 @exhaustive
 @needs_gcc
 def test_an_input_may_have_the_name_of_an_argument_of_the_backward_pass():

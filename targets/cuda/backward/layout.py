@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from attnc.codegen import abi
-from attnc.codegen.backward import Backward
-from attnc.dsl.ir import Type
+from attnc.codegen.backward import Backward, most_entries
+from attnc.dsl.ir import Input, Type
 from attnc.targets.cuda import records
 from attnc.targets.cuda.backward.schedule import factors
 from attnc.targets.cuda.tiles import PANEL, Limits
@@ -13,6 +13,8 @@ from attnc.targets.cuda.tiles import PANEL, Limits
 # Of each region of the workspace.
 ALIGNMENT = 256
 _FIXED = "unsigned long long"
+# templates/cuda/backward/sums.j2 says what bins are. Those of one input take at most 16 MiB.
+BINS, _MOST_BINNED = 32, 1 << 16
 
 
 class Pass(IntEnum):
@@ -65,12 +67,17 @@ def block_rows(is_tiled: bool) -> int:
     return Limits.threads // (4 if is_tiled else 32)
 
 
+def binned(backward: Backward) -> list[Input]:
+    """The inputs whose gradients are summed in fixed point with no pass that measures them."""
+    return [x for x in backward.inputs if most_entries(x) <= _MOST_BINNED]
+
+
 def regions(backward: Backward, is_tiled: bool) -> list[Region]:
     """Those that are cleared come first. For the plain kernel, a key is a tile."""
     variant, tiles = backward.forward.variant, ("lanes", "key_tiles")
     found = [Region("state", "u32", (8,), "counters and flags")]
     for x in backward.inputs:
-        entries = "deterministic", f"entries_{x.name}"
+        entries = "deterministic", f"entries_{x.name}", BINS if x in binned(backward) else 1
         found += [Region(f"fixed_{x.name}", _FIXED, entries, "its gradient, in fixed point")]
     if not is_tiled:
         dims = variant.head_dim, variant.value_dim
@@ -100,9 +107,10 @@ def launches(backward: Backward, is_tiled: bool) -> list[Launch]:
         rows = Launch("rows", "rows", Pass.MEASURING, True), Launch("rows", "rows")
         return [Launch("prepare", "cores"), *rows, Launch("total", "spread")]
     found = [Launch("prepare", "rows", Pass.SUMMING), Launch("tiles", "cores", Pass.SUMMING)]
-    if factors(backward):
+    measured = set(backward.inputs).difference(binned(backward))
+    if any(use.input in measured for use, _ in factors(backward)):
         found += [Launch("tiles", "cores", Pass.MEASURING, True)]
-    if backward.sink and backward.sink.uses:
+    if backward.sink and any(use.input in measured for use in backward.sink.uses):
         found += [Launch("finish", "rows", Pass.MEASURING, True)]
     found += [Launch("tiles", "cores"), Launch("finish", "rows")]
     return found + [Launch("total", "spread", only_fixed=True)] * bool(backward.inputs)

@@ -99,6 +99,8 @@ def sources(backward: Backward, tilings: Tilings | None) -> dict[str, str]:
         steady_by_key={term.name for term in steady if "k" in term.names},
         sink=backward.sink,
         sums=bool(backward.inputs) or not is_tiled,
+        bins=layout.BINS,
+        binned=layout.binned(backward),
         tilings=tilings,
         hopper=tilings and tilings.hopper,
         least_architectures=LEAST_ARCHITECTURES,
