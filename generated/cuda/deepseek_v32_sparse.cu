@@ -32,7 +32,15 @@
 #endif
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define BUILT(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define LEFT_OUT(...) template <int> __global__ void
+// One kernel takes most of a build, so two builds at once may each leave some out.
+#ifndef KERNEL
+#define KERNEL BUILT
+#endif
+#ifndef MAIN_KERNEL
+#define MAIN_KERNEL BUILT
+#endif
 
 namespace attnc_deepseek_v32_sparse {
 
@@ -2133,7 +2141,7 @@ DEVICE void sum_only(const Call& call, Shared& shared, int warp) {
 }
 
 // One block a core. On tall items its first warpgroup copies, and the others multiply.
-KERNEL(THREADS, 1) attnc_deepseek_v32_sparse_attend_kernel(const __grid_constant__ Call call) {
+MAIN_KERNEL(THREADS, 1) attnc_deepseek_v32_sparse_attend_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int warp = warp_index();
     await_previous_kernel();
@@ -2275,7 +2283,7 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
         softmax[f].store(call, item, stored_row + 16 * f, first_channel, sums[f]);
 }
 
-KERNEL(THREADS, 2) attnc_deepseek_v32_sparse_attend_kernel(const __grid_constant__ Call call) {
+MAIN_KERNEL(THREADS, 2) attnc_deepseek_v32_sparse_attend_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     await_previous_kernel();
     const int warp = warp_index();

@@ -32,7 +32,15 @@
 #endif
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define BUILT(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define LEFT_OUT(...) template <int> __global__ void
+// One kernel takes most of a build, so two builds at once may each leave some out.
+#ifndef KERNEL
+#define KERNEL BUILT
+#endif
+#ifndef MAIN_KERNEL
+#define MAIN_KERNEL BUILT
+#endif
 
 namespace attnc_deepseek_v32_sparse_backward {
 
@@ -392,11 +400,15 @@ DEVICE void survey(const Call& call) {
     }
 }
 
-// In a deterministic call a sum is of ints, which come out alike in any order. MEASURING leaves
-// each element's largest term in `floats`, and the element's unit is 2^-30 of its power of 2.
+// In a deterministic call a sum is of ints, which come out alike in any order. An element of a
+// small table has one for every eight exponents, so its sum is exact. Any other has one in all:
+// MEASURING leaves its largest term in `floats`, and its unit is 2^-30 of that term's power of 2.
+constexpr int BINS = 32;
+
 struct Sum {
     float* floats;
     unsigned long long* fixed;
+    bool is_binned = false;
 
     DEVICE double units_in_one(i64 at) const {
         return __longlong_as_double(i64(1023 + 157 - (__float_as_uint(floats[at]) >> 23)) << 52);
@@ -405,16 +417,33 @@ struct Sum {
     DEVICE void add(const Call& call, i64 at, float term) const {
         if (at < 0 || term == 0.0f) return;
         if (!call.deterministic) atomicAdd(floats + at, term);
-        else if (call.pass == MEASURING)
+        else if (call.pass == MEASURING || !(fabsf(term) < INFINITY))
             atomicMax(reinterpret_cast<u32*>(floats) + at, __float_as_uint(term) & 0x7fffffff);
+        else if (is_binned) add_exactly(at, __float_as_uint(term));
         else atomicAdd(
             fixed + at, static_cast<unsigned long long>(__double2ll_rn(term * units_in_one(at)))
         );
     }
 
+    // The unit of bin n is 2^(8n - 150).
+    DEVICE void add_exactly(i64 at, u32 bits) const {
+        const u32 exponent = bits >> 23 & 255;
+        const int size = ((bits & 0x7fffff) | u32(exponent > 0) << 23) << max(exponent, 1u) % 8;
+        atomicAdd(
+            fixed + at * BINS + exponent / 8,
+            static_cast<unsigned long long>(i64(bits >> 31 ? -size : size))
+        );
+    }
+
     DEVICE float total(const Call& call, i64 at) const {
         if (!call.deterministic) return floats[at];
-        return floats[at] < INFINITY ? float(i64(fixed[at]) / units_in_one(at)) : NAN;
+        if (!(floats[at] < INFINITY)) return NAN;
+        if (!is_binned) return float(i64(fixed[at]) / units_in_one(at));
+        double sum = 0.0;
+#pragma unroll
+        for (int bin = BINS - 1; bin >= 0; --bin)
+            sum = sum * 256.0 + double(i64(fixed[at * BINS + bin]));
+        return float(sum * 0x1p-150);
     }
 };
 

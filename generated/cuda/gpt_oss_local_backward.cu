@@ -29,7 +29,15 @@
 #endif
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define BUILT(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define LEFT_OUT(...) template <int> __global__ void
+// One kernel takes most of a build, so two builds at once may each leave some out.
+#ifndef KERNEL
+#define KERNEL BUILT
+#endif
+#ifndef MAIN_KERNEL
+#define MAIN_KERNEL BUILT
+#endif
 
 namespace attnc_gpt_oss_local_backward {
 
@@ -825,11 +833,15 @@ DEVICE void survey(const Call& call) {
     }
 }
 
-// In a deterministic call a sum is of ints, which come out alike in any order. MEASURING leaves
-// each element's largest term in `floats`, and the element's unit is 2^-30 of its power of 2.
+// In a deterministic call a sum is of ints, which come out alike in any order. An element of a
+// small table has one for every eight exponents, so its sum is exact. Any other has one in all:
+// MEASURING leaves its largest term in `floats`, and its unit is 2^-30 of that term's power of 2.
+constexpr int BINS = 32;
+
 struct Sum {
     float* floats;
     unsigned long long* fixed;
+    bool is_binned = false;
 
     DEVICE double units_in_one(i64 at) const {
         return __longlong_as_double(i64(1023 + 157 - (__float_as_uint(floats[at]) >> 23)) << 52);
@@ -838,16 +850,33 @@ struct Sum {
     DEVICE void add(const Call& call, i64 at, float term) const {
         if (at < 0 || term == 0.0f) return;
         if (!call.deterministic) atomicAdd(floats + at, term);
-        else if (call.pass == MEASURING)
+        else if (call.pass == MEASURING || !(fabsf(term) < INFINITY))
             atomicMax(reinterpret_cast<u32*>(floats) + at, __float_as_uint(term) & 0x7fffffff);
+        else if (is_binned) add_exactly(at, __float_as_uint(term));
         else atomicAdd(
             fixed + at, static_cast<unsigned long long>(__double2ll_rn(term * units_in_one(at)))
         );
     }
 
+    // The unit of bin n is 2^(8n - 150).
+    DEVICE void add_exactly(i64 at, u32 bits) const {
+        const u32 exponent = bits >> 23 & 255;
+        const int size = ((bits & 0x7fffff) | u32(exponent > 0) << 23) << max(exponent, 1u) % 8;
+        atomicAdd(
+            fixed + at * BINS + exponent / 8,
+            static_cast<unsigned long long>(i64(bits >> 31 ? -size : size))
+        );
+    }
+
     DEVICE float total(const Call& call, i64 at) const {
         if (!call.deterministic) return floats[at];
-        return floats[at] < INFINITY ? float(i64(fixed[at]) / units_in_one(at)) : NAN;
+        if (!(floats[at] < INFINITY)) return NAN;
+        if (!is_binned) return float(i64(fixed[at]) / units_in_one(at));
+        double sum = 0.0;
+#pragma unroll
+        for (int bin = BINS - 1; bin >= 0; --bin)
+            sum = sum * 256.0 + double(i64(fixed[at * BINS + bin]));
+        return float(sum * 0x1p-150);
     }
 };
 
@@ -880,7 +909,7 @@ struct Adder {
 DEVICE void add_sinks(const Call& call, const Item& item, const Query& row, float d_sink) {
     const auto slopes = spec::sink_slopes(call, row.h);
     if (call.grad_sinks) {
-        Adder<int> adder{call, {call.grad_sinks, call.fixed_sinks}};
+        Adder<int> adder{call, Sum{call.grad_sinks, call.fixed_sinks, true}};
         const auto place = [&]() {
             const auto at = spec::sink_read0(row.h);
             return at.inside ? int(at.index0) : -1;
@@ -898,7 +927,7 @@ KERNEL(PLAIN_THREADS) attnc_gpt_oss_local_backward_total_kernel(const __grid_con
     const i64 first = blockIdx.x * PLAIN_THREADS + threadIdx.x, stride = gridDim.x * PLAIN_THREADS;
     await_previous_kernel();
     for (i64 at = first; at < entries_sinks(call) && call.deterministic; at += stride)
-        call.grad_sinks[at] = Sum{call.grad_sinks, call.fixed_sinks}.total(call, at);
+        call.grad_sinks[at] = Sum{call.grad_sinks, call.fixed_sinks, true}.total(call, at);
 }
 
 // ---- A block holds a tile of keys, and tiles of tokens stream past it.
@@ -1241,6 +1270,9 @@ KERNEL(PLAIN_THREADS) attnc_gpt_oss_local_backward_finish_kernel(
     await_previous_kernel();
     Query row(call, blockIdx.x % HEADS, min(own_token(), call.tokens - 1));
     const bool is_real = own_token() < call.tokens;
+    Run<float, ADDED> sums[SUM_PANELS * 16 / ADDED];
+#pragma unroll
+    for (int i = 0; i < 16 * SUM_PANELS; i += ADDED) sums[i / ADDED] = sums_at(call, row, i);
     Item item;
     const bool has_request = row.find(call, item);
     const bool is_spoiled = call.state[IS_MISORDERED] || (has_request && item.is_spoiled);
@@ -1253,9 +1285,6 @@ KERNEL(PLAIN_THREADS) attnc_gpt_oss_local_backward_finish_kernel(
     );
     if (call.pass != ADDING) return;
     const float scale = is_spoiled ? NAN : has_request ? item.scale : 0.0f;
-    Run<float, ADDED> sums[SUM_PANELS * 16 / ADDED];
-#pragma unroll
-    for (int i = 0; i < 16 * SUM_PANELS; i += ADDED) sums[i / ADDED] = sums_at(call, row, i);
     store_row<64 * SUM_PANELS>(
         d_q_at(call, row.r, row.h, row.index), is_real ? HEAD_DIM : 0,
         [&](int i) { return sums[i / ADDED].at[i % ADDED] * scale; }
@@ -1282,6 +1311,8 @@ struct Notice {
 
     // The vote tells the compiler that a whole warp agrees.
     DEVICE bool has_tile() const { return __any_sync(WARP, tile.first != MOST_KEYS); }
+
+    DEVICE bool is_masked() const { return __any_sync(WARP, tile.masked); }
 };
 
 struct Buffers {
@@ -1454,7 +1485,6 @@ DEVICE void commit_products() {}
 template <int PENDING> DEVICE void await_products() {}
 template <class T> DEVICE void pin(T&) {}
 DEVICE void show_stores_to_products() {}
-DEVICE void meet(int, int) { __syncthreads(); }
 
 // An operand is its address, and in its high half the distance between its panels, in 16 bytes.
 DEVICE u32 operand_at(u32 operand, int row, int column) {
@@ -1493,6 +1523,13 @@ DEVICE void multiply_async(float (&d)[N], u32 a, u32 b, bool add) {
 }
 #endif
 
+// One warpgroup is half a step behind, so each does its arithmetic beside the other's products.
+constexpr bool STAGGERED = HOPPER && EARLY && !WIDE;
+// The weights are then rounded last, unless a slope overwrites them or takes their registers.
+constexpr bool ROUNDS_LAST = STAGGERED;
+// Beside products, a read of shared memory takes 200 cycles. If registers allow, it starts ahead.
+constexpr bool READS_AHEAD = ROUNDS_LAST || (HOPPER && !STAGGERED);
+
 // A thread's pairs in a piece of a tile: two keys, eight rows apart, with two tokens of each eight.
 struct Pairs {
     static constexpr int N = PIECE / 2, RUNS = PIECE / 32;
@@ -1502,6 +1539,8 @@ struct Pairs {
     // From dot products, these become weights times the slope of the logit by the scaled product.
     float* s;
     Run<float, 4>* stash;
+    float scale, v_scale;
+    Run<float, 4> bases[N / 8], deltas[N / 8];
     u32 seen[2];
     u32 weights[N / 8][4], d_s[N / 8][4];
 
@@ -1515,8 +1554,17 @@ struct Pairs {
         );
     }
 
-    DEVICE float of_token(const Run<float, 4>* words, int i) const {
-        const Run<float, 4> four = words[first_column / 4 + i / 8 * 4 + lane() % 4];
+    DEVICE void fetch(Run<float, 4> (&own)[N / 8], const Run<float, 4>* all) const {
+#pragma unroll
+        for (int i = 0; i < N / 8 && READS_AHEAD; ++i)
+            own[i] = all[first_column / 4 + i * 4 + lane() % 4];
+    }
+
+    DEVICE float of_token(
+        const Run<float, 4>* all, int i, const Run<float, 4>* own = nullptr
+    ) const {
+        const Run<float, 4> four =
+            READS_AHEAD && own ? own[i / 8] : all[first_column / 4 + i / 8 * 4 + lane() % 4];
         return four.at[i / 4 % 2 * 2 + i % 2];
     }
 
@@ -1546,19 +1594,19 @@ struct Pairs {
 
     template <bool MASKED>
     DEVICE void weigh() {
-        const Item& item = notice.item;
-        const float scale = item.scale;
-        float p[2];
+        [[maybe_unused]] const Item& item = notice.item;
+        [[maybe_unused]] float p[2];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-            float exponent = fmaf(s[i], scale * LOG2_E, -of_token(notice.bases, i));
+            float exponent = fmaf(s[i], scale * LOG2_E, -of_token(notice.bases, i, bases));
             if (MASKED)
                 exponent = tamed(exponent) - of_token(notice.excesses, i), exponent = is_seen(i)
                     ? exponent
                     : -INFINITY;
             const float weight = p[i % 2] = fast_exp2(exponent);
             s[i] = weight;
-            if (i % 2) weights[i / 8][i / 2 % 4] = round_pair(p[0], p[1]);
+            if (i % 2 && !ROUNDS_LAST) weights[i / 8][i / 2 % 4] = round_pair(p[0], p[1]);
+            if (i == (MASKED ? N - 1 : N / 2)) fetch(deltas, notice.deltas);
             if (!EARLY && i % 4 == 3)
                 stash[i / 4 * MULTIPLIERS] = { {s[i - 3], s[i - 2], s[i - 1], s[i]} };
         }
@@ -1572,17 +1620,19 @@ struct Pairs {
 
     // `d_p` has the products of values and `d_out`.
     DEVICE void go_back(bool is_masked, float* d_p) {
-        const Item& item = notice.item;
-        const float v_scale = item.v_scale;
+        [[maybe_unused]] const Item& item = notice.item;
 #pragma unroll
-        for (int i = 0; i < N; ++i) d_p[i] = fmaf(d_p[i], v_scale, -of_token(notice.deltas, i));
+        for (int i = 0; i < N; ++i)
+            d_p[i] = fmaf(d_p[i], v_scale, -of_token(notice.deltas, i, deltas));
         if (is_masked) {
 #pragma unroll
             for (int i = 0; i < N; ++i) d_p[i] = is_seen(i) ? d_p[i] : 0.0f;
         }
 #pragma unroll
-        for (int i = 0; i < N; i += 2)
+        for (int i = 0; i < N; i += 2) {
             d_s[i / 8][i / 2 % 4] = round_pair(by_s(i) * d_p[i], by_s(i + 1) * d_p[i + 1]);
+            if (ROUNDS_LAST) weights[i / 8][i / 2 % 4] = round_pair(s[i], s[i + 1]);
+        }
     }
 };
 
@@ -1648,14 +1698,14 @@ DEVICE void start_unit(float (&d)[32], const void* d_s, const void* keys, u32 un
 }
 
 DEVICE void add_unit(
-    const Call& call, Buffers& buffers, const Notice& notice, float (&d)[32], u32 unit, int warp
+    const Call& call, Buffers& buffers, const Item& item, Tile tile, float (&d)[32], u32 unit,
+    int warp
 ) {
-    const Item& item = notice.item;
     pin(d);
     if (call.pass != ADDING || unit >= UNITS) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const int row = warp * 16 + half * 8 + lane() / 4, token = notice.tile.key(
+        const int row = warp * 16 + half * 8 + lane() / 4, token = tile.key(
             unit % BLOCKS * 64 + row
         ), t = item.first_token + token;
         if (!STAGED && token >= item.q_len) continue;
@@ -1673,7 +1723,6 @@ DEVICE void add_unit(
             else atomicAdd(to, own(i));
         }
     }
-    if constexpr (STAGED) show_stores_to_products();
 }
 
 // A thread for each token.
@@ -1691,12 +1740,11 @@ DEVICE void sum_weights(const Call& call, const Notice& notice, const unsigned c
         );
 }
 
-// Both warpgroups call this. Each piece of arithmetic runs beside a product that does not need it.
-// `await_turn` and `end_turn` enclose the additions to the gradient of `q`.
-template <class Await, class End>
+// Both warpgroups call this, each at its `pace`.
+template <class Pace>
 DEVICE void take_step(
-    const Call& call, Buffers& buffers, int stage, int score_stage, int part, int warp,
-    Gradients& sums, Await await_turn, End end_turn
+    const Call& call, Buffers& buffers, int stage, bool is_masked, int score_stage, int part,
+    int warp, Gradients& sums, Pace pace
 ) {
     const Notice& notice = buffers.notices[stage];
     const int first_row = WIDE ? 0 : part * 64, first_column = WIDE ? part * COLUMNS : 0;
@@ -1715,14 +1763,19 @@ DEVICE void take_step(
         start_sums(sums.keys, of.d_s, scores[0], buffers.queries[stage], part, block);
     };
 
+    // Of two pieces, the first is all the way back before the last begins. That spares registers.
+    Pairs first{
+        call, notice, first_row + warp * 16, first_column, s, buffers.stash + multiplier(),
+        notice.item.scale, notice.item.v_scale
+    };
+    first.fetch(first.bases, notice.bases);
+    pace.follow(Pace::PAIRS);
     start_pairs<HEAD_DIM>(
         s, describe<HELD>(buffers.keys) + first_row * ROW,
         describe<TOKENS>(buffers.queries[stage]) + first_column * ROW
     );
     if constexpr (EARLY) start_d_p();
-    const bool is_masked = __any_sync(WARP, notice.tile.masked);
-    // Of two pieces, the first is all the way back before the last begins. That spares registers.
-    Pairs first{call, notice, first_row + warp * 16, first_column, s, buffers.stash + multiplier()};
+    pace.lead(Pace::PAIRS);
     first.find_terms();
     Pairs last = first;
     last.first_column += COLUMNS - PIECE, last.s += (COLUMNS - PIECE) / 2;
@@ -1736,39 +1789,53 @@ DEVICE void take_step(
     const auto go_through = [&](Pairs& pairs, int block) {
         if (is_masked) pairs.weigh<true>();
         else pairs.weigh<false>();
-        if (WIDE || call.pass == SUMMING) store_pairs(pairs, pairs.weights, scores[WIDE]);
-        if constexpr (!WIDE) start_d_v(pairs, block);
+        if (!ROUNDS_LAST && (WIDE || call.pass == SUMMING))
+            store_pairs(pairs, pairs.weights, scores[WIDE]);
+        if constexpr (!WIDE && !ROUNDS_LAST) start_d_v(pairs, block);
         if constexpr (!EARLY) start_d_p();
-        if (block == 0) await_products<EARLY && !WIDE>(), pin(d_p);
+        if (block == 0) await_products<EARLY && !WIDE && !ROUNDS_LAST>(), pin(d_p);
         pairs.go_back(is_masked, d_p + block * Pairs::N);
+        if (block + 1 < BLOCKS) last.fetch(last.bases, notice.bases);
+        if (ROUNDS_LAST && call.pass == SUMMING) store_pairs(pairs, pairs.weights, scores[0]);
         if (call.pass != SUMMING) store_pairs(pairs, pairs.d_s, scores[0]);
     };
-    if constexpr (BLOCKS > 1) go_through(first, 0), start_d_k(first, 0);
+    if constexpr (BLOCKS > 1) {
+        go_through(first, 0);
+        if constexpr (ROUNDS_LAST) start_d_v(first, 0);
+        start_d_k(first, 0);
+    }
     go_through(last, BLOCKS - 1);
+    const Item item = notice.item;
+    const Tile tile = notice.tile;
     show_stores_to_products();
-    meet(1, MULTIPLIERS);
+    pace.say_stored();
+    pace.follow(Pace::SUMS);
+    if constexpr (ROUNDS_LAST) start_d_v(last, BLOCKS - 1);
+    if constexpr (STAGGERED) start_d_k(last, BLOCKS - 1);
+    pace.await_stored();
 
     start_unit(d_q, scores[0], buffers.keys, min(part, UNITS - 1));
     if constexpr (WIDE) start_d_v(last, 0);
-    else start_d_k(last, BLOCKS - 1);
-    await_turn();
-    await_products<1>();
-    add_unit(call, buffers, notice, d_q, part, warp);
-    if constexpr (UNITS <= 2) end_turn();
+    else if constexpr (!STAGGERED) start_d_k(last, BLOCKS - 1);
+    pace.lead(Pace::SUMS);
+    pace.await_turn();
+    await_products<!STAGGERED>();
+    add_unit(call, buffers, item, tile, d_q, part, warp);
+    if constexpr (UNITS <= 2) pace.end_turn();
     if constexpr (WIDE) {
         if constexpr (UNITS > 2) start_unit(d_q, scores[0], buffers.keys, min(part + 2, UNITS - 1));
         start_d_k(last, 0);
         await_products<1>();
-        if constexpr (UNITS > 2) add_unit(call, buffers, notice, d_q, part + 2, warp);
+        if constexpr (UNITS > 2) add_unit(call, buffers, item, tile, d_q, part + 2, warp);
     }
     await_products<0>();
     pin(sums.keys), pin(sums.values);
     if (!WIDE && UNITS > 2 && part + 2 < UNITS) {
         start_unit(d_q, scores[0], buffers.keys, part + 2);
         await_products<0>();
-        add_unit(call, buffers, notice, d_q, part + 2, warp);
+        add_unit(call, buffers, item, tile, d_q, part + 2, warp);
     }
-    if constexpr (UNITS > 2) end_turn();
+    if constexpr (UNITS > 2) pace.end_turn();
     if (call.pass == SUMMING) sum_weights(call, notice, scores[WIDE]);
 }
 
@@ -1887,13 +1954,21 @@ struct Found {
     Tile tile;
 };
 
+// A ring of one buffer, whose producers need no cursor.
+struct Gate : Ring<1> {
+    DEVICE void announce() {
+        Cursor<1> any;
+        publish_stores(any);
+    }
+};
+
 struct Shared {
     Buffers buffers;
     Job jobs[JOBS];
     Found found[AHEAD];
     Ring<AHEAD> found_ring;
     Ring<STAGES> ring;
-    Ring<1> turn;
+    Gate turns[CONSUMERS], scores;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -1992,6 +2067,8 @@ DEVICE void keep_sums(const Call& call, Shared& shared) {
     Turns turns;
     Cursor<1> turn;
     u32 count = 0;
+    const auto open = [&] { shared.turns[0].announce(), shared.turns[1].announce(); };
+    if constexpr (STAGED) open();
     for (Cursor<STAGES> at;;) {
         shared.ring.await(at);
         const Notice& notice = shared.buffers.notices[at.stage()];
@@ -2013,21 +2090,50 @@ DEVICE void keep_sums(const Call& call, Shared& shared) {
             call, notice.item.h, unit / BLOCKS
         ) + i64(notice.item.first_token + first) * 64;
         shared.ring.release(at);
-        if constexpr (STAGED) shared.turn.publish_stores(turn);
         if (takes_turns(call)) turns.reach(start), turns.await(stop);
-        if constexpr (!STAGED) shared.turn.publish_stores(turn);
-        shared.turn.reserve(turn);
-        if constexpr (STAGED) {
-            if (lane() < 2 * UNITS && count > 0 && call.pass == ADDING)
-                add_bulk(
-                    to, address(shared.buffers.staged[unit] + lane() % 2 * 32 * 64), count * 256
-                );
-            if (takes_turns(call)) await_bulk<true>();
-            else await_bulk<false>();
-            __syncwarp();
+        if constexpr (!STAGED) open();
+        turn.advance();
+#pragma unroll
+        for (int part = 0; part < CONSUMERS; ++part) {
+            shared.turns[part].reserve(turn);
+            if constexpr (STAGED) {
+                show_stores_to_products();
+                if (lane() < 2 * UNITS && unit == part && count > 0 && call.pass == ADDING)
+                    add_bulk(
+                        to, address(shared.buffers.staged[unit] + lane() % 2 * 32 * 64), count * 256
+                    );
+                await_bulk<false>();
+                shared.turns[part].announce();
+            }
         }
+        if (STAGED && takes_turns(call)) await_bulk<true>(), __syncwarp();
     }
 }
+
+// How the two warpgroups keep step with each other, and with the keeper.
+struct Pace {
+    enum { PAIRS = 3, SUMS };  // hardware barriers
+
+    Shared& shared;
+    Cursor<1>& turn;
+    int part;
+    bool waits;
+
+    // The second warpgroup starts each batch of products once the first has started its own.
+    DEVICE void lead(int batch) const { if (STAGGERED && part == 0) signal(batch, MULTIPLIERS); }
+
+    DEVICE void follow(int batch) const { if (STAGGERED && part == 1) meet(batch, MULTIPLIERS); }
+
+    // The gradient of `q` needs the scores of both.
+    DEVICE void say_stored() const { shared.scores.announce(); }
+
+    DEVICE void await_stored() const { shared.scores.await(turn); }
+
+    // These enclose the additions to the gradient of `q`.
+    DEVICE void await_turn() const { if (waits) shared.turns[part].await(turn); }
+
+    DEVICE void end_turn() const { waits ? shared.turns[part].release(turn) : turn.advance(); }
+};
 
 DEVICE void consume(const Call& call, Shared& shared, int part, int warp) {
     Buffers& buffers = shared.buffers;
@@ -2047,14 +2153,14 @@ DEVICE void consume(const Call& call, Shared& shared, int part, int warp) {
         meet(2, MULTIPLIERS + 32);
         if (!exists) return;
         Gradients sums;
-        for (
-            ; shared.ring.await(at), buffers.notices[at.stage()].has_tile(); shared.ring.release(at)
-        ) {
-            const bool waits = has_keeper(call);
+        for (;; shared.ring.release(at)) {
+            shared.ring.await(at);
+            const Notice& notice = buffers.notices[at.stage()];
+            const bool is_masked = notice.is_masked();
+            if (!notice.has_tile()) break;
             take_step(
-                call, buffers, __shfl_sync(WARP, at.stage(), 0), turn.parity(), part, warp, sums,
-                [&] { if (waits) shared.turn.await(turn); },
-                [&] { if (waits) shared.turn.release(turn); else turn.advance(); }
+                call, buffers, __shfl_sync(WARP, at.stage(), 0), is_masked, turn.parity(), part,
+                warp, sums, Pace{shared, turn, part, has_keeper(call)}
             );
         }
         // The next job's keys come while this one's gradients leave.
@@ -2074,13 +2180,14 @@ DEVICE void hand_over(const Call& call, Shared& shared) {
     }
 }
 
-KERNEL(THREADS, 1) attnc_gpt_oss_local_backward_tiles_kernel(const __grid_constant__ Call call) {
+MAIN_KERNEL(THREADS, 1) attnc_gpt_oss_local_backward_tiles_kernel(
+    const __grid_constant__ Call call
+) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int warp = warp_index();
     if (threadIdx.x == 0) {
-        shared.found_ring.init(1, 1), shared.ring.init(
-            33, 4 * CONSUMERS + has_keeper(call)
-        ), shared.turn.init(1);
+        shared.found_ring.init(1, 1), shared.ring.init(33, 4 * CONSUMERS + has_keeper(call));
+        shared.turns[0].init(1, 4), shared.turns[1].init(1, 4), shared.scores.init(4 * CONSUMERS);
         show_stores_to_products();
     }
     await_previous_kernel();
@@ -2106,7 +2213,21 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-KERNEL(THREADS, 1) attnc_gpt_oss_local_backward_tiles_kernel(const __grid_constant__ Call call) {
+// All warps go in step.
+struct Pace {
+    enum { PAIRS, SUMS };
+
+    DEVICE void lead(int) const {}
+    DEVICE void follow(int) const {}
+    DEVICE void say_stored() const {}
+    DEVICE void await_stored() const { __syncthreads(); }
+    DEVICE void await_turn() const {}
+    DEVICE void end_turn() const {}
+};
+
+MAIN_KERNEL(THREADS, 1) attnc_gpt_oss_local_backward_tiles_kernel(
+    const __grid_constant__ Call call
+) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     Buffers& buffers = shared.buffers;
     const int warp = warp_index();
@@ -2147,7 +2268,10 @@ KERNEL(THREADS, 1) attnc_gpt_oss_local_backward_tiles_kernel(const __grid_consta
                 turns.await(stop);
             }
             // The barrier within a step holds the other warps back until then.
-            take_step(call, buffers, stage, 0, warp / 4, warp % 4, sums, [] {}, [] {});
+            take_step(
+                call, buffers, stage, buffers.notices[stage].is_masked(), 0, warp / 4, warp % 4,
+                sums, Pace()
+            );
             __syncthreads();
         }
         __syncthreads();
@@ -2224,7 +2348,7 @@ cudaError_t lay_out(Call& call, const Family& family, size_t& cleared, size_t& b
         bytes += (count * sizeof *region + 255) / 256 * 256;
     };
     take(call.state, 8);
-    take(call.fixed_sinks, deterministic * entries_sinks(call));
+    take(call.fixed_sinks, deterministic * entries_sinks(call) * 32);
     take(call.progress, lanes * key_tiles * 8 * deterministic);
     take(call.owners, key_tiles * 2);
     take(call.handed_counts, lanes * key_tiles);
@@ -2360,11 +2484,6 @@ ENTRY attnc_gpt_oss_local_backward_gradients(
             call, stream
         )
     );
-    call.pass = MEASURING;
-    if (is_fixed)
-        RETURN_IF_FAILED(
-            launch(attnc_gpt_oss_local_backward_finish_kernel, rows, PLAIN_THREADS, 0, call, stream)
-        );
     call.pass = ADDING;
     RETURN_IF_FAILED(
         launch(

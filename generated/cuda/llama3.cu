@@ -25,7 +25,15 @@
 #endif
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define BUILT(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define LEFT_OUT(...) template <int> __global__ void
+// One kernel takes most of a build, so two builds at once may each leave some out.
+#ifndef KERNEL
+#define KERNEL BUILT
+#endif
+#ifndef MAIN_KERNEL
+#define MAIN_KERNEL BUILT
+#endif
 
 namespace attnc_llama3 {
 
@@ -3591,7 +3599,7 @@ DEVICE void attend_segments(const Call& call, Shared& shared, int warp) {
 #endif
 
 // One block a core. On tall items its first warpgroup copies, and the others multiply.
-KERNEL(THREADS, 1) attnc_llama3_attend_kernel(const __grid_constant__ Call call) {
+MAIN_KERNEL(THREADS, 1) attnc_llama3_attend_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int warp = warp_index();
     await_previous_kernel();
@@ -3830,7 +3838,7 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
         softmax[f].store(call, item, stored_row + 16 * f, first_channel, sums[f]);
 }
 
-KERNEL(THREADS, 2) attnc_llama3_attend_kernel(const __grid_constant__ Call call) {
+MAIN_KERNEL(THREADS, 2) attnc_llama3_attend_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     await_previous_kernel();
     const int warp = warp_index();

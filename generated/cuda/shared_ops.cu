@@ -15,7 +15,15 @@
 #endif
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define BUILT(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define LEFT_OUT(...) template <int> __global__ void
+// One kernel takes most of a build, so two builds at once may each leave some out.
+#ifndef KERNEL
+#define KERNEL BUILT
+#endif
+#ifndef MAIN_KERNEL
+#define MAIN_KERNEL BUILT
+#endif
 
 namespace attnc_shared {
 
