@@ -1,8 +1,9 @@
 """Requests whose tables start with the same pages, and whose queries then share tiles.
 
-A segment is a range of keys that some requests, its members, hold in the same pages, and that all
-their rows see. So its tiles need no mask. A member's rows fill at most half a tall tile. Its
-segments follow one another, a level each, and it takes its other keys in slices of its own.
+A segment is a range of keys that some requests, its members, hold in the same pages, and that
+closed-form terms hide from none of their rows. So its tiles need no walk, and a mask only for other
+terms. A member's rows fill at most half a tall tile. Its segments follow one another, a level each,
+and it takes its other keys in slices of its own.
 
 A planner finds segments in rounds. Requests are grouped by the page before a probe. Each finds how
 far its table follows that of its group's leader, and `verdict` says whether the least of those ends
@@ -13,13 +14,14 @@ All that is a hint. A call uses a member's segments only if its own table and `s
 Times are in keys: that of a worker, at its share of memory, for a key of one KV head.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attnc.codegen.ir import build as b
 from attnc.codegen.ir.expressions import LENGTH
 from attnc.codegen.ir.statements import Function, function
 from attnc.codegen.ir.values import Value
-from attnc.codegen.mask.keysets import KeySet
+from attnc.codegen.mask.keysets import Interval, KeySet
 from attnc.codegen.mask.walk import CANDIDATES
 from attnc.codegen.work import machine as m
 from attnc.codegen.work.splitting import fair_splits, most_splits
@@ -37,7 +39,7 @@ from attnc.codegen.work.terms import (
     where,
     whole,
 )
-from attnc.dsl.ir import Input, Variant
+from attnc.dsl.ir import Input, Read, Variant, walk
 
 MOST_REQUESTS, LEVELS, ROUNDS = 1024, 6, 12
 # Segments start and stop on multiples of GRAIN keys, and have at least _LEAST.
@@ -53,6 +55,7 @@ _ROW_STEP = 64
 # Of scratch, for the parts that tokens need before anything is split. Past that nothing is shared.
 _MOST_WORDS = 2**24
 
+_NOTHING = Interval(b.ZERO, b.ZERO)
 _length, _tokens = integer("length", (0, m.MOST)), integer("tokens", (1, 2**20))
 _members = integer("members", (1, MOST_REQUESTS))
 
@@ -60,6 +63,7 @@ _members = integer("members", (1, MOST_REQUESTS))
 @dataclass(frozen=True)
 class Sharing:
     sure: Function
+    seen: Function | None  # None if a row sees all of `sure`, so that tiles need no mask
     first_probe: Function
     weigh: Function
     verdict: Function
@@ -68,6 +72,7 @@ class Sharing:
     slices: Function
     room: Function
     sure_count: int
+    seen_count: int
     heads_alike: int  # to `sure`
     further_tables: tuple[Input, ...]  # that a plan needs only if it is to share
 
@@ -77,31 +82,43 @@ class Sharing:
     def functions(self) -> tuple[Function, ...]:
         """Those that a device calls. A host calls `room`."""
         finding = self.sure, self.first_probe, self.weigh, self.verdict
-        return *finding, self.cut, self.time, self.slices
+        return *finding, self.cut, self.time, self.slices, *filter(None, [self.seen])
 
 
 def sharing(variant: Variant, keys: KeySet, survey: Function) -> Sharing | None:
     """None if the variant never shares."""
-    if variant.batch_invariant or variant.dense or variant.keys or not keys.must:
+    # Where closed-form terms leave exactly the `may` intervals, those slots can be read.
+    ends = [{(part.lo, part.hi) for part in parts} for parts in keys.both]
+    is_masked = ends[0] != ends[1] and not keys.coarse
+    parts = keys.may if is_masked else keys.must
+    if variant.batch_invariant or variant.dense or variant.keys or not parts:
         return None
-    ends: dict[str, Value] = {}
-    for n, part in enumerate(part.meet(CANDIDATES) for part in keys.must):
-        ends |= {f"sure_lo{n}": part.lo, f"sure_hi{n}": part.hi}
-    sure = function("sure", "Intervals of keys that a row is sure to see.", **ends)
+    sure = _intervals("sure", "Intervals in which a row's keys may be shared.", parts)
+    seen = _intervals("seen", "Intervals that a row wholly sees.", keys.must or [_NOTHING])
     alike = variant.group if "g" in sure.names else variant.heads
+    read = (node.input for node in walk(variant.mask) if isinstance(node, Read) and node.indices)
     return Sharing(
         sure=sure,
+        seen=seen if is_masked else None,
         first_probe=_first_probe(),
-        weigh=_weigh(variant),
-        verdict=_verdict(variant),
+        weigh=_weigh(variant, is_masked),
+        verdict=_verdict(variant, is_masked),
         cut=_cut(variant),
         time=_time(variant),
         slices=_slices(variant),
         room=_room(variant),
-        sure_count=len(keys.must),
+        sure_count=len(parts),
+        seen_count=len(keys.must),
         heads_alike=1 if "h" in sure.names else alike,
-        further_tables=tuple(table for table in sure.tables if table not in survey.tables),
+        further_tables=tuple(x for x in dict.fromkeys(read) if x not in survey.tables),
     )
+
+
+def _intervals(name: str, summary: str, parts: Sequence[Interval]) -> Function:
+    ends: dict[str, Value] = {}
+    for n, part in enumerate(part.meet(CANDIDATES) for part in parts):
+        ends |= {f"{name}_lo{n}": part.lo, f"{name}_hi{n}": part.hi}
+    return function(f"{name}_keys", summary, **ends)
 
 
 def _up(x: Term, step: Term | int) -> Term:
@@ -127,23 +144,28 @@ def _tiles(variant: Variant) -> Term:
     return divide_up(_tokens * variant.group, m.TALL_ROWS)
 
 
-def _times(variant: Variant) -> tuple[Term, Term]:
-    """Of a segment's keys for one KV head: in its tiles, and if each member read them."""
+def _times(variant: Variant, is_masked: bool) -> tuple[Term, Term]:
+    """Of a segment's keys for one KV head: in its tiles, and if each member read them.
+
+    `worth` is 1 if the members wholly see them. Otherwise it is half the share that they see: alone
+    they might skip the rest, and a mask doubles a tile's time.
+    """
     length = to_float(_length)
     again = _WIDE_REREAD if variant.value_dim > 256 else _REREAD
-    return length * _tiles(variant), length * (1 + again * (_members - 1))
+    apart = length * (1 + again * (_members - 1))
+    return length * _tiles(variant), apart * real("worth") if is_masked else apart
 
 
-def _weigh(variant: Variant) -> Function:
-    together, apart = _times(variant)
+def _weigh(variant: Variant, is_masked: bool) -> Function:
+    together, apart = _times(variant, is_masked)
     return rule("weigh", "The time of a segment, shared or not.", together=together, apart=apart)
 
 
-def _verdict(variant: Variant) -> Function:
+def _verdict(variant: Variant, is_masked: bool) -> Function:
     """`reach` is how far the mean member follows the leader. Levels are few, so a segment that is
     a sliver of that is passed over, and its keys go to the smaller groups that come after it.
     """
-    together, apart = _times(variant)
+    together, apart = _times(variant, is_masked)
     start, fair = integer("start", (0, m.MOST)), real("reach") / integer("levels_left", (1, LEVELS))
     pays = apart > together + (_ITEM_TIME * _tiles(variant) + _MEMBER_TIME * _members)
     is_taken = pays & (2.0 * _length >= fair)

@@ -220,6 +220,24 @@ def test_a_member_s_own_keys_come_in_slices_on_both_sides(kit, n, q_len):
 
 
 @pytest.mark.exhaustive
+def test_a_mask_of_tables_is_applied_row_by_row_and_shared_only_if_it_shows_enough(kit, n):
+    mask = "mask = causal and shown[r, h, k // 16] and (k + q) % 7 != 0"
+    op = kit.op("input shown: bool[requests, heads, _]", mask, heads=4, kv_heads=2)
+    requests = [(1 + r % 2, 9 + r, ("a", n)) for r in range(30)]
+    shown = kit.normal(30, 4, n // 16 + 3) > -1
+    shown[3], shown[:, :, 5] = False, False
+    call = shared_call(kit, op, requests, shown=shown)
+    plan = shared_plan(call)
+    assert segments_of(plan) == [(0, n, 45)]
+    call.check(plan=plan)
+    call.table[:, 5] = -1
+    call.check(plan=plan)
+    shown[:, :, : n // 16 - 1] = False
+    assert segments_of(shared_plan(call)) == []
+    call.check(plan=call.plan(block_table=call.table))
+
+
+@pytest.mark.exhaustive
 def test_more_members_than_the_planner_has_threads(kit, op, n):
     n = min(n, 4096)
     call = shared_call(kit, op, [(1, 1 + r % 5, (r % 3, n // 2)) for r in range(300)])
