@@ -115,6 +115,7 @@ def make_cases(
         case([*mixed[:3], (1, 0), *near, *some], unpaged=True, layout="strided", scales="heads"),
         *(case(lengths, data="edges") for lengths in apart),
         *suite.searches(splits=3),
+        *suite.prefixes(),
     ]
 
 
@@ -241,6 +242,15 @@ class _Suite:
             self.case(requests, data="edges", tables="sorted", **far),
             self.case([(tokens, tokens + 7), (2, 1100)], data="edges", tables="runs"),
         ]
+
+    def prefixes(self) -> list[Case]:
+        """Only a batch that is too large for an interpreter is worth sharing on a device."""
+        variant = self.variant
+        if self.budget.small or variant.keys is not None:
+            return []
+        keys = min(self.budget.elements // (8 * variant.kv_heads * variant.head_dim), 16384)
+        requests = tuple(Request((1, 1, 2, 5)[r % 4], keys + 5 + 9 * r) for r in range(24))
+        return [next(cuts(variant, Case(requests, prefix=keys, plan=True), LARGEST_TABLE))]
 
     def case(
         self, wanted: Lengths, *, most_rows: int = 0, at_least: int = 2, **options: Any
