@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate
 
 import numpy as np
 
@@ -17,14 +16,17 @@ from attnc.targets.cuda.tiles import PANEL, round_up
 
 # The registers that hold loaded words: of a thread that copies wide latent rows, and of others.
 _MANY_WORDS, _WORDS = 48, 24
+_SECTOR = 32
 
 
 @dataclass(frozen=True)
 class Staged:
-    """A row in a team's shared memory."""
+    """One plane of a row in a team's shared memory: the sectors that may hold it."""
 
-    starts: tuple[int, ...]  # of its planes
+    size: int
     stride: int
+    start: int  # the strides of the planes before it
+    is_skewed: bool  # whether it may start inside a sector
 
 
 def alignments(variant: Variant) -> dict[str, int]:
@@ -36,9 +38,15 @@ def alignments(variant: Variant) -> dict[str, int]:
     return {x: min(most, format.full_alignment) for x, format in variant.formats.items()}
 
 
-def staged(cache: Cache) -> Staged:
-    *starts, size = accumulate((round_up(n, WIDEST) for n in cache.format.planes), initial=0)
-    return Staged(tuple(starts), size | WIDEST)
+def staged(cache: Cache) -> list[Staged]:
+    found, start = [], 0
+    for plane, size in enumerate(cache.format.planes):
+        alignment = cache.format.plane_alignment(plane)
+        is_skewed = alignment < WIDEST or size % _SECTOR > 0
+        stride = round_up(size + _SECTOR - alignment, _SECTOR) if is_skewed else size
+        found.append(Staged(size, stride, start, is_skewed))
+        start += stride
+    return found
 
 
 @lru_cache(maxsize=64)
@@ -52,7 +60,9 @@ def team_shares(variant: Variant) -> tuple[Share, Share] | None:
         planes = range(len(format.planes))
         if min(map(format.plane_alignment, planes)) < 4 or not reader.is_finite_at_zero:
             return None
-        for run in (n for n in (32, 16, 8) if format.dim % (lanes * n) == 0):
+        # Lanes that load single words meet in fewer banks if their runs are short.
+        runs = (32, 16, 8) if format.plane_alignment(0) > 4 else (8,)
+        for run in (n for n in runs if format.dim % (lanes * n) == 0):
             starts = range(0, format.dim, lanes * run)
             firsts = [start + n for start in starts for n in range(0, run, CHUNK)]
             if found := share(reader, firsts, lanes, run, formats.factor(x) is not None):

@@ -68,7 +68,7 @@ def _parts(variant: Variant) -> int:
 def _team_bytes(variant: Variant, keys: int, width: int) -> int:
     row = sum(round_up(variant.row_bytes(x), 128) for x in "kv")
     if formats := lower(variant).formats:
-        row = sum(staged(formats[x]).stride for x in "kv")
+        row = sum(plane.stride for x in "kv" for plane in staged(formats[x]))
     queries = round_up(variant.head_dim, 16) * _TEAM_ROWS * 2
     return 4 * max(keys * row, _TEAM_ROWS * (width + 8) * 4) + queries + 1024
 

@@ -151,12 +151,6 @@ inline void copy_word_async(u32 to, const void* from, bool live) {
     flights[threadIdx.x].add({Flight::COPY_WORD, to, live ? from : nullptr});
 }
 
-template <int BYTES>
-void copy_few_async(u32 to, const void* from, bool live) {
-    if ((live && i64(from) % BYTES) || to % BYTES) fail("a misaligned copy");
-    for (int at = 0; at < BYTES; at += 4) copy_word_async(to + at, static_cast<const char*>(from) + at, live);
-}
-
 inline void commit_copies() { flights[threadIdx.x].add({Flight::COMMIT}); }
 
 template <int PENDING>
