@@ -94,7 +94,7 @@ def _registers(variant: Variant, consumers: int, parts: int, boxes: bool) -> tup
         # A thread that copies formatted rows holds its share of two.
         return (104, 224, 176) if variant.formats else (72, 232, 200)
     if consumers == 3:
-        return 32, 160
+        return (56, 152) if variant.formats else (32, 160)
     if boxes and variant.value_dim <= 192 and not searches(variant):
         return 40, 232
     if variant.kv_dtype is not variant.dtype and variant.value_dim <= 128 and not boxes:
