@@ -49,6 +49,11 @@ def staged(cache: Cache) -> list[Staged]:
     return found
 
 
+def tile_share(cache: Cache) -> Share | None:
+    """Of the eight lanes that convert a row for a tile. None if they load each element alone."""
+    return share(cache.reader, range(0, cache.format.dim, PANEL), 8, CHUNK)
+
+
 @lru_cache(maxsize=64)
 def team_shares(variant: Variant) -> tuple[Share, Share] | None:
     """Of keys and of values, as a team's products take them. None if they cannot."""
@@ -86,7 +91,7 @@ class Shares:
         self._shares: dict[Cache, dict[str, Share]] = {each: {} for each in formats.distinct}
         self._scalars: dict[Cache, dict[str, Channels]] = {each: {} for each in formats.distinct}
         for cache in formats.distinct if tiled else ():
-            if found := share(cache.reader, range(0, cache.format.dim, PANEL), 8, CHUNK):
+            if found := tile_share(cache):
                 self._shares[cache]["Share"] = found
             else:
                 self._scalars[cache]["operand"] = cache.reader.operands(np.arange(cache.format.dim))

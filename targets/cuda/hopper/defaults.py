@@ -49,8 +49,11 @@ def _most_keys(variant: Variant, width: int, lean: bool) -> int:
 def _fitting(variant: Variant, knobs: Knobs) -> Knobs | None:
     for query_stages, team_keys in product((2, 1), (32, 0) if lower(variant).runs else (32, 16, 0)):
         found = knobs | {"query_stages": query_stages, "team_keys": team_keys}
-        if fit(variant, found):
-            return found
+        if tiles := fit(variant, found):
+            # Staging formatted rows gains more than a second buffer of queries does.
+            leaner = found | {"query_stages": 1}
+            stages_rows = (other := fit(variant, leaner)) and other.staged_bytes
+            return leaner if stages_rows and not tiles.staged_bytes else found
     return None
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from math import gcd
 
 from attnc.codegen.program import lower
 from attnc.dsl.ir import DType, Variant
-from attnc.targets.cuda.formats import staged, team_shares
+from attnc.targets.cuda.formats import staged, team_shares, tile_share
 from attnc.targets.cuda.tiles import (
     PANEL,
     Tiles,
@@ -39,6 +40,7 @@ class HopperTiles(Tiles):
     registers: tuple[int, ...]
     overlap: int  # 1 starts two products together, and 2 also keeps the softmax between waits
     turns: bool
+    staged_bytes: int = 0  # where formatted rows wait to be converted; 0 if they are loaded
 
     def runs_on(self, architecture: str) -> bool:
         return architecture == ARCHITECTURE
@@ -71,6 +73,16 @@ def _team_bytes(variant: Variant, keys: int, width: int) -> int:
         row = sum(plane.stride for x in "kv" for plane in staged(formats[x]))
     queries = round_up(variant.head_dim, 16) * _TEAM_ROWS * 2
     return 4 * max(keys * row, _TEAM_ROWS * (width + 8) * 4) + queries + 1024
+
+
+def _staged_bytes(variant: Variant, tiles: Tiles) -> int:
+    """Of a tile's rows, if each warp that copies can bring its quarter as a team's would."""
+    formats = lower(variant).formats
+    if not formats or tiles.keys > 4 * tiles.team_keys:
+        return 0
+    if not all(map(tile_share, formats.distinct)):
+        return 0
+    return 4 * tiles.team_keys * sum(plane.stride for x in "kv" for plane in staged(formats[x]))
 
 
 def _can_team(variant: Variant) -> bool:
@@ -159,9 +171,10 @@ def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
     handed = 128 * (keys + 8) if base.parts > 1 else 0
     # A latent tile stays until its second product, so overlapping them takes one more stage.
     least = 3 if variant.latent and base.overlap else 2
-    for stages, value_stages in (4, 4), (3, 3), (3, 2), (2, 2):
-        found = replace(base, stages=stages, value_stages=value_stages)
-        buffers = max(buffer_bytes(variant, found) + handed, teams_bytes(variant, found))
+    depths = (4, 4), (3, 3), (3, 2), (2, 2)
+    for staging, (stages, value_stages) in product((_staged_bytes(variant, base), 0), depths):
+        found = replace(base, stages=stages, value_stages=value_stages, staged_bytes=staging)
+        buffers = max(buffer_bytes(variant, found) + handed + staging, teams_bytes(variant, found))
         needed = buffers + round_up(bookkeeping_bytes(variant, found), 128)
         if least <= stages <= knobs["stages"] and needed <= SHARED:
             return replace(found, shared_bytes=needed)
