@@ -91,6 +91,14 @@ def _box_takes_a_third(variant: Variant) -> bool:
     return three <= two
 
 
+def _for_three(variant: Variant, knobs: Knobs) -> Knobs | None:
+    """Converting a tile takes as long for any number of rows, so more should share it."""
+    # What the warps that convert leave of the registers holds fewer keys, and no second product.
+    found = _fitting(variant, knobs | {"consumers": 3, "spare_team": 0, "overlap": 0, "keys": 96})
+    tiles = found and fit(variant, found)
+    return found if tiles and tiles.staged_bytes else None
+
+
 def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | None:
     """None if the variant has no Hopper kernel. The others are chosen to suit `consumers`."""
     program, width, seen = lower(variant), round_up(variant.value_dim, PANEL), far_keys(variant)
@@ -116,6 +124,10 @@ def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | Non
             width <= 128 and (is_brief or variant.kv_dtype.bytes == variant.v_dtype.bytes == 1)
         ),
     }
+    is_simple = program.row_intervals and not (program.score or program.runs or searches(variant))
+    may_take_three = is_simple and not is_bounded and max(width, variant.head_dim) <= 128
+    if may_take_three and (taller := _for_three(variant, knobs)):
+        return taller
     most = _most_keys(variant, width, lean)
     sizes = (most, 64, 32, 16) if program.runs else (most, 80, 64, 32, 16)
     widths = (keys for keys in sizes if keys <= most)
