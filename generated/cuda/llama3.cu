@@ -765,13 +765,13 @@ DEVICE Item item(
     return {g, first_row, rows, split};
 }
 
-struct Sure {
+struct SureKeys {
     int sure_lo0;
     int sure_hi0;
 };
 
-// Intervals of keys that a row is sure to see.
-DEVICE Sure sure(int q, int k_start, int k_stop) {
+// Intervals in which a row's keys may be shared.
+DEVICE SureKeys sure_keys(int q, int k_start, int k_stop) {
     const int sure_hi0 = min(q + 1, k_stop);
     return {k_start, sure_hi0};
 }
@@ -1161,7 +1161,7 @@ DEVICE Summary summary_of(const Call& call, bool is_misordered) {
 // ---- Shared prefixes.
 
 // A segment is a range of keys that some requests of few rows, its members, hold in the same
-// pages, and that all their rows see. Their rows share tall tiles there, which need no mask.
+// pages, and that closed-form terms hide from none of their rows. Those share tall tiles there.
 constexpr int LEVELS = 6;
 
 struct alignas(16) Segment {
@@ -1604,19 +1604,19 @@ DEVICE Item whole_request(int r, int g, const spec::RequestRows& rows) {
     return item;
 }
 
-// The longest interval of keys that every row of a request sees, and its table lists.
-DEVICE void find_sure_keys(const Call& call, Item item, int& lo, int& hi) {
+// The longest interval of keys that every row of a request may share, and its table lists.
+DEVICE void find_sure_keys(const Call& call, Item& item, int& lo, int& hi) {
     const int capacity = spec::paged_capacity(1, call.table_width);
     item.kv_len =
         max(length_of(call, item.r), 0), item.k_start = max(range_start_of(call, item.r), 0);
     item.k_stop = max(min(min(range_stop_of(call, item.r), item.kv_len), capacity), 0);
-    spec::Sure all;
+    [[maybe_unused]] Row row(item, 0);
+    auto all = spec::sure_keys(row.q, item.k_start, item.k_stop);
 #pragma unroll 1
-    for (int n = 0; n < item.q_len * HEADS; n += 32) {
+    for (int n = 32; n < item.q_len * HEADS; n += 32) {
         item.g = n % HEADS / GROUP;
-        [[maybe_unused]] const Row row(item, n / HEADS * GROUP + n % GROUP);
-        const spec::Sure own = spec::sure(row.q, item.k_start, item.k_stop);
-        if (n == 0) all = own;
+        row = Row(item, n / HEADS * GROUP + n % GROUP);
+        const auto own = spec::sure_keys(row.q, item.k_start, item.k_stop);
         all.sure_lo0 =
             max(all.sure_lo0, own.sure_lo0), all.sure_hi0 = min(all.sure_hi0, own.sure_hi0);
     }
@@ -1646,7 +1646,9 @@ struct Grouping {
     struct Key { int probe, page, history; };
     struct Group { u32 leader, start, stop, members, tokens, reach; };
     // By segment.
-    struct Shape { int leader, start, length, tokens, members, first_entry, splits; };
+    struct Shape {
+         int leader, start, length, tokens, members; float worth; int first_entry, splits; 
+    };
 
     struct Seeking { Key keys[GROUPERS]; Group groups[GROUPERS]; u32 speakers[2 * GROUPERS]; };
     struct Cutting { Shape shapes[GROUPERS]; int order[GROUPERS]; float times[32], spans[32]; };
@@ -1671,9 +1673,10 @@ struct Grouping {
 // A request's place in one of its segments.
 struct Seat { int segment, first_token; };
 
-// A thread for each request. It leaves segments in the plan, with their members in place of tiles.
+// A thread for each request. It leaves segments in the plan, with their members and their worth in
+// place of tiles and their rows.
 DEVICE void seek_segments(
-    const Call& call, Grouping& shared, int q_len, int sure_lo, int sure_hi, Member& member,
+    const Call& call, Grouping& shared, const Item& item, int sure_lo, int sure_hi, Member& member,
     Seat (&seats)[LEVELS]
 ) {
     const int r = threadIdx.x;
@@ -1696,7 +1699,7 @@ DEVICE void seek_segments(
             // The longest leads, as it is the likeliest to go as far as the others do.
             atomicMax(&group.leader, u32(min(sure_hi / SEGMENT_GRAIN, 1 << 21)) * GROUPERS + r);
             atomicMax(&group.start, u32(member.levels ? member.stop : first.start));
-            atomicAdd(&group.members, 1u), first_token = atomicAdd(&group.tokens, u32(q_len));
+            atomicAdd(&group.members, 1u), first_token = atomicAdd(&group.tokens, u32(item.q_len));
         }
         __syncthreads();
         const int leader = group.leader % GROUPERS, start = group.start;
@@ -1716,6 +1719,7 @@ DEVICE void seek_segments(
         if (!__syncthreads_or(members > 1)) return;
 
         const int length = group.stop - start;
+        const float worth = 1.0f;
         spec::Verdict verdict{false, 2147483647};
         if (members > 1)
             verdict = spec::verdict(
@@ -1727,8 +1731,9 @@ DEVICE void seek_segments(
             // Nested groups are fewer than their requests, unless tables part and meet again.
             segment = atomicAdd(&shared.segments, 1u);
             if (segment < call.requests)
-                Prefixes(call).segments[segment] =
-                    {leader, start, start + length, 0, tokens, members};
+                Prefixes(call).segments[segment] = {
+                    leader, start, start + length, 0, tokens, members, int(__float_as_uint(worth))
+                };
         }
         __syncthreads();
         probe = verdict.probe;
@@ -1795,7 +1800,7 @@ KERNEL(GROUPERS) attnc_llama3_group_kernel(const __grid_constant__ Call call) {
     if (!seeks_prefixes(call)) return;
 
     const Request request(call, r);
-    const Item item = whole_request(r, 0, request.rows);
+    Item item = whole_request(r, 0, request.rows);
     // A lean call has no kernel to merge a tall member.
     const bool is_tall = request.survey.tall;
     const bool may_join =
@@ -1805,7 +1810,7 @@ KERNEL(GROUPERS) attnc_llama3_group_kernel(const __grid_constant__ Call call) {
     Member member{};
     Seat seats[LEVELS];
     if (!__syncthreads_or(request.rows.is_misordered))
-        seek_segments(call, shared, item.q_len, sure_lo, sure_hi, member, seats);
+        seek_segments(call, shared, item, sure_lo, sure_hi, member, seats);
     const int segments = min(shared.segments, u32(call.requests));
     if (r == 0) *prefixes.found = {};
     if (segments == 0) return;
@@ -1813,8 +1818,10 @@ KERNEL(GROUPERS) attnc_llama3_group_kernel(const __grid_constant__ Call call) {
     // From here a thread has a segment too. The longest go first.
     Grouping::Shape* shapes = shared.cutting.shapes;
     const Segment sought = prefixes.segments[min(r, segments - 1)];
-    shapes[r] =
-        {sought.leader, sought.start, sought.stop - sought.start, sought.tokens, sought.tiles};
+    shapes[r] = {
+        sought.leader, sought.start, sought.stop - sought.start, sought.tokens, sought.tiles,
+        __uint_as_float(sought.tile_rows)
+    };
     const int keys =
         may_join ? min(max(request.survey.keys - (member.stop - member.start), 0), MOST_KEYS) : 0;
     float own_keys = 0.0f;
@@ -1886,17 +1893,17 @@ KERNEL(GROUPERS) attnc_llama3_group_kernel(const __grid_constant__ Call call) {
     }
 }
 
-// Whether some row does not see all the keys of its segments, or their tiles read other pages.
+// Whether some row may not share all the keys of its segments, or their tiles read other pages.
 // LANES threads each give a part of the answer, with LOADS pairs of loads in flight.
 template <int LANES, int LOADS>
 DEVICE bool is_apart(const Call& call, const Item& item, const Member& member) {
 #pragma unroll 1
     for (int base = 0; base < item.rows; base += 32) {
         [[maybe_unused]] const Row row(item, base + lane());
-        const spec::Sure sure = spec::sure(row.q, item.k_start, item.k_stop);
-        bool sees_all = false;
-        sees_all |= sure.sure_lo0 <= member.start && member.stop <= sure.sure_hi0;
-        if (!sees_all) return true;
+        const auto sure = spec::sure_keys(row.q, item.k_start, item.k_stop);
+        bool fits = false;
+        fits |= sure.sure_lo0 <= member.start && member.stop <= sure.sure_hi0;
+        if (!fits) return true;
     }
     const int* own = call.block_table + item.r * call.table_stride;
     int differences = 0;
@@ -1909,9 +1916,10 @@ DEVICE bool is_apart(const Call& call, const Item& item, const Member& member) {
 #pragma unroll 1
         for (int base = start / PAGE + threadIdx.x % LANES; base <= last; base += LOADS * LANES) {
 #pragma unroll
-            for (int n = 0; n < LOADS; ++n)
-                differences |=
-                    own[min(base + n * LANES, last)] ^ other[min(base + n * LANES, last)];
+            for (int n = 0; n < LOADS; ++n) {
+                const int column = min(base + n * LANES, last);
+                differences |= own[column] ^ other[column];
+            }
         }
     }
     return differences;
