@@ -67,22 +67,26 @@ def _parts(variant: Variant) -> int:
     return 0 if width > 512 or width % (parts * PANEL) else parts
 
 
-def _team_bytes(variant: Variant, keys: int, width: int) -> int:
-    row = sum(round_up(variant.row_bytes(x), 128) for x in "kv")
+def _team_row(variant: Variant) -> int:
+    """The bytes that a key and its value take in a team's tile."""
     if formats := lower(variant).formats:
-        row = sum(plane.stride for x in "kv" for plane in staged(formats[x]))
+        return sum(plane.stride for x in "kv" for plane in staged(formats[x]))
+    return sum(round_up(variant.row_bytes(x), 128) for x in "kv")
+
+
+def _team_bytes(variant: Variant, keys: int, width: int) -> int:
     queries = round_up(variant.head_dim, 16) * _TEAM_ROWS * 2
-    return 4 * max(keys * row, _TEAM_ROWS * (width + 8) * 4) + queries + 1024
+    return 4 * max(keys * _team_row(variant), _TEAM_ROWS * (width + 8) * 4) + queries + 1024
 
 
 def _staged_bytes(variant: Variant, tiles: Tiles) -> int:
     """Of a tile's rows, if each warp that copies can bring its quarter as a team's would."""
     formats = lower(variant).formats
-    if not formats or tiles.keys > 4 * tiles.team_keys:
+    if variant.kv_dtype is variant.dtype or tiles.keys > 4 * tiles.team_keys:
         return 0
-    if not all(map(tile_share, formats.distinct)):
+    if formats and not all(map(tile_share, formats.distinct)):
         return 0
-    return 4 * tiles.team_keys * sum(plane.stride for x in "kv" for plane in staged(formats[x]))
+    return 4 * tiles.team_keys * _team_row(variant)
 
 
 def _can_team(variant: Variant) -> bool:
@@ -106,7 +110,7 @@ def _registers(variant: Variant, consumers: int, parts: int, boxes: bool) -> tup
         # A thread that copies formatted rows holds its share of two.
         return (104, 224, 176) if variant.formats else (72, 232, 200)
     if consumers == 3:
-        return (56, 152) if variant.formats else (32, 160)
+        return (32, 160) if boxes or variant.kv_dtype is variant.dtype else (56, 152)
     if boxes and variant.value_dim <= 192 and not searches(variant):
         return 40, 232
     if variant.kv_dtype is not variant.dtype and variant.value_dim <= 128 and not boxes:
