@@ -82,7 +82,7 @@ def default_knobs(variant: Variant) -> dict[str, int] | None:
         "keys": 64 if reads_tables_by_key(variant) else _PANEL,
         "stages": 4,
         "query_stages": 1,
-        "turns": 1,
+        "turns": int(consumers == 2),
         "box": 32,
         "spare_team": int(consumers == 2 and variant.value_dim <= 128),
     }
