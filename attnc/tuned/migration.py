@@ -21,6 +21,12 @@ def every_knob(variant: Variant, target: str, settings: dict[str, int]) -> dict[
     # Such a variant had the defaults of two consumers, unless its settings asked for three.
     has_two = is_window and max(variant.head_dim, variant.value_dim) > 64
     has_two &= settings.get("consumers", 2) == 2
-    knobs = (hopper.defaults.default_knobs(variant, 2 if has_two else None) or {}) | settings
+    # So had one whose cache is converted.
+    has_two |= variant.kv_dtype is not variant.dtype
+    defaults = hopper.defaults.default_knobs(variant, 2 if has_two else None) or {}
+    # Three consumers started one product at a time, but for the narrowest values.
+    if defaults.get("consumers") == 3 and variant.value_dim > 64:
+        defaults |= {"overlap": 0}
+    knobs = defaults | settings
     # The kernel for values of over 256 channels no longer takes turns.
     return knobs | {"turns": 0} if variant.value_dim > 256 and "turns" in knobs else knobs

@@ -31,7 +31,8 @@ def test_an_entry_gives_the_schedule_that_its_release_ran(number):
     if expected["parts"] > 1:
         assert expected["turns"]
         expected = expected | {"turns": False}
-    assert json.loads(json.dumps(asdict(tuned.schedule(variant).on("sm_90a")))) == expected
+    found = json.loads(json.dumps(asdict(tuned.schedule(variant).on("sm_90a"))))
+    assert found == expected | {"staged_bytes": 0}
 
 
 def test_reading_leaves_the_file_and_a_write_brings_every_entry_to_format_2(tmp_path):

@@ -101,22 +101,26 @@ def _for_three(variant: Variant, knobs: Knobs) -> Knobs | None:
 
 def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | None:
     """None if the variant has no Hopper kernel. The others are chosen to suit `consumers`."""
-    program, width, seen = lower(variant), round_up(variant.value_dim, PANEL), far_keys(variant)
+    program, width, seen = lower(variant), round_up(variant.value_dim, 32), far_keys(variant)
     is_bounded, is_brief = (seen is not None and seen <= most for most in (_BOUNDED, _BRIEF))
     lean = not (variant.keys or reads_tables_by_key(variant)) and variant.kv_dtype is variant.dtype
     is_boxed = lean and not program.score and _box_takes_a_third(variant)
     lean &= bool(program.row_intervals or not program.visible)
     # A third consumer hides more of the exponentials, and shares each tile of keys among more rows.
     # Its taller tiles waste more at a short window's edges, and leave no registers for tiles fitted
-    # to one. Only the narrowest heads repay that.
+    # to one. Only narrow heads repay that.
     is_short = is_brief or (seen is not None and seen * variant.group < _MANY_ROWS)
-    widest = 64 if is_bounded and (is_short or program.walks_one_interval) else 128
+    widest = 96 if is_bounded and program.walks_one_interval else 128
+    widest = 64 if is_bounded and is_short else widest
     is_plain = is_boxed or (lean and not searches(variant))
+    is_free = consumers is None
     consumers = consumers or (3 if is_plain and max(width, variant.head_dim) <= widest else 2)
+    # Beside three consumers' sums, a second product leaves room for too few keys.
+    is_full = consumers == 3 and width > (64 if program.runs else 96)
     knobs = {
         "consumers": consumers,
         "stages": 4,
-        "overlap": 2 if width > 128 else 0 if (consumers, width) == (3, 128) else 1,
+        "overlap": 2 if width > 128 else 0 if is_full else 1,
         "turns": int(width <= 256),
         "box": 32 if width <= 256 else 0,
         # Small rows leave few bytes in flight, and brief walks need teams to hide their starts.
@@ -126,10 +130,10 @@ def default_knobs(variant: Variant, consumers: int | None = None) -> Knobs | Non
     }
     is_simple = program.row_intervals and not (program.score or program.runs or searches(variant))
     may_take_three = is_simple and not is_bounded and max(width, variant.head_dim) <= 128
-    if may_take_three and (taller := _for_three(variant, knobs)):
+    if is_free and may_take_three and (taller := _for_three(variant, knobs)):
         return taller
     most = _most_keys(variant, width, lean)
-    sizes = (most, 64, 32, 16) if program.runs else (most, 80, 64, 32, 16)
+    sizes = (most, 64, 32, 16) if program.runs else (most, 96, 80, 64, 32, 16)
     widths = (keys for keys in sizes if keys <= most)
     found = next(filter(None, (_fitting(variant, knobs | {"keys": n}) for n in widths)), None)
     if found and seen and is_bounded and program.walks_one_interval and lean and width <= 128:

@@ -99,18 +99,26 @@ def _can_team(variant: Variant) -> bool:
     return variant.kv_dtype is variant.dtype
 
 
+def _needed_registers(width: int, keys: int, overlap: int) -> int:
+    """For a consumer's sums and scores, the last tile's weights, and all else."""
+    return width // 2 + keys * (3 if overlap else 2) // 4 + 24
+
+
 def searches(variant: Variant) -> bool:
     """Whether those who copy evaluate some of the mask, for which they need registers."""
     program = lower(variant)
     return bool(program.search or program.tile_test or (program.has_gaps and not variant.keys))
 
 
-def _registers(variant: Variant, consumers: int, parts: int, boxes: bool) -> tuple[int, ...]:
+def _registers(
+    variant: Variant, consumers: int, parts: int, boxes: bool, needed: int
+) -> tuple[int, ...]:
     if parts > 1:
         # A thread that copies formatted rows holds its share of two.
         return (104, 224, 176) if variant.formats else (72, 232, 200)
     if consumers == 3:
-        return (32, 160) if boxes or variant.kv_dtype is variant.dtype else (56, 152)
+        converts = variant.kv_dtype is not variant.dtype and not boxes
+        return (56, 152) if converts and needed <= 152 else (32, 160)
     if boxes and variant.value_dim <= 192 and not searches(variant):
         return 40, 232
     if variant.kv_dtype is not variant.dtype and variant.value_dim <= 128 and not boxes:
@@ -127,7 +135,9 @@ def frame(variant: Variant, knobs: Mapping[str, int], box: int) -> HopperTiles |
         return None
     # Of two consumers that divide the channels, only one scores.
     overlap, turns = (knobs["overlap"], knobs["turns"]) if parts == 1 else (0, 0)
-    rows = 64 * consumers // parts
+    rows, keys = 64 * consumers // parts, knobs["keys"]
+    width = round_up(variant.value_dim, PANEL if parts > 1 else 32) // parts
+    needed = _needed_registers(width, keys, overlap)
     # An exponential costs about what 64 channels of both products do.
     tall_cost = rows / 128 * (variant.head_dim + variant.value_dim + 64)
     # A channel that is converted costs at least what a byte does.
@@ -135,12 +145,12 @@ def frame(variant: Variant, knobs: Mapping[str, int], box: int) -> HopperTiles |
     short_cost = 0.4 * (keys_cost + variant.v_dtype.bytes * variant.value_dim)
     return HopperTiles(
         rows=rows,
-        keys=knobs["keys"],
+        keys=keys,
         threads=128 * (consumers + 1),
         parts=parts,
-        width=round_up(variant.value_dim, PANEL if parts > 1 else 32) // parts,
+        width=width,
         query_stages=knobs["query_stages"],
-        registers=_registers(variant, consumers, parts, box > 0),
+        registers=_registers(variant, consumers, parts, box > 0, needed),
         short_rows=_TEAM_ROWS if team_keys else 0,
         short_waves=1,
         short_cost=round(short_cost / tall_cost, 2),
@@ -169,8 +179,8 @@ def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
     base = frame(variant, knobs, box)
     if base is None:
         return None
-    scores = keys * (3 if base.overlap else 2) // 4
-    if base.width // 2 + scores + 24 > base.registers[1] or (keys > 128 and not box):
+    is_crowded = _needed_registers(base.width, keys, base.overlap) > base.registers[1]
+    if is_crowded or (keys > 128 and not box):
         return None
     handed = 128 * (keys + 8) if base.parts > 1 else 0
     # A latent tile stays until its second product, so overlapping them takes one more stage.
