@@ -65,7 +65,8 @@ class Kernels(Protocol):
 class DenseKernels(Protocol):
     """What a target's kernels have for a variant that is `dense`.
 
-    They may also have `dense_like`, which is to `dense` what `attention_like` is to `attention`.
+    They may also have `dense_like`, which is to `dense` what `attention_like` is to `attention`,
+    and `dense_series`, for calls that have their inputs in common too (`attnc.call.dense.Series`).
     """
 
     def dense(

@@ -48,7 +48,8 @@ class Attention(Entry):
         self._plan_inputs: dict[Arrays, tuple[str, ...]] = {}
         self._reads_own_pages = own_pages.are_read(variant)
         self._sees_own_pages = self._reads_own_pages and own_pages.are_seen(variant)
-        self.dense = Dense(self.checks, self.named).attend
+        dense = Dense(self.checks, self.named)
+        self.dense, self.dense_series = dense.attend, dense.series
 
     def attend(
         self,

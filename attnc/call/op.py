@@ -5,6 +5,7 @@ from typing import Any, Literal, NoReturn, overload
 from attnc.call import dispatch, shared
 from attnc.call.arrays import Array
 from attnc.call.attention import Attention
+from attnc.call.dense import Series
 from attnc.call.index import Index
 from attnc.call.plan import Plan
 from attnc.call.tracing import is_traced, is_training
@@ -197,6 +198,12 @@ class Indexer(Op):
 
     def plan(self, /, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError(f"`{self.variant.name}` is an indexer, which takes no plan; just call it")
+
+
+def dense_series(op: Op, q: Array, k: Array, v: Array, /, **inputs: Any) -> Series | None:
+    """For engines: see `Dense.series`."""
+    series: Series | None = op._entry.dense_series(q, k, v, **inputs)
+    return series
 
 
 def merge_states(

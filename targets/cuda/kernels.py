@@ -1,7 +1,8 @@
 """A variant's entry points on torch tensors. templates/cuda/parts/host.j2 is the same in C++."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property, lru_cache, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -251,52 +252,98 @@ class DenseKernels(Kernels):
 
     def dense_like(self, q: Tensor, k: Tensor, v: Tensor | None) -> Callable[..., Result]:
         """`dense` for tensors with the shapes and strides of these, none of which it keeps."""
+        begin, launch = self._dense_halves(q, k, v)
+        out_layout, lse_layout = dense_layouts(self._variant, q.shape[0], q.shape[2])
+        lse_place = self._calling.places["lse"]
+
+        def attend(
+            q: Tensor, k: Tensor, v: Tensor | None, /, *, return_lse: bool = False, **inputs: Any
+        ) -> Result:
+            out, held = q.new_empty_strided(*out_layout), list[Any]()
+            values, planning = begin(q, inputs, held)
+            if return_lse:
+                lse = q.new_empty_strided(*lse_layout, dtype=torch.float32)
+                values[lse_place] = lse.data_ptr()
+            launch(values, planning, q, k, v, out)
+            return (out, lse) if return_lse else out
+
+        return attend
+
+    def dense_series(
+        self, q: Tensor, k: Tensor, v: Tensor | None, inputs: Mapping[str, Any]
+    ) -> Callable[..., Tensor]:
+        """For like tensors, and inputs that do not change. It gives `[batch, q_len, heads, dim]`.
+
+        Calls from one place run in order, so they share the first one's plan, summaries and memory.
+        """
+        (begin, launch), place = self._dense_halves(q, k, v), self._module.place
+        shape = q.shape[0], q.shape[2], self._variant.heads, self._variant.value_dim
+        begun: dict[Hashable, tuple[list[Any], list[Any]]] = {}
+
+        def attend(q: Tensor, k: Tensor, v: Tensor | None, /) -> Tensor:
+            out, at = q.new_empty(shape), place()
+            if known := begun.get(at):
+                launch(known[0].copy(), (), q, k, v, out)
+            else:
+                held: list[Any] = []
+                values, planning = begin(q, inputs, held)
+                launch(values.copy(), planning, q, k, v, out)
+                begun[at] = values, held
+            return out
+
+        return attend
+
+    def _dense_halves(
+        self, q: Tensor, k: Tensor, v: Tensor | None
+    ) -> tuple[Callable[..., tuple[list[Any], _Launches]], Callable[..., None]]:
+        """The part of a call that follows from its sizes and inputs, and the rest."""
         variant, given = self._variant, dense_arguments(q, k, v)
         fill, places, pack = self._calling.fill, self._calling.places, self._calling.struct.pack
         requests, q_len, kv_len = given["requests"], given["cu_q_lens"], given["kv_lens"]
         room = self._room(given["tokens"], requests, 0, q_len)
         like = [*self._calling.values(given, []), 0, 0, self._blocks, room.parts, room.lean, 0, 1]
-        out_layout, lse_layout = dense_layouts(variant, requests, q_len)
-        _, like[places["out_head_stride"]], like[places["out_token_stride"]], _ = out_layout[1]
+        like[places["out_head_stride"]] = variant.value_dim
+        like[places["out_token_stride"]] = variant.heads * variant.value_dim
 
         k_strides, v_strides = (given[x].stride()[:3] if x in given else () for x in _CACHES)
         strides = *given["q"].stride()[:3], *k_strides, *v_strides, variant.value_dim
-        odd_strides = any(stride * variant.dtype.bytes & 15 for stride in strides)
+        odd_strides = reduce(or_, strides) * variant.dtype.bytes & 15
         q_place, out_place, k_place = places["q"], places["out"], places["k_cache"]
-        v_place, lse_place = places.get("v_cache", k_place), places["lse"]
-        own = self._own
-        fast = own.planning + (own.lean if room.lean else own.aligned)
-        slow = own.planning + own.unaligned
-        words, encode = room.plan + room.counters + room.scratch, self._maps if kv_len else None
+        v_place, own = places.get("v_cache", k_place), self._own
+        module, summaries, no_maps = self._module, self._summaries, self._no_maps
+        words, fast = (
+            room.plan + room.counters + room.scratch,
+            own.lean if room.lean else own.aligned,
+        )
+        # Teams copy without maps, and a growing cache's would never recur.
+        encode = self._maps if kv_len and not room.lean else None
 
-        @lru_cache(maxsize=1024)
-        def maps_of(k_at: int, v_at: int) -> bytes:
-            keys, values = (k_at, *k_strides), v_strides and (v_at, *v_strides)
-            return encode(keys, values, requests, kv_len) if encode else self._no_maps
+        def begin(
+            q: Tensor, inputs: Mapping[str, Any], held: list[Any]
+        ) -> tuple[list[Any], _Launches]:
+            values, memory = like.copy(), q.new_empty(words, dtype=torch.int32)
+            held.append(memory)
+            values[0] = memory.data_ptr()
+            values[_COUNTERS] = counters_at = values[0] + 4 * room.plan
+            values[_SCRATCH] = counters_at + 4 * room.counters
+            if inputs:
+                fill(values, inputs, held)
+            first = summaries.launches(values, q, held) if summaries else ()
+            return values, first + own.planning
 
-        def attend(
-            q: Tensor, k: Tensor, v: Tensor | None, /, *, return_lse: bool = False, **inputs: Any
-        ) -> Result:
-            out, memory = q.new_empty_strided(*out_layout), q.new_empty(words, dtype=torch.int32)
-            values = like.copy()
+        def launch(
+            values: list[Any], first: _Launches, q: Tensor, k: Tensor, v: Tensor | None, out: Tensor
+        ) -> None:
             q_at = values[q_place] = q.data_ptr()
             k_at = values[k_place] = k.data_ptr()
             v_at = values[v_place] = k_at if v is None else v.data_ptr()
-            values[out_place], values[0] = out.data_ptr(), memory.data_ptr()
-            values[_COUNTERS] = counters_at = values[0] + 4 * room.plan
-            values[_SCRATCH] = counters_at + 4 * room.counters
-            if return_lse:
-                lse = q.new_empty_strided(*lse_layout, dtype=torch.float32)
-                values[lse_place] = lse.data_ptr()
-            held: list[Any] = []
-            if inputs:
-                fill(values, inputs, held)
-            first = self._summaries.launches(values, q, held) if self._summaries else ()
+            values[out_place], maps, launches = out.data_ptr(), no_maps, fast
             if odd_strides or (q_at | k_at | v_at) & 15:
-                values[_PLAIN] = True
-                self._module.launch(pack(*values) + self._no_maps, first + slow)
-            else:
-                self._module.launch(pack(*values) + maps_of(k_at, v_at), first + fast)
-            return (out, lse) if return_lse else out
+                values[_PLAIN], launches = True, own.unaligned
+            elif encode:
+                maps = encode(
+                    (k_at, *k_strides), v_strides and (v_at, *v_strides), requests, kv_len
+                )
+            module.launch(pack(*values) + maps, first + launches)
 
-        return attend
+        return begin, launch

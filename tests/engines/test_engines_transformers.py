@@ -11,6 +11,8 @@ import attnc
 from attnc import InputError, TargetError
 from attnc.integrations.transformers import register
 from support import recipes, spy
+from support.emulator import EmulatedCuda, EmulatedModule
+from support.machine import has_gpu
 from support.models import (
     F32,
     LENGTH,
@@ -329,3 +331,29 @@ def test_generated_kernels_give_smollm2_s_greedy_tokens(target, device, monkeypa
     assert [call.op.target for call in calls] == [target] * 8 * model.config.num_hidden_layers
     model.set_attn_implementation("eager")
     assert tokens.tolist() == model.generate(**inputs, **options).tolist()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.cuda
+@pytest.mark.parametrize("padding", ["left", "holes"])
+def test_on_cuda_a_pass_plans_once_and_then_launches_one_kernel_a_layer(padding, monkeypatch):
+    module, target, device = EmulatedModule, EmulatedCuda("sm_90a"), "cpu"
+    if has_gpu():
+        from attnc.targets.cuda.driver import Module as module
+
+        target = device = "cuda"
+    register(target)
+    launched, launch = [], module.launch
+    monkeypatch.setattr(module, "launch", lambda *a: launched.append(len(a[2])) or launch(*a))
+    model, _ = pair(small("llama", head_dim=64, num_hidden_layers=3), device)
+    options = batch(padding, device) | {"max_new_tokens": 3, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    found = model.bfloat16().generate(**options).logits
+    first, *others = launched[-3:]
+    assert first > 1 and others == [1, 1]
+
+    monkeypatch.setattr(
+        "attnc.integrations.transformers.attention.dense_series", lambda *a, **k: None
+    )
+    assert all(map(torch.equal, found, model.generate(**options).logits))
+    assert launched[-3:] == [first] * 3

@@ -1,8 +1,10 @@
 """Records the attention calls that reach an op, to prove that an engine used it."""
 
+import sys
 from dataclasses import dataclass
 
 from attnc import Op
+from attnc.call.op import dense_series
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,17 @@ def watch(monkeypatch):
         calls.append(Call(op, [q.shape[2]] * len(q), [k.shape[2]] * len(q), k, keywords))
         return dense(op, q, k, v, **keywords)
 
+    def recorded_series(op, q, k, v, /, **inputs):
+        series = dense_series(op, q, k, v, **inputs)
+
+        def attend(q, k, v):
+            calls.append(Call(op, [q.shape[2]] * len(q), [k.shape[2]] * len(q), k, inputs))
+            return series.attend(q, k, v)
+
+        return series and series._replace(attend=attend)
+
+    if layers := sys.modules.get("attnc.integrations.transformers.attention"):
+        monkeypatch.setattr(layers, "dense_series", recorded_series)
     monkeypatch.setattr(Op, "__call__", recorded)
     monkeypatch.setattr(Op, "dense", recorded_dense)
     return calls

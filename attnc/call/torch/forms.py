@@ -40,7 +40,7 @@ class Forms(Generic[Known]):
     def add(self, arguments: Arguments, tables: Mapping[str, Any], known: Known) -> None:
         """Of a call on torch tensors that has passed every check."""
         roles, arguments = (*_absent(arguments), *tables), (*arguments, *tables.values())
-        if fits := _like(arguments):
+        if fits := like(arguments):
             self._forms[roles] = ((fits, known), *self._forms.get(roles, ()))[:_MOST_FORMS]
 
 
@@ -49,7 +49,7 @@ def _absent(arguments: Arguments) -> tuple[object, ...]:
     return v_cache is None, block_table is None, kv_starts is None, key_range is None, out is None
 
 
-def _like(arguments: Arguments) -> Callable[[Arguments], bool] | None:
+def like(arguments: Arguments) -> Callable[[Arguments], bool] | None:
     """A test that other arguments would pass the checks that these did."""
     import torch
     from torch.autograd import forward_ad

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc.call.op import Op
+from attnc.call.op import Op, dense_series
 from attnc.call.torch.recording import TracedOp, constant, static
 from attnc.call.tracing import keyed_target
 from attnc.call.wording import describe, wrong, wrong_shape
@@ -55,10 +55,18 @@ def attention(
     As in eager attention, the model's mask overrules `is_causal` and `sliding_window`.
     """
     refuse_unknown(others)
+    spec: Any = spec_in(module)
+    is_compiling, shared, kind = torch.compiler.is_dynamo_compiling(), None, (scaling, softcap)
+    # A decode step is bound by the host, so layers that bring nothing of their own go a short way.
+    is_plain = None is spec is s_aux is position_bias is indices is cu_seq_lens_q is cu_seq_lens_k
+    if is_plain and not is_compiling and isinstance(attention_mask, Mask):
+        shared = attention_mask.shared
+        if (series := shared.get(kind)) and series.fits((query, key, value)):
+            return series.attend(query, key, value), None
+
     query, key, value = _prepared(query, key, value)
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = query.shape, value.shape
-    spec: Any
-    sizes, spec = (batch, q_len, kv_len), spec_in(module)
+    sizes = batch, q_len, kv_len
     score = "s" if softcap is None else f"softcap(s, {static(float(softcap))[0]!r})"
     if isinstance(attention_mask, Mask):
         mask = attention_mask
@@ -91,11 +99,15 @@ def attention(
     shape: Any = heads, kv_heads, head_dim, value_dim
     rest = query.dtype, mask.seen, score, s_aux is not None, mask.statements, mask.not_padding, spec
     op: Any
-    if torch.compiler.is_dynamo_compiling():
+    if is_compiling:
         scaling = None if scaling is None else static(scaling)[0]
         op = TracedOp(constant(_identity, target, static(*shape), scaling, *rest))
     else:
         op = _op(target, shape, scaling, *rest)
+    if shared is not None and kind not in shared:
+        shared[kind] = series = dense_series(op, query, key, value, **inputs)
+        if series:
+            return series.attend(query, key, value), None
     return op.dense(query, key, value, **inputs).transpose(1, 2), None
 
 
