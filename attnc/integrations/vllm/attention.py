@@ -13,6 +13,7 @@ from attnc.integrations.serving import Builds
 from attnc.integrations.vllm.caches import Cache
 from attnc.integrations.vllm.context import Share, share_of
 from attnc.integrations.vllm.metadata import AttncMetadata
+from attnc.integrations.vllm.plans import plan_of
 from attnc.integrations.vllm.settings import target_of
 from attnc.integrations.vllm.specs import Kind, op_of
 
@@ -132,7 +133,7 @@ class AttncImpl(AttentionImpl):
             keywords["splits"] = 1
         else:
             sizes = {"tokens": tokens, "max_q_len": step.max_query_len}
-            keywords["plan"] = step.plans.of(op, layer, *lengths, **sizes, **inputs)
+            keywords["plan"] = plan_of(op, layer, *lengths, **sizes, **inputs)
         if share is None:
             op(query, keys, values, *lengths, out=output[:tokens], **keywords, **inputs)
         else:

@@ -1,6 +1,6 @@
 """A step's metadata. It is vLLM's own device tensors, so a captured graph sees them change."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
 from attnc.integrations.layers import unsupported
-from attnc.integrations.serving import Builds, Plans
+from attnc.integrations.serving import Builds
 
 
 @dataclass
@@ -29,7 +29,6 @@ class AttncMetadata:
     causal: bool
     # i32[tokens, 2]: the first and last position of each row's image; -1 for a row of text.
     spans: Tensor | None
-    plans: Plans = field(default_factory=Plans, repr=False)
 
 
 class AttncMetadataBuilder(AttentionMetadataBuilder):

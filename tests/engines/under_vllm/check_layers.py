@@ -161,6 +161,19 @@ def test_metadata_that_was_built_once_follows_tensors_that_change_in_place(tmp_p
     assert plans[0] is plans[1] is not plans[2] is plans[3]
 
 
+def test_groups_of_caches_share_a_plan_and_a_drafter_s_pass_makes_its_own(tmp_path, monkeypatch):
+    config = engine_config(tmp_path, additional_config={"attnc_target": "triton"})
+    rig, calls = Rig(config, [GPT_OSS[:2], GPT_OSS[:2], FULL[:2]]), spy.watch(monkeypatch)
+    (metadata, slots), rows = rig.schedule([2]), torch.randn(2, HEADS + 2 * KV_HEADS, DIM)
+    rows = rows.split([HEADS, KV_HEADS, KV_HEADS], 1)
+    assert metadata["layers.0"] is not metadata["layers.1"]
+    rig.run(metadata, slots, *rows)
+    rig.layers = rig.layers[1:2]
+    rig.run(metadata, slots, *rows)
+    first, second, _, drafter = (call.keywords["plan"] for call in calls)
+    assert first is second is not drafter
+
+
 @pytest.mark.parametrize("scales", [(0.5, 2.0), ([0.5, 0.25], [2.0, 4.0])], ids=["one", "by_head"])
 def test_an_fp8_cache_applies_the_layer_s_scales(scales, tmp_path):
     scales = [torch.tensor(scale) for scale in scales]

@@ -21,6 +21,7 @@ from attnc.integrations.serving import Builds, shard_of
 from attnc.integrations.vllm.caches import FP8, PLAIN
 from attnc.integrations.vllm.mla import indexer as own_indexer
 from attnc.integrations.vllm.mla import prefill
+from attnc.integrations.vllm.plans import plan_of
 from attnc.integrations.vllm.settings import target_of
 
 _FORMAT = "fp8_ds_mla"
@@ -72,7 +73,7 @@ class LatentImpl(MLACommonImpl):
         q = q if isinstance(q, Tensor) else _joined(*q, layer)
         keywords = self._inputs(len(q))
         lengths, sizes = (batch.cu_q_lens, batch.kv_lens), {"max_q_len": batch.max_q_len}
-        keywords["plan"] = batch.plans.of(op, layer, *lengths, tokens=len(q), **sizes, **keywords)
+        keywords["plan"] = plan_of(op, layer, *lengths, tokens=len(q), **sizes, **keywords)
         if self.kv_cache_dtype in FP8:
             keywords["k_scale"] = layer._k_scale
         return op(q, cache.unsqueeze(2), None, *lengths, batch.block_table, **keywords), None

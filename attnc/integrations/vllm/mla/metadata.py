@@ -1,6 +1,6 @@
 """A step's metadata: vLLM's common kind, and the requests that attend to the cache itself."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 
 from attnc.integrations.layers import unsupported
-from attnc.integrations.serving import Builds, Plans
+from attnc.integrations.serving import Builds
 
 # To expand a key costs as much as about 170 absorbed queries lose on it, and a trip through memory.
 _MOST_ABSORBED_ROWS = 256
@@ -32,7 +32,6 @@ class Requests:
     kv_lens: Tensor
     block_table: Tensor
     max_q_len: int
-    plans: Plans = field(default_factory=Plans, repr=False)
 
     @classmethod
     def first(cls, count: int, common: Any, max_q_len: int) -> "Requests":
