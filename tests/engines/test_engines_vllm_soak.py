@@ -173,6 +173,8 @@ def test_with_batch_invariance_a_reply_is_the_same_alone_and_in_a_crowd(tmp_path
     with serving(folder, options_for(WINDOWED), tmp_path, VLLM_BATCH_INVARIANT="1") as server:
         alone = {number: ask(server, number) for number in greedy[::3]}
         crowd = ask_all(server, asked)
-        assert server.metric("num_preemptions_total") > 0
-    assert differences(model, alone).max() < TOLERANCE
-    assert [number for number in alone if alone[number] != crowd[number]] == []
+        preemptions = server.metric("num_preemptions_total")
+    changed = [number for number in alone if alone[number] != crowd[number]]
+    wrong = differences(model, alone).max()
+    print(f"{preemptions} preemptions, {len(changed)} of {len(alone)} changed, off by {wrong:.4f}")
+    assert preemptions > 0 and wrong < TOLERANCE and changed == []
