@@ -24,8 +24,7 @@ def alike(text: str, model: Statements, layers: list[int]) -> list[list[int]]:
     groups: dict[tuple[object, ...], list[int]] = {}
     for layer in layers:
         own = model_spec.evaluated(text, layer, fields, "sink" in model)
-        given = {"scale": own.scale, "score": own.score, "sink": own.sink, "mask": own.mask}
-        printed = rewritten({name: x for name, x in given.items() if x is not None}, {}, "")
+        printed = rewritten(model_spec.fields_of(own), {}, "")
         groups.setdefault((*printed, own.batch_invariant), []).append(layer)
     return list(groups.values())
 

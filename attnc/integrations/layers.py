@@ -126,12 +126,9 @@ def _customised(layer: Layer, custom: Custom) -> list[str]:
     names |= {model_spec.SCORE: layer.score, model_spec.SINK: "sinks[h]"}
     if custom.shard or layer.latent:
         names |= {"h": f"h + {first}", "g": f"(h + {first}) // {variant.group}"}
-    fields = {
-        "scale": variant.scale,
-        "score": variant.score,
-        "sink": variant.sink if layer.adds_sink else None,
-    }
-    given = {name: x for name, x in fields.items() if x is not None} | {"mask": variant.mask}
+    given = model_spec.fields_of(variant)
+    if not layer.adds_sink:
+        given.pop("sink", None)
     *lines, mask = rewritten(given, names, custom.origin)
     if variant.batch_invariant and "batch_invariant = true" not in layer.statements:
         lines.append("batch_invariant = true")

@@ -104,6 +104,12 @@ def evaluated(text: str, index: int | None, fields: tuple[str, ...], has_sink: b
     return _evaluated(text, f"def {INDEX} = {index}", fields, has_sink)
 
 
+def fields_of(layer: Variant) -> dict[str, ir.Expr]:
+    """The expressions that an evaluated block has. The mask is last."""
+    fields = {"scale": layer.scale, "score": layer.score, "sink": layer.sink, "mask": layer.mask}
+    return {name: x for name, x in fields.items() if x is not None}
+
+
 @lru_cache(maxsize=1024)
 def _evaluated(text: str, definition: str, fields: tuple[str, ...], has_sink: bool) -> Variant:
     model = [*fields, f"input {MASK}: bool; mask = {MASK}", f"input {SCORE}: f32; score = {SCORE}"]
