@@ -39,18 +39,23 @@ def shard_of(
 class Builds:
     """Builds each op's kernels once, however many layers share it."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._built = device, set[Op]()
+    def __init__(self, device: torch.device, shares: bool = False) -> None:
+        """`shares` says that plans will be given their block tables."""
+        self._device, self._shares, self._built = device, shares, set[Op]()
 
     def add(self, op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, paged: bool = True) -> None:
         """`kv_dtype` is that of the cache's tensor, so for a format it is `uint8`."""
         if op not in self._built:
             self._built.add(op)
-            _call(op, dtype, kv_dtype, self._device, paged)
+            _call(op, dtype, kv_dtype, self._device, paged, self._shares)
 
 
-def _call(op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, paged: bool) -> None:
-    """A call builds all of an op's kernels for its kind of cache, so one token is enough."""
+def _call(
+    op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, paged: bool, shares: bool
+) -> None:
+    """A call builds all of an op's kernels for its kind of cache, so one token is enough. A plan
+    of two requests builds those for shared prefixes.
+    """
     variant = op.variant
     target = dispatch.fastest(on, variant).name if op.target == dispatch.AUTO else op.target
     if target == "reference":
@@ -70,13 +75,16 @@ def _call(op: Op, dtype: torch.dtype, kv_dtype: torch.dtype, on: torch.device, p
         op.append(k, None if variant.latent else v, *caches, zeros(1, dtype=torch.int64))
     inputs: dict[str, Any] = {
         each.name: zeros(
-            *(size if isinstance(size, int) else 1 for size in each.dims),
+            *(size if isinstance(size, int) else 1 + (size == "requests") for size in each.dims),
             dtype=getattr(torch, each.type.element),
         )
         for each in variant.read_inputs
     }
     q = zeros(1, variant.heads, variant.head_dim, dtype=dtype)
-    edges, table = torch.arange(2, device=on).int(), [zeros(1, 1)] * paged
+    edges, table = torch.arange(3, device=on).int().clamp(max=1), [zeros(2, 1)] * paged
+    lengths = edges, edges.diff()
     if not paged:
-        inputs["kv_starts"] = zeros(1)
-    op(q, *caches[: 1 if variant.is_indexer else 2], edges, edges[1:].clone(), *table, **inputs)
+        inputs["kv_starts"] = zeros(2)
+    op(q, *caches[: 1 if variant.is_indexer else 2], *lengths, *table, **inputs)
+    if paged and shares:
+        op.plan(*lengths, tokens=1, block_table=table[0], **inputs)

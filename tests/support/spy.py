@@ -16,6 +16,18 @@ class Call:
     keywords: dict
 
 
+def tables(monkeypatch):
+    """A list that grows by the `block_table`, or None, of each plan."""
+    found, plan = [], Op.plan
+
+    def recorded(op, *lengths, **keywords):
+        found.append(keywords.get("block_table"))
+        return plan(op, *lengths, **keywords)
+
+    monkeypatch.setattr(Op, "plan", recorded)
+    return found
+
+
 def watch(monkeypatch):
     """A list that grows by one with each call."""
     calls, attend, dense = [], Op.__call__, Op.dense

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from attnc.call import dispatch
 from attnc.call.op import Op
+from attnc.dsl.errors import InputError
 from attnc.integrations import model_spec, serving
 from attnc.integrations.layers import Custom, Layer, op_for, unsupported
 from attnc.integrations.sglang.steps import Step, Steps
@@ -31,13 +32,14 @@ class AttncBackend(AttentionBackend):
         self._runner, self._steps, config = runner, Steps(runner), runner.model_config
         self._target = os.environ.get("ATTNC_TARGET", dispatch.AUTO)
         dispatch.named(self._target)
+        self._finds_prefixes = _shares_prefixes()
         self._spec = model_spec.spec_of(config.hf_config, config.hf_text_config)
         self._ops: dict[tuple[Any, bool], Op] = {}
         self._prepare(runner.model)
 
     def _prepare(self, model: torch.nn.Module) -> None:
         """Refuses what it must, and builds every kernel, before any request."""
-        builds = serving.Builds(self.req_to_token_pool.req_to_token.device)
+        builds = serving.Builds(self.req_to_token_pool.req_to_token.device, self._finds_prefixes)
         for owner in model.modules():
             for layer in owner.children():
                 if isinstance(layer, RadixAttention):
@@ -85,9 +87,11 @@ class AttncBackend(AttentionBackend):
         op = self._op(layer, sinks is not None)
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
         lengths = step.cu_q_lens, step.kv_lens
-        plan = step.plans.of(op, layer, *lengths, tokens=len(q), max_q_len=step.max_q_len, **inputs)
         is_windowed = self.kv_layers.plays(layer.layer_id, IdSpaceKind.SLIDING_WINDOW)
         table = step.tables[-1 if is_windowed else 0]
+        hints: dict[str, Any] = {"tokens": len(q), "max_q_len": step.max_q_len}
+        hints["block_table"] = table if self._finds_prefixes else None
+        plan = step.plans.of(op, layer, *lengths, **hints, **inputs)
         out: Tensor = op(q, keys, values, *lengths, table, plan=plan, **scales, **inputs)
         return out.flatten(1)
 
@@ -169,3 +173,9 @@ def _refuse(wishes: dict[str, object]) -> None:
     for what, is_asked in wishes.items():
         if is_asked:
             raise unsupported(f"{what} in SGLang", "use another --attention-backend")
+
+
+def _shares_prefixes() -> bool:
+    if (wish := os.environ.get("ATTNC_SHARED_PREFIXES", "1")) not in ("0", "1"):
+        raise InputError(f"`ATTNC_SHARED_PREFIXES`: expected 0 or 1, got {wish!r}")
+    return wish == "1"

@@ -14,7 +14,7 @@ from attnc.integrations.vllm.caches import Cache
 from attnc.integrations.vllm.context import Share, share_of
 from attnc.integrations.vllm.metadata import AttncMetadata
 from attnc.integrations.vllm.plans import plan_of
-from attnc.integrations.vllm.settings import target_of
+from attnc.integrations.vllm.settings import shares_prefixes, target_of
 from attnc.integrations.vllm.specs import Kind, op_of
 
 _UNCACHED = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
@@ -56,7 +56,7 @@ class AttncImpl(AttentionImpl):
             self.slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
         self._cache = Cache(kv_cache_dtype, head_size)
         self._config = get_current_vllm_config()
-        self._target = target_of(self._config)
+        self._target, self._finds_prefixes = target_of(self._config), shares_prefixes(self._config)
         self._share: Share | None = None
         self._ops: dict[Kind, Op] = {}
 
@@ -132,8 +132,9 @@ class AttncImpl(AttentionImpl):
             # Where a prompt is cut into chunks depends on the other requests.
             keywords["splits"] = 1
         else:
-            sizes = {"tokens": tokens, "max_q_len": step.max_query_len}
-            keywords["plan"] = plan_of(op, layer, *lengths, **sizes, **inputs)
+            table = keywords.get("block_table") if self._finds_prefixes else None
+            hints = {"max_q_len": step.max_query_len, "block_table": table}
+            keywords["plan"] = plan_of(op, layer, *lengths, tokens=tokens, **hints, **inputs)
         if share is None:
             op(query, keys, values, *lengths, out=output[:tokens], **keywords, **inputs)
         else:

@@ -12,6 +12,7 @@ from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
 from attnc.integrations.layers import unsupported
 from attnc.integrations.serving import Builds
+from attnc.integrations.vllm.settings import shares_prefixes
 
 
 @dataclass
@@ -49,7 +50,7 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
 
         # Builders are made once the model and its cache are known, and before any request.
         layers = vllm_config.compilation_config.static_forward_context
-        builds = Builds(device)
+        builds = Builds(device, shares_prefixes(vllm_config))
         for name in layer_names:
             layers[name].impl.prepare(layers[name], kv_cache_spec, builds)
 

@@ -5,7 +5,8 @@ from typing import Any
 from attnc.call import dispatch
 from attnc.dsl.errors import InputError
 
-INDEXER, _TARGET = "attnc_indexer", "attnc_target"
+INDEXER, _PREFIXES, _TARGET = "attnc_indexer", "attnc_shared_prefixes", "attnc_target"
+_NAMES = INDEXER, _PREFIXES, _TARGET
 
 
 def target_of(config: Any) -> str:
@@ -15,14 +16,24 @@ def target_of(config: Any) -> str:
 
 
 def wants_indexer(config: Any) -> bool:
-    if not isinstance(wish := _given(config).get(INDEXER, False), bool):
-        raise InputError(f"`{INDEXER}`: expected true or false, got {wish!r}")
+    return _flag(config, INDEXER, False)
+
+
+def shares_prefixes(config: Any) -> bool:
+    """Only prefix caching gives requests the same blocks."""
+    return _flag(config, _PREFIXES, True) and bool(config.cache_config.enable_prefix_caching)
+
+
+def _flag(config: Any, name: str, default: bool) -> bool:
+    if not isinstance(wish := _given(config).get(name, default), bool):
+        raise InputError(f"`{name}`: expected true or false, got {wish!r}")
     return wish
 
 
 def _given(config: Any) -> dict[str, Any]:
     given = config.additional_config if isinstance(config.additional_config, dict) else {}
     for name in given:
-        if name.startswith("attnc") and name not in (INDEXER, _TARGET):
-            raise InputError(f"there is no setting `{name}`; attnc has `{_TARGET}` and `{INDEXER}`")
+        if name.startswith("attnc") and name not in _NAMES:
+            known = ", ".join(f"`{each}`" for each in _NAMES)
+            raise InputError(f"there is no setting `{name}`; attnc has {known}")
     return given

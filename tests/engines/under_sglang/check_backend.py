@@ -109,6 +109,15 @@ def test_kernels_are_built_before_the_first_batch(monkeypatch):
     assert [call.op.target for call in calls] == ["triton"]
 
 
+@pytest.mark.parametrize("wish", "01")
+def test_a_plan_gets_the_table_if_prefixes_are_shared(wish, monkeypatch):
+    monkeypatch.setenv("ATTNC_SHARED_PREFIXES", wish)
+    talk, tables = Conversation([FULL], page=4), spy.tables(monkeypatch)
+    assert talk.worst([[9, 2]]) < F32
+    (table,) = tables
+    assert table is (talk.bench.backend.forward_metadata.tables[0] if wish == "1" else None)
+
+
 def test_a_captured_decode_step_follows_later_batches():
     talk = Conversation([FULL, LOCAL], page=4, windowed=[1])
     backend = talk.bench.backend

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnc
+from attnc.integrations.serving import Builds
 from attnc.integrations.vllm.caches import Cache
 from attnc.integrations.vllm.context import INPUT, Share
 from support.emulator import EmulatedCuda, EmulatedModule
@@ -47,3 +48,11 @@ def test_a_rank_s_share_of_a_context(monkeypatch):
     stored = torch.zeros(4, 1, PAGE, 2 * DIM).bfloat16()
     length = torch.tensor([212, 186]).int()
     assert_fast_and_right(statements, Cache("auto", DIM), stored, monkeypatch, length=length)
+
+
+def test_the_kernels_for_shared_prefixes_are_built_ahead(monkeypatch):
+    sizes = f"heads = {HEADS}; kv_heads = 2; head_dim = {DIM}; page = {PAGE}"
+    op = attnc.compile(f"attention a {{ {sizes} }}", target=EmulatedCuda("sm_90a"))
+    Builds(torch.device("cpu"), shares=True).add(op, torch.bfloat16, torch.bfloat16)
+    monkeypatch.setattr(EmulatedCuda, "module", None)  # which would build
+    assert op.plan(EDGES, LENGTHS, tokens=41, block_table=TABLE).work.room.shares

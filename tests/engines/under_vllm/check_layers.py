@@ -174,6 +174,17 @@ def test_groups_of_caches_share_a_plan_and_a_drafter_s_pass_makes_its_own(tmp_pa
     assert first is second is not drafter
 
 
+@pytest.mark.parametrize(("wish", "caches"), [(True, True), (True, False), (False, True)])
+def test_a_plan_gets_the_table_if_prefixes_may_be_shared(wish, caches, tmp_path, monkeypatch):
+    options = {"additional_config": {"attnc_shared_prefixes": wish}}
+    rig = Rig(engine_config(tmp_path, enable_prefix_caching=caches, **options), [FULL[:2]])
+    tables, (metadata, slots) = spy.tables(monkeypatch), rig.schedule([1, 1])
+    rows = torch.randn(2, HEADS + 2 * KV_HEADS, DIM).split([HEADS, KV_HEADS, KV_HEADS], 1)
+    rig.run(metadata, slots, *rows)
+    (table,) = tables
+    assert table is (metadata["layers.0"].block_table if wish and caches else None)
+
+
 @pytest.mark.parametrize("scales", [(0.5, 2.0), ([0.5, 0.25], [2.0, 4.0])], ids=["one", "by_head"])
 def test_an_fp8_cache_applies_the_layer_s_scales(scales, tmp_path):
     scales = [torch.tensor(scale) for scale in scales]

@@ -22,7 +22,7 @@ from attnc.integrations.vllm.caches import FP8, PLAIN
 from attnc.integrations.vllm.mla import indexer as own_indexer
 from attnc.integrations.vllm.mla import prefill
 from attnc.integrations.vllm.plans import plan_of
-from attnc.integrations.vllm.settings import target_of
+from attnc.integrations.vllm.settings import shares_prefixes, target_of
 
 _FORMAT = "fp8_ds_mla"
 KV_CACHE_DTYPES = (*PLAIN, *FP8, _FORMAT)
@@ -55,6 +55,7 @@ class LatentImpl(MLACommonImpl):
         )
         # vLLM expands a prefill's context in parts, whose keys have lost their positions.
         self.may_expand = self._spec is None and self._window is None
+        self._finds_prefixes = shares_prefixes(config)
         self._ops: dict[int, Op] = {}
         prefill.choose(config)
 
@@ -72,8 +73,10 @@ class LatentImpl(MLACommonImpl):
         batch, op = attn_metadata.absorbed, self._op(layer, cache.shape[1])
         q = q if isinstance(q, Tensor) else _joined(*q, layer)
         keywords = self._inputs(len(q))
-        lengths, sizes = (batch.cu_q_lens, batch.kv_lens), {"max_q_len": batch.max_q_len}
-        keywords["plan"] = plan_of(op, layer, *lengths, tokens=len(q), **sizes, **keywords)
+        lengths = batch.cu_q_lens, batch.kv_lens
+        table = batch.block_table if self._finds_prefixes else None
+        hints = {"max_q_len": batch.max_q_len, "block_table": table}
+        keywords["plan"] = plan_of(op, layer, *lengths, tokens=len(q), **hints, **keywords)
         if self.kv_cache_dtype in FP8:
             keywords["k_scale"] = layer._k_scale
         return op(q, cache.unsqueeze(2), None, *lengths, batch.block_table, **keywords), None

@@ -19,6 +19,7 @@ from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 
 from attnc.integrations.layers import unsupported
 from attnc.integrations.serving import Builds
+from attnc.integrations.vllm.settings import shares_prefixes
 
 # To expand a key costs as much as about 170 absorbed queries lose on it, and a trip through memory.
 _MOST_ABSORBED_ROWS = 256
@@ -59,7 +60,7 @@ class _Builder:
     def _prepare(self, page: int, names: list[str], config: Any, device: torch.device) -> None:
         """Builders are made once the model and its cache are known, and before any request."""
         layers = config.compilation_config.static_forward_context
-        builds = Builds(device)
+        builds = Builds(device, shares_prefixes(config))
         for layer in map(layers.get, names):
             if layer.non_causal_multi_token_decode:
                 raise unsupported("a latent layer that is not causal")
