@@ -32,6 +32,11 @@ class AttncMetadata:
     spans: Tensor | None
 
 
+def first(rows: Tensor, count: int) -> Tensor:
+    """A decode step may be bound by the host, where a needless view costs microseconds."""
+    return rows if rows.shape[0] == count else rows[:count]
+
+
 class AttncMetadataBuilder(AttentionMetadataBuilder):
     _cudagraph_support: ClassVar[Any] = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
@@ -68,10 +73,10 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
         return AttncMetadata(
             num_actual_tokens=common.num_actual_tokens,
             max_query_len=common.max_query_len,
-            query_start_loc=common.query_start_loc[: requests + 1],
-            seq_lens=common.seq_lens[:requests],
-            dcp_local_seq_lens=None if local is None else local[:requests],
-            block_table=common.block_table_tensor[:requests],
+            query_start_loc=first(common.query_start_loc, requests + 1),
+            seq_lens=first(common.seq_lens, requests),
+            dcp_local_seq_lens=None if local is None else first(local, requests),
+            block_table=first(common.block_table_tensor, requests),
             slot_mapping=common.slot_mapping,
             causal=common.causal,
             spans=self._fill_spans(common),

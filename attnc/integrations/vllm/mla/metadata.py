@@ -19,6 +19,7 @@ from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 
 from attnc.integrations.layers import unsupported
 from attnc.integrations.serving import Builds
+from attnc.integrations.vllm.metadata import first
 from attnc.integrations.vllm.settings import shares_prefixes
 
 # To expand a key costs as much as about 170 absorbed queries lose on it, and a trip through memory.
@@ -36,8 +37,8 @@ class Requests:
 
     @classmethod
     def first(cls, count: int, common: Any, max_q_len: int) -> "Requests":
-        lengths = common.query_start_loc[: count + 1], common.seq_lens[:count]
-        return cls(*lengths, common.block_table_tensor[:count], max_q_len)
+        lengths = first(common.query_start_loc, count + 1), first(common.seq_lens, count)
+        return cls(*lengths, first(common.block_table_tensor, count), max_q_len)
 
 
 @dataclass
