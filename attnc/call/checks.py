@@ -1,7 +1,6 @@
 """A call's arguments against the argument table. This reads shapes and types, never values."""
 
 from collections.abc import Collection
-from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -84,29 +83,22 @@ class Checks:
     def dense(self, q: Any, k: Any, v: Any, arrays: Arrays) -> tuple[int, int]:
         """Returns the rows of the batch, and `q_len`."""
         variant, sizes = self.variant, dict[str, int]()
-        queries, keys, values = self._dense
-        _rows(queries, q, sizes, arrays)
-        _rows(keys, k, sizes, arrays)
+
+        def check(name: str, value: Any, *dims: abi.Dim) -> None:
+            _rows(abi.Tensor(name, variant.dtype, "", ("batch", *dims)), value, sizes, arrays)
+
+        keys = ("kv_heads", variant.kv_heads), "kv_len"
+        check("q", q, ("heads", variant.heads), "q_len", ("head_dim", variant.head_dim))
+        check("k", k, *keys, ("head_dim", variant.head_dim))
         if variant.latent:
             _absent("v", v, self._no_values)
         else:
-            _rows(values, v, sizes, arrays)
+            check("v", v, *keys, ("value_dim", variant.value_dim))
         if sizes["kv_len"] > DENSE_PAGE:
             raise wrong("k", f"a kv_len of at most {DENSE_PAGE}", str(sizes["kv_len"]))
         if (rows := sizes["batch"] * variant.heads * sizes["q_len"]) > MOST:
             raise wrong("q", f"batch * heads * q_len of at most {MOST}", str(rows))
         return sizes["batch"], sizes["q_len"]
-
-    @cached_property
-    def _dense(self) -> tuple[abi.Tensor, ...]:
-        variant = self.variant
-        keys, width = (("kv_heads", variant.kv_heads), "kv_len"), ("head_dim", variant.head_dim)
-        shapes: dict[str, tuple[abi.Dim, ...]] = {
-            "q": (("heads", variant.heads), "q_len", width),
-            "k": (*keys, width),
-            "v": (*keys, ("value_dim", variant.value_dim)),
-        }
-        return tuple(abi.Tensor(x, variant.dtype, "", ("batch", *shapes[x])) for x in shapes)
 
     def batch(self, cu_q_lens: Any, kv_lens: Any, key_range: Any, arrays: Arrays) -> int:
         """Returns the number of requests."""
@@ -289,12 +281,7 @@ class Checks:
 
 
 def _dtypes(argument: abi.Argument) -> DTypes:
-    return FLOATS if argument.type is Type.F32 else _only(argument.type)
-
-
-@lru_cache(maxsize=64, typed=True)
-def _only(type: Any) -> DTypes:
-    return (type.element,)
+    return FLOATS if argument.type is Type.F32 else (argument.type.element,)
 
 
 def _tensor(

@@ -8,9 +8,10 @@ from attnc.call.adapt import arrays_of
 from attnc.call.arrays import Arrays
 from attnc.call.checks import Checks
 from attnc.call.narrowing import narrow, spoiled
-from attnc.call.torch.forms import Forms, like
+from attnc.call.torch.forms import Forms, of_any_length
 from attnc.call.tracing import is_traced, is_training
 from attnc.call.wording import NeedsGradient, flag
+from attnc.dsl.ir import DENSE_PAGE
 from attnc.targets.base import Target
 
 # What a form has beside `q`, `k` and `v`.
@@ -26,12 +27,23 @@ class Series(NamedTuple):
     attend: Callable[[Any, Any, Any], Any]
 
 
+class _SeriesForm(NamedTuple):
+    """What the series of a growing cache have in common."""
+
+    fits: Callable[[tuple[Any, ...]], bool]
+    arrays: Arrays
+    batch: int
+    tokens: int
+    start: Callable[..., Any]
+
+
 class Dense:
     def __init__(self, checks: Checks, named: Target | None) -> None:
         self._checks, self._named, self._variant = checks, named, checks.variant.for_dense()
         self._kernels: dict[Arrays, Any] = {}
         # A form of call gives its arrays, batch, q_len and entry point.
         self._forms = Forms[tuple[Arrays, int, int, Callable[..., Any]]](())
+        self._last_series: _SeriesForm | None = None
 
     def attend(self, q: Any, k: Any, v: Any, /, *, return_lse: bool = False, **inputs: Any) -> Any:
         checks, given = self._checks, (q, k, v, *_NO_METADATA)
@@ -71,26 +83,41 @@ class Dense:
         None if the target has nothing to share, or the calls must be recorded or their inputs
         converted. `attend` then serves.
         """
-        checks = self._checks
-        if is_traced(q) or is_training(q) or self._variant.slot_sources:
-            return None
         for x in inputs.values():
             if getattr(x, "requires_grad", False) or getattr(x, "itemsize", 0) == 8:
                 return None
+        form = self._last_series
+        if not (form and form.fits((q, k, v)) and k.shape[2] == v.shape[2] <= DENSE_PAGE):
+            if not (form := self._series_form(q, k, v)):
+                return None
+            self._last_series = form
+        checks, are_like = self._checks, form.fits
+        checks.inputs(inputs, checks.required, (), form.tokens, form.batch, form.arrays)
+        for name in checks.unread:
+            inputs.pop(name, None)
+        rest = k.shape[2], v.shape[2], k.stride(), v.stride()
+
+        def fits(tensors: tuple[Any, ...]) -> bool:
+            _, k, v = tensors
+            return are_like(tensors) and (k.shape[2], v.shape[2], k.stride(), v.stride()) == rest
+
+        return Series(fits, form.start(k, v, inputs))
+
+    def _series_form(self, q: Any, k: Any, v: Any) -> _SeriesForm | None:
+        if is_traced(q) or is_training(q) or self._variant.slot_sources or self._variant.latent:
+            return None
         arrays = arrays_of("q", q)
         if arrays in self._kernels and not hasattr(self._kernels[arrays], "dense_series"):
             return None
         try:
-            batch, q_len = checks.dense(q, k, v, arrays)
+            batch, q_len = self._checks.dense(q, k, v, arrays)
         except NeedsGradient:
             return None
-        checks.inputs(inputs, checks.required, (), batch * q_len, batch, arrays)
         prepare = getattr(self._kernels_for(arrays), "dense_series", None)
-        if not (prepare and batch * q_len and (fits := like((q, k, v)))):
+        # An empty tensor passes the checks whatever its strides.
+        if not (prepare and q.numel() and k.numel() and (fits := of_any_length(q, k, v))):
             return None
-        for name in checks.unread:
-            inputs.pop(name, None)
-        return Series(fits, prepare(q, k, v, inputs))
+        return _SeriesForm(fits, arrays, batch, batch * q_len, prepare(q, k, v))
 
     def _kernels_for(self, arrays: Arrays) -> Any:
         if arrays not in self._kernels:

@@ -1,8 +1,10 @@
 """A variant's entry points on torch tensors. templates/cuda/parts/host.j2 is the same in C++."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, lru_cache, reduce
-from operator import or_
+from operator import itemgetter, or_
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,9 @@ _SCRATCH, _COUNTERS, _BLOCKS, _PARTS, _LEAN, _PLAIN, _IS_FRESH = range(-7, 0)
 
 
 _Launches = tuple[tuple[Kernel, int], ...]
+_Halves = tuple[Callable[..., tuple[list[Any], _Launches]], Callable[..., None]]
+# A dense cache's strides, in the order of pages, slots and heads.
+_by_slot = itemgetter(0, 2, 1)
 
 
 class _Build(NamedTuple):
@@ -252,14 +257,15 @@ class DenseKernels(Kernels):
 
     def dense_like(self, q: Tensor, k: Tensor, v: Tensor | None) -> Callable[..., Result]:
         """`dense` for tensors with the shapes and strides of these, none of which it keeps."""
-        begin, launch = self._dense_halves(q, k, v)
+        begin, launch = self._halves(q, k, v)(k, v)
         out_layout, lse_layout = dense_layouts(self._variant, q.shape[0], q.shape[2])
         lse_place = self._calling.places["lse"]
 
         def attend(
             q: Tensor, k: Tensor, v: Tensor | None, /, *, return_lse: bool = False, **inputs: Any
         ) -> Result:
-            out, held = q.new_empty_strided(*out_layout), list[Any]()
+            out = q.new_empty_strided(*out_layout)
+            held: list[Any] = []
             values, planning = begin(q, inputs, held)
             if return_lse:
                 lse = q.new_empty_strided(*lse_layout, dtype=torch.float32)
@@ -269,81 +275,94 @@ class DenseKernels(Kernels):
 
         return attend
 
-    def dense_series(
-        self, q: Tensor, k: Tensor, v: Tensor | None, inputs: Mapping[str, Any]
-    ) -> Callable[..., Tensor]:
-        """For like tensors, and inputs that do not change. It gives `[batch, q_len, heads, dim]`.
+    def dense_series(self, q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Callable[..., Tensor]]:
+        """What starts a series on like tensors, given keys and values of any length, and inputs.
 
         Calls from one place run in order, so they share the first one's plan, summaries and memory.
         """
-        (begin, launch), place = self._dense_halves(q, k, v), self._module.place
+        halves, place = self._halves(q, k, v), self._module.place
         shape = q.shape[0], q.shape[2], self._variant.heads, self._variant.value_dim
-        begun: dict[Hashable, tuple[list[Any], list[Any]]] = {}
 
-        def attend(q: Tensor, k: Tensor, v: Tensor | None, /) -> Tensor:
-            out, at = q.new_empty(shape), place()
-            if known := begun.get(at):
-                launch(known[0].copy(), (), q, k, v, out)
-            else:
-                held: list[Any] = []
-                values, planning = begin(q, inputs, held)
-                launch(values.copy(), planning, q, k, v, out)
-                begun[at] = values, held
-            return out
+        def start(k: Tensor, v: Tensor, inputs: Mapping[str, Any]) -> Callable[..., Tensor]:
+            begin, launch = halves(k, v)
+            begun: dict[Hashable, tuple[list[Any], list[Any]]] = {}
 
-        return attend
+            def attend(q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
+                out, at = q.new_empty(shape), place()
+                if known := begun.get(at):
+                    launch(known[0].copy(), (), q, k, v, out)
+                else:
+                    held: list[Any] = []
+                    values, planning = begin(q, inputs, held)
+                    launch(values.copy(), planning, q, k, v, out)
+                    begun[at] = values, held
+                return out
 
-    def _dense_halves(
+            return attend
+
+        return start
+
+    def _halves(
         self, q: Tensor, k: Tensor, v: Tensor | None
-    ) -> tuple[Callable[..., tuple[list[Any], _Launches]], Callable[..., None]]:
-        """The part of a call that follows from its sizes and inputs, and the rest."""
+    ) -> Callable[[Tensor, Tensor | None], _Halves]:
+        """Given keys and values like these but of any length and strides, it gives a call in two
+        parts: what follows from the sizes and inputs, and the rest.
+        """
         variant, given = self._variant, dense_arguments(q, k, v)
         fill, places, pack = self._calling.fill, self._calling.places, self._calling.struct.pack
-        requests, q_len, kv_len = given["requests"], given["cu_q_lens"], given["kv_lens"]
-        room = self._room(given["tokens"], requests, 0, q_len)
-        like = [*self._calling.values(given, []), 0, 0, self._blocks, room.parts, room.lean, 0, 1]
-        like[places["out_head_stride"]] = variant.value_dim
-        like[places["out_token_stride"]] = variant.heads * variant.value_dim
+        requests, size = given["requests"], variant.dtype.bytes
+        room = self._room(given["tokens"], requests, 0, given["cu_q_lens"])
+        common = [*self._calling.values(given, []), 0, 0, self._blocks, room.parts, room.lean, 0, 1]
+        common[places["out_head_stride"]] = variant.value_dim
+        common[places["out_token_stride"]] = variant.heads * variant.value_dim
+        bits = reduce(or_, q.stride()[:3], variant.value_dim)
 
-        k_strides, v_strides = (given[x].stride()[:3] if x in given else () for x in _CACHES)
-        strides = *given["q"].stride()[:3], *k_strides, *v_strides, variant.value_dim
-        odd_strides = reduce(or_, strides) * variant.dtype.bytes & 15
         q_place, out_place, k_place = places["q"], places["out"], places["k_cache"]
         v_place, own = places.get("v_cache", k_place), self._own
         module, summaries, no_maps = self._module, self._summaries, self._no_maps
-        words, fast = (
-            room.plan + room.counters + room.scratch,
-            own.lean if room.lean else own.aligned,
-        )
-        # Teams copy without maps, and a growing cache's would never recur.
-        encode = self._maps if kv_len and not room.lean else None
+        words = room.plan + room.counters + room.scratch
+        fast = own.lean if room.lean else own.aligned
 
-        def begin(
-            q: Tensor, inputs: Mapping[str, Any], held: list[Any]
-        ) -> tuple[list[Any], _Launches]:
-            values, memory = like.copy(), q.new_empty(words, dtype=torch.int32)
-            held.append(memory)
-            values[0] = memory.data_ptr()
-            values[_COUNTERS] = counters_at = values[0] + 4 * room.plan
-            values[_SCRATCH] = counters_at + 4 * room.counters
-            if inputs:
-                fill(values, inputs, held)
-            first = summaries.launches(values, q, held) if summaries else ()
-            return values, first + own.planning
+        def sized(k: Tensor, v: Tensor | None) -> _Halves:
+            like, kv_len = common.copy(), k.shape[2]
+            like[places["kv_lens"]] = kv_len
+            at, k_strides = places["k_page_stride"], _by_slot(k.stride())
+            like[at : at + 3] = k_strides
+            v_strides: tuple[int, ...] = ()
+            if v is not None:
+                at, v_strides = places["v_page_stride"], _by_slot(v.stride())
+                like[at : at + 3] = v_strides
+            odd_strides = reduce(or_, k_strides + v_strides, bits) * size & 15
+            # Teams copy without maps, and a growing cache's would never recur.
+            encode = self._maps if kv_len and not room.lean else None
 
-        def launch(
-            values: list[Any], first: _Launches, q: Tensor, k: Tensor, v: Tensor | None, out: Tensor
-        ) -> None:
-            q_at = values[q_place] = q.data_ptr()
-            k_at = values[k_place] = k.data_ptr()
-            v_at = values[v_place] = k_at if v is None else v.data_ptr()
-            values[out_place], maps, launches = out.data_ptr(), no_maps, fast
-            if odd_strides or (q_at | k_at | v_at) & 15:
-                values[_PLAIN], launches = True, own.unaligned
-            elif encode:
-                maps = encode(
-                    (k_at, *k_strides), v_strides and (v_at, *v_strides), requests, kv_len
-                )
-            module.launch(pack(*values) + maps, first + launches)
+            def begin(
+                q: Tensor, inputs: Mapping[str, Any], held: list[Any]
+            ) -> tuple[list[Any], _Launches]:
+                values, memory = like.copy(), q.new_empty(words, dtype=torch.int32)
+                held.append(memory)
+                values[0] = memory.data_ptr()
+                values[_COUNTERS] = counters_at = values[0] + 4 * room.plan
+                values[_SCRATCH] = counters_at + 4 * room.counters
+                if inputs:
+                    fill(values, inputs, held)
+                first = summaries.launches(values, q, held) if summaries else ()
+                return values, first + own.planning
 
-        return begin, launch
+            def launch(
+                values: list[Any], first: _Launches, q: Tensor, k: Tensor, v: Any, out: Tensor
+            ) -> None:
+                q_at = values[q_place] = q.data_ptr()
+                k_at = values[k_place] = k.data_ptr()
+                v_at = values[v_place] = k_at if v is None else v.data_ptr()
+                values[out_place], maps, launches = out.data_ptr(), no_maps, fast
+                if odd_strides or (q_at | k_at | v_at) & 15:
+                    values[_PLAIN], launches = True, own.unaligned
+                elif encode:
+                    caches = (k_at, *k_strides), v_strides and (v_at, *v_strides)
+                    maps = encode(*caches, requests, kv_len)
+                module.launch(pack(*values) + maps, first + launches)
+
+            return begin, launch
+
+        return sized

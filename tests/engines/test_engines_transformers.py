@@ -9,6 +9,7 @@ from transformers import masking_utils
 
 import attnc
 from attnc import InputError, TargetError
+from attnc.call.op import dense_series
 from attnc.integrations.transformers import register
 from support import recipes, spy
 from support.emulator import EmulatedCuda, EmulatedModule
@@ -357,3 +358,23 @@ def test_on_cuda_a_pass_plans_once_and_then_launches_one_kernel_a_layer(padding,
     )
     assert all(map(torch.equal, found, model.generate(**options).logits))
     assert launched[-3:] == [first] * 3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.cuda
+@pytest.mark.parametrize("q_len", [1, 40])
+def test_on_cuda_a_series_follows_a_cache_that_grows_and_refuses_other_tensors(q_len):
+    target, device = ("cuda", "cuda") if has_gpu() else (EmulatedCuda("sm_90a"), "cpu")
+    op = attnc.compile("attention a { heads = 4; kv_heads = 2; head_dim = 64 }", target=target)
+    q = torch.randn(2, 4, q_len, 64, device=device).bfloat16()
+    pool = torch.randn(2, 2, 2, 2, 300, 68, device=device).bfloat16()
+    for length, is_aligned in (50, True), (51, True), (300, True), (170, False):
+        layers = pool[..., :length, :64].contiguous() if is_aligned else pool[..., :length, :64]
+        series = dense_series(op, q, *layers[0])
+        for k, v in layers:
+            assert series.fits((q, k, v))
+            assert torch.equal(series.attend(q, k, v), op.dense(q, k, v).transpose(1, 2))
+    for other in v[:, :, 1:], v.contiguous(), v.half(), v.detach().requires_grad_():
+        assert not series.fits((q, k, other))
+    with pytest.raises(InputError, match="kv_len"):
+        dense_series(op, q, k, v[:, :, 1:])

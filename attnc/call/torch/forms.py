@@ -40,8 +40,13 @@ class Forms(Generic[Known]):
     def add(self, arguments: Arguments, tables: Mapping[str, Any], known: Known) -> None:
         """Of a call on torch tensors that has passed every check."""
         roles, arguments = (*_absent(arguments), *tables), (*arguments, *tables.values())
-        if fits := like(arguments):
+        if fits := _like(arguments):
             self._forms[roles] = ((fits, known), *self._forms.get(roles, ()))[:_MOST_FORMS]
+
+
+def of_any_length(q: Any, k: Any, v: Any) -> Callable[[Arguments], bool] | None:
+    """A test for like dense calls. Of `k` and `v` it leaves out the length and outer strides."""
+    return _like((q, k, v), (k, v)) if k is not q is not v else None
 
 
 def _absent(arguments: Arguments) -> tuple[object, ...]:
@@ -49,7 +54,7 @@ def _absent(arguments: Arguments) -> tuple[object, ...]:
     return v_cache is None, block_table is None, kv_starts is None, key_range is None, out is None
 
 
-def like(arguments: Arguments) -> Callable[[Arguments], bool] | None:
+def _like(arguments: Arguments, growing: Arguments = ()) -> Callable[[Arguments], bool] | None:
     """A test that other arguments would pass the checks that these did."""
     import torch
     from torch.autograd import forward_ad
@@ -68,7 +73,15 @@ def like(arguments: Arguments) -> Callable[[Arguments], bool] | None:
     # With one place, `itemgetter` gives no tuple. That tensor is `q`.
     places = firsts.values() if len(firsts) > 1 else [slice(1)]
     pick: Callable[[Arguments], Any] = itemgetter(*places)
-    same = guards(*pick(arguments), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes: Any = None
+    strides: Any = None
+    if growing:
+        sizes = [[*tensor.shape] for tensor in pick(arguments)]
+        strides = [[*tensor.stride()] for tensor in pick(arguments)]
+        for at, tensor in enumerate(pick(arguments)):
+            if any(tensor is each for each in growing):
+                sizes[at][2], strides[at][:3] = None, [None] * 3
+    same = guards(*pick(arguments), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     has_gradients = any(tensor.requires_grad for tensor in pick(arguments))
 
     def fits(others: Arguments) -> bool:

@@ -17,14 +17,17 @@ _CONFIGS, _INDEX = "_attnc_configs", "_attnc_index"
 
 
 def spec_in(layer: Module) -> tuple[str, int | None] | None:
-    """Its text and `layer_index`. A layer that joined its model late knows only its own config."""
-    configs = getattr(layer, _CONFIGS, None)
-    if configs is None:
-        configs = (getattr(layer, "config", None),)
-    if (text := model_spec.text_in(*configs)) is None:
+    """Its text and `layer_index`."""
+    if (text := model_spec.text_in(*read_by(layer))) is None:
         return None
     index = getattr(layer, "layer_idx", None)
     return text, index if isinstance(index, int) else getattr(layer, _INDEX, None)
+
+
+def read_by(layer: Module) -> tuple[Any, ...]:
+    """Its configs. A layer that joined its model late knows only its own."""
+    configs = getattr(layer, _CONFIGS, None)
+    return (getattr(layer, "config", None),) if configs is None else configs
 
 
 def configs_of(model: Module) -> tuple[Any, ...]:
