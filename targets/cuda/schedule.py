@@ -29,5 +29,9 @@ class Schedule:
 
 
 def append_lanes(variant: Variant) -> int:
-    """How many store one row. A whole warp finds a format's scales."""
-    return 32 if variant.formats else 8
+    """How many store one row. A whole warp finds a format's scales.
+
+    Otherwise a lane takes 8 channels, as it would wait for memory again before any more.
+    """
+    widest = max(variant.head_dim, variant.value_dim)
+    return 32 if variant.formats or widest > 128 else 16 if widest > 64 else 8
