@@ -176,6 +176,6 @@ def _refuse(wishes: dict[str, object]) -> None:
 
 
 def _shares_prefixes() -> bool:
-    if (wish := os.environ.get("ATTNC_SHARED_PREFIXES", "1")) not in ("0", "1"):
+    if (wish := os.environ.get("ATTNC_SHARED_PREFIXES", "0")) not in ("0", "1"):
         raise InputError(f"`ATTNC_SHARED_PREFIXES`: expected 0 or 1, got {wish!r}")
     return wish == "1"

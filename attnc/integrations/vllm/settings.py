@@ -16,16 +16,16 @@ def target_of(config: Any) -> str:
 
 
 def wants_indexer(config: Any) -> bool:
-    return _flag(config, INDEXER, False)
+    return _flag(config, INDEXER)
 
 
 def shares_prefixes(config: Any) -> bool:
     """Only prefix caching gives requests the same blocks."""
-    return _flag(config, _PREFIXES, True) and bool(config.cache_config.enable_prefix_caching)
+    return _flag(config, _PREFIXES) and bool(config.cache_config.enable_prefix_caching)
 
 
-def _flag(config: Any, name: str, default: bool) -> bool:
-    if not isinstance(wish := _given(config).get(name, default), bool):
+def _flag(config: Any, name: str) -> bool:
+    if not isinstance(wish := _given(config).get(name, False), bool):
         raise InputError(f"`{name}`: expected true or false, got {wish!r}")
     return wish
 
