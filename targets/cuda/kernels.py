@@ -109,7 +109,8 @@ class Kernels(Appender):
         planning = self._own.planning
         if plan.room.shares:
             grouping, sharing = self._sharing
-            planning = (grouping if has_table else ()) + sharing.planning
+            finding = (grouping[(requests - 1) // Limits.threads],) if has_table else ()
+            planning = finding + sharing.planning
         keywords.update(tokens=tokens, requests=requests, splits=plan.splits)
         held: list[Any] = []
         values = self._calling.values(keywords, held)
@@ -120,10 +121,11 @@ class Kernels(Appender):
 
     @cached_property
     def _sharing(self) -> tuple[_Launches, _Build]:
-        """The launch that finds shared prefixes, and those that know of them."""
-        module = self._for_sharing()
-        group = module.kernel(f"{records.prefix(self._variant)}_group_kernel", MOST_REQUESTS)
-        return ((group, 1),), _build(self._variant, self._tiles, module)
+        """The launch that finds shared prefixes at each size of block, and those that use them."""
+        module, name = self._for_sharing(), f"{records.prefix(self._variant)}_group_kernel"
+        sizes = range(Limits.threads, MOST_REQUESTS + 1, Limits.threads)
+        grouping = tuple((module.kernel(name, threads), 1) for threads in sizes)
+        return grouping, _build(self._variant, self._tiles, module)
 
     def attention(self, /, *tensors: Any, **keywords: Any) -> Result:
         like: tuple[Any, ...] = *tensors, keywords.pop("out", None)
