@@ -252,6 +252,8 @@ inline void await_phase(u32 barrier, u32 parity) {
     while (phases.ended % 2 == parity) emulator::sleep_while(phases.ended, phases.ended);
 }
 
+inline u32 count_between_accesses(u32* counter, u32 most) { return atomicInc(counter, most); }
+inline void add_after_stores(u32* counter, u32 x) { atomicAdd(counter, x); }
 inline u32 await_change(const u32* counter, u32 seen) { return emulator::sleep_while(*counter, seen), *counter; }
 inline void meet(int name, int threads) { emulator::come(emulator::named[name], threads); }
 inline void signal(int name, int threads) { __syncwarp(), emulator::come(emulator::named[name], threads, false), __syncwarp(); }
