@@ -138,6 +138,17 @@ def test_the_kernels_for_shared_prefixes_build_as_cleanly(name, fields):
     assert fields or " 0 bytes spill stores" in code[f"attnc_{name}_attend_kernel"]
 
 
+def test_a_plan_that_shares_nothing_runs_the_start_of_the_kernel():
+    """Only that is fetched ahead, and the compiler chooses the order."""
+    sources = targets.get("cuda").sources(variant("llama3"))
+    places = []
+    for each in sources, prefixes.switched_on(sources):
+        code = machine_code.kernels(compiler.build(compiler.keep(each), "sm_90a"))
+        found = re.search(r"/\*(\w+)\*/ +HMMA", code["attnc_llama3_attend_kernel"])
+        places.append(int(found[1], 16))
+    assert places[1] < places[0] + 2048
+
+
 @pytest.mark.gpu
 def test_a_source_that_differs_in_a_comment_alone_still_gets_its_report():
     """NVRTC's own cache, which needs a driver, would know the second."""

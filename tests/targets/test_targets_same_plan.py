@@ -9,6 +9,7 @@ import pytest
 from attnc import targets, templates
 from attnc.dsl import parse
 from support import plans_cuda, plans_pallas, plans_sycl, plans_triton
+from support.emulator import EmulatedCuda
 from support.plans import assert_same_plan, by_rules
 from support.toolchains import require
 
@@ -44,6 +45,19 @@ def test_the_targets_make_the_same_plan(batch, cores):
         # Its items are blocks of tokens, which it takes in their own order.
         wanted = [each | {"heavy_first": None} for each in expected]
         assert listings == [tuple(each[name] for name in listings[0]._fields) for each in wanted]
+
+
+@pytest.mark.parametrize("requests", [256, 257, 2800])
+def test_cuda_plans_more_requests_than_it_keeps_in_registers_or_shared_memory(requests):
+    require(EmulatedCuda("sm_80").toolchain)
+    q_lens = [(0, 1, 1, 2, 1)[r % 5] if r % 100 else 70 for r in range(requests)]
+    kv_lens = [80 + r * 37 % 900 for r in range(requests - 1)] + [300_000]
+    q_lens[-1] = 1
+    call = VARIANT, [0, *accumulate(q_lens)], kv_lens, sum(q_lens)
+    machine, *plan = plans_cuda.planned(*call, 12)
+    expected = by_rules(VARIANT, machine, *call[1:])
+    assert len(expected) > 0.8 * requests and any(each["all_splits"] > 1 for each in expected)
+    assert_same_plan(*plan, expected)
 
 
 def test_no_template_looks_into_a_function():
