@@ -797,18 +797,26 @@ DEVICE T sum_through(T x) {
 }
 
 // Adds the block's `x` to `total`, and returns what that was before this thread's.
-template <int BLOCK = PLAIN_THREADS, class T>
+// A block has a multiple of PLAIN_THREADS threads, up to MOST.
+template <int MOST = PLAIN_THREADS, class T>
 DEVICE T running_sum(T x, T& total) {
-    __shared__ T sums[BLOCK / 32];
+    __shared__ T sums[MOST / 32];
     const T through = sum_through(x);
     __syncthreads();
     if (lane() == 31) sums[threadIdx.x / 32] = through;
     __syncthreads();
     T before = through - x;
+#pragma unroll 1
+    for (
+        int base = 0; base < (
+            MOST > PLAIN_THREADS ? blockDim.x : MOST
+        ) / 32; base += PLAIN_THREADS / 32
+    ) {
 #pragma unroll
-    for (int warp = 0; warp < BLOCK / 32; ++warp) {
-        if (warp == threadIdx.x / 32) before += total;
-        total += sums[warp];
+        for (int n = 0; n < PLAIN_THREADS / 32; ++n) {
+            if (base + n == threadIdx.x / 32) before += total;
+            total += sums[base + n];
+        }
     }
     return before;
 }
@@ -916,8 +924,33 @@ DEVICE Summary summary_of(const Call& call, bool is_misordered) {
     return summary;
 }
 
+// A kernel's first reads depend on one another, so it asks for them all at once. The L2 cache is
+// never out of date, so that need not wait for the previous kernel.
+DEVICE void prefetch_words(const void* start, i64 words, u32 thread) {
+    if (thread * 16LL < words) prefetch(static_cast<const u32*>(start) + thread * 16);
+}
+
+DEVICE void prefetch_lengths([[maybe_unused]] const Call& call) {
+    prefetch_words(call.cu_q_lens, call.requests + 1, threadIdx.x);
+    prefetch_words(call.kv_lens, call.requests, threadIdx.x);
+}
+
+// The planner's stores fill only parts of lines, whose rest a reader would have to wait for.
+DEVICE void prefetch_plan(const Call& call) {
+    prefetch_words(call.workspace, spec::layout(call.requests).words, threadIdx.x);
+}
+
+// For the attention kernel, whose blocks divide it among them.
+DEVICE void prefetch_metadata(const Call& call) {
+    const u32 thread = threadIdx.x * gridDim.x + blockIdx.x;
+    if (thread == 0) prefetch(call.counters);
+    prefetch_words(call.workspace, spec::layout(call.requests).first_merges_at, thread);
+    const i64 table_words = (call.requests - 1LL) * call.table_stride + call.table_width;
+    if (table_words <= 1 << 18) prefetch_words(call.block_table, table_words, thread);
+}
+
 // The keys of a batch's tiles, in all: each tile at its request's most keys, or at its mean.
-struct Loads { float tall_tiles, tall_most, tall_mean, short_most; };
+struct alignas(16) Loads { float tall_tiles, tall_most, tall_mean, short_most; };
 
 struct Request {
     spec::RequestRows rows{};
@@ -925,11 +958,16 @@ struct Request {
 
     Request() = default;
 
-    DEVICE Request(const Call& call, int r) : rows(rows_of(call, r)) {
+    DEVICE Request(const Call& call, int r) {
+        if (r >= call.requests) return;
+        const int length = length_of(
+            call, r
+        ), range_start = range_start_of(call, r), range_stop = range_stop_of(call, r);
+        rows = rows_of(call, r);
         if (rows.q_len > 0)
             survey = spec::survey(
-                TILE_ROWS, TILE_ROWS, length_of(call, r), rows.q_len, range_start_of(call, r),
-                range_stop_of(call, r), SHORT_ROWS / GROUP
+                TILE_ROWS, TILE_ROWS, length, rows.q_len, range_start, range_stop,
+                SHORT_ROWS / GROUP
             );
     }
 
@@ -964,100 +1002,150 @@ DEVICE void assign(const Call& call, const Loads& loads, float longest, Summary&
         );
 }
 
+// The block's loads in all, and whether any of its offsets is misordered.
+DEVICE bool add_up(Loads& loads, bool is_misordered) {
+    __shared__ Loads of_warps[PLAIN_THREADS / 32];
+    loads = {
+        sum_over<32>(loads.tall_tiles), sum_over<32>(loads.tall_most),
+        sum_over<32>(loads.tall_mean), sum_over<32>(loads.short_most)
+    };
+    if (lane() == 0) of_warps[threadIdx.x / 32] = loads;
+    is_misordered = __syncthreads_or(is_misordered);
+    loads = {};
+#pragma unroll
+    for (const Loads& more : of_warps) {
+        loads.tall_tiles += more.tall_tiles;
+        loads.tall_most += more.tall_most;
+        loads.tall_mean += more.tall_mean;
+        loads.short_most += more.short_most;
+    }
+    return is_misordered;
+}
+
+// Gives each of some sizes the sum of those before it. A whole warp calls this.
+DEVICE void lay_end_to_end(const u32* sizes, u32 count, u32* firsts) {
+    const u32 each = (count + 31) / 32, begin = lane() * each, end = min(begin + each, count);
+    u32 own = 0;
+#pragma unroll 2
+    for (u32 at = begin; at < end; ++at) own += sizes[at];
+    u32 first = sum_through(own) - own;
+#pragma unroll 1
+    for (u32 at = begin; at < end; ++at) {
+        const u32 size = sizes[at];
+        firsts[at] = first, first += size;
+    }
+}
+
 // One block. The order within a bucket may vary from run to run, but no result depends on it.
+// A call may be waiting, and time goes in steps that depend on one another, so those are kept few.
 KERNEL(PLAIN_THREADS) attnc_deepseek_v3_mla_plan_kernel(const __grid_constant__ Call call) {
     static_assert(PLAIN_THREADS == 256, "a thread for each bucket");
-    __shared__ u32 places[PLAIN_THREADS], tall_items, tall_merges, longest;
+    constexpr int NEAR_LISTINGS = 2048;
+    __shared__ u32 places[PLAIN_THREADS], near_sizes[2][NEAR_LISTINGS];
+    __shared__ struct { u32 items[2], merges[2], longest; } totals;  // of the tall, and of all
     places[threadIdx.x] = 0;
-    if (threadIdx.x == 0) tall_items = tall_merges = longest = 0;
+    if (threadIdx.x == 0) totals = {};
     const Plan plan(call);
+    prefetch_lengths(call);
+    prefetch_plan(call);
     await_previous_kernel();
 
-    Loads own{}, loads{};
+    Loads loads{};
     bool is_misordered = false;
     // Where each thread has one request, it is worked out only once.
-    const bool is_kept = call.requests < PLAIN_THREADS;
+    const bool is_kept = call.requests <= PLAIN_THREADS;
     Request request;
-    decltype(request.split(call, loads)) split;
-    for (int r = threadIdx.x; r <= call.requests; r += PLAIN_THREADS) {
-        request = Request(call, r);
+    if (threadIdx.x == PLAIN_THREADS - 1)
+        plan.offsets[call.requests] = offset_of(call, call.requests);
+#pragma unroll 1
+    for (int r = threadIdx.x; r < call.requests; r += PLAIN_THREADS) {
         plan.offsets[r] = offset_of(call, r);
+        request = Request(call, r);
         is_misordered |= request.rows.is_misordered;
-        own.tall_tiles += request.survey.own_tall_tiles;
-        own.tall_most += request.survey.own_tall_most;
-        own.tall_mean += request.survey.own_tall_mean;
-        own.short_most += request.survey.own_short_most;
+        loads.tall_tiles += request.survey.own_tall_tiles;
+        loads.tall_most += request.survey.own_tall_most;
+        loads.tall_mean += request.survey.own_tall_mean;
+        loads.short_most += request.survey.own_short_most;
     }
-    running_sum(own.tall_tiles, loads.tall_tiles);
-    running_sum(own.tall_most, loads.tall_most);
-    running_sum(own.tall_mean, loads.tall_mean);
-    running_sum(own.short_most, loads.short_most);
-    is_misordered = __syncthreads_or(is_misordered);
+    is_misordered = add_up(loads, is_misordered);
 
     // A counting sort: count each bucket, then deal out its places.
-    u32 listed = 0, parts = 0;
+    u32 listed = 0, parts = 0, *items = near_sizes[0], *merges = near_sizes[1];
+    decltype(request.split(call, loads)) split;
+    spec::Listing listing;
+    int earlier_parts;
 #pragma unroll 1
     for (int dealing = 0; dealing < 2 && !is_misordered; ++dealing) {
-        parts = 0;
+        const bool is_known = is_kept && dealing;
+        if (!is_known) parts = 0;
         for (int base = 0; base < call.requests; base += PLAIN_THREADS) {
             const int r = base + threadIdx.x;
             if (!is_kept) request = Request(call, r);
-            if (!is_kept || !dealing) split = request.split(call, loads);
             const auto& rows = request.rows;
             const auto& survey = request.survey;
-            const int earlier_parts = running_sum(u32(split.parts), parts);
+            if (!is_known) {
+                split = {};
+                if (rows.q_len > 0) split = request.split(call, loads);
+                earlier_parts = running_sum(u32(split.parts), parts);
+            }
 #pragma unroll 1
             for (int second = 0; second < split.listings; ++second) {
-                const spec::Listing listing = spec::listing(
-                    TILE_ROWS, TILE_ROWS, earlier_parts, survey.keys, split.piece, rows.q_len,
-                    second, loads.short_most, call.blocks * TEAMS, split.splits, survey.tall,
-                    loads.tall_most, call.blocks, split.whole_tokens
-                );
-                if (!survey.tall) atomicMax(&longest, __float_as_uint(listing.item_keys));
-                const u32 place = atomicAdd(&places[listing.bucket], 1u);
-                if (!dealing) continue;
-                plan.listings[place] = {
+                if (!is_known || split.listings > 1)
+                    listing = spec::listing(
+                        TILE_ROWS, TILE_ROWS, earlier_parts, survey.keys, split.piece, rows.q_len,
+                        second, loads.short_most, call.blocks * TEAMS, split.splits, survey.tall,
+                        loads.tall_most, call.blocks, split.whole_tokens
+                    );
+                Listing own{
                     r, rows.first_token, rows.q_len, rows.is_cut, survey.heavy_first, split.piece,
                     listing.listed_tokens, listing.skipped_tokens, listing.listed_splits,
                     listing.first_split, listing.all_splits, listing.first_part
                 };
-                plan.first_items[place] = listing.items;
-                plan.first_merges[place] =
-                    listing.merged_tokens * merges_of_token(listing.all_splits);
+                u32 own_merges = listing.merged_tokens * merges_of_token(listing.all_splits);
+                const u32 place = atomicAdd(&places[listing.bucket], 1u);
+                if (dealing) {
+                    plan.listings[place] =
+                        own, items[place] = listing.items, merges[place] = own_merges;
+                    continue;
+                }
+                atomicAdd(
+                    &totals.items[1], u32(listing.items)
+                ), atomicAdd(&totals.merges[1], own_merges);
+                if (survey.tall)
+                    atomicAdd(
+                        &totals.items[0], u32(listing.items)
+                    ), atomicAdd(&totals.merges[0], own_merges);
+                else atomicMax(&totals.longest, __float_as_uint(listing.item_keys));
             }
         }
         __syncthreads();
-        if (!dealing) places[threadIdx.x] = running_sum(places[threadIdx.x], listed);
+        if (dealing) break;
+        places[threadIdx.x] = running_sum(places[threadIdx.x], listed);
+        if (listed > NEAR_LISTINGS) items = plan.first_items, merges = plan.first_merges;
         __syncthreads();
     }
-    const i64 counters =
-        call.counters ? QUEUE_COUNTERS + (TEAMS > 1 ? i64(parts) * KV_HEADS : 0) : 0;
-    for (i64 i = threadIdx.x; i < counters; i += PLAIN_THREADS) call.counters[i] = 0;
 
-    u32 items = 0, merges = 0;
-    for (u32 base = 0; base < listed; base += PLAIN_THREADS) {
-        const u32 place = base + threadIdx.x;
-        const u32 own_items = place < listed ? plan.first_items[place] : 0;
-        const u32 own_merges = place < listed ? plan.first_merges[place] : 0;
-        const u32 first_item =
-            running_sum(own_items, items), first_merge = running_sum(own_merges, merges);
-        if (place >= listed) continue;
-        plan.first_items[place] = first_item;
-        plan.first_merges[place] = first_merge;
-        if (place + 1 == places[PLAIN_THREADS / 2 - 1])
-            tall_items = first_item + own_items, tall_merges = first_merge + own_merges;
-    }
-    __syncthreads();
-
-    if (threadIdx.x == 0) {
+    // Two warps sum, one thread summarises, and the others clear.
+    if (threadIdx.x < 64) {
+        const bool of_items = threadIdx.x < 32;
+        lay_end_to_end(
+            of_items ? items : merges, listed, of_items ? plan.first_items : plan.first_merges
+        );
+    } else if (threadIdx.x >= 96) {
+        const i64 counters =
+            call.counters ? QUEUE_COUNTERS + (TEAMS > 1 ? i64(parts) * KV_HEADS : 0) : 0;
+#pragma unroll 1
+        for (i64 i = threadIdx.x - 96; i < counters; i += PLAIN_THREADS - 96) call.counters[i] = 0;
+    } else if (threadIdx.x == 64) {
         Summary summary = summary_of(call, is_misordered);
+        const u32 tall_items = totals.items[0];
         summary.listed = listed;
-        summary.ends[0] = tall_items, summary.ends[1] = items;
-        summary.merges[0] = tall_merges, summary.merges[1] = merges;
+        summary.ends[0] = tall_items, summary.ends[1] = totals.items[1];
+        summary.merges[0] = totals.merges[0], summary.merges[1] = totals.merges[1];
         // Sparing the L2 cache slows a long stream by 3%, so there must be something to gain.
         summary.spares_cache =
             tall_items > 0 || loads.short_most * (HEAD_DIM + VALUE_DIM) * sizeof(Stored) < 2.5e8f;
-        assign(call, loads, __uint_as_float(longest), summary);
+        assign(call, loads, __uint_as_float(totals.longest), summary);
         *plan.summary = summary;
     }
 }
@@ -1147,6 +1235,14 @@ DEVICE Item item_at(const Call& call, const Summary& summary, u32 index, bool is
     item.split = place.split, item.splits = listing.all_splits;
     item.piece = listing.piece, item.first_part = listing.first_part;
     item.is_spoiled = listing.is_cut;
+    return item;
+}
+
+// All the rows of a request, for one KV head.
+DEVICE Item whole_request(int r, int g, const spec::RequestRows& rows) {
+    Item item{};
+    item.r = r, item.g = g, item.first_token = rows.first_token;
+    item.q_len = rows.q_len, item.rows = rows.q_len * GROUP;
     return item;
 }
 
@@ -1549,14 +1645,11 @@ struct TaskOf {
 
 using Task = TaskOf<Walk>;
 
-// The first reads of a launch depend on one another, so fetch what they may want all at once.
+// Finding an item takes reads that depend on one another, so bring what they may want near.
 DEVICE void read_metadata(const Call& call) {
     if (threadIdx.x < 128 && threadIdx.x * 32 < spec::layout(call.requests).first_merges_at)
         prefetch_near(static_cast<int*>(call.workspace) + threadIdx.x * 32);
     if (threadIdx.x * 32 < call.requests) prefetch_near(call.kv_lens + threadIdx.x * 32);
-    const i64 offset = (threadIdx.x * gridDim.x + blockIdx.x) * 128;
-    const i64 table_bytes = ((call.requests - 1LL) * call.table_stride + call.table_width) * 4;
-    if (offset < table_bytes && table_bytes <= 1 << 19) prefetch(call.block_table + offset / 4);
     read_summary(call, own_summary());
 }
 
@@ -1731,25 +1824,12 @@ struct Softmax {
             const bool writes_lse = real && lane() % 4 == 0 && first_channel == 0;
             if (item.splits > 1) {
                 const i64 part = part_of(item, row);
-                // Two lanes trade pairs, so that each has four channels in a run.
-                const bool odd = lane() % 2;
-                const int own_channel = first_channel + lane() % 2 * 8 + lane() % 4 / 2 * 4;
-                float* to = part_sums(call, part) + own_channel;
+                float* to = part_sums(call, part) + first_channel + column(0);
 #pragma unroll
-                for (int channel = 0; channel < WIDTH; channel += 16) {
-                    Run<float, 4> run;
-#pragma unroll
-                    for (int c = 0; c < 2; ++c) {
-                        const int i = channel / 2 + 2 * half + c;
-                        const float low = sums[i] * result.factor;
-                        const float high = sums[i + 4] * result.factor;
-                        const float got = __shfl_xor_sync(WARP, odd ? low : high, 1);
-                        run.at[c] = odd ? got : low;
-                        run.at[2 + c] = odd ? high : got;
-                    }
-                    if (real && is_used(own_channel + channel))
-                        *reinterpret_cast<Run<float, 4>*>(to + channel) = run;
-                }
+                for (int i = 2 * half; i < WIDTH / 2; i += 4)
+                    if (real && is_used(first_channel + column(i)))
+                        *reinterpret_cast<Run<float, 2>*>(to + i / 4 * 8) =
+                            { {sums[i] * result.factor, sums[i + 1] * result.factor} };
                 if (writes_lse) part_weight(call, part) = result.weight;
                 continue;
             }
@@ -2143,15 +2223,52 @@ DEVICE void sum_only(const Call& call, Shared& shared, int warp) {
     }
 }
 
-// One block a core. On tall items its first warpgroup copies, and the others multiply.
-MAIN_KERNEL(THREADS, 1) attnc_deepseek_v3_mla_attend_kernel(const __grid_constant__ Call call) {
-    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+// What memory brings in the time that a team takes to start, and in that of the planner too.
+constexpr u32 START_BYTES = 4 << 20, PLANNING_BYTES = 10 << 20;
+
+// Brings each request's first keys into the L2 cache, `bytes` in all. It needs no plan. Of the
+// warps that call this, each has its own `place`, and takes 32 pairs of a key and a KV head.
+DEVICE void prefetch_keys(const Call& call, u32 place, u32 bytes) {
+    constexpr u32 KEY_ROW = HEAD_DIM * sizeof(Stored);
+    if (place >= bytes / (32 * KEY_ROW) || call.requests == 0) return;
+    Item item = whole_request(place % call.requests, 0, rows_of(call, place % call.requests));
+    find_keys(call, item);
+    if (item.rows == 0) return;
+    [[maybe_unused]] const Row row(item, 0);
+    const spec::Bounds bounds = spec::bounds(row.q, item.k_start, item.k_stop);
+    int lo = 0, hi = 0;
+    if (bounds.may_hi0 - bounds.may_lo0 > hi - lo) lo = bounds.may_lo0, hi = bounds.may_hi0;
+    const u32 pair = place / call.requests * 32 + lane();
+    if (pair / KV_HEADS >= hi - lo) return;
+    const int k = lo + pair / KV_HEADS;
+    item.g = pair % KV_HEADS;
+    const Key key{k, page_of(call, item, k), true};
+#pragma unroll
+    for (u32 at = 0; at < KEY_ROW; at += 128) prefetch(key.k_row(call, item) + at / sizeof(Stored));
+}
+
+// If the previous kernel is the call's planner, all else has ended, so inputs may be read early.
+// The first warp of a warpgroup is spared, as it may have an item to find.
+DEVICE void start_early(const Call& call) {
+    const u32 warp = warp_index(), place = (warp - warp / 4 - 1 - 3) * gridDim.x + blockIdx.x;
+#pragma unroll 1
+    for (int step = 0; step < 2; ++step) {
+        if (step == call.is_fresh) await_previous_kernel(), read_metadata(call);
+        else if (warp % 4 && (call.is_fresh || blockIdx.x >= own_summary().tall_blocks))
+            prefetch_keys(call, place, call.is_fresh ? PLANNING_BYTES : START_BYTES);
+        __syncwarp();
+    }
+}
+
+// On tall items a block's first warpgroup copies, and the others multiply.
+template <bool SHARES>
+DEVICE void attend(const Call& call, Shared& shared) {
     const int warp = warp_index();
-    await_previous_kernel();
-    read_metadata(call);
-    if (threadIdx.x == 32) shared.init();
+    if (SHARES) {
+        if (threadIdx.x == 32) shared.init();
+        __syncthreads();
+    }
     const auto is_tall = [&] { return blockIdx.x < own_summary().tall_blocks; };
-    __syncthreads();
     if (warp < 4) {
         shrink_registers<72>();
         if (is_tall()) produce(call, shared, warp);
@@ -2162,6 +2279,15 @@ MAIN_KERNEL(THREADS, 1) attnc_deepseek_v3_mla_attend_kernel(const __grid_constan
         grow_registers<200>();
         if (is_tall()) sum_only(call, shared, warp % 4);
     }
+}
+
+// One block a core.
+MAIN_KERNEL(THREADS, 1) attnc_deepseek_v3_mla_attend_kernel(const __grid_constant__ Call call) {
+    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+    prefetch_metadata(call);
+    if (threadIdx.x == 32) shared.init();
+    start_early(call);
+    attend<false>(call, shared);
 }
 
 #else
@@ -2288,6 +2414,7 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
 
 MAIN_KERNEL(THREADS, 2) attnc_deepseek_v3_mla_attend_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+    prefetch_metadata(call);
     await_previous_kernel();
     const int warp = warp_index();
     read_metadata(call);
@@ -2369,13 +2496,13 @@ DEVICE float unscaled(Data x, float scale) {
     return scale == 0.0f ? 0.0f : __fdiv_rn(widen(x), scale);
 }
 
-// A group of eight lanes stores one row.
+// A group of 32 lanes stores one row.
 template <int DIM>
 DEVICE void append_row(const Data* from, Stored* to, float scale) {
-    const int lane = threadIdx.x % 8;
+    const int lane = threadIdx.x % 32;
     if (DIM % 8 == 0 && is_aligned(from, 0, 0) && i64(to) % alignof(Run<Stored, 8>) == 0) {
 #pragma unroll
-        for (int c = 8 * lane; c < DIM; c += 64) {
+        for (int c = 8 * lane; c < DIM; c += 256) {
             const Run<Data, 8> given = *reinterpret_cast<const Run<Data, 8>*>(from + c);
             Run<Stored, 8> stored;
 #pragma unroll
@@ -2384,14 +2511,14 @@ DEVICE void append_row(const Data* from, Stored* to, float scale) {
         }
     } else {
 #pragma unroll 1
-        for (int c = lane; c < DIM; c += 8) narrow(unscaled(from[c], scale), to[c]);
+        for (int c = lane; c < DIM; c += 32) narrow(unscaled(from[c], scale), to[c]);
     }
 }
 
 KERNEL(PLAIN_THREADS) attnc_deepseek_v3_mla_append_kernel(
     const __grid_constant__ attnc_deepseek_v3_mla_append_args call
 ) {
-    const i64 row = (i64(blockIdx.x) * PLAIN_THREADS + threadIdx.x) / 8, t = row / KV_HEADS;
+    const i64 row = (i64(blockIdx.x) * PLAIN_THREADS + threadIdx.x) / 32, t = row / KV_HEADS;
     const int g = row % KV_HEADS;
     await_previous_kernel();
     if (t >= call.tokens) return;
@@ -2549,7 +2676,7 @@ ENTRY attnc_deepseek_v3_mla_append(
     const attnc_deepseek_v3_mla_append_args* args, cudaStream_t stream
 ) {
     if (args->tokens < 0) return cudaErrorInvalidValue;
-    const i64 blocks = (i64(args->tokens) * KV_HEADS * 8 + PLAIN_THREADS - 1) / PLAIN_THREADS;
+    const i64 blocks = (i64(args->tokens) * KV_HEADS * 32 + PLAIN_THREADS - 1) / PLAIN_THREADS;
     return launch(attnc_deepseek_v3_mla_append_kernel, blocks, PLAIN_THREADS, 0, *args, stream);
 }
 

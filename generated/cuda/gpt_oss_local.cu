@@ -219,6 +219,18 @@ DEVICE void signal(int name, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// `atomicInc`, after what the block has stored and before what it will load.
+DEVICE u32 count_between_accesses(u32* counter, u32 most) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %0;"
+                 : "+r"(most) : "l"(counter) : "memory");
+    return most;
+}
+
+// Unlike a fence, it leaves the L1 cache as it is.
+DEVICE void add_after_stores(u32* counter, u32 x) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(x) : "memory");
+}
+
 // Returns a counter once it is no longer `seen`. What was stored before that can then be read.
 DEVICE u32 await_change(const u32* counter, u32 seen) {
     for (u32 now;; __nanosleep(40)) {
@@ -1066,18 +1078,26 @@ DEVICE T sum_through(T x) {
 }
 
 // Adds the block's `x` to `total`, and returns what that was before this thread's.
-template <int BLOCK = PLAIN_THREADS, class T>
+// A block has a multiple of PLAIN_THREADS threads, up to MOST.
+template <int MOST = PLAIN_THREADS, class T>
 DEVICE T running_sum(T x, T& total) {
-    __shared__ T sums[BLOCK / 32];
+    __shared__ T sums[MOST / 32];
     const T through = sum_through(x);
     __syncthreads();
     if (lane() == 31) sums[threadIdx.x / 32] = through;
     __syncthreads();
     T before = through - x;
+#pragma unroll 1
+    for (
+        int base = 0; base < (
+            MOST > PLAIN_THREADS ? blockDim.x : MOST
+        ) / 32; base += PLAIN_THREADS / 32
+    ) {
 #pragma unroll
-    for (int warp = 0; warp < BLOCK / 32; ++warp) {
-        if (warp == threadIdx.x / 32) before += total;
-        total += sums[warp];
+        for (int n = 0; n < PLAIN_THREADS / 32; ++n) {
+            if (base + n == threadIdx.x / 32) before += total;
+            total += sums[base + n];
+        }
     }
     return before;
 }
@@ -1212,12 +1232,13 @@ struct alignas(16) Entry {
 
 // A request's segments follow one another. A token has a part for each slice of the request's own
 // keys, and then one for each split of each segment.
-struct alignas(16) Member {
+struct alignas(16) Membership {
     int levels;  // 0 if it is in no segment
     int start, stop, piece;
     int after, slices, all_parts, first_part;
-    int leaders[LEVELS], stops[LEVELS];
 };
+
+struct Member : Membership { int leaders[LEVELS], stops[LEVELS]; };
 
 struct alignas(16) Found {
     int segments, items, parts;
@@ -1271,8 +1292,33 @@ DEVICE u32* arrivals_at(const Call& call, int first_part, int g) {
 }
 #endif
 
+// A kernel's first reads depend on one another, so it asks for them all at once. The L2 cache is
+// never out of date, so that need not wait for the previous kernel.
+DEVICE void prefetch_words(const void* start, i64 words, u32 thread) {
+    if (thread * 16LL < words) prefetch(static_cast<const u32*>(start) + thread * 16);
+}
+
+DEVICE void prefetch_lengths([[maybe_unused]] const Call& call) {
+    prefetch_words(call.cu_q_lens, call.requests + 1, threadIdx.x);
+    prefetch_words(call.kv_lens, call.requests, threadIdx.x);
+}
+
+// The planner's stores fill only parts of lines, whose rest a reader would have to wait for.
+DEVICE void prefetch_plan(const Call& call) {
+    prefetch_words(call.workspace, spec::layout(call.requests).words, threadIdx.x);
+}
+
+// For the attention kernel, whose blocks divide it among them.
+DEVICE void prefetch_metadata(const Call& call) {
+    const u32 thread = threadIdx.x * gridDim.x + blockIdx.x;
+    if (thread == 0) prefetch(call.counters);
+    prefetch_words(call.workspace, spec::layout(call.requests).first_merges_at, thread);
+    const i64 table_words = (call.requests - 1LL) * call.table_stride + call.table_width;
+    if (table_words <= 1 << 18) prefetch_words(call.block_table, table_words, thread);
+}
+
 // The keys of a batch's tiles, in all: each tile at its request's most keys, or at its mean.
-struct Loads { float tall_tiles, tall_most, tall_mean, short_most; };
+struct alignas(16) Loads { float tall_tiles, tall_most, tall_mean, short_most; };
 
 struct Request {
     spec::RequestRows rows{};
@@ -1280,16 +1326,21 @@ struct Request {
 
     Request() = default;
 
-    DEVICE Request(const Call& call, int r) : rows(rows_of(call, r)) {
+    DEVICE Request(const Call& call, int r) {
+        if (r >= call.requests) return;
+        const int length = length_of(
+            call, r
+        ), range_start = range_start_of(call, r), range_stop = range_stop_of(call, r);
+        rows = rows_of(call, r);
         if (rows.q_len > 0)
             survey = spec::survey(
-                TILE_ROWS, TILE_ROWS, length_of(call, r), rows.q_len, range_start_of(call, r),
-                range_stop_of(call, r), SHORT_ROWS / GROUP
+                TILE_ROWS, TILE_ROWS, length, rows.q_len, range_start, range_stop,
+                SHORT_ROWS / GROUP
             );
     }
 
 #if PREFIXES
-    Member member{};
+    Membership member{};
 
     // Leaves a member of segments with its own keys.
     DEVICE void join(const Call& call, const Found& found, int r) {
@@ -1347,49 +1398,90 @@ DEVICE void assign(const Call& call, const Loads& loads, float longest, Summary&
         );
 }
 
+// The block's loads in all, and whether any of its offsets is misordered.
+DEVICE bool add_up(Loads& loads, bool is_misordered) {
+    __shared__ Loads of_warps[PLAIN_THREADS / 32];
+    loads = {
+        sum_over<32>(loads.tall_tiles), sum_over<32>(loads.tall_most),
+        sum_over<32>(loads.tall_mean), sum_over<32>(loads.short_most)
+    };
+    if (lane() == 0) of_warps[threadIdx.x / 32] = loads;
+    is_misordered = __syncthreads_or(is_misordered);
+    loads = {};
+#pragma unroll
+    for (const Loads& more : of_warps) {
+        loads.tall_tiles += more.tall_tiles;
+        loads.tall_most += more.tall_most;
+        loads.tall_mean += more.tall_mean;
+        loads.short_most += more.short_most;
+    }
+    return is_misordered;
+}
+
+// Gives each of some sizes the sum of those before it. A whole warp calls this.
+DEVICE void lay_end_to_end(const u32* sizes, u32 count, u32* firsts) {
+    const u32 each = (count + 31) / 32, begin = lane() * each, end = min(begin + each, count);
+    u32 own = 0;
+#pragma unroll 2
+    for (u32 at = begin; at < end; ++at) own += sizes[at];
+    u32 first = sum_through(own) - own;
+#pragma unroll 1
+    for (u32 at = begin; at < end; ++at) {
+        const u32 size = sizes[at];
+        firsts[at] = first, first += size;
+    }
+}
+
 // One block. The order within a bucket may vary from run to run, but no result depends on it.
+// A call may be waiting, and time goes in steps that depend on one another, so those are kept few.
 KERNEL(PLAIN_THREADS) attnc_gpt_oss_local_plan_kernel(const __grid_constant__ Call call) {
     static_assert(PLAIN_THREADS == 256, "a thread for each bucket");
-    __shared__ u32 places[PLAIN_THREADS], tall_items, tall_merges, longest;
+    constexpr int NEAR_LISTINGS = 2048;
+    __shared__ u32 places[PLAIN_THREADS], near_sizes[2][NEAR_LISTINGS];
+    __shared__ struct { u32 items[2], merges[2], longest; } totals;  // of the tall, and of all
     places[threadIdx.x] = 0;
-    if (threadIdx.x == 0) tall_items = tall_merges = longest = 0;
+    if (threadIdx.x == 0) totals = {};
     const Plan plan(call);
+    prefetch_lengths(call);
+    prefetch_plan(call);
     await_previous_kernel();
 
 #if PREFIXES
     const Found found = found_prefixes(call);
 #endif
-    Loads own{}, loads{};
+    Loads loads{};
     bool is_misordered = false;
     // Where each thread has one request, it is worked out only once.
-    const bool is_kept = call.requests < PLAIN_THREADS;
+    const bool is_kept = call.requests <= PLAIN_THREADS;
     Request request;
-    decltype(request.split(call, loads)) split;
-    for (int r = threadIdx.x; r <= call.requests; r += PLAIN_THREADS) {
+    if (threadIdx.x == PLAIN_THREADS - 1)
+        plan.offsets[call.requests] = offset_of(call, call.requests);
+#pragma unroll 1
+    for (int r = threadIdx.x; r < call.requests; r += PLAIN_THREADS) {
+        plan.offsets[r] = offset_of(call, r);
         request = Request(call, r);
 #if PREFIXES
         request.join(call, found, r);
 #endif
-        plan.offsets[r] = offset_of(call, r);
         is_misordered |= request.rows.is_misordered;
-        own.tall_tiles += request.survey.own_tall_tiles;
-        own.tall_most += request.survey.own_tall_most;
-        own.tall_mean += request.survey.own_tall_mean;
-        own.short_most += request.survey.own_short_most;
+        loads.tall_tiles += request.survey.own_tall_tiles;
+        loads.tall_most += request.survey.own_tall_most;
+        loads.tall_mean += request.survey.own_tall_mean;
+        loads.short_most += request.survey.own_short_most;
     }
-    running_sum(own.tall_tiles, loads.tall_tiles);
-    running_sum(own.tall_most, loads.tall_most);
-    running_sum(own.tall_mean, loads.tall_mean);
-    running_sum(own.short_most, loads.short_most);
-    is_misordered = __syncthreads_or(is_misordered);
+    is_misordered = add_up(loads, is_misordered);
 
     // A counting sort: count each bucket, then deal out its places.
-    u32 listed = 0, parts = 0;
+    u32 listed = 0, parts = 0, *items = near_sizes[0], *merges = near_sizes[1];
+    decltype(request.split(call, loads)) split;
+    spec::Listing listing;
+    int earlier_parts;
 #pragma unroll 1
     for (int dealing = 0; dealing < 2 && !is_misordered; ++dealing) {
-        parts = 0;
+        const bool is_known = is_kept && dealing;
+        if (!is_known) parts = 0;
 #if PREFIXES
-        parts = found.parts;
+        if (!is_known) parts = found.parts;
 #endif
         for (int base = 0; base < call.requests; base += PLAIN_THREADS) {
             const int r = base + threadIdx.x;
@@ -1397,73 +1489,82 @@ KERNEL(PLAIN_THREADS) attnc_gpt_oss_local_plan_kernel(const __grid_constant__ Ca
 #if PREFIXES
             if (!is_kept) request.join(call, found, r);
 #endif
-            if (!is_kept || !dealing) split = request.split(call, loads);
             const auto& rows = request.rows;
             const auto& survey = request.survey;
-            const int earlier_parts = running_sum(u32(split.parts), parts);
+            if (!is_known) {
+                split = {};
+                if (rows.q_len > 0) split = request.split(call, loads);
+                earlier_parts = running_sum(u32(split.parts), parts);
+            }
 #pragma unroll 1
             for (int second = 0; second < split.listings; ++second) {
-                const spec::Listing listing = spec::listing(
-                    TILE_ROWS, TILE_ROWS, earlier_parts, survey.keys, split.piece, rows.q_len,
-                    second, loads.short_most, call.blocks * TEAMS, split.splits, survey.tall,
-                    loads.tall_most, call.blocks, split.whole_tokens
-                );
-                if (!survey.tall) atomicMax(&longest, __float_as_uint(listing.item_keys));
-                const u32 place = atomicAdd(&places[listing.bucket], 1u);
-                if (!dealing) continue;
-                plan.listings[place] = {
+                if (!is_known || split.listings > 1)
+                    listing = spec::listing(
+                        TILE_ROWS, TILE_ROWS, earlier_parts, survey.keys, split.piece, rows.q_len,
+                        second, loads.short_most, call.blocks * TEAMS, split.splits, survey.tall,
+                        loads.tall_most, call.blocks, split.whole_tokens
+                    );
+                Listing own{
                     r, rows.first_token, rows.q_len, rows.is_cut, survey.heavy_first, split.piece,
                     listing.listed_tokens, listing.skipped_tokens, listing.listed_splits,
                     listing.first_split, listing.all_splits, listing.first_part
                 };
-                plan.first_items[place] = listing.items;
-                plan.first_merges[place] =
-                    listing.merged_tokens * merges_of_token(listing.all_splits);
+                u32 own_merges = listing.merged_tokens * merges_of_token(listing.all_splits);
 #if PREFIXES
-                if (!request.member.levels) continue;
-                Listing& own = plan.listings[place];
-                own.piece = -1, own.all_splits = request.member.all_parts;
-                own.first_part = request.member.first_part;
-                plan.first_merges[place] = rows.q_len * merges_of_token(own.all_splits);
+                if (request.member.levels) {
+                    own.piece = -1, own.all_splits = request.member.all_parts;
+                    own.first_part = request.member.first_part;
+                    own_merges = rows.q_len * merges_of_token(own.all_splits);
+                }
 #endif
+                const u32 place = atomicAdd(&places[listing.bucket], 1u);
+                if (dealing) {
+                    plan.listings[place] =
+                        own, items[place] = listing.items, merges[place] = own_merges;
+                    continue;
+                }
+                atomicAdd(
+                    &totals.items[1], u32(listing.items)
+                ), atomicAdd(&totals.merges[1], own_merges);
+                if (survey.tall)
+                    atomicAdd(
+                        &totals.items[0], u32(listing.items)
+                    ), atomicAdd(&totals.merges[0], own_merges);
+                else atomicMax(&totals.longest, __float_as_uint(listing.item_keys));
             }
         }
         __syncthreads();
-        if (!dealing) places[threadIdx.x] = running_sum(places[threadIdx.x], listed);
+        if (dealing) break;
+        places[threadIdx.x] = running_sum(places[threadIdx.x], listed);
+        if (listed > NEAR_LISTINGS) items = plan.first_items, merges = plan.first_merges;
         __syncthreads();
     }
-    const i64 counters =
-        call.counters ? QUEUE_COUNTERS + (TEAMS > 1 ? i64(parts) * KV_HEADS : 0) : 0;
-    for (i64 i = threadIdx.x; i < counters; i += PLAIN_THREADS) call.counters[i] = 0;
 
-    u32 items = 0, merges = 0;
-    for (u32 base = 0; base < listed; base += PLAIN_THREADS) {
-        const u32 place = base + threadIdx.x;
-        const u32 own_items = place < listed ? plan.first_items[place] : 0;
-        const u32 own_merges = place < listed ? plan.first_merges[place] : 0;
-        const u32 first_item =
-            running_sum(own_items, items), first_merge = running_sum(own_merges, merges);
-        if (place >= listed) continue;
-        plan.first_items[place] = first_item;
-        plan.first_merges[place] = first_merge;
-        if (place + 1 == places[PLAIN_THREADS / 2 - 1])
-            tall_items = first_item + own_items, tall_merges = first_merge + own_merges;
-    }
-    __syncthreads();
-
-    if (threadIdx.x == 0) {
+    // Two warps sum, one thread summarises, and the others clear.
+    if (threadIdx.x < 64) {
+        const bool of_items = threadIdx.x < 32;
+        lay_end_to_end(
+            of_items ? items : merges, listed, of_items ? plan.first_items : plan.first_merges
+        );
+    } else if (threadIdx.x >= 96) {
+        const i64 counters =
+            call.counters ? QUEUE_COUNTERS + (TEAMS > 1 ? i64(parts) * KV_HEADS : 0) : 0;
+#pragma unroll 1
+        for (i64 i = threadIdx.x - 96; i < counters; i += PLAIN_THREADS - 96) call.counters[i] = 0;
+    } else if (threadIdx.x == 64) {
         Summary summary = summary_of(call, is_misordered);
+        const u32 tall_items = totals.items[0];
         summary.listed = listed;
-        summary.ends[0] = tall_items, summary.ends[1] = items;
-        summary.merges[0] = tall_merges, summary.merges[1] = merges;
+        summary.ends[0] = tall_items, summary.ends[1] = totals.items[1];
+        summary.merges[0] = totals.merges[0], summary.merges[1] = totals.merges[1];
         // Sparing the L2 cache slows a long stream by 3%, so there must be something to gain.
         summary.spares_cache =
             tall_items > 0 || loads.short_most * (HEAD_DIM + VALUE_DIM) * sizeof(Stored) < 2.5e8f;
-        assign(call, loads, __uint_as_float(longest), summary);
+        assign(call, loads, __uint_as_float(totals.longest), summary);
 #if PREFIXES
         if (found.segments) {
             summary.segments = found.segments, summary.prefix_items = found.items;
-            if (items == tall_items) summary.tall_blocks = call.blocks;
+            if (summary.ends[1] == tall_items) summary.tall_blocks = call.blocks;
             summary.prefix_blocks =
                 max(min(found.items, call.blocks), call.blocks - summary.tall_blocks);
             // Merging waits for short items, so none is kept for a block that may not have started.
@@ -1586,6 +1687,14 @@ DEVICE Item item_at(const Call& call, const Summary& summary, u32 index, bool is
     return item;
 }
 
+// All the rows of a request, for one KV head.
+DEVICE Item whole_request(int r, int g, const spec::RequestRows& rows) {
+    Item item{};
+    item.r = r, item.g = g, item.first_token = rows.first_token;
+    item.q_len = rows.q_len, item.rows = rows.q_len * GROUP;
+    return item;
+}
+
 // What the call says of it.
 DEVICE void find_keys(const Call& call, Item& item) {
     item.first_slot = call.kv_starts ? call.kv_starts[item.r] : 0;
@@ -1629,14 +1738,6 @@ DEVICE const Data* query_of(const Call& call, const Row& row) {
 
 #if PREFIXES
 constexpr int GROUPERS = 1024, SEGMENT_GRAIN = 32;
-
-// All the rows of a request, for one KV head.
-DEVICE Item whole_request(int r, int g, const spec::RequestRows& rows) {
-    Item item{};
-    item.r = r, item.g = g, item.first_token = rows.first_token;
-    item.q_len = rows.q_len, item.rows = rows.q_len * GROUP;
-    return item;
-}
 
 // The longest interval of keys that every row of a request may share, and its table lists.
 DEVICE void find_sure_keys(const Call& call, Item& item, int& lo, int& hi) {
@@ -1705,13 +1806,14 @@ struct Grouping {
 };
 
 // A request's place in one of its segments.
-struct Seat { int segment, first_token; };
+struct Seat { u32 segment : 12, first_token : 20; };
+static_assert(GROUPERS <= 1 << 12 && GROUPERS * TILE_ROWS <= 1 << 20);
 
 // A thread for each request. It leaves segments in the plan, with their members and their worth in
 // place of tiles and their rows.
 DEVICE void seek_segments(
-    const Call& call, Grouping& shared, const Item& item, int sure_lo, int sure_hi, Member& member,
-    Seat (&seats)[LEVELS]
+    const Call& call, Grouping& shared, const Item& item, int sure_lo, int sure_hi,
+    Membership& member, Seat (&seats)[LEVELS]
 ) {
     const int r = threadIdx.x;
     const auto table_of = [&](int request) {
@@ -1725,7 +1827,8 @@ DEVICE void seek_segments(
             probe <= sure_hi && member.levels < LEVELS ? table_of(r)[(probe - 1) / PAGE] : -1;
         shared.seeking.keys[r] = {probe, page, member.stop + member.levels};
         shared.seeking.groups[r] = {0, 0, ~0u, 0, 0, 0};
-        shared.seeking.speakers[r] = shared.seeking.speakers[GROUPERS + r] = ~0u;
+#pragma unroll 1
+        for (int at = r; at < 2 * GROUPERS; at += blockDim.x) shared.seeking.speakers[at] = ~0u;
         __syncthreads();
         Grouping::Group& group = shared.seeking.groups[page < 0 ? r : shared.speaker_for(r)];
         int first_token = 0;
@@ -1774,15 +1877,21 @@ DEVICE void seek_segments(
         if (verdict.is_taken && segment >= call.requests) probe = 2147483647;
         if (verdict.is_taken && segment < call.requests) {
             if (member.levels == 0) member.start = start;
-            seats[member.levels] = {segment, first_token};
-            member.leaders[member.levels] =
-                leader, member.stops[member.levels++] = member.stop = start + length;
+            member.stop = start + length;
+            Member& kept = Prefixes(call).members[r];
+            kept.leaders[member.levels] = leader, kept.stops[member.levels] = member.stop;
+            // Chosen and not indexed, so that they stay in registers.
+#pragma unroll
+            for (int level = 0; level < LEVELS; ++level)
+                if (level == member.levels) seats[level] = {u32(segment), u32(first_token)};
+            ++member.levels;
         }
         __syncthreads();
     }
 }
 
-// Each warp tries a span. Returns the best, or 0 if sharing would not pay, and the segments' time.
+// Eight lanes try each of 32 spans. Returns the best, or 0 if sharing would not pay, and the
+// segments' time.
 DEVICE float choose_span(
     const Call& call, Grouping& shared, int segments, float own_keys, float& together
 ) {
@@ -1794,29 +1903,28 @@ DEVICE float choose_span(
         together += times.together, apart += times.apart;
     }
     together = sum_over<32>(together), apart = sum_over<32>(apart);
-    const int warp = warp_index();
-    const float span = warp == 0
+    const int trial = threadIdx.x / 8;
+    const float span = trial == 0
         ? 3e9f
-        : (together + own_keys) * KV_HEADS / call.blocks * exp2f(1.0f - warp / 7.0f);
+        : (together + own_keys) * KV_HEADS / call.blocks * exp2f(1.0f - trial / 7.0f);
 #pragma unroll 1
-    for (int place = lane(); place < segments; place += 32) {
+    for (int place = lane() % 8; place < segments && trial < 32; place += 8) {
         const Grouping::Shape& own = shared.cutting.shapes[shared.cutting.order[place]];
         const spec::Cut cut = spec::cut(TILE_KEYS, TILE_ROWS, own.length, span, own.tokens);
         items += float(cut.tiles) * cut.splits, parts += float(own.tokens) * (cut.splits - 1);
         longest =
             fmaxf(longest, cut.item_keys), most_splits = fmaxf(most_splits, float(cut.splits));
     }
-    items = sum_over<32>(items), longest = max_over<32>(longest), most_splits = max_over<32>(
-        most_splits
-    );
+    items =
+        sum_over<8>(items), longest = max_over<8>(longest), most_splits = max_over<8>(most_splits);
     const spec::Time time =
         spec::time(apart, items, longest, most_splits, own_keys, call.blocks, together);
-    const bool fits = sum_over<32>(parts) <= spec::sharing_room(
+    const bool fits = sum_over<8>(parts) <= spec::sharing_room(
         TILE_ROWS, call.requests, SHORT_ROWS / GROUP, call.blocks * TEAMS, call.blocks, call.tokens
     ).spare_parts;
-    if (lane() == 0)
-        shared.cutting.times[warp] =
-            fits && time.pays ? time.time : INFINITY, shared.cutting.spans[warp] = span;
+    if (lane() % 8 == 0 && trial < 32)
+        shared.cutting.times[trial] =
+            fits && time.pays ? time.time : INFINITY, shared.cutting.spans[trial] = span;
     __syncthreads();
     const float own = shared.cutting.times[lane()], best = -max_over<32>(-own);
     return best < INFINITY
@@ -1824,12 +1932,14 @@ DEVICE float choose_span(
         : 0.0f;
 }
 
-// One block, before the planner. Tokens' places in a segment may vary, but no result does.
+// One block, before the planner, with a thread for each request and a multiple of PLAIN_THREADS.
+// Tokens' places in a segment may vary, but no result does.
 KERNEL(GROUPERS) attnc_gpt_oss_local_group_kernel(const __grid_constant__ Call call) {
     __shared__ Grouping shared;
     const int r = threadIdx.x;
     if (r == 0) shared.segments = 0;
     const Prefixes prefixes(call);
+    prefetch_lengths(call);
     await_previous_kernel();
     if (!seeks_prefixes(call)) return;
 
@@ -1841,8 +1951,8 @@ KERNEL(GROUPERS) attnc_gpt_oss_local_group_kernel(const __grid_constant__ Call c
         item.q_len > 0 && item.q_len <= TILE_ROWS / 2 / GROUP && !(is_tall && call.lean);
     int sure_lo = 0, sure_hi = 0;
     if (may_join) find_sure_keys(call, item, sure_lo, sure_hi);
-    Member member{};
-    Seat seats[LEVELS];
+    Membership member{};
+    Seat seats[LEVELS] = {};
     if (!__syncthreads_or(request.rows.is_misordered))
         seek_segments(call, shared, item, sure_lo, sure_hi, member, seats);
     const int segments = min(shared.segments, u32(call.requests));
@@ -1865,6 +1975,7 @@ KERNEL(GROUPERS) attnc_gpt_oss_local_group_kernel(const __grid_constant__ Call c
             return i64(shapes[n].length) << 32 | shapes[n].leader << 16 | shapes[n].members;
         };
         int place = 0;
+#pragma unroll 2
         for (int other = 0; other < segments; ++other)
             place += rank(other) > rank(r) || (rank(other) == rank(r) && other < r);
         shared.cutting.order[place] = r;
@@ -1900,8 +2011,9 @@ KERNEL(GROUPERS) attnc_gpt_oss_local_group_kernel(const __grid_constant__ Call c
         member.piece =
             cuts.piece, member.after = cuts.after, member.all_parts = member.slices = cuts.slices;
     }
-    for (int level = 0; level < member.levels; ++level)
-        member.all_parts += shapes[seats[level].segment].splits;
+#pragma unroll
+    for (int level = 0; level < LEVELS; ++level)
+        member.all_parts += level < member.levels ? shapes[seats[level].segment].splits : 0;
     member.first_part = running_sum<GROUPERS>(
         u32(member.all_parts * item.q_len + (member.levels && is_tall)), parts
     );
@@ -1912,14 +2024,17 @@ KERNEL(GROUPERS) attnc_gpt_oss_local_group_kernel(const __grid_constant__ Call c
         ).parts
     )
         return;
-    if (r < call.requests) prefixes.members[r] = member;
+    if (r < call.requests) static_cast<Membership&>(prefixes.members[r]) = member;
     if (r == 0) *prefixes.found = {segments, int(items), int(parts), together};
 #pragma unroll 1
     for (int level = 0, part = member.first_part + member.slices; level < member.levels; ++level) {
-        const Grouping::Shape& shape = shapes[seats[level].segment];
+        Seat seat = seats[0];
+#pragma unroll
+        for (int n = 1; n < LEVELS; ++n) seat = n == level ? seats[n] : seat;
+        const Grouping::Shape& shape = shapes[seat.segment];
 #pragma unroll 1
         for (int n = 0; n < item.q_len; ++n)
-            prefixes.entries[shape.first_entry + seats[level].first_token + n] = {
+            prefixes.entries[shape.first_entry + seat.first_token + n] = {
                 r, Row(item, n * GROUP).t, part + n * member.all_parts,
                 is_tall ? -1 : member.first_part
             };
@@ -2346,6 +2461,14 @@ DEVICE u32 next_of(const Call& call, int queue, u32 claims) {
     return __shfl_sync(WARP, lane() == 0 ? atomicInc(&call.counters[queue], claims - 1) : 0, 0);
 }
 
+// One warp of each block calls this.
+DEVICE void prefetch_segments(const Call& call) {
+    prefetch_words(
+        Prefixes(call).found, Prefixes::words(call.requests, call.requests),
+        blockIdx.x * 32 + lane()
+    );
+}
+
 DEVICE bool starts_on_segments(const Call& call) {
     return blockIdx.x + own_summary().prefix_blocks >= call.blocks;
 }
@@ -2383,6 +2506,10 @@ struct TaskOf {
 #endif
         if (index < own_summary().ends[queue]) {
             const Item found = item_at(call, own_summary(), index, TEAMS > 1 && queue == 1);
+#if PREFIXES
+            if (found.is_member && lane() < 3)
+                prefetch_near(&Prefixes(call).members[found.r].levels + 9 * lane());
+#endif
             if (lane() == 0) item = found, find_keys(call, item);
             __syncwarp();
 #if PREFIXES
@@ -2401,22 +2528,11 @@ struct TaskOf {
 
 using Task = TaskOf<Walk>;
 
-// The first so many blocks are assigned no short item.
-DEVICE int guest_blocks([[maybe_unused]] const Call& call) {
-#if PREFIXES
-    if (own_summary().segments) return call.blocks;
-#endif
-    return own_summary().tall_blocks;
-}
-
-// The first reads of a launch depend on one another, so fetch what they may want all at once.
+// Finding an item takes reads that depend on one another, so bring what they may want near.
 DEVICE void read_metadata(const Call& call) {
     if (threadIdx.x < 128 && threadIdx.x * 32 < spec::layout(call.requests).first_merges_at)
         prefetch_near(static_cast<int*>(call.workspace) + threadIdx.x * 32);
     if (threadIdx.x * 32 < call.requests) prefetch_near(call.kv_lens + threadIdx.x * 32);
-    const i64 offset = (threadIdx.x * gridDim.x + blockIdx.x) * 128;
-    const i64 table_bytes = ((call.requests - 1LL) * call.table_stride + call.table_width) * 4;
-    if (offset < table_bytes && table_bytes <= 1 << 19) prefetch(call.block_table + offset / 4);
     read_summary(call, own_summary());
 }
 
@@ -2594,25 +2710,12 @@ struct Softmax {
             const bool writes_lse = real && lane() % 4 == 0 && first_channel == 0;
             if (item.splits > 1) {
                 const i64 part = part_of(item, row);
-                // Two lanes trade pairs, so that each has four channels in a run.
-                const bool odd = lane() % 2;
-                const int own_channel = first_channel + lane() % 2 * 8 + lane() % 4 / 2 * 4;
-                float* to = part_sums(call, part) + own_channel;
+                float* to = part_sums(call, part) + first_channel + column(0);
 #pragma unroll
-                for (int channel = 0; channel < WIDTH; channel += 16) {
-                    Run<float, 4> run;
-#pragma unroll
-                    for (int c = 0; c < 2; ++c) {
-                        const int i = channel / 2 + 2 * half + c;
-                        const float low = sums[i] * result.factor;
-                        const float high = sums[i + 4] * result.factor;
-                        const float got = __shfl_xor_sync(WARP, odd ? low : high, 1);
-                        run.at[c] = odd ? got : low;
-                        run.at[2 + c] = odd ? high : got;
-                    }
-                    if (real && is_used(own_channel + channel))
-                        *reinterpret_cast<Run<float, 4>*>(to + channel) = run;
-                }
+                for (int i = 2 * half; i < WIDTH / 2; i += 4)
+                    if (real && is_used(first_channel + column(i)))
+                        *reinterpret_cast<Run<float, 2>*>(to + i / 4 * 8) =
+                            { {sums[i] * result.factor, sums[i + 1] * result.factor} };
                 if (writes_lse) part_weight(call, part) = result.weight;
                 continue;
             }
@@ -2668,24 +2771,35 @@ constexpr int TEAM_KEYS = 32;
 constexpr int TEAM_KEY_BYTES = (HEAD_DIM * sizeof(Stored) + 127) / 128 * TEAM_KEYS * 128;
 constexpr int TEAM_VALUE_BYTES = (VALUE_DIM * sizeof(Stored) + 127) / 128 * TEAM_KEYS * 128;
 
-// Lane n gives key n. A dead key becomes zeros.
 template <int DIM>
-DEVICE void copy_team_tile(u32 to, const Stored* own, bool own_live, i64 policy) {
-    constexpr int BYTES = DIM * sizeof(Stored);
-    const int chunk = lane() % 8;
-    const u32 alive = __ballot_sync(WARP, own_live) >> lane() / 8;
-    to = opaque(to + swizzled(lane() / 8, chunk));
+struct TeamTile {
+    unsigned char* tile;
+
+    // Lane n gives key n, of the first KEYS. A dead key becomes zeros.
+    template <int KEYS = TEAM_KEYS>
+    DEVICE void send(const Stored* own, bool own_live, i64 policy) const {
+        constexpr int BYTES = DIM * sizeof(Stored);
+        const int chunk = lane() % 8;
+        const u32 alive = __ballot_sync(WARP, own_live) >> lane() / 8;
+        const u32 to = opaque(address(tile) + swizzled(lane() / 8, chunk));
 #pragma unroll
-    for (int n = 0; n < TEAM_KEYS; n += 4) {
-        const char* from =
-            reinterpret_cast<const char*>(__shfl_sync(WARP, i64(own), n + lane() / 8)) + chunk * 16;
+        for (int n = 0; n < KEYS; n += 4) {
+            const char* from = reinterpret_cast<const char*>(
+                __shfl_sync(WARP, i64(own), n + lane() / 8)
+            ) + chunk * 16;
 #pragma unroll
-        for (int panel = 0; panel < (BYTES + 127) / 128; ++panel) {
-            const bool live = (alive >> n & 1) && panel * 128 + chunk * 16 < BYTES;
-            copy_async(rows_on(to, n) + panel * TEAM_KEYS * 128, from + panel * 128, live, policy);
+            for (int panel = 0; panel < (BYTES + 127) / 128; ++panel) {
+                const bool live = (alive >> n & 1) && panel * 128 + chunk * 16 < BYTES;
+                copy_async(
+                    rows_on(to, n) + panel * TEAM_KEYS * 128, from + panel * 128, live, policy
+                );
+            }
         }
     }
-}
+};
+
+using TeamKeys = TeamTile<HEAD_DIM>;
+using TeamValues = TeamTile<VALUE_DIM>;
 
 // Each lane's part of a product's left operand, for each step of 16 channels.
 using TeamQueries = Run<u32, 4>[DEPTH_STEPS][32];
@@ -2721,8 +2835,10 @@ struct QueryShare {
 
 DEVICE int team_channel(int i) { return Softmax::column(i); }
 
-DEVICE void multiply_team_keys(const TeamQueries& queries, u32 keys, float (&s)[TEAM_KEYS / 2]) {
-    keys += swizzled(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
+DEVICE void multiply_team_keys(
+    const TeamQueries& queries, TeamKeys own, float (&s)[TEAM_KEYS / 2]
+) {
+    const u32 keys = address(own.tile) + swizzled(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
 #pragma unroll
     for (int step = 0; step < DEPTH_STEPS; ++step) {
         const Run<u32, 4> a = queries[step][lane()];
@@ -2737,10 +2853,10 @@ DEVICE void multiply_team_keys(const TeamQueries& queries, u32 keys, float (&s)[
 }
 
 DEVICE void multiply_team_values(
-    const u32 (&weights)[TEAM_KEYS / 16][4], u32 values, float (&sums)[WIDTH / 2]
+    const u32 (&weights)[TEAM_KEYS / 16][4], TeamValues own, float (&sums)[WIDTH / 2]
 ) {
     constexpr int STEP_CHANNELS = 32 / sizeof(Stored);
-    values += swizzled(lane() % 16, lane() / 16);
+    const u32 values = address(own.tile) + swizzled(lane() % 16, lane() / 16);
 #pragma unroll
     for (int key = 0; key < TEAM_KEYS; key += 16) {
 #pragma unroll
@@ -2776,13 +2892,13 @@ DEVICE void walk_as_team(const Call& call, Team& team, int meeting, int warp) {
     const auto& walk = team.task.walk;
     auto& own = team.warps[warp];
     const i64 policy = eviction(own_summary().spares_cache);
+    TeamKeys keys{own.tile.keys};
+    TeamValues values{own.tile.values};
     const auto send_keys = [&](const Key& key) {
-        copy_team_tile<HEAD_DIM>(address(own.tile.keys), key.k_row(call, item), key.live, policy);
+        keys.send(key.k_row(call, item), key.live, policy);
     };
     const auto send_values = [&](const Key& key) {
-        copy_team_tile<VALUE_DIM>(
-            address(own.tile.values), key.v_row(call, item), key.live, policy
-        );
+        values.send(key.v_row(call, item), key.live, policy);
     };
 
     auto step = walk.start(call, item, warp);
@@ -2813,7 +2929,7 @@ DEVICE void walk_as_team(const Call& call, Team& team, int meeting, int warp) {
         softmax.prepare<TEAM_KEYS / 2>(call, item, tile, 0);
         await_copies<1>();
         __syncwarp();
-        multiply_team_keys(team.queries, address(own.tile.keys), s);
+        multiply_team_keys(team.queries, keys, s);
         __syncwarp();
         walk.check_page(call, item, coming, key);
         if (goes_on) send_keys(key);
@@ -2830,7 +2946,7 @@ DEVICE void walk_as_team(const Call& call, Team& team, int meeting, int warp) {
 
         await_copies<1>();
         __syncwarp();
-        multiply_team_values(weights, address(own.tile.values), sums);
+        multiply_team_values(weights, values, sums);
         __syncwarp();
         if (goes_on) send_values(sent);
         commit_copies();
@@ -2899,7 +3015,7 @@ DEVICE void merge_rows(const Call& call, const Item& item, Splits splits, bool i
         const i64 first = part_of(item, row) + i64(splits.first - item.split) * HEADS;
         MergeOver<LANES> merge;
         if (at < item.rows)
-            merge.template add_parts<102>(call, first, splits.apart * HEADS, splits.count);
+            merge.template add_parts<48>(call, first, splits.apart * HEADS, splits.count);
         __syncwarp();  // a row's lanes have all read the weight that one of them replaces
         if (at >= item.rows) continue;
         if (is_final) merge.store(call, row.t, row.h);
@@ -2923,11 +3039,9 @@ DEVICE void merge_splits(const Call& call, Team& team, int meeting) {
         if (threadIdx.x % 128 == 0) {
             // A group counts at its first split's place, and the group of groups at split 1's.
             const i64 place = item.first_part + (splits.apart > 1 ? 1 : splits.first);
-            __threadfence();
-            team.ends_last = atomicInc(
+            team.ends_last = count_between_accesses(
                 &call.counters[QUEUE_COUNTERS + place * KV_HEADS + item.g], splits.count - 1
             ) == splits.count - 1;
-            __threadfence();
         }
         meet(meeting, 128);
         const bool ends_last = team.ends_last;
@@ -2962,7 +3076,7 @@ DEVICE void find_own_keys(const Call& call, Team& team, int meeting, int warp) {
 // A team's first warp calls this, once all have stored the item's part.
 DEVICE void count_in(const Call& call, const Item& item) {
     if (lane() == 0)
-        __threadfence(), atomicAdd(
+        add_after_stores(
             arrivals_at(call, item.first_part, item.g), item.rows + (item.is_apart ? APART : 0)
         );
     __syncwarp();
@@ -2997,9 +3111,12 @@ DEVICE void merge_members(const Call& call) {
 #endif
 
 // The teams of a block that began on tall items take what is left.
+template <bool SHARES>
 DEVICE void work_as_team(const Call& call, Team& team, int number, int warp) {
     const Summary& summary = own_summary();
-    const int meeting = TEAM_MEETINGS + number, block = blockIdx.x - guest_blocks(call);
+    // The first so many blocks are assigned no short item.
+    const auto guests = [&] { return SHARES ? call.blocks : summary.tall_blocks; };
+    const int meeting = TEAM_MEETINGS + number, block = blockIdx.x - guests();
     const int place = number * (call.blocks - summary.tall_blocks) + block;
     if (call.lean)
         clear_padding(
@@ -3009,16 +3126,16 @@ DEVICE void work_as_team(const Call& call, Team& team, int number, int warp) {
     for (bool is_assigned = block >= 0;; is_assigned = false) {
         if (warp == 0)
             team.task.take(
-                call, 1,
-                is_assigned ? summary.ends[0] + place : claim(call, 1, guest_blocks(call) * TEAMS)
+                call, 1, is_assigned ? summary.ends[0] + place : claim(call, 1, guests() * TEAMS)
             );
         meet(meeting, 128);
         if (team.task.item.rows == 0) break;
 #if PREFIXES
-        const bool is_member = team.task.item.is_member;
+        const bool is_member = SHARES && team.task.item.is_member;
         if (is_member) find_own_keys(call, team, meeting, warp);
 #endif
-        walk_as_team(call, team, meeting, warp);
+        // From a new shuffle, or what follows from it would be held in registers between items.
+        walk_as_team(call, team, meeting, warp_index() % 4);
         meet(meeting, 128);
         store_team_results(call, team);
         const bool is_split = team.task.item.splits > 1;
@@ -3030,7 +3147,7 @@ DEVICE void work_as_team(const Call& call, Team& team, int number, int warp) {
         if (is_split) merge_splits(call, team, meeting);
     }
 #if PREFIXES
-    if (starts_on_segments(call)) merge_members(call);
+    if (SHARES && starts_on_segments(call)) merge_members(call);
 #endif
 }
 
@@ -3335,13 +3452,15 @@ DEVICE void start_sums(u32 (&weights)[TILE_KEYS / 16][4], u32 values, float (&su
 constexpr int TURNS = 1;
 
 // Each consumer has 64 rows.
+template <class OwnSoftmax = Softmax>
 DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
     Buffers& buffers = shared.buffers;
     Cursor<QUERY_STAGES> query;
     Cursor<STAGES> key;
     Cursor<VALUE_STAGES> value;
     auto& value_ring = shared.value_ring;
-    const int own_rows = consumer * 64, first_row = own_rows + warp * 16;
+    const int own_rows = consumer / PARTS * 64, first_row = own_rows + warp * 16;
+    const int first_channel = consumer % PARTS * WIDTH;
     const int own_turn = TURNS + consumer;
     const int next_turn = consumer + 1 < CONSUMERS ? own_turn + 1 : TURNS;
     if (TURNS > 0 && next_turn == TURNS) signal(next_turn, 256);
@@ -3365,7 +3484,7 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
         const bool takes_turns = TURNS > 0 && item.rows > TILE_ROWS - 64;
         const u32 queries = describe(buffers.queries[query.stage()]) + own_rows * 128 / 16;
 
-        Softmax softmax(item);
+        OwnSoftmax softmax(item);
         softmax.begin(call, item, first_row);
         float s[TILE_KEYS / 2], sums[WIDTH / 2] = {};
         u32 weights[TILE_KEYS / 16][4];
@@ -3376,7 +3495,8 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
             if (takes_turns) meet(own_turn, 256);
             start_scores(queries, describe(buffers.keys[key.stage()]), s);
         };
-        const auto prepare = [&] { softmax.prepare<TILE_KEYS / 2>(call, item, tile, first_row); };
+        const auto prepare =
+            [&] { softmax.template prepare<TILE_KEYS / 2>(call, item, tile, first_row); };
         const auto weigh_tile = [&] {
             pin(s);
             if (tile.last) shared.query_ring.release(query);
@@ -3386,7 +3506,11 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
         };
         const auto begin_values = [&] {
             value_ring.await(value);
-            start_sums(weights, describe(buffers.values[value.stage()]), sums);
+            start_sums(
+                weights,
+                describe(buffers.values[value.stage()]) + first_channel / 64 * TILE_KEYS * 128 / 16,
+                sums
+            );
         };
         const auto end_values = [&] {
             await_products<0>();
@@ -3405,7 +3529,7 @@ DEVICE void consume(const Call& call, Shared& shared, int consumer, int warp) {
             begin_values();
             end_values();
         } while (!tile.last);
-        if (first_row < item.rows) softmax.store(call, item, first_row, 0, sums);
+        if (first_row < item.rows) softmax.store(call, item, first_row, first_channel, sums);
     }
 }
 
@@ -3480,6 +3604,12 @@ DEVICE u32 leaders_page(const Call& call, const Item& item, u32 k) {
         : 0;
 }
 
+// Its `masked` asks for the keys past the end to be hidden, and for the sign of the scale.
+DEVICE Tile segment_tile(const Item& item, int first) {
+    const int left = item.k_stop - first;
+    return announced(item, {first, left < TILE_KEYS, left <= TILE_KEYS});
+}
+
 DEVICE i64 segment_policy(const Item& item) {
     return eviction(item.q_len * GROUP <= TILE_ROWS && own_summary().spares_cache);
 }
@@ -3498,6 +3628,7 @@ DEVICE void send_segment(
         page = leaders_page(call, item, box.key.k + TILE_KEYS);
         const u32 barrier = address(&ring.full[buffer.stage()]);
         ring.reserve(buffer);
+        if (KEYS && lane() == 0) shared.notices[buffer.stage()].tile = segment_tile(item, first);
         if constexpr (KEYS) box.send<HEAD_DIM>(
             call, item, call.k_map, box.key.k_row(call, item), call.k_slot_stride,
             address(shared.buffers.keys[buffer.stage()]), barrier, policy
@@ -3553,89 +3684,59 @@ DEVICE void produce_segments(const Call& call, Shared& shared, int warp) {
         );
 }
 
-DEVICE void store_segment(
-    const Call& call, const Item& item, int first_row, int first_channel, const Softmax& softmax,
-    const float (&sums)[WIDTH / 2]
-) {
-    const int rows[] = {first_row + lane() / 4, first_row + lane() / 4 + 8};
-    const Entry entries[] = {entry_of(call, item, rows[0]), entry_of(call, item, rows[1])};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const Result result =
-            Softmax::result(item, softmax.top[half], sum_over<4>(softmax.total[half]), -INFINITY);
-        if (rows[half] >= item.rows) continue;
-        const i64 part = i64(entries[half].part + item.split) * HEADS + head_of(item, rows[half]);
-        float* to = part_sums(call, part) + first_channel;
-#pragma unroll
-        for (int i = 2 * half; i < WIDTH / 2; i += 4)
-            if (Softmax::is_used(first_channel + Softmax::column(i)))
-                *reinterpret_cast<Run<float, 2>*>(to + Softmax::column(i)) =
-                    { {sums[i] * result.factor, sums[i + 1] * result.factor} };
-        if (lane() % 4 == 0 && first_channel == 0) part_weight(call, part) = result.weight;
+// A segment's rows belong to many requests, so they are scored, masked and stored in their own way.
+struct SegmentSoftmax : Softmax {
+    using Softmax::Softmax;
+
+    DEVICE void begin(const Call& call, const Item& item, int first_row) {
     }
-    __syncwarp();
-    __threadfence();
+
+    template <int N>
+    DEVICE void prepare(const Call& call, const Item& item, Tile tile, int) {
+    }
+
+    template <int N>
+    DEVICE void hide(const Call& call, const Item& item, Tile tile, int, float (&s)[N]) {
+        if (tile.masked) {
+            const int left = item.k_stop - tile.first;
+            const float sign = item.scale < 0.0f ? -1.0f : 1.0f;
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-        if (lane() % 4 == 0 && rows[half] < item.rows && entries[half].first_part >= 0)
-            atomicAdd(arrivals_at(call, entries[half].first_part, item.g), 1u);
-}
+            for (int i = 0; i < N; ++i) s[i] = i / 8 * 16 < left ? s[i] * sign : -INFINITY;
+        }
+    }
+
+    DEVICE void store(
+        const Call& call, const Item& item, int first_row, int first_channel,
+        const float (&sums)[WIDTH / 2]
+    ) const {
+        const int at[] = {first_row + lane() / 4, first_row + lane() / 4 + 8};
+        const Entry entries[] = {entry_of(call, item, at[0]), entry_of(call, item, at[1])};
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const Result own = result(item, top[half], sum_over<4>(total[half]), -INFINITY);
+            if (at[half] >= item.rows) continue;
+            const i64 part = i64(entries[half].part + item.split) * HEADS + head_of(item, at[half]);
+            float* to = part_sums(call, part) + first_channel;
+#pragma unroll
+            for (int i = 2 * half; i < WIDTH / 2; i += 4)
+                if (is_used(first_channel + column(i)))
+                    *reinterpret_cast<Run<float, 2>*>(to + column(i)) =
+                        { {sums[i] * own.factor, sums[i + 1] * own.factor} };
+            if (lane() % 4 == 0 && first_channel == 0) part_weight(call, part) = own.weight;
+        }
+        __syncwarp();
+        __threadfence();
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+            if (lane() % 4 == 0 && at[half] < item.rows && entries[half].first_part >= 0)
+                atomicAdd(arrivals_at(call, entries[half].first_part, item.g), 1u);
+    }
+};
 
 DEVICE void consume_segments(const Call& call, Shared& shared, int consumer, int warp) {
-    Buffers& buffers = shared.buffers;
-    Cursor<QUERY_STAGES> query;
-    Cursor<STAGES> key;
-    Cursor<VALUE_STAGES> value;
-    const int own_rows = consumer / PARTS * 64, first_row = own_rows + warp * 16;
-    const int first_channel = consumer % PARTS * WIDTH;
-    const Task* task;
-    for (Cursor<TASKS> at; (task = shared.await_task(at)); shared.task_ring.release(at)) {
-        const Item& item = task->item;
-        shared.query_ring.await(query);
-        if (item.rows <= own_rows) {
-            shared.query_ring.release(query);
-            for (int first = item.k_start; first < item.k_stop; first += TILE_KEYS) {
-                shared.key_ring.await(key), shared.key_ring.release(key);
-                shared.value_ring.await(value), shared.value_ring.release(value);
-            }
-            continue;
-        }
-        const u32 queries = describe(buffers.queries[query.stage()]) + own_rows * 128 / 16;
-        Softmax softmax(item);
-        float sums[WIDTH / 2] = {};
-        for (int left = item.k_stop - item.k_start; left > 0; left -= TILE_KEYS) {
-            float s[TILE_KEYS / 2];
-            u32 weights[TILE_KEYS / 16][4];
-            shared.key_ring.await(key);
-            start_scores(queries, describe(buffers.keys[key.stage()]), s);
-            await_products<0>();
-            pin(s);
-            if (left <= TILE_KEYS) shared.query_ring.release(query);
-            shared.key_ring.release(key);
-            if (item.scale < 0.0f) {
-#pragma unroll
-                for (int i = 0; i < TILE_KEYS / 2; ++i) s[i] = -s[i];
-            }
-            if (left < TILE_KEYS) {
-#pragma unroll
-                for (int i = 0; i < TILE_KEYS / 2; ++i) s[i] = i / 8 * 16 < left ? s[i] : -INFINITY;
-            }
-            softmax.weigh(s);
-            softmax.fade(sums);
-            round_weights(s, weights);
-            shared.value_ring.await(value);
-            start_sums(
-                weights,
-                describe(buffers.values[value.stage()]) + first_channel / 64 * TILE_KEYS * 128 / 16,
-                sums
-            );
-            await_products<0>();
-            pin(sums);
-            shared.value_ring.release(value);
-        }
-        if (first_row < item.rows)
-            store_segment(call, item, first_row, first_channel, softmax, sums);
-    }
+    consume<SegmentSoftmax>(call, shared, consumer, warp);
+    // The first is left with a turn, and tall items will give it another.
+    if (TURNS > 0 && consumer == 0) meet(TURNS, 256);
 }
 
 // A whole block calls this, and comes back with the registers that it had.
@@ -3657,15 +3758,56 @@ DEVICE void attend_segments(const Call& call, Shared& shared, int warp) {
 }
 #endif
 
-// One block a core. On tall items its first warpgroup copies, and the others multiply.
-MAIN_KERNEL(THREADS, 1) attnc_gpt_oss_local_attend_kernel(const __grid_constant__ Call call) {
-    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-    const int warp = warp_index();
-    await_previous_kernel();
-    read_metadata(call);
+// What memory brings in the time that a team takes to start, and in that of the planner too.
+constexpr u32 START_BYTES = 4 << 20, PLANNING_BYTES = 10 << 20;
+
+// Brings each request's first keys into the L2 cache, `bytes` in all. It needs no plan. Of the
+// warps that call this, each has its own `place`, and takes 32 pairs of a key and a KV head.
+DEVICE void prefetch_keys(const Call& call, u32 place, u32 bytes) {
+    constexpr u32 KEY_ROW = HEAD_DIM * sizeof(Stored), VALUE_ROW = VALUE_DIM * sizeof(Stored);
+    if (place >= bytes / (32 * (KEY_ROW + VALUE_ROW)) || call.requests == 0) return;
+    Item item = whole_request(place % call.requests, 0, rows_of(call, place % call.requests));
+    find_keys(call, item);
+    if (item.rows == 0) return;
+    [[maybe_unused]] const Row row(item, 0);
+    const spec::Bounds bounds = spec::bounds(row.q, item.k_start, item.k_stop);
+    int lo = 0, hi = 0;
+    if (bounds.may_hi0 - bounds.may_lo0 > hi - lo) lo = bounds.may_lo0, hi = bounds.may_hi0;
 #if PREFIXES
-    if (starts_on_segments(call)) attend_segments(call, shared, warp);
+    if (!call.is_fresh && own_summary().segments) {
+        const Membership& member = Prefixes(call).members[item.r];
+        lo = member.levels ? min(max(lo, member.stop), hi) : lo;
+    }
 #endif
+    const u32 pair = place / call.requests * 32 + lane();
+    if (pair / KV_HEADS >= hi - lo) return;
+    const int k = lo + pair / KV_HEADS;
+    item.g = pair % KV_HEADS;
+    const Key key{k, page_of(call, item, k), true};
+#pragma unroll
+    for (u32 at = 0; at < KEY_ROW; at += 128) prefetch(key.k_row(call, item) + at / sizeof(Stored));
+#pragma unroll
+    for (u32 at = 0; at < VALUE_ROW; at += 128)
+        prefetch(key.v_row(call, item) + at / sizeof(Stored));
+}
+
+// If the previous kernel is the call's planner, all else has ended, so inputs may be read early.
+// The first warp of a warpgroup is spared, as it may have an item to find.
+DEVICE void start_early(const Call& call) {
+    const u32 warp = warp_index(), place = (warp - warp / 4 - 1) * gridDim.x + blockIdx.x;
+#pragma unroll 1
+    for (int step = 0; step < 2; ++step) {
+        if (step == call.is_fresh) await_previous_kernel(), read_metadata(call);
+        else if (warp % 4 && (call.is_fresh || blockIdx.x >= own_summary().tall_blocks))
+            prefetch_keys(call, place, call.is_fresh ? PLANNING_BYTES : START_BYTES);
+        __syncwarp();
+    }
+}
+
+// On tall items a block's first warpgroup copies, and the others multiply.
+template <bool SHARES>
+DEVICE void attend(const Call& call, Shared& shared) {
+    const int warp = warp_index();
     if (blockIdx.x < own_summary().tall_blocks) {
         if (threadIdx.x == 0) shared.init();
         __syncthreads();
@@ -3682,7 +3824,27 @@ MAIN_KERNEL(THREADS, 1) attnc_gpt_oss_local_attend_kernel(const __grid_constant_
             shrink_registers<128>();
         }
     }
-    work_as_team(call, shared.teams[warp / 4], warp / 4, warp % 4);
+    const int again = warp_index();  // as no register is free to keep it
+    work_as_team<SHARES>(call, shared.teams[again / 4], again / 4, again % 4);
+}
+
+// One block a core.
+MAIN_KERNEL(THREADS, 1) attnc_gpt_oss_local_attend_kernel(const __grid_constant__ Call call) {
+    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+    prefetch_metadata(call);
+    start_early(call);
+#if PREFIXES
+    // An H100 fetches about the first 64 KiB of a kernel ahead, and the rest as it comes to it, at
+    // 0.2 us a KiB. So a plan that found nothing has a copy of its own, which this form of
+    // test puts first. The shuffle shows that a warp stays together.
+    if (__shfl_sync(WARP, own_summary().segments, 0) > 0) {
+        const int warp = warp_index();
+        if (warp == 4) prefetch_segments(call);
+        if (starts_on_segments(call)) attend_segments(call, shared, warp);
+        return attend<true>(call, shared);
+    }
+#endif
+    attend<false>(call, shared);
 }
 
 #else
@@ -3903,6 +4065,7 @@ DEVICE void attend_item(const Call& call, Shared& shared, int warp) {
 
 MAIN_KERNEL(THREADS, 2) attnc_gpt_oss_local_attend_kernel(const __grid_constant__ Call call) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+    prefetch_metadata(call);
     await_previous_kernel();
     const int warp = warp_index();
     read_metadata(call);
@@ -3993,7 +4156,7 @@ DEVICE float unscaled(Data x, float scale) {
     return scale == 0.0f ? 0.0f : __fdiv_rn(widen(x), scale);
 }
 
-// A group of eight lanes stores one row.
+// A group of 8 lanes stores one row.
 template <int DIM>
 DEVICE void append_row(const Data* from, Stored* to, float scale) {
     const int lane = threadIdx.x % 8;
@@ -4209,7 +4372,12 @@ ENTRY attnc_gpt_oss_local_plan(const attnc_gpt_oss_local_args* args, cudaStream_
     RETURN_IF_FAILED(prepare(*args, call));
 #if PREFIXES
     if (known.family.threads == 512 && seeks_prefixes(call))
-        RETURN_IF_FAILED(launch(attnc_gpt_oss_local_group_kernel, 1, GROUPERS, 0, call, stream));
+        RETURN_IF_FAILED(
+            launch(
+                attnc_gpt_oss_local_group_kernel, 1,
+                (call.requests + PLAIN_THREADS - 1) / PLAIN_THREADS * PLAIN_THREADS, 0, call, stream
+            )
+        );
 #endif
     return launch(attnc_gpt_oss_local_plan_kernel, 1, PLAIN_THREADS, 0, call, stream);
 }

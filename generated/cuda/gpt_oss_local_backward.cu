@@ -632,18 +632,26 @@ DEVICE T sum_through(T x) {
 }
 
 // Adds the block's `x` to `total`, and returns what that was before this thread's.
-template <int BLOCK = PLAIN_THREADS, class T>
+// A block has a multiple of PLAIN_THREADS threads, up to MOST.
+template <int MOST = PLAIN_THREADS, class T>
 DEVICE T running_sum(T x, T& total) {
-    __shared__ T sums[BLOCK / 32];
+    __shared__ T sums[MOST / 32];
     const T through = sum_through(x);
     __syncthreads();
     if (lane() == 31) sums[threadIdx.x / 32] = through;
     __syncthreads();
     T before = through - x;
+#pragma unroll 1
+    for (
+        int base = 0; base < (
+            MOST > PLAIN_THREADS ? blockDim.x : MOST
+        ) / 32; base += PLAIN_THREADS / 32
+    ) {
 #pragma unroll
-    for (int warp = 0; warp < BLOCK / 32; ++warp) {
-        if (warp == threadIdx.x / 32) before += total;
-        total += sums[warp];
+        for (int n = 0; n < PLAIN_THREADS / 32; ++n) {
+            if (base + n == threadIdx.x / 32) before += total;
+            total += sums[base + n];
+        }
     }
     return before;
 }
