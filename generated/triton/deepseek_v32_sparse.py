@@ -322,6 +322,15 @@ def _scalar(pointer, index, number):
 
 
 @triton.jit
+def _awaited(product):
+    """The same numbers, plus -0. Triton sees a use, and so does not leave the product in flight.
+
+    One in flight holds its weights' registers. Short of those, ptxas waits after each instruction.
+    """
+    return tl.fma(product, 1.0, tl.full([], -(2**31), tl.int32).to(tl.float32, bitcast=True))
+
+
+@triton.jit
 def _base(top):
     """What to take off logits, the greatest of which is `top`."""
     return tl.where(top == float("-inf"), 0.0, top)
@@ -391,7 +400,9 @@ def _rows(cache, page, page_stride, slot, slot_stride):
 
 
 # The words of a plan's summary.
-MISORDERED, LISTINGS, TALL_ITEMS, ITEMS, MERGES = (tl.constexpr(word) for word in range(5))
+MISORDERED, LISTINGS, TALL_ITEMS, ITEMS, MERGES, TALL_LANES = (
+    tl.constexpr(word) for word in range(6)
+)
 FIELDS = tl.constexpr(12)
 # A part has each head's normalised sums, and then each head's greatest logit and total weight.
 PART_WORDS = tl.constexpr(65792)
@@ -600,22 +611,9 @@ def _count_through(
 
 
 @triton.jit
-def _read_listing(listing, is_stale):
-    """A stale one splits nothing."""
-    return (
-        tl.load(listing + 0, mask=~is_stale, other=0),  # r
-        tl.load(listing + 1, mask=~is_stale, other=0),  # first_token
-        tl.load(listing + 2, mask=~is_stale, other=0),  # q_len
-        tl.load(listing + 3, mask=~is_stale, other=0) != 0,  # is_cut
-        tl.load(listing + 4, mask=~is_stale, other=0) != 0,  # heavy_first
-        tl.load(listing + 5, mask=~is_stale, other=0),  # piece
-        tl.load(listing + 6, mask=~is_stale, other=0),  # listed_tokens
-        tl.load(listing + 7, mask=~is_stale, other=0),  # skipped_tokens
-        tl.load(listing + 8, mask=~is_stale, other=1),  # listed_splits
-        tl.load(listing + 9, mask=~is_stale, other=0),  # first_split
-        tl.load(listing + 10, mask=~is_stale, other=1),  # all_splits
-        tl.load(listing + 11, mask=~is_stale, other=0),  # first_part
-    )
+def _by_thread(x):
+    """Of axes 2 and 4, a thread holds every element, so they are reduced with no exchange."""
+    return x.reshape(x.shape[0], 2, x.shape[1] // 16, 4, 2)
 
 
 @triton.jit
@@ -629,55 +627,18 @@ def _tile_rows(row, rows, first_row, g, first_token, q_len):
 
 
 @triton.jit
-def _attend(
-    overlapped: tl.int32, short_tokens: tl.int32, tall_workers: tl.int32,
-    plan: INTS, is_own: tl.int32, parts: FLOATS,
-    requests: tl.int32,
-    tokens: tl.int32,
-    cu_q_lens: INTS,
-    kv_lens: INTS,
-    key_range: INTS,
-    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: BYTES, pages: tl.int32, k_page_stride: tl.int64, k_slot_stride: tl.int64,
-    k_head_stride: tl.int64,
-    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
-    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
-    block_table: INTS, table_width: tl.int32, table_stride: tl.int64,
-    kv_starts: INTS,
-    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lse: FLOATS,
-    in_picks: INTS, len0_picks: tl.int32, len1_picks: tl.int32, stride0_picks: tl.int64,
-    stride1_picks: tl.int64,
-    TALL: tl.constexpr, PLAN_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
-    PAGED: tl.constexpr, SM: tl.constexpr,
+def _attend_item(
+    index, r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens, skipped_tokens,
+    listed_splits, first_split, all_splits, first_part,
+    tall_workers, parts, requests, tokens, cu_q_lens, kv_lens, key_range, queries, q_token_stride,
+    q_head_stride, k_cache, pages, k_page_stride, k_slot_stride, k_head_stride, k_scales,
+    k_scale_stride, k_scale, v_scales, v_scale_stride, v_scale, block_table, table_width,
+    table_stride, kv_starts, out, out_token_stride, out_head_stride, lse, in_picks, len0_picks,
+    len1_picks, stride0_picks, stride1_picks,
+    PLAN_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, PAGED: tl.constexpr,
+    SM: tl.constexpr, TIGHT: tl.constexpr,
 ):
-    """One split of one tile of queries, for one KV head. A cache's strides are in bytes."""
-    if SM >= 90:
-        # A launch may begin before the one ahead of it has ended. If that is the other tiling, the
-        # two overlap, and one program waits so that this launch is the later to end.
-        if (overlapped == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
-            tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-
-    offsets_at, first_items_at, listings_at, first_merges_at, words = _layout(requests)
-    index = tl.program_id(0) + (0 if TALL else tl.load(plan + TALL_ITEMS))
-    listed = tl.load(plan + (TALL_ITEMS if TALL else ITEMS))
-    place, is_stale, misordered = _locate(
-        plan + first_items_at, index, listed, plan + offsets_at, cu_q_lens, requests, tokens, is_own
-    )
-    if tl.where(is_stale, misordered, index >= listed):
-        return
-    index -= tl.load(plan + first_items_at + place)
-    (
-        r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens, skipped_tokens,
-        listed_splits, first_split, all_splits, first_part
-    ) = _read_listing(plan + listings_at + place * FIELDS, is_stale)
-    if is_stale:
-        r, index = _count_through(cu_q_lens, requests, tokens, short_tokens, TALL, PLAN_ROWS)
-        first_token, q_len, is_cut, misordered = _read_rows(cu_q_lens, r, r < requests, tokens)
-        listed_tokens = q_len
-    if q_len == 0:
-        return
+    """One split of one tile of queries, for one KV head."""
     length, range_start, range_stop = _read_span(kv_lens, key_range, r, True)
     tiles = _tile_count(listed_tokens, PLAN_ROWS)
     g, first_row, rows, split = _item(
@@ -689,7 +650,6 @@ def _attend(
 
     # Where the plan's tile is too large for the device, programs share its rows.
     passed_rows = tl.program_id(1) * TILE_ROWS if TILE_ROWS < PLAN_ROWS else 0
-    real = passed_rows + tl.arange(0, TILE_ROWS) < rows
     token_place, token, h, t = _tile_rows(
         passed_rows + tl.arange(0, TILE_ROWS), rows, first_row, g, first_token, q_len
     )
@@ -737,7 +697,7 @@ def _attend(
         spoiled |= lacks_page
 
     top = tl.full([TILE_ROWS], float("-inf"), tl.float32)
-    total = tl.zeros([TILE_ROWS], tl.float32) + tl.where(spoiled, float("nan"), 0.0)
+    total = tl.zeros([TILE_ROWS], tl.float32)
     acc0 = tl.zeros([TILE_ROWS, 512], tl.float32)
     for turn in range(end - begin):
         step = begin + turn
@@ -765,6 +725,17 @@ def _attend(
         total = total * decay + tl.sum(p, 1)
         weights = _round(p, DTYPE)
         acc0 = _dot(weights, keys0, acc0 * decay[:, None])
+        if TIGHT:
+            acc0 = _awaited(acc0)
+    total = tl.where(spoiled, float("nan"), total)
+    row = tl.arange(0, TILE_ROWS)
+    if SM == 90:
+        # Worked out again, so that no register holds them through the loops. It adds 0.
+        row = tl.minimum(end - begin, 0) + row
+        token_place, token, h, t = _tile_rows(
+            passed_rows + row, rows, first_row, g, first_token, q_len
+        )
+    real = passed_rows + row < rows
 
     factor = v_scale / tl.where(total == 0, 1.0, total)
     # To a natural logit, whose rounding goes into the total.
@@ -789,6 +760,401 @@ def _attend(
         )
         tl.store(part + HEADS * VALUE_DIM + 2 * h, top, mask=real)
         tl.store(part + HEADS * VALUE_DIM + 2 * h + 1, total, mask=real)
+
+
+@triton.jit
+def _attend_on_hopper(
+    index, may_run, r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens,
+    skipped_tokens, listed_splits, first_split, all_splits, first_part,
+    tall_workers, parts, requests, tokens, cu_q_lens, kv_lens, key_range, queries, q_token_stride,
+    q_head_stride, k_cache, pages, k_page_stride, k_slot_stride, k_head_stride, k_scales,
+    k_scale_stride, k_scale, v_scales, v_scale_stride, v_scale, block_table, table_width,
+    table_stride, kv_starts, out, out_token_stride, out_head_stride, lse, in_picks, len0_picks,
+    len1_picks, stride0_picks, stride1_picks,
+    PLAN_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, PAGED: tl.constexpr,
+    SM: tl.constexpr, TIGHT: tl.constexpr,
+):
+    """One split of one tile of queries, for one KV head. Returns whether to do it again."""
+    length, range_start, range_stop = _read_span(kv_lens, key_range, r, True)
+    tiles = _tile_count(listed_tokens, PLAN_ROWS)
+    g, first_row, rows, split = _item(
+        first_split, heavy_first, index, skipped_tokens, tiles, PLAN_ROWS
+    )
+    g = tl.cast(g, tl.int32)
+    k_scale = _scalar(k_scales, g * k_scale_stride, k_scale)
+    v_scale = _scalar(v_scales, g * v_scale_stride, v_scale)
+
+    # Where the plan's tile is too large for the device, programs share its rows.
+    passed_rows = tl.program_id(1) * TILE_ROWS if TILE_ROWS < PLAN_ROWS else 0
+    token_place, token, h, t = _tile_rows(
+        passed_rows + tl.arange(0, TILE_ROWS), rows, first_row, g, first_token, q_len
+    )
+    q_rows = queries + t.to(tl.int64) * q_token_stride + h.to(tl.int64) * q_head_stride
+    queries0 = tl.load(q_rows[:, None] + tl.arange(0, 128)[None, :])
+    queries1 = tl.load(q_rows[:, None] + tl.arange(128, 256)[None, :])
+    queries2 = tl.load(q_rows[:, None] + tl.arange(256, 384)[None, :])
+    queries3 = tl.load(q_rows[:, None] + tl.arange(384, 512)[None, :])
+    queries4 = tl.load(q_rows[:, None] + tl.arange(512, 576)[None, :])
+
+    table = block_table + r.to(tl.int64) * table_stride
+    k_cache += g.to(tl.int64) * k_head_stride
+    if PAGED:
+        capacity = _paged_capacity(pages, table_width)
+    else:
+        kv_start = tl.load(kv_starts + r)
+        capacity = _unpaged_capacity(kv_start, pages)
+        k_cache += kv_start.to(tl.int64) * k_page_stride
+    kv_len, k_start, k_stop, spoiled = _candidates(
+        capacity, is_cut, length, range_start, range_stop
+    )
+    q = kv_len - q_len + token
+    scale = _dot_scale(k_scale)
+    # The scale is applied after the maximum, so it must be positive. Edge tiles apply its sign.
+    sign = tl.where(scale < 0, -1.0, 1.0)
+    spoiled |= scale != scale
+    scale = tl.maximum(scale * sign * LOG2_E, 1e-37)
+    # A fused multiply-add keeps the rounding error of the greatest product. From 2**26 on, that
+    # could overflow the weights, so such rows take the next power of two, whose products are exact.
+    coarse = (
+        (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    ).to(tl.float32, bitcast=True)
+    may_lo0, may_hi0, must_lo0, must_hi0 = _bounds(q, k_start, k_stop)
+    picks = in_picks + tl.max(t, 0).to(tl.int64) * stride0_picks
+    steps = tl.cdiv(len1_picks, TILE_KEYS)
+    # A request that is spoiled may have no page to stand in for others.
+    steps = tl.where(k_start < k_stop, steps, 0)
+    begin, end = _share(piece, split, all_splits, steps, TILE_KEYS)
+    if PAGED:
+        # A pass of its own keeps this out of the pipeline, and brings the table into the cache.
+        lacks_page = False
+        for step in range(begin, end, 4 * WIDE // TILE_KEYS):
+            entry = step * TILE_KEYS + tl.arange(0, 4 * WIDE)
+            k = tl.load(picks + entry * stride1_picks, mask=entry < len1_picks, other=-1)
+            live = _reached(k, may_hi0, may_lo0)
+            lost = live & _is_outside(tl.load(table + k // PAGE, mask=live, other=0), pages)
+            lacks_page |= _any(lost)
+        spoiled |= lacks_page
+
+    top = tl.full([TILE_ROWS], float("-inf"), tl.float32)
+    by_column = tl.zeros([TILE_ROWS, TILE_KEYS], tl.float32)  # a row's sum would need a barrier
+    acc0 = tl.zeros([TILE_ROWS, 128], tl.float32)
+    acc1 = tl.zeros([TILE_ROWS, 128], tl.float32)
+    acc2 = tl.zeros([TILE_ROWS, 128], tl.float32)
+    acc3 = tl.zeros([TILE_ROWS, 128], tl.float32)
+    run = tl.where(may_run & (end - begin > 256 // TILE_KEYS), end - begin - 1, 0)
+    step = begin + 0
+    entry = step * TILE_KEYS + tl.arange(0, TILE_KEYS)
+    k = tl.load(picks + entry * stride1_picks, mask=entry < len1_picks, other=-1)
+    live = _reached(k, may_hi0, may_lo0)
+    next_page = tl.load(table + k.to(tl.uint32) // PAGE, mask=live, other=0) if PAGED else k
+    next_keys = tl.where(live, k, -1)
+    step = begin + 1
+    entry = step * TILE_KEYS + tl.arange(0, TILE_KEYS)
+    k = tl.load(picks + entry * stride1_picks, mask=entry < len1_picks, other=-1)
+    later = k
+    for turn in tl.range(end - begin - run, disable_licm=TIGHT):
+        listed, page, k = next_keys, next_page, later
+        live = _reached(k, may_hi0, may_lo0)
+        next_page = tl.load(table + k.to(tl.uint32) // PAGE, mask=live, other=0) if PAGED else k
+        next_keys = tl.where(live, k, -1)
+        step = begin + turn + 2
+        entry = step * TILE_KEYS + tl.arange(0, TILE_KEYS)
+        k = tl.load(picks + entry * stride1_picks, mask=entry < len1_picks, other=-1)
+        later, k = k, listed
+        live = _reached(k, may_hi0, may_lo0)
+        seen = _visible(k[None, :], q[:, None])
+        slot = k.to(tl.uint32) % PAGE
+        page = _inside(page, pages)
+        k_rows = _rows(k_cache, page, k_page_stride, slot, k_slot_stride)
+        keys0 = tl.load(k_rows[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0)
+        s = _dot(queries0, tl.trans(keys0), None)
+        keys1 = tl.load(k_rows[:, None] + tl.arange(128, 256)[None, :], mask=live[:, None], other=0)
+        s = tl.fma(_dot(queries1, tl.trans(keys1), None), 1.0, s)
+        keys2 = tl.load(k_rows[:, None] + tl.arange(256, 384)[None, :], mask=live[:, None], other=0)
+        s = tl.fma(_dot(queries2, tl.trans(keys2), None), 1.0, s)
+        keys3 = tl.load(k_rows[:, None] + tl.arange(384, 512)[None, :], mask=live[:, None], other=0)
+        s = tl.fma(_dot(queries3, tl.trans(keys3), None), 1.0, s)
+        keys4 = tl.load(k_rows[:, None] + tl.arange(512, 576)[None, :], mask=live[:, None], other=0)
+        s = tl.fma(_dot(queries4, tl.trans(keys4), None), 1.0, s)
+        s = tl.minimum(s * sign, tl.where(seen & live[None, :], float("inf"), float("-inf")))
+        if turn < 0:  # never, but warpgroups then share the scores' columns
+            s = -s
+
+        peak = tl.max(s, 1)
+        row_scale = tl.where(tl.abs(peak * scale) < 2.0**26, scale, coarse)
+        new_top = tl.maximum(top, peak * row_scale)
+        base = _base(new_top)
+        p = tl.exp2(s * row_scale[:, None] - base[:, None])
+        decay = tl.exp2(top - base)
+        top = new_top
+        by_column = by_column * decay[:, None] + p
+        weights = _round(p, DTYPE)
+        acc0 = _dot(weights, keys0, acc0 * decay[:, None])
+        if TIGHT:
+            acc0 = _awaited(acc0)
+        acc1 = _dot(weights, keys1, acc1 * decay[:, None])
+        if TIGHT:
+            acc1 = _awaited(acc1)
+        acc2 = _dot(weights, keys2, acc2 * decay[:, None])
+        if TIGHT:
+            acc2 = _awaited(acc2)
+        acc3 = _dot(weights, keys3, acc3 * decay[:, None])
+        if TIGHT:
+            acc3 = _awaited(acc3)
+    total = tl.sum(by_column, 1)
+    excess, spent = tl.zeros_like(total), False
+    if run > 0:
+        held_top = tl.maximum(top, -3.4028234e38)  # where a row has seen nothing, any key overflows
+        sums = tl.zeros([TILE_ROWS, 2, 4], tl.float32)
+        heaviest = tl.zeros(sums.shape, tl.int32)  # its bits: Hopper compares three ints at once
+        step = begin + 1
+        entry = step * TILE_KEYS + tl.arange(0, TILE_KEYS)
+        k = tl.load(picks + entry * stride1_picks, mask=entry < len1_picks, other=-1)
+        live = _reached(k, may_hi0, may_lo0)
+        next_page = tl.load(table + k.to(tl.uint32) // PAGE, mask=live, other=0) if PAGED else k
+        next_keys = tl.where(live, k, -1)
+        step = begin + 2
+        entry = step * TILE_KEYS + tl.arange(0, TILE_KEYS)
+        k = tl.load(picks + entry * stride1_picks, mask=entry < len1_picks, other=-1)
+        later = k
+        for turn in tl.range(run, disable_licm=TIGHT):
+            listed, page, k = next_keys, next_page, later
+            live = _reached(k, may_hi0, may_lo0)
+            next_page = tl.load(table + k.to(tl.uint32) // PAGE, mask=live, other=0) if PAGED else k
+            next_keys = tl.where(live, k, -1)
+            step = begin + turn + 3
+            entry = step * TILE_KEYS + tl.arange(0, TILE_KEYS)
+            k = tl.load(picks + entry * stride1_picks, mask=entry < len1_picks, other=-1)
+            later, k = k, listed
+            live = _reached(k, may_hi0, may_lo0)
+            seen = _visible(k[None, :], q[:, None])
+            slot = k.to(tl.uint32) % PAGE
+            page = _inside(page, pages)
+            k_rows = _rows(k_cache, page, k_page_stride, slot, k_slot_stride)
+            keys0 = tl.load(
+                k_rows[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0
+            )
+            s = _dot(queries0, tl.trans(keys0), None)
+            keys1 = tl.load(
+                k_rows[:, None] + tl.arange(128, 256)[None, :], mask=live[:, None], other=0
+            )
+            s = tl.fma(_dot(queries1, tl.trans(keys1), None), 1.0, s)
+            keys2 = tl.load(
+                k_rows[:, None] + tl.arange(256, 384)[None, :], mask=live[:, None], other=0
+            )
+            s = tl.fma(_dot(queries2, tl.trans(keys2), None), 1.0, s)
+            keys3 = tl.load(
+                k_rows[:, None] + tl.arange(384, 512)[None, :], mask=live[:, None], other=0
+            )
+            s = tl.fma(_dot(queries3, tl.trans(keys3), None), 1.0, s)
+            keys4 = tl.load(
+                k_rows[:, None] + tl.arange(512, 576)[None, :], mask=live[:, None], other=0
+            )
+            s = tl.fma(_dot(queries4, tl.trans(keys4), None), 1.0, s)
+            s = tl.minimum(s * sign, tl.where(seen & live[None, :], float("inf"), float("-inf")))
+            if turn < 0:  # never, but warpgroups then share the scores' columns
+                s = -s
+            p = tl.exp2(s * scale - held_top[:, None])
+            sums += tl.sum(tl.sum(_by_thread(p), 4), 2)
+            heaviest = tl.maximum(
+                heaviest, tl.max(tl.max(_by_thread(p.to(tl.int32, bitcast=True)), 4), 2)
+            )
+            weights = _round(p, DTYPE)
+            acc0 = _dot(weights, keys0, acc0)
+            if TIGHT:
+                acc0 = _awaited(acc0)
+            acc1 = _dot(weights, keys1, acc1)
+            if TIGHT:
+                acc1 = _awaited(acc1)
+            acc2 = _dot(weights, keys2, acc2)
+            if TIGHT:
+                acc2 = _awaited(acc2)
+            acc3 = _dot(weights, keys3, acc3)
+            if TIGHT:
+                acc3 = _awaited(acc3)
+        total += tl.sum(tl.sum(sums, 2), 1)
+        # The heaviest weight is not 1. Dividing by it as it was rounded keeps a lone key's value exact.
+        weight = tl.max(tl.max(heaviest, 2), 1).to(tl.float32, bitcast=True)
+        excess = _round(weight, DTYPE).to(tl.float32) - weight
+        size = tl.sum(
+            tl.abs(acc0), 1
+        ) + tl.sum(tl.abs(acc1), 1) + tl.sum(tl.abs(acc2), 1) + tl.sum(tl.abs(acc3), 1)
+        spent = _any(
+            ~(
+                (total < 2.0**60) & (size * tl.abs(v_scale) < 2.0**100)
+                & (tl.abs(_base(top)) < 2.0**24)
+            )
+        )
+    total = tl.where(spoiled, float("nan"), total)
+    row = tl.arange(0, TILE_ROWS)
+    if SM == 90:
+        # Worked out again, so that no register holds them through the loops. It adds 0.
+        row = tl.minimum(end - begin, 0) + row
+        token_place, token, h, t = _tile_rows(
+            passed_rows + row, rows, first_row, g, first_token, q_len
+        )
+    real = passed_rows + row < rows
+
+    factor = v_scale / tl.where(total == 0, 1.0, total + excess)
+    # To a natural logit, whose rounding goes into the total.
+    is_fine = tl.abs(top) < 2.0**26
+    natural = top * tl.where(is_fine, 1 / LOG2_E, scale / coarse / LOG2_E)
+    total *= tl.exp2(tl.where(is_fine, tl.fma(-natural, LOG2_E, top), 0.0))
+    top = natural
+    if all_splits == 1:
+        out_rows = out + t.to(tl.int64) * out_token_stride + h.to(tl.int64) * out_head_stride
+        tl.store(
+            out_rows[:, None] + tl.arange(0, 128)[None, :], _round(acc0 * factor[:, None], DTYPE),
+            mask=real[:, None]
+        )
+        tl.store(
+            out_rows[:, None] + tl.arange(128, 256)[None, :], _round(acc1 * factor[:, None], DTYPE),
+            mask=real[:, None]
+        )
+        tl.store(
+            out_rows[:, None] + tl.arange(256, 384)[None, :], _round(acc2 * factor[:, None], DTYPE),
+            mask=real[:, None]
+        )
+        tl.store(
+            out_rows[:, None] + tl.arange(384, 512)[None, :], _round(acc3 * factor[:, None], DTYPE),
+            mask=real[:, None]
+        )
+        if _is_given(lse):
+            tl.store(lse + h * tokens + t, top + tl.log(total), mask=real)
+    else:
+        part = parts + (first_part + token_place * all_splits + split).to(tl.int64) * PART_WORDS
+        part_rows = part + h * VALUE_DIM
+        tl.store(
+            part_rows[:, None] + tl.arange(0, 128)[None, :], acc0 * factor[:, None],
+            mask=real[:, None]
+        )
+        tl.store(
+            part_rows[:, None] + tl.arange(128, 256)[None, :], acc1 * factor[:, None],
+            mask=real[:, None]
+        )
+        tl.store(
+            part_rows[:, None] + tl.arange(256, 384)[None, :], acc2 * factor[:, None],
+            mask=real[:, None]
+        )
+        tl.store(
+            part_rows[:, None] + tl.arange(384, 512)[None, :], acc3 * factor[:, None],
+            mask=real[:, None]
+        )
+        tl.store(part + HEADS * VALUE_DIM + 2 * h, top, mask=real)
+        tl.store(part + HEADS * VALUE_DIM + 2 * h + 1, total, mask=real)
+    return spent
+
+
+@triton.jit
+def _read_listing(listing, is_stale):
+    """A stale one splits nothing."""
+    return (
+        tl.load(listing + 0, mask=~is_stale, other=0),  # r
+        tl.load(listing + 1, mask=~is_stale, other=0),  # first_token
+        tl.load(listing + 2, mask=~is_stale, other=0),  # q_len
+        tl.load(listing + 3, mask=~is_stale, other=0) != 0,  # is_cut
+        tl.load(listing + 4, mask=~is_stale, other=0) != 0,  # heavy_first
+        tl.load(listing + 5, mask=~is_stale, other=0),  # piece
+        tl.load(listing + 6, mask=~is_stale, other=0),  # listed_tokens
+        tl.load(listing + 7, mask=~is_stale, other=0),  # skipped_tokens
+        tl.load(listing + 8, mask=~is_stale, other=1),  # listed_splits
+        tl.load(listing + 9, mask=~is_stale, other=0),  # first_split
+        tl.load(listing + 10, mask=~is_stale, other=1),  # all_splits
+        tl.load(listing + 11, mask=~is_stale, other=0),  # first_part
+    )
+
+
+@triton.jit
+def _attend(
+    overlapped: tl.int32, short_tokens: tl.int32, tall_workers: tl.int32,
+    plan: INTS, is_own: tl.int32, parts: FLOATS,
+    requests: tl.int32,
+    tokens: tl.int32,
+    cu_q_lens: INTS,
+    kv_lens: INTS,
+    key_range: INTS,
+    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
+    k_cache: BYTES, pages: tl.int32, k_page_stride: tl.int64, k_slot_stride: tl.int64,
+    k_head_stride: tl.int64,
+    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
+    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
+    block_table: INTS, table_width: tl.int32, table_stride: tl.int64,
+    kv_starts: INTS,
+    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
+    lse: FLOATS,
+    in_picks: INTS, len0_picks: tl.int32, len1_picks: tl.int32, stride0_picks: tl.int64,
+    stride1_picks: tl.int64,
+    TALL: tl.constexpr, PLAN_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
+    PAGED: tl.constexpr, SM: tl.constexpr, HOPPER: tl.constexpr, TIGHT: tl.constexpr,
+):
+    """Finds a program's items in the plan, and attends to them. A cache's strides are in bytes.
+
+    HOPPER: the tiles are tall enough for Hopper's warpgroups, and run on them.
+    TIGHT: registers are scarce, so loops keep as little as they can in them.
+    """
+    if SM >= 90:
+        # A launch may begin before the one ahead of it has ended. If that is the other tiling, the
+        # two overlap, and one program waits so that this launch is the later to end.
+        if (overlapped == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
+            tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+    offsets_at, first_items_at, listings_at, first_merges_at, words = _layout(requests)
+    index = tl.program_id(0) + (0 if TALL else tl.load(plan + TALL_ITEMS))
+    is_repeat = False
+    goes_on = True
+    # Whatever the compiler took out of this loop would be spilled. A `while` cannot forbid that.
+    for _ in tl.range((2 if HOPPER else 1), num_stages=1, disable_licm=True):
+        if goes_on:
+            listed = tl.load(plan + (TALL_ITEMS if TALL else ITEMS))
+            place, is_stale, misordered = _locate(
+                plan + first_items_at, index, listed, plan + offsets_at, cu_q_lens, requests,
+                tokens, is_own
+            )
+            spent = False
+            has_item = index < listed
+            if tl.where(is_stale, ~misordered, has_item):
+                within = index - tl.load(plan + first_items_at + place)
+                (
+                    r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens,
+                    skipped_tokens, listed_splits, first_split, all_splits, first_part
+                ) = _read_listing(plan + listings_at + place * FIELDS, is_stale)
+                if is_stale:
+                    r, within = _count_through(
+                        cu_q_lens, requests, tokens, short_tokens, TALL, PLAN_ROWS
+                    )
+                    first_token, q_len, is_cut, misordered = _read_rows(
+                        cu_q_lens, r, r < requests, tokens
+                    )
+                    listed_tokens = q_len
+                if q_len != 0:
+                    if HOPPER:
+                        spent = _attend_on_hopper(
+                            within, ~is_repeat, r, first_token, q_len, is_cut, heavy_first, piece,
+                            listed_tokens, skipped_tokens, listed_splits, first_split, all_splits,
+                            first_part,
+                            tall_workers, parts, requests, tokens, cu_q_lens, kv_lens, key_range,
+                            queries, q_token_stride, q_head_stride, k_cache, pages, k_page_stride,
+                            k_slot_stride, k_head_stride, k_scales, k_scale_stride, k_scale,
+                            v_scales, v_scale_stride, v_scale, block_table, table_width,
+                            table_stride, kv_starts, out, out_token_stride, out_head_stride, lse,
+                            in_picks, len0_picks, len1_picks, stride0_picks, stride1_picks,
+                            PLAN_ROWS, TILE_ROWS, TILE_KEYS, PAGED, SM, TIGHT,
+                        )
+                    else:
+                        _attend_item(
+                            within, r, first_token, q_len, is_cut, heavy_first, piece,
+                            listed_tokens, skipped_tokens, listed_splits, first_split, all_splits,
+                            first_part,
+                            tall_workers, parts, requests, tokens, cu_q_lens, kv_lens, key_range,
+                            queries, q_token_stride, q_head_stride, k_cache, pages, k_page_stride,
+                            k_slot_stride, k_head_stride, k_scales, k_scale_stride, k_scale,
+                            v_scales, v_scale_stride, v_scale, block_table, table_width,
+                            table_stride, kv_starts, out, out_token_stride, out_head_stride, lse,
+                            in_picks, len0_picks, len1_picks, stride0_picks, stride1_picks,
+                            PLAN_ROWS, TILE_ROWS, TILE_KEYS, PAGED, SM, TIGHT,
+                        )
+            is_repeat, goes_on = spent, spent
 
 
 @triton.jit
@@ -919,6 +1285,11 @@ class Gpu(NamedTuple):
         """NVIDIA's compute capability, or 0."""
         return self.target.arch if self.target and self.target.backend == "cuda" else 0
 
+    @property
+    def is_hopper(self):
+        """The interpreter stands in for one."""
+        return self.sm == 90 or self.target is None
+
 
 @functools.cache
 def _gpu(device):
@@ -1015,12 +1386,18 @@ SCHEDULES = {
         Tiling(32, 16, warps=8, stages=2, resident=1, waves=1, least_keys=128),
     ),
 }
+# Hopper's own, in place of those.
+HOPPER_TILINGS = (
+    Tiling(64, 32, warps=8, stages=4, resident=1, waves=1, least_keys=128),
+)
 # Ever lower caps on a tile's rows, keys and stages. What costs least speed goes first.
 CAPS = ((128, 64, 2), (128, 32, 2), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
 
 
 def _tilings(gpu):
     """What a device tries first. Nothing is compiled for this, so plans and all builds agree."""
+    if gpu.is_hopper:
+        return HOPPER_TILINGS
     for shared_bytes, tilings in SCHEDULES.items():
         if shared_bytes <= gpu.shared_bytes:
             return tilings
@@ -1132,17 +1509,19 @@ def build_attention(gpu, paged, aligned, device=None, exact=()):
     early = {"launch_pdl": True} if gpu.sm >= 90 else {}
 
     def attend(place, tiling, rows, keys, stages):
-        constants = {
-            "TALL": place == 1, "PLAN_ROWS": tiling.rows, "TILE_ROWS": rows, "TILE_KEYS": keys,
-            "PAGED": paged, "SM": gpu.sm
-        }
+        on_hopper = gpu.is_hopper and rows >= 64
         # Narrow loads cannot be pipelined, and need more threads to hold them.
         warps, stages = (tiling.warps, stages) if aligned else (max(tiling.warps, 4), 1)
-        # Triton gives half of the stages to the list.
-        stages = (stages - 1) * 2 + 1
+        # Triton gives half of the stages to the list, unless the loop reads it ahead.
+        stages = stages if on_hopper else (stages - 1) * 2 + 1
         options = {"num_warps": warps, "num_stages": stages, **early}
         if tiling.registers and aligned and gpu.sm == 90:
             options["maxnreg"] = tiling.registers
+        is_tight = on_hopper
+        constants = {
+            "TALL": place == 1, "PLAN_ROWS": tiling.rows, "TILE_ROWS": rows, "TILE_KEYS": keys,
+            "PAGED": paged, "SM": gpu.sm, "HOPPER": on_hopper, "TIGHT": is_tight
+        }
         return Kernel(_attend, gpu, constants, narrow, multiples, tiling.rows // rows, **options)
 
     def fitted(place, tiling):

@@ -472,6 +472,15 @@ def _scalar(pointer, index, number):
 
 
 @triton.jit
+def _awaited(product):
+    """The same numbers, plus -0. Triton sees a use, and so does not leave the product in flight.
+
+    One in flight holds its weights' registers. Short of those, ptxas waits after each instruction.
+    """
+    return tl.fma(product, 1.0, tl.full([], -(2**31), tl.int32).to(tl.float32, bitcast=True))
+
+
+@triton.jit
 def _base(top):
     """What to take off logits, the greatest of which is `top`."""
     return tl.where(top == float("-inf"), 0.0, top)
@@ -563,9 +572,12 @@ def _pages(table, k_first, k_stop, PAGED: tl.constexpr, TILE_KEYS: tl.constexpr)
     if PAGED:
         if TILE_KEYS % 16 == 0:
             column = k_first.to(tl.uint32) // PAGE + within // PAGE
+        elif 16 % TILE_KEYS == 0:
+            column = k_first.to(tl.uint32) // PAGE
         else:
             column = (k_first + within).to(tl.uint32) // PAGE
         page = tl.load(table + column, mask=column < tl.cdiv(k_stop, PAGE).to(tl.uint32))
+        page += tl.zeros_like(within)
     else:
         page = k_first + within
     return page
@@ -575,7 +587,13 @@ def _pages(table, k_first, k_stop, PAGED: tl.constexpr, TILE_KEYS: tl.constexpr)
 def _slots(k_first, TILE_KEYS: tl.constexpr):
     """Where a tile holds whole pages, slots are constant, and their offsets leave the loop."""
     within = tl.arange(0, TILE_KEYS)
-    return (within if TILE_KEYS % 16 == 0 else k_first + within).to(tl.uint32) % PAGE
+    if TILE_KEYS % 16 == 0:
+        slot = within.to(tl.uint32) % PAGE
+    elif 16 % TILE_KEYS == 0:
+        slot = k_first.to(tl.uint32) % PAGE + within.to(tl.uint32)
+    else:
+        slot = (k_first + within).to(tl.uint32) % PAGE
+    return slot
 
 
 @triton.jit
@@ -585,7 +603,14 @@ def _rows(cache, page, page_stride, slot, slot_stride):
 
 
 # The words of a plan's summary.
-MISORDERED, LISTINGS, TALL_ITEMS, ITEMS, MERGES = (tl.constexpr(word) for word in range(5))
+MISORDERED, LISTINGS, TALL_ITEMS, ITEMS, MERGES, TALL_LANES = (
+    tl.constexpr(word) for word in range(6)
+)
+ALL_LANES = tl.constexpr(2**30)  # each tall item has a program of its own
+MOST_TURNS = tl.constexpr(8)  # or else a program takes up to this many
+# Reading a key takes an H100 as long as 180 rows' products with it. Half of the programs have 0.65
+# of the speed, so sharing the device pays up to about this many rows for each key that is read.
+ROWS_PER_READ = tl.constexpr(300)
 FIELDS = tl.constexpr(12)
 # A part has each head's normalised sums, and then each head's greatest logit and total weight.
 PART_WORDS = tl.constexpr(5200)
@@ -602,6 +627,7 @@ def _plan(
     key_range: INTS,
     TALL_ROWS: tl.constexpr, SHORT_ROWS: tl.constexpr, TALL_KEYS: tl.constexpr,
     TALL_WAVES: tl.constexpr, SHORT_WAVES: tl.constexpr, LEAST_KEYS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """List the work, in one program. Two lanes take a request: one for each of its listings."""
 
@@ -731,6 +757,13 @@ def _plan(
     tl.store(plan + ITEMS, _accumulate(plan + first_items_at, count, 2 * requests))
     tl.store(plan + MERGES, _accumulate(plan + first_merges_at, count, 2 * requests))
     tl.store(plan + TALL_ITEMS, tall_items)
+    # Tall tiles wait for the matrix units, and short ones for memory. If the short would take long
+    # enough, the tall keep to half of the device, where each program takes several in turn.
+    lanes = tl.maximum(tall_workers // 2, 1)
+    turns = tl.cdiv(tall_items, lanes)
+    slowest = tall_mean * TALL_ROWS * (turns * lanes) / tl.maximum(tall_items, 1)
+    pays = OVERLAPS & (turns <= MOST_TURNS) & (slowest < short_most * ROWS_PER_READ)
+    tl.store(plan + TALL_LANES, tl.where(pays, lanes, ALL_LANES))
     tl.store(plan + LISTINGS, count)
     tl.store(plan + MISORDERED, misordered.to(tl.int32))
 
@@ -812,22 +845,9 @@ def _count_through(
 
 
 @triton.jit
-def _read_listing(listing, is_stale):
-    """A stale one splits nothing."""
-    return (
-        tl.load(listing + 0, mask=~is_stale, other=0),  # r
-        tl.load(listing + 1, mask=~is_stale, other=0),  # first_token
-        tl.load(listing + 2, mask=~is_stale, other=0),  # q_len
-        tl.load(listing + 3, mask=~is_stale, other=0) != 0,  # is_cut
-        tl.load(listing + 4, mask=~is_stale, other=0) != 0,  # heavy_first
-        tl.load(listing + 5, mask=~is_stale, other=0),  # piece
-        tl.load(listing + 6, mask=~is_stale, other=0),  # listed_tokens
-        tl.load(listing + 7, mask=~is_stale, other=0),  # skipped_tokens
-        tl.load(listing + 8, mask=~is_stale, other=1),  # listed_splits
-        tl.load(listing + 9, mask=~is_stale, other=0),  # first_split
-        tl.load(listing + 10, mask=~is_stale, other=1),  # all_splits
-        tl.load(listing + 11, mask=~is_stale, other=0),  # first_part
-    )
+def _by_thread(x):
+    """Of axes 2 and 4, a thread holds every element, so they are reduced with no exchange."""
+    return x.reshape(x.shape[0], 1, x.shape[1] // 8, 4, 2)
 
 
 @triton.jit
@@ -841,54 +861,18 @@ def _tile_rows(row, rows, first_row, g, first_token, q_len):
 
 
 @triton.jit
-def _attend(
-    overlapped: tl.int32, short_tokens: tl.int32, tall_workers: tl.int32,
-    plan: INTS, is_own: tl.int32, parts: FLOATS,
-    requests: tl.int32,
-    tokens: tl.int32,
-    cu_q_lens: INTS,
-    kv_lens: INTS,
-    key_range: INTS,
-    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: BYTES, pages: tl.int32, k_page_stride: tl.int64, k_slot_stride: tl.int64,
-    k_head_stride: tl.int64,
-    v_cache: BYTES, v_page_stride: tl.int64, v_slot_stride: tl.int64, v_head_stride: tl.int64,
-    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
-    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
-    block_table: INTS, table_width: tl.int32, table_stride: tl.int64,
-    kv_starts: INTS,
-    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
-    lse: FLOATS,
-    TALL: tl.constexpr, PLAN_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
-    PAGED: tl.constexpr, SM: tl.constexpr,
+def _attend_item(
+    index, r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens, skipped_tokens,
+    listed_splits, first_split, all_splits, first_part,
+    tall_workers, parts, requests, tokens, cu_q_lens, kv_lens, key_range, queries, q_token_stride,
+    q_head_stride, k_cache, pages, k_page_stride, k_slot_stride, k_head_stride, v_cache,
+    v_page_stride, v_slot_stride, v_head_stride, k_scales, k_scale_stride, k_scale, v_scales,
+    v_scale_stride, v_scale, block_table, table_width, table_stride, kv_starts, out,
+    out_token_stride, out_head_stride, lse,
+    PLAN_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, PAGED: tl.constexpr,
+    SM: tl.constexpr, TIGHT: tl.constexpr,
 ):
-    """One split of one tile of queries, for one KV head. A cache's strides are in bytes."""
-    if SM >= 90:
-        # A launch may begin before the one ahead of it has ended. If that is the other tiling, the
-        # two overlap, and one program waits so that this launch is the later to end.
-        if (overlapped == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
-            tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-
-    offsets_at, first_items_at, listings_at, first_merges_at, words = _layout(requests)
-    index = tl.program_id(0) + (0 if TALL else tl.load(plan + TALL_ITEMS))
-    listed = tl.load(plan + (TALL_ITEMS if TALL else ITEMS))
-    place, is_stale, misordered = _locate(
-        plan + first_items_at, index, listed, plan + offsets_at, cu_q_lens, requests, tokens, is_own
-    )
-    if tl.where(is_stale, misordered, index >= listed):
-        return
-    index -= tl.load(plan + first_items_at + place)
-    (
-        r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens, skipped_tokens,
-        listed_splits, first_split, all_splits, first_part
-    ) = _read_listing(plan + listings_at + place * FIELDS, is_stale)
-    if is_stale:
-        r, index = _count_through(cu_q_lens, requests, tokens, short_tokens, TALL, PLAN_ROWS)
-        first_token, q_len, is_cut, misordered = _read_rows(cu_q_lens, r, r < requests, tokens)
-        listed_tokens = q_len
-    if q_len == 0:
-        return
+    """One split of one tile of queries, for one KV head."""
     length, range_start, range_stop = _read_span(kv_lens, key_range, r, True)
     tiles = _tile_count(listed_tokens, PLAN_ROWS)
     g, first_row, rows, split = _item(
@@ -901,7 +885,6 @@ def _attend(
 
     # Where the plan's tile is too large for the device, programs share its rows.
     passed_rows = tl.program_id(1) * TILE_ROWS if TILE_ROWS < PLAN_ROWS else 0
-    real = passed_rows + tl.arange(0, TILE_ROWS) < rows
     token_place, token, h, t = _tile_rows(
         passed_rows + tl.arange(0, TILE_ROWS), rows, first_row, g, first_token, q_len
     )
@@ -951,18 +934,16 @@ def _attend(
         spoiled |= lacks_page
 
     top = tl.full([TILE_ROWS], float("-inf"), tl.float32)
-    total = tl.zeros([TILE_ROWS], tl.float32) + tl.where(spoiled, float("nan"), 0.0)
+    total = tl.zeros([TILE_ROWS], tl.float32)
     acc0 = tl.zeros([TILE_ROWS, 128], tl.float32)
-    for turn in range(end - begin):
-        step = begin + turn
-        k_first = _tile_start(step, skipped0, TILE_KEYS)
+    for turn in tl.range(end - begin, disable_licm=TIGHT):
+        k_first = _tile_start(begin + turn, skipped0, TILE_KEYS)
         interior = _interior(k_first, must_hi0, must_lo0, TILE_KEYS) & (sign > 0)
         k = k_first + tl.arange(0, TILE_KEYS)
         live = _reached(k, may_hi0, may_lo0)
         page, slot = next_page, _slots(k_first, TILE_KEYS)
-        next_page = _pages(
-            table, _tile_start(step + 1, skipped0, TILE_KEYS), k_stop, PAGED, TILE_KEYS
-        )
+        next_first = _tile_start(begin + turn + 1, skipped0, TILE_KEYS)
+        next_page = _pages(table, next_first, k_stop, PAGED, TILE_KEYS)
         page = _inside(page, pages)
         k_rows = _rows(k_cache, page, k_page_stride, slot, k_slot_stride)
         keys0 = tl.load(k_rows[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0)
@@ -983,6 +964,17 @@ def _attend(
         v_rows = _rows(v_cache, page, v_page_stride, slot, v_slot_stride)
         values0 = tl.load(v_rows[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0)
         acc0 = _dot(weights, values0, acc0 * decay[:, None])
+        if TIGHT:
+            acc0 = _awaited(acc0)
+    total = tl.where(spoiled, float("nan"), total)
+    row = tl.arange(0, TILE_ROWS)
+    if SM == 90:
+        # Worked out again, so that no register holds them through the loops. It adds 0.
+        row = tl.minimum(end - begin, 0) + row
+        token_place, token, h, t = _tile_rows(
+            passed_rows + row, rows, first_row, g, first_token, q_len
+        )
+    real = passed_rows + row < rows
 
     factor = v_scale / tl.where(total == 0, 1.0, total)
     # To a natural logit, whose rounding goes into the total.
@@ -1007,6 +999,316 @@ def _attend(
         )
         tl.store(part + HEADS * VALUE_DIM + 2 * h, top, mask=real)
         tl.store(part + HEADS * VALUE_DIM + 2 * h + 1, total, mask=real)
+
+
+@triton.jit
+def _attend_on_hopper(
+    index, may_run, r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens,
+    skipped_tokens, listed_splits, first_split, all_splits, first_part,
+    tall_workers, parts, requests, tokens, cu_q_lens, kv_lens, key_range, queries, q_token_stride,
+    q_head_stride, k_cache, pages, k_page_stride, k_slot_stride, k_head_stride, v_cache,
+    v_page_stride, v_slot_stride, v_head_stride, k_scales, k_scale_stride, k_scale, v_scales,
+    v_scale_stride, v_scale, block_table, table_width, table_stride, kv_starts, out,
+    out_token_stride, out_head_stride, lse,
+    PLAN_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, PAGED: tl.constexpr,
+    SM: tl.constexpr, TIGHT: tl.constexpr,
+):
+    """One split of one tile of queries, for one KV head. Returns whether to do it again."""
+    length, range_start, range_stop = _read_span(kv_lens, key_range, r, True)
+    tiles = _tile_count(listed_tokens, PLAN_ROWS)
+    g, first_row, rows, split = _item(
+        first_split, heavy_first, index, listed_splits, listed_tokens, skipped_tokens, tall_workers,
+        tiles, PLAN_ROWS
+    )
+    g = tl.cast(g, tl.int32)
+    k_scale = _scalar(k_scales, g * k_scale_stride, k_scale)
+    v_scale = _scalar(v_scales, g * v_scale_stride, v_scale)
+
+    # Where the plan's tile is too large for the device, programs share its rows.
+    passed_rows = tl.program_id(1) * TILE_ROWS if TILE_ROWS < PLAN_ROWS else 0
+    token_place, token, h, t = _tile_rows(
+        passed_rows + tl.arange(0, TILE_ROWS), rows, first_row, g, first_token, q_len
+    )
+    q_rows = queries + t.to(tl.int64) * q_token_stride + h.to(tl.int64) * q_head_stride
+
+    table = block_table + r.to(tl.int64) * table_stride
+    k_cache += g.to(tl.int64) * k_head_stride
+    v_cache += g.to(tl.int64) * v_head_stride
+    if PAGED:
+        capacity = _paged_capacity(pages, table_width)
+    else:
+        kv_start = tl.load(kv_starts + r)
+        capacity = _unpaged_capacity(kv_start, pages)
+        k_cache += kv_start.to(tl.int64) * k_page_stride
+        v_cache += kv_start.to(tl.int64) * v_page_stride
+    kv_len, k_start, k_stop, spoiled = _candidates(
+        capacity, is_cut, length, range_start, range_stop
+    )
+    q = kv_len - q_len + token
+    scale = _dot_scale(k_scale)
+    # The scale is applied after the maximum, so it must be positive. Edge tiles apply its sign.
+    sign = tl.where(scale < 0, -1.0, 1.0)
+    spoiled |= scale != scale
+    scale = tl.maximum(scale * sign * LOG2_E, 1e-37)
+    # A fused multiply-add keeps the rounding error of the greatest product. From 2**26 on, that
+    # could overflow the weights, so such rows take the next power of two, whose products are exact.
+    coarse = (
+        (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    ).to(tl.float32, bitcast=True)
+    # One row can speak for each token, and a warp can then reduce them alone. With all its lanes,
+    # the assembler knows that they agree on the result.
+    LEAP: tl.constexpr = 5 if TILE_ROWS % 5 == 0 else 1
+    LANES: tl.constexpr = TILE_ROWS // LEAP if TILE_ROWS > 32 * LEAP else 32
+    few = _tile_rows(
+        passed_rows + tl.arange(0, LANES) * LEAP % TILE_ROWS, rows, first_row, g, first_token, q_len
+    )
+    may_lo0, may_hi0, must_lo0, must_hi0 = _bounds(kv_len - q_len + few[1], k_start, k_stop)
+    steps, skipped0 = _steps(may_hi0, may_lo0, TILE_KEYS)
+    begin, end = _share(piece, split, all_splits, steps, TILE_KEYS)
+    # Asked for first, the pages arrive while the program waits for its queries.
+    next_page = _pages(table, _tile_start(begin, skipped0, TILE_KEYS), k_stop, PAGED, TILE_KEYS)
+    queries0 = tl.load(q_rows[:, None] + tl.arange(0, 128)[None, :])
+    if PAGED:
+        # A pass of its own keeps this out of the pipeline, and brings the table into the cache.
+        lo, hi = _tile_start(begin, skipped0, TILE_KEYS), _tile_start(end, skipped0, TILE_KEYS)
+        lacks_page = _lacks_page(table, pages, tl.maximum(lo, may_lo0), tl.minimum(hi, may_hi0))
+        spoiled |= lacks_page
+
+    top = tl.full([TILE_ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([TILE_ROWS], tl.float32)
+    acc0 = tl.zeros([TILE_ROWS, 128], tl.float32)
+    run_lo, run_hi = must_lo0, must_hi0
+    run_lo = tl.maximum(run_lo, _tile_start(begin, skipped0, TILE_KEYS))
+    run_lo = run_lo // TILE_KEYS + tl.where(run_lo % TILE_KEYS == 0, 1, 2)
+    run = tl.minimum(
+        run_hi // TILE_KEYS, _tile_start(end - 1, skipped0, TILE_KEYS) // TILE_KEYS + 1
+    ) - run_lo
+    run = tl.where(may_run & (begin < end) & (run >= 128 // TILE_KEYS) & (sign > 0), run, 0)
+    run_first = run_lo * TILE_KEYS
+    for turn in tl.range(end - begin - run, disable_licm=TIGHT):
+        k_first = _tile_start(begin + turn, skipped0, TILE_KEYS)
+        k_first = tl.where(
+            k_first < run_first, k_first, _tile_start(begin + run + turn, skipped0, TILE_KEYS)
+        )
+        interior = _interior(k_first, must_hi0, must_lo0, TILE_KEYS) & (sign > 0)
+        k = k_first + tl.arange(0, TILE_KEYS)
+        live = _reached(k, may_hi0, may_lo0)
+        page, slot = next_page, _slots(k_first, TILE_KEYS)
+        next_first = _tile_start(begin + turn + 1, skipped0, TILE_KEYS)
+        next_first = tl.where(
+            next_first < run_first, next_first,
+            _tile_start(begin + run + turn + 1, skipped0, TILE_KEYS)
+        )
+        next_page = _pages(table, next_first, k_stop, PAGED, TILE_KEYS)
+        page = _inside(page, pages)
+        k_rows = _rows(k_cache, page, k_page_stride, slot, k_slot_stride)
+        keys0 = tl.load(k_rows[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0)
+        s = _dot(queries0, tl.trans(keys0), None)
+        if not interior:
+            s = s * sign + tl.where(live, 0.0, float("-inf"))[None, :]
+            s = tl.where(_visible(k[None, :], q[:, None]), s, float("-inf"))
+
+        peak = tl.max(s, 1)
+        row_scale = tl.where(tl.abs(peak * scale) < 2.0**26, scale, coarse)
+        new_top = tl.maximum(top, peak * row_scale)
+        base = _base(new_top)
+        p = tl.exp2(s * row_scale[:, None] - base[:, None])
+        decay = tl.exp2(top - base)
+        top = new_top
+        total = total * decay + tl.sum(p, 1)
+        weights = _round(p, DTYPE)
+        v_rows = _rows(v_cache, page, v_page_stride, slot, v_slot_stride)
+        values0 = tl.load(v_rows[:, None] + tl.arange(0, 128)[None, :], mask=live[:, None], other=0)
+        acc0 = _dot(weights, values0, acc0 * decay[:, None])
+        if TIGHT:
+            acc0 = _awaited(acc0)
+    excess, spent = tl.zeros_like(total), False
+    if run > 0:
+        held_top = tl.maximum(top, -3.4028234e38)  # where a row has seen nothing, any key overflows
+        sums = tl.zeros([TILE_ROWS, 1, 4], tl.float32)
+        heaviest = tl.zeros(sums.shape, tl.int32)  # its bits: Hopper compares three ints at once
+        coming = _pages(table, run_first, k_stop, PAGED, TILE_KEYS)
+        for turn in tl.range(run, disable_licm=TIGHT):
+            k_first = run_first + turn * TILE_KEYS
+            page, slot = _inside(coming, pages), _slots(k_first, TILE_KEYS)
+            coming = _pages(table, k_first + TILE_KEYS, k_stop, PAGED, TILE_KEYS)
+            k_rows = _rows(k_cache, page, k_page_stride, slot, k_slot_stride)
+            keys0 = tl.load(k_rows[:, None] + tl.arange(0, 128)[None, :])
+            s = _dot(queries0, tl.trans(keys0), None)
+            p = tl.exp2(s * scale - held_top[:, None])
+            sums += tl.sum(tl.sum(_by_thread(p), 4), 2)
+            heaviest = tl.maximum(
+                heaviest, tl.max(tl.max(_by_thread(p.to(tl.int32, bitcast=True)), 4), 2)
+            )
+            weights = _round(p, DTYPE)
+            v_rows = _rows(v_cache, page, v_page_stride, slot, v_slot_stride)
+            values0 = tl.load(v_rows[:, None] + tl.arange(0, 128)[None, :])
+            acc0 = _dot(weights, values0, acc0)
+            if TIGHT:
+                acc0 = _awaited(acc0)
+        total += tl.sum(tl.sum(sums, 2), 1)
+        # The heaviest weight is not 1. Dividing by it as it was rounded keeps a lone key's value exact.
+        weight = tl.max(tl.max(heaviest, 2), 1).to(tl.float32, bitcast=True)
+        excess = _round(weight, DTYPE).to(tl.float32) - weight
+        size = tl.sum(tl.abs(acc0), 1)
+        spent = _any(
+            ~(
+                (total < 2.0**60) & (size * tl.abs(v_scale) < 2.0**100)
+                & (tl.abs(_base(top)) < 2.0**24)
+            )
+        )
+    total = tl.where(spoiled, float("nan"), total)
+    row = tl.arange(0, TILE_ROWS)
+    if SM == 90:
+        # Worked out again, so that no register holds them through the loops. It adds 0.
+        row = tl.minimum(end - begin, 0) + row
+        token_place, token, h, t = _tile_rows(
+            passed_rows + row, rows, first_row, g, first_token, q_len
+        )
+    real = passed_rows + row < rows
+
+    factor = v_scale / tl.where(total == 0, 1.0, total + excess)
+    # To a natural logit, whose rounding goes into the total.
+    is_fine = tl.abs(top) < 2.0**26
+    natural = top * tl.where(is_fine, 1 / LOG2_E, scale / coarse / LOG2_E)
+    total *= tl.exp2(tl.where(is_fine, tl.fma(-natural, LOG2_E, top), 0.0))
+    top = natural
+    if all_splits == 1:
+        out_rows = out + t.to(tl.int64) * out_token_stride + h.to(tl.int64) * out_head_stride
+        tl.store(
+            out_rows[:, None] + tl.arange(0, 128)[None, :], _round(acc0 * factor[:, None], DTYPE),
+            mask=real[:, None]
+        )
+        if _is_given(lse):
+            tl.store(lse + h * tokens + t, top + tl.log(total), mask=real)
+    else:
+        part = parts + (first_part + token_place * all_splits + split).to(tl.int64) * PART_WORDS
+        part_rows = part + h * VALUE_DIM
+        tl.store(
+            part_rows[:, None] + tl.arange(0, 128)[None, :], acc0 * factor[:, None],
+            mask=real[:, None]
+        )
+        tl.store(part + HEADS * VALUE_DIM + 2 * h, top, mask=real)
+        tl.store(part + HEADS * VALUE_DIM + 2 * h + 1, total, mask=real)
+    return spent
+
+
+@triton.jit
+def _read_listing(listing, is_stale):
+    """A stale one splits nothing."""
+    return (
+        tl.load(listing + 0, mask=~is_stale, other=0),  # r
+        tl.load(listing + 1, mask=~is_stale, other=0),  # first_token
+        tl.load(listing + 2, mask=~is_stale, other=0),  # q_len
+        tl.load(listing + 3, mask=~is_stale, other=0) != 0,  # is_cut
+        tl.load(listing + 4, mask=~is_stale, other=0) != 0,  # heavy_first
+        tl.load(listing + 5, mask=~is_stale, other=0),  # piece
+        tl.load(listing + 6, mask=~is_stale, other=0),  # listed_tokens
+        tl.load(listing + 7, mask=~is_stale, other=0),  # skipped_tokens
+        tl.load(listing + 8, mask=~is_stale, other=1),  # listed_splits
+        tl.load(listing + 9, mask=~is_stale, other=0),  # first_split
+        tl.load(listing + 10, mask=~is_stale, other=1),  # all_splits
+        tl.load(listing + 11, mask=~is_stale, other=0),  # first_part
+    )
+
+
+@triton.jit
+def _attend(
+    overlapped: tl.int32, short_tokens: tl.int32, tall_workers: tl.int32,
+    plan: INTS, is_own: tl.int32, parts: FLOATS,
+    requests: tl.int32,
+    tokens: tl.int32,
+    cu_q_lens: INTS,
+    kv_lens: INTS,
+    key_range: INTS,
+    queries: DATA, q_token_stride: tl.int64, q_head_stride: tl.int64,
+    k_cache: BYTES, pages: tl.int32, k_page_stride: tl.int64, k_slot_stride: tl.int64,
+    k_head_stride: tl.int64,
+    v_cache: BYTES, v_page_stride: tl.int64, v_slot_stride: tl.int64, v_head_stride: tl.int64,
+    k_scales: FLOATS, k_scale_stride: tl.int64, k_scale: tl.float32,
+    v_scales: FLOATS, v_scale_stride: tl.int64, v_scale: tl.float32,
+    block_table: INTS, table_width: tl.int32, table_stride: tl.int64,
+    kv_starts: INTS,
+    out: DATA, out_token_stride: tl.int64, out_head_stride: tl.int64,
+    lse: FLOATS,
+    TALL: tl.constexpr, PLAN_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
+    PAGED: tl.constexpr, SM: tl.constexpr, HOPPER: tl.constexpr, TIGHT: tl.constexpr,
+):
+    """Finds a program's items in the plan, and attends to them. A cache's strides are in bytes.
+
+    HOPPER: the tiles are tall enough for Hopper's warpgroups, and run on them.
+    TIGHT: registers are scarce, so loops keep as little as they can in them.
+    """
+    if SM >= 90:
+        # A launch may begin before the one ahead of it has ended. If that is the other tiling, the
+        # two overlap, and one program waits so that this launch is the later to end.
+        if (overlapped == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
+            tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+    offsets_at, first_items_at, listings_at, first_merges_at, words = _layout(requests)
+    index = tl.program_id(0) + (0 if TALL else tl.load(plan + TALL_ITEMS))
+    is_repeat = False
+    goes_on = True
+    # Whatever the compiler took out of this loop would be spilled. A `while` cannot forbid that.
+    for _ in tl.range(
+        (MOST_TURNS if TALL and HOPPER else 1) * (2 if HOPPER else 1), num_stages=1,
+        disable_licm=True
+    ):
+        if goes_on:
+            listed = tl.load(plan + (TALL_ITEMS if TALL else ITEMS))
+            lanes = tl.load(plan + TALL_LANES) if TALL and HOPPER else ALL_LANES
+            place, is_stale, misordered = _locate(
+                plan + first_items_at, index, listed, plan + offsets_at, cu_q_lens, requests,
+                tokens, is_own
+            )
+            spent = False
+            has_item = (index < listed) & (tl.program_id(0) < lanes)
+            if tl.where(is_stale, ~misordered, has_item):
+                within = index - tl.load(plan + first_items_at + place)
+                (
+                    r, first_token, q_len, is_cut, heavy_first, piece, listed_tokens,
+                    skipped_tokens, listed_splits, first_split, all_splits, first_part
+                ) = _read_listing(plan + listings_at + place * FIELDS, is_stale)
+                if is_stale:
+                    r, within = _count_through(
+                        cu_q_lens, requests, tokens, short_tokens, TALL, PLAN_ROWS
+                    )
+                    first_token, q_len, is_cut, misordered = _read_rows(
+                        cu_q_lens, r, r < requests, tokens
+                    )
+                    listed_tokens = q_len
+                if q_len != 0:
+                    if HOPPER:
+                        spent = _attend_on_hopper(
+                            within, ~is_repeat, r, first_token, q_len, is_cut, heavy_first, piece,
+                            listed_tokens, skipped_tokens, listed_splits, first_split, all_splits,
+                            first_part,
+                            tall_workers, parts, requests, tokens, cu_q_lens, kv_lens, key_range,
+                            queries, q_token_stride, q_head_stride, k_cache, pages, k_page_stride,
+                            k_slot_stride, k_head_stride, v_cache, v_page_stride, v_slot_stride,
+                            v_head_stride, k_scales, k_scale_stride, k_scale, v_scales,
+                            v_scale_stride, v_scale, block_table, table_width, table_stride,
+                            kv_starts, out, out_token_stride, out_head_stride, lse,
+                            PLAN_ROWS, TILE_ROWS, TILE_KEYS, PAGED, SM, TIGHT,
+                        )
+                    else:
+                        _attend_item(
+                            within, r, first_token, q_len, is_cut, heavy_first, piece,
+                            listed_tokens, skipped_tokens, listed_splits, first_split, all_splits,
+                            first_part,
+                            tall_workers, parts, requests, tokens, cu_q_lens, kv_lens, key_range,
+                            queries, q_token_stride, q_head_stride, k_cache, pages, k_page_stride,
+                            k_slot_stride, k_head_stride, v_cache, v_page_stride, v_slot_stride,
+                            v_head_stride, k_scales, k_scale_stride, k_scale, v_scales,
+                            v_scale_stride, v_scale, block_table, table_width, table_stride,
+                            kv_starts, out, out_token_stride, out_head_stride, lse,
+                            PLAN_ROWS, TILE_ROWS, TILE_KEYS, PAGED, SM, TIGHT,
+                        )
+            goes_on = has_item & ~is_stale & (lanes < listed - index) if TALL and HOPPER else False
+            is_repeat = spent
+            goes_on |= spent
+            index += tl.where(spent, 0, lanes)
 
 
 @triton.jit
@@ -1144,6 +1446,11 @@ class Gpu(NamedTuple):
         """NVIDIA's compute capability, or 0."""
         return self.target.arch if self.target and self.target.backend == "cuda" else 0
 
+    @property
+    def is_hopper(self):
+        """The interpreter stands in for one."""
+        return self.sm == 90 or self.target is None
+
 
 @functools.cache
 def _gpu(device):
@@ -1244,12 +1551,19 @@ SCHEDULES = {
         Tiling(128, 32, warps=8, stages=2, resident=1, waves=1, least_keys=512),
     ),
 }
+# Hopper's own, in place of those.
+HOPPER_TILINGS = (
+    Tiling(16, 64, warps=2, stages=2, resident=2, waves=4, least_keys=128),
+    Tiling(128, 32, warps=8, stages=4, resident=2, waves=1, least_keys=512, registers=128),
+)
 # Ever lower caps on a tile's rows, keys and stages. What costs least speed goes first.
 CAPS = ((128, 64, 2), (128, 32, 2), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
 
 
 def _tilings(gpu):
     """What a device tries first. Nothing is compiled for this, so plans and all builds agree."""
+    if gpu.is_hopper:
+        return HOPPER_TILINGS
     for shared_bytes, tilings in SCHEDULES.items():
         if shared_bytes <= gpu.shared_bytes:
             return tilings
@@ -1347,6 +1661,7 @@ def _machine(gpu, tokens, max_q_len):
 def build_plan(gpu, device=None):
     """Each `device` has its own copy of a kernel, loaded at the first launch."""
     constants = {name: size for name, size in _machine(gpu, 0, None).items() if name.isupper()}
+    constants["OVERLAPS"] = gpu.is_hopper  # whether the tilings run at once
     return Kernel(_plan, gpu, constants, num_warps=8, enable_fp_fusion=False)
 
 
@@ -1362,15 +1677,19 @@ def build_attention(gpu, paged, aligned, device=None, exact=()):
     early = {"launch_pdl": True} if gpu.sm >= 90 else {}
 
     def attend(place, tiling, rows, keys, stages):
-        constants = {
-            "TALL": place == 1, "PLAN_ROWS": tiling.rows, "TILE_ROWS": rows, "TILE_KEYS": keys,
-            "PAGED": paged, "SM": gpu.sm
-        }
+        on_hopper = gpu.is_hopper and rows >= 64
         # Narrow loads cannot be pipelined, and need more threads to hold them.
         warps, stages = (tiling.warps, stages) if aligned else (max(tiling.warps, 4), 1)
         options = {"num_warps": warps, "num_stages": stages, **early}
         if tiling.registers and aligned and gpu.sm == 90:
             options["maxnreg"] = tiling.registers
+        # A thread's sums, scores and weights, and the least that addresses and counters take.
+        needed = rows * (128 + keys * 3 // 2) // (32 * warps) + 24
+        is_tight = "maxnreg" in options and needed > tiling.registers
+        constants = {
+            "TALL": place == 1, "PLAN_ROWS": tiling.rows, "TILE_ROWS": rows, "TILE_KEYS": keys,
+            "PAGED": paged, "SM": gpu.sm, "HOPPER": on_hopper, "TIGHT": is_tight
+        }
         return Kernel(_attend, gpu, constants, narrow, multiples, tiling.rows // rows, **options)
 
     def fitted(place, tiling):

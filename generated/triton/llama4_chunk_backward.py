@@ -217,6 +217,15 @@ def _scalar(pointer, index, number):
 
 
 @triton.jit
+def _awaited(product):
+    """The same numbers, plus -0. Triton sees a use, and so does not leave the product in flight.
+
+    One in flight holds its weights' registers. Short of those, ptxas waits after each instruction.
+    """
+    return tl.fma(product, 1.0, tl.full([], -(2**31), tl.int32).to(tl.float32, bitcast=True))
+
+
+@triton.jit
 def _base(top):
     """What to take off logits, the greatest of which is `top`."""
     return tl.where(top == float("-inf"), 0.0, top)
@@ -662,6 +671,11 @@ class Gpu(NamedTuple):
     def sm(self):
         """NVIDIA's compute capability, or 0."""
         return self.target.arch if self.target and self.target.backend == "cuda" else 0
+
+    @property
+    def is_hopper(self):
+        """The interpreter stands in for one."""
+        return self.sm == 90 or self.target is None
 
 
 @functools.cache

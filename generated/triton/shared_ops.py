@@ -107,6 +107,11 @@ class Gpu(NamedTuple):
         """NVIDIA's compute capability, or 0."""
         return self.target.arch if self.target and self.target.backend == "cuda" else 0
 
+    @property
+    def is_hopper(self):
+        """The interpreter stands in for one."""
+        return self.sm == 90 or self.target is None
+
 
 @functools.cache
 def _gpu(device):

@@ -55,11 +55,11 @@ class TritonTarget(Tunable):
 
     def schedules(self, variant: Variant) -> Mapping[str, tuple[TileShape, ...]]:
         """What each device tries first. Its compiler may yet halve the rows or the keys."""
-        program, by_size = lower(variant), knobs.schedules(variant, self._settings)
+        program, by_class = lower(variant), knobs.schedules(variant, self._settings)
         return {
             name: tuple(
                 TileShape(t.rows, t.keys, one_head_from=program.one_head_from(t.rows))
-                for t in by_size[schedule.class_bytes(name)].tilings
+                for t in by_class[schedule.class_of(name)].tilings
             )
             for name in self.architectures
         }
@@ -67,7 +67,7 @@ class TritonTarget(Tunable):
     def architecture(self, on: device) -> str:
         """A device that has no class of its own goes by the one whose tiles it takes."""
         runtime = _runtime()
-        available, own = source.INTERPRETER["shared_bytes"], ""
+        available, own = source.INTERPRETER["shared_bytes"], schedule.HOPPER
         if on.type != "cpu":
             available, own = runtime.shared_bytes(on), runtime.architecture(on)
         sizes = {name: size for name, size in schedule.SHARED_BYTES.items() if size <= available}
@@ -76,10 +76,10 @@ class TritonTarget(Tunable):
                 f"the triton target needs {min(schedule.SHARED_BYTES.values())} bytes of shared "
                 f'memory, and {on} has {available}; use another GPU, or target="reference"'
             )
-        return max(sizes, key=lambda name: (sizes[name], name == own))
+        return max(sizes, key=lambda name: (sizes[name], name == own, name != schedule.HOPPER))
 
     def choices(self, variant: Variant, architecture: str) -> Mapping[str, tuple[int, ...]]:
-        return knobs.choices(variant, schedule.class_bytes(architecture))
+        return knobs.choices(variant, schedule.class_of(architecture))
 
     def tuned(self, settings: Mapping[str, int]) -> Target:
         target = copy(self)
@@ -120,7 +120,7 @@ class TritonTarget(Tunable):
 
     def _tuned_tilings(self, variant: Variant, architecture: str) -> tuple[int, ...]:
         """These must fit as they are: smaller ones would not be what was asked for, and timed."""
-        return knobs.changed(variant, self._settings, schedule.class_bytes(architecture))
+        return knobs.changed(variant, self._settings, schedule.class_of(architecture))
 
 
 TARGET: Tunable = TritonTarget()

@@ -37,6 +37,12 @@ def summaries(program: Program) -> str:
     return " ".join(f"{input_name(each)}: {_POINTERS[each.type]}," for each in words)
 
 
+def names(program: Program, arguments: Iterable[Argument]) -> str:
+    """Of `summaries` and `parameters`, for a kernel to hand on."""
+    words = (input_name(each.words) for each in program.summaries)
+    return ", ".join((*words, *(_name(field) for each in arguments for field in each.fields)))
+
+
 def load_numbers(arguments: Iterable[Argument]) -> str:
     """Statements that give each number its value, for the KV head `g`."""
     lines = []

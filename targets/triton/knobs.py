@@ -32,37 +32,37 @@ class _TooLarge(TargetError):
     """For one class of devices; a larger one may hold it."""
 
 
-def choices(variant: Variant, shared_bytes: int) -> dict[str, tuple[int, ...]]:
+def choices(variant: Variant, device_class: str) -> dict[str, tuple[int, ...]]:
     """The default, and the allowed values on each side of it."""
     found = {}
-    for knob, default in _defaults(variant, schedule(variant, shared_bytes)).items():
+    for knob, default in _defaults(variant, schedule(variant, device_class)).items():
         allowed = _ALLOWED[knob]
         place = allowed.index(default)
         found[knob] = (default, *allowed[place + 1 : place + 2], *allowed[:place][-1:])
     return found
 
 
-def schedules(variant: Variant, settings: Mapping[str, int]) -> dict[int, Schedule]:
-    """By shared memory, most first. One module serves every device, so a class that is too small
+def schedules(variant: Variant, settings: Mapping[str, int]) -> dict[str, Schedule]:
+    """By class of devices. One module serves every device, so a class that is too small
     for the settings keeps its own schedule.
     """
     found, refusals = {}, []
-    for size in sorted(set(SHARED_BYTES.values()), reverse=True):
+    for name in SHARED_BYTES:
         try:
-            found[size] = applied(variant, settings, size)
+            found[name] = applied(variant, settings, name)
         except _TooLarge as refusal:
-            found[size] = schedule(variant, size)
+            found[name] = schedule(variant, name)
             refusals.append(refusal)
     if len(refusals) == len(found):
         raise refusals[0]
     return found
 
 
-def applied(variant: Variant, settings: Mapping[str, int], shared_bytes: int) -> Schedule:
-    untuned = schedule(variant, shared_bytes)
+def applied(variant: Variant, settings: Mapping[str, int], device_class: str) -> Schedule:
+    untuned = schedule(variant, device_class)
     if not settings:
         return untuned
-    defaults = _defaults(variant, untuned)
+    defaults, shared_bytes = _defaults(variant, untuned), SHARED_BYTES[device_class]
     for knob, value in settings.items():
         if knob not in defaults:
             known = f"it has {quoted(defaults)}" if defaults else "it has none"
@@ -104,9 +104,9 @@ def applied(variant: Variant, settings: Mapping[str, int], shared_bytes: int) ->
     return Schedule(short, tuned("tall", untuned.tall, tall_rows))
 
 
-def changed(variant: Variant, settings: Mapping[str, int], shared_bytes: int) -> tuple[int, ...]:
+def changed(variant: Variant, settings: Mapping[str, int], device_class: str) -> tuple[int, ...]:
     """The places of the tilings that `settings` make other than the default."""
-    tuned, untuned = applied(variant, settings, shared_bytes), schedule(variant, shared_bytes)
+    tuned, untuned = applied(variant, settings, device_class), schedule(variant, device_class)
     return tuple(
         place for place, each in enumerate(tuned.tilings) if each != untuned.tilings[place]
     )

@@ -12,8 +12,9 @@ from attnc.codegen.schedule import Piece, Schedule, Tiling, next_power_of_two, p
 from attnc.dsl.ir import DType, Read, Variant, walk
 from attnc.targets.base import require_known
 from attnc.targets.triton.formats import cut
+from attnc.targets.triton.loops import loops
 
-# The shared memory that a program may use. Each of these names a class of devices, in tuning files.
+# The shared memory that a program may use, most first. Each names a class, in tuning files.
 SHARED_BYTES = {
     "sm_90": 232448,
     "sm_100": 232448,
@@ -23,7 +24,8 @@ SHARED_BYTES = {
 }
 # All that can be built for by name.
 DEVICES = SHARED_BYTES | {"sm_86": 101376, "sm_120": 101376, "gfx950": 163840}
-_HOPPER = SHARED_BYTES["sm_90"]
+HOPPER = "sm_90"
+_HOPPER_BYTES = SHARED_BYTES[HOPPER]
 # Ever lower caps on a tile's rows, keys and stages. What costs least speed goes first.
 CAPS = ((128, 64, 2), (128, 32, 2), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
 
@@ -33,9 +35,12 @@ def shared_bytes_of(architecture: str) -> int:
     return DEVICES[architecture]
 
 
-def class_bytes(architecture: str) -> int:
-    """Of the class whose tiles it takes."""
-    return max(size for size in SHARED_BYTES.values() if size <= shared_bytes_of(architecture))
+def class_of(architecture: str) -> str:
+    """The class whose tiles it takes."""
+    available = shared_bytes_of(architecture)
+    if architecture in SHARED_BYTES:
+        return architecture
+    return next(name for name, size in SHARED_BYTES.items() if size <= available)
 
 
 def _pieces(variant: Variant, cache: str, start: int, stop: int) -> tuple[Piece, ...]:
@@ -52,6 +57,17 @@ def key_pieces(variant: Variant) -> tuple[Piece, ...]:
     if variant.latent:
         return value_pieces(variant) + _pieces(variant, "k", variant.value_dim, variant.head_dim)
     return _pieces(variant, "k", 0, variant.head_dim)
+
+
+def hopper_pieces(variant: Variant, whole: tuple[Piece, ...]) -> tuple[Piece, ...]:
+    """For a narrower piece, a thread holds the addresses of fewer rows."""
+    if not loops(lower(variant)).halved:
+        return whole
+    return tuple(
+        Piece(piece.start + at, min(piece.used - at, 128), min(piece.width, 128))
+        for piece in whole
+        for at in range(0, piece.used, 128)
+    )
 
 
 def _width(parts: tuple[Piece, ...]) -> int:
@@ -71,7 +87,7 @@ def shared_needed(variant: Variant, tiling: Tiling, available: int) -> int:
     loaded = tiling.keys * (key_width + (0 if variant.latent else value_width))
     operand = variant.dtype.bytes
     # Hopper's products read shared memory while the next tile arrives, so they hold one more.
-    asynchronous = available >= _HOPPER and tiling.rows >= 64 and operand == 2
+    asynchronous = available >= _HOPPER_BYTES and tiling.rows >= 64 and operand == 2
     buffers = tiling.stages if asynchronous else max(tiling.stages - 1, 1)
     # Blackwell, with as much shared memory, copies a tile that is all of both key and value.
     if asynchronous and variant.latent and key_width == value_width and not variant.is_indexer:
@@ -123,12 +139,34 @@ def _indexer_schedule(variant: Variant, shared_bytes: int) -> Schedule:
     return Schedule(_fitted(variant, wanted, shared_bytes), None)
 
 
-def schedule(variant: Variant, shared_bytes: int) -> Schedule:
+def _deepened(variant: Variant, short: Tiling, tall: Tiling) -> tuple[Tiling, Tiling]:
+    """Triton asks for a tile at the end of a turn, so with two stages Hopper waits for each one.
+
+    Narrow tiles leave room for more stages. They pay where a turn has little else to do.
+    """
+    own, width = loops(lower(variant)), _width(value_pieces(variant))
+    if own.halved:
+        deep = replace(short, keys=32, stages=4) if short.rows >= 64 else short
+        return deep, replace(tall, keys=32, stages=4)
+    if not own.steady:
+        return short, tall
+    if width <= 64:
+        return short, replace(tall, rows=128, keys=32, stages=4, resident=3, registers=168)
+    # As many stages as leave room for the programs that the registers do.
+    room = _HOPPER_BYTES // (tall.resident if tall.registers else 1)
+    deeper = (replace(tall, keys=32, stages=stages) for stages in (5, 4, 3))
+    return short, next(
+        (x for x in deeper if shared_needed(variant, x, _HOPPER_BYTES) <= room), tall
+    )
+
+
+def schedule(variant: Variant, device_class: str) -> Schedule:
     """The starting points were measured on an H100.
 
     Triton does not overlap a warp's softmax with its products, so tall tiles are sized for two
     programs or more on a core: one multiplies while another exponentiates.
     """
+    shared_bytes = SHARED_BYTES[device_class]
     if variant.is_indexer:
         return _indexer_schedule(variant, shared_bytes)
     program = lower(variant)
@@ -153,6 +191,8 @@ def schedule(variant: Variant, shared_bytes: int) -> Schedule:
     else:
         short = replace(short, warps=8, stages=3, waves=1 if variant.keys else 2)
         tall = replace(tall, warps=8, stages=2)
+    if device_class == HOPPER:
+        short, tall = _deepened(variant, short, tall)
     if variant.formats and width > 128:
         # A tile passes through registers in f32, to be scaled.
         short, tall = replace(short, keys=32), replace(tall, keys=32)

@@ -1,6 +1,7 @@
 """The text of a variant's module, and of the shared one."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from attnc.codegen import abi
@@ -8,7 +9,6 @@ from attnc.codegen.cache.reading import part_of
 from attnc.codegen.ir.printer import print_value
 from attnc.codegen.ir.python_forms import host_definition
 from attnc.codegen.ir.statements import Function
-from attnc.codegen.ir.values import Axis, Prim
 from attnc.codegen.mask.summaries import JOB_WORDS, MOST_JOBS
 from attnc.codegen.program import Program, lower
 from attnc.codegen.render import facts, render, tidy
@@ -16,6 +16,7 @@ from attnc.codegen.schedule import next_power_of_two
 from attnc.codegen.work import IndexWork
 from attnc.dsl.ir import DType, Variant
 from attnc.targets.triton import arguments, dialect, formats, knobs, schedule
+from attnc.targets.triton.loops import loops
 
 SHARED_MODULE = "shared_ops"
 
@@ -51,7 +52,7 @@ def _meaning(program: Program) -> list[Function]:
         functions += [runs.first_key, runs.token]
     functions += [program.tile_test, *(summary.leaf for summary in program.summaries)]
     # An indexer masks sums, which are few beside their terms, so it needs no interiors.
-    if _walk(program) in ("straight", "sorted") and not program.variant.is_indexer:
+    if loops(program).walk in ("straight", "sorted") and not program.variant.is_indexer:
         functions += [walk.interior]
     return [function for function in functions if function is not None]
 
@@ -91,21 +92,6 @@ def _kernels(program: Program) -> dict[str, tuple[abi.Argument, ...]]:
         "finish": taken("attention", *batch, "out", "lse"),
         **common,
     }
-
-
-def _walk(program: Program) -> str:
-    """Which macro of parts/walks.j2 loops over the keys, unless parts/found.j2 does.
-
-    One loop with a branch keeps its pipeline full. But Triton lays out a branch badly when it
-    holds a tile-sized load or feeds one, so such masks get a loop for each kind of tile.
-    """
-    if program.variant.keys is not None:
-        return "listed"
-    if program.search or program.tile_test:
-        return "found"
-    masking = program.visible.values if program.visible else []
-    looks_up = any(value.prim is Prim.LOAD and Axis.KEY in value.axes for value in masking)
-    return "sorted" if looks_up or program.has_gaps else "straight"
 
 
 def _of_formats(program: Program) -> dict[str, Any]:
@@ -161,10 +147,17 @@ def variant_source(variant: Variant, settings: Mapping[str, int] | None = None) 
         kv_dtype="tl.uint8" if is_bytes else f"tl.{variant.kv_dtype.element}",
         key_pieces=schedule.key_pieces(variant),
         value_pieces=schedule.value_pieces(variant),
+        hopper_pieces=partial(schedule.hopper_pieces, variant),
         value_width=next_power_of_two(variant.value_dim),
-        schedules={size: each.tilings for size, each in schedules.items()},
+        schedules={
+            schedule.SHARED_BYTES[name]: each.tilings
+            for name, each in schedules.items()
+            if name != schedule.HOPPER
+        },
+        hopper_tilings=schedules[schedule.HOPPER].tilings,
         two_heights=variant.keys is None and not variant.is_indexer,
-        walk=_walk(program),
+        walk=loops(program).walk,
+        loops=loops(program),
         intervals=program.walk.may_count,
         # Such a score lacks a tile's shape.
         score_ignores_dot=bool(score and "s" not in score.names),

@@ -27,7 +27,7 @@ def test_the_first_choices_are_the_untuned_schedule():
 @pytest.mark.triton
 def test_settings_reach_the_source_of_each_device_that_can_hold_them():
     llama3 = variant("llama3")
-    tuned = TARGET.tuned({"tall_keys": 128, "short_waves": 2})
+    tuned = TARGET.tuned({"tall_keys": 128, "tall_stages": 2, "short_waves": 2})
     source = tuned.sources(llama3)["llama3.py"]
     assert "Tiling(128, 128, warps=8, stages=2, resident=1, waves=1, least_keys=512)," in source
     assert "Tiling(16, 64, warps=2, stages=2, resident=2, waves=2, least_keys=128)," in source
