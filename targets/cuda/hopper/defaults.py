@@ -9,7 +9,7 @@ from attnc.codegen.mask.layouts import runs_visited
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda.hopper.schedule import fit, searches
-from attnc.targets.cuda.tiles import PANEL, reads_tables_by_key, round_up
+from attnc.targets.cuda.tiles import reads_tables_by_key, round_up
 
 Knobs = dict[str, int]
 
