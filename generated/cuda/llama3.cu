@@ -2662,12 +2662,25 @@ struct Softmax {
             const bool writes_lse = real && lane() % 4 == 0 && first_channel == 0;
             if (item.splits > 1) {
                 const i64 part = part_of(item, row);
-                float* to = part_sums(call, part) + first_channel + column(0);
+                // Two lanes trade pairs, so that each has four channels in a run.
+                const bool odd = lane() % 2;
+                const int own_channel = first_channel + lane() % 2 * 8 + lane() % 4 / 2 * 4;
+                float* to = part_sums(call, part) + own_channel;
 #pragma unroll
-                for (int i = 2 * half; i < WIDTH / 2; i += 4)
-                    if (real && is_used(first_channel + column(i)))
-                        *reinterpret_cast<Run<float, 2>*>(to + i / 4 * 8) =
-                            { {sums[i] * result.factor, sums[i + 1] * result.factor} };
+                for (int channel = 0; channel < WIDTH; channel += 16) {
+                    Run<float, 4> run;
+#pragma unroll
+                    for (int c = 0; c < 2; ++c) {
+                        const int i = channel / 2 + 2 * half + c;
+                        const float low = sums[i] * result.factor;
+                        const float high = sums[i + 4] * result.factor;
+                        const float got = __shfl_xor_sync(WARP, odd ? low : high, 1);
+                        run.at[c] = odd ? got : low;
+                        run.at[2 + c] = odd ? high : got;
+                    }
+                    if (real && is_used(own_channel + channel))
+                        *reinterpret_cast<Run<float, 4>*>(to + channel) = run;
+                }
                 if (writes_lse) part_weight(call, part) = result.weight;
                 continue;
             }

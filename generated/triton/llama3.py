@@ -1118,7 +1118,7 @@ def _attend_on_hopper(
             if TIGHT:
                 acc0 = _awaited(acc0)
         total += tl.sum(tl.sum(sums, 2), 1)
-        # The heaviest weight is not 1. Dividing by it as it was rounded keeps a lone key's value exact.
+        # Dividing by the heaviest weight as it was rounded keeps a lone key's value exact.
         weight = tl.max(tl.max(heaviest, 2), 1).to(tl.float32, bitcast=True)
         excess = _round(weight, DTYPE).to(tl.float32) - weight
         size = tl.sum(tl.abs(acc0), 1)
