@@ -292,6 +292,7 @@ class DenseKernels(Kernels):
             def attend(q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
                 out, at = q.new_empty(shape), place()
                 if known := begun.get(at):
+                    # Its plan still counts as fresh: a series' inputs may be read at any time.
                     launch(known[0].copy(), (), q, k, v, out)
                 else:
                     held: list[Any] = []

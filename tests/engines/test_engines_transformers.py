@@ -362,6 +362,21 @@ def test_on_cuda_a_pass_plans_once_and_then_launches_one_kernel_a_layer(padding,
 
 @pytest.mark.exhaustive
 @pytest.mark.cuda
+@torch.no_grad()
+def test_on_cuda_a_mask_that_is_used_again_follows_a_new_spec():
+    target, device = ("cuda", "cuda") if has_gpu() else (EmulatedCuda("sm_90a"), "cpu")
+    register(target)
+    model = pair(small("llama", head_dim=64), device)[0].bfloat16()
+    ids = torch.arange(3, 23, device=device)[None]
+    mask = masking_utils.create_causal_mask(model.config, model.model.embed_tokens(ids), None, None)
+    before = model(ids, attention_mask=mask).logits
+    model.config.attnc_spec = "attention layer extends model { mask = super.mask and window(2) }"
+    after = model(ids, attention_mask=mask).logits
+    assert torch.equal(after, model(ids).logits) and not torch.equal(after, before)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.cuda
 @pytest.mark.parametrize("q_len", [1, 40])
 def test_on_cuda_a_series_follows_a_cache_that_grows_and_refuses_other_tensors(q_len):
     target, device = ("cuda", "cuda") if has_gpu() else (EmulatedCuda("sm_90a"), "cpu")

@@ -13,7 +13,7 @@ from attnc.call.wording import describe, wrong, wrong_shape
 from attnc.integrations import KEY, model_spec
 from attnc.integrations.layers import Custom, Layer, op_for, unsupported
 from attnc.integrations.transformers import sequences
-from attnc.integrations.transformers.layers import read_by, spec_in
+from attnc.integrations.transformers.layers import spec_in
 from attnc.integrations.transformers.masks import Mask
 
 # A model hands each layer all the keywords of its forward pass. These are not meant for attention.
@@ -55,18 +55,18 @@ def attention(
     As in eager attention, the model's mask overrules `is_causal` and `sliding_window`.
     """
     refuse_unknown(others)
+    spec: Any = spec_in(module)
     is_compiling, shared = torch.compiler.is_dynamo_compiling(), None
     # A decode step is bound by the host, so layers that bring nothing of their own go a short way.
-    is_plain = None is s_aux is position_bias is indices is cu_seq_lens_q is cu_seq_lens_k
+    is_plain = None is spec is s_aux is position_bias is indices is cu_seq_lens_q is cu_seq_lens_k
     if is_plain and not is_compiling and isinstance(attention_mask, Mask):
-        shared, kind = attention_mask.shared, (scaling, softcap, *map(id, read_by(module)))
+        shared, kind = attention_mask.shared, (scaling, softcap)
         if (series := shared.get(kind)) and series.fits((query, key, value)):
             return series.attend(query, key, value), None
 
     query, key, value = _prepared(query, key, value)
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = query.shape, value.shape
-    spec: Any
-    sizes, spec = (batch, q_len, kv_len), spec_in(module)
+    sizes = batch, q_len, kv_len
     score = "s" if softcap is None else f"softcap(s, {static(float(softcap))[0]!r})"
     if isinstance(attention_mask, Mask):
         mask = attention_mask
@@ -104,7 +104,7 @@ def attention(
         op = TracedOp(constant(_identity, target, static(*shape), scaling, *rest))
     else:
         op = _op(target, shape, scaling, *rest)
-    if shared is not None and spec is None and kind not in shared:
+    if shared is not None and kind not in shared:
         shared[kind] = series = dense_series(op, query, key, value, **inputs)
         if series:
             return series.attend(query, key, value), None
