@@ -1,5 +1,7 @@
 """Triton's planner follows the work rules, and its workers find their items in any plan."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -115,4 +117,5 @@ def test_products_whose_rounding_could_overflow_a_weight(device, dot):
 )
 def test_keys_are_loaded_ahead_of_their_products(fields):
     attends = [each for each in TARGET.build(variant(fields), "sm_90") if each.kernel == "_attend"]
-    assert attends and all("cp.async.cg" in each.assembly for each in attends)
+    # A thread whose share of a tile is under 16 bytes copies with `.ca`, and others with `.cg`.
+    assert attends and all(re.search(r"cp\.async\.c[ag]\.", x.assembly) for x in attends)
