@@ -45,7 +45,7 @@ FAULTS = {
     "the seventh head of a group takes the first's query": (
         "qwen2",
         r"\+ h\.to\(tl\.int64\) \* q_head_stride",
-        "+ (g * GROUP + row % GROUP % 6).to(tl.int64) * q_head_stride",
+        "+ (h - h % GROUP + h % GROUP % 6).to(tl.int64) * q_head_stride",
     ),
     "a query's row wraps at 512 tokens": ("llama3", r"queries \+ t\b", "queries + (t % 512)"),
     "every range holds the sink": ("gpt_oss_full", r"\(split == 0\) & holds_sink", "split == 0"),
