@@ -571,15 +571,16 @@ KERNEL(PLAIN_THREADS) attnc_deepseek_v32_sparse_backward_rows_kernel(
         const auto d_p_of = [&](int k) {
             return d_out.times(k_at(call, item.r, item.g, item.first_slot + k)) * v_scale;
         };
-        // The lse and `out` are rounded, so their sums are made anew.
-        float total = 0.0f, product = 0.0f;
+        // The lse and `out` are rounded, so their sums are made anew. In f32, many equal weights
+        // would all round the same way.
+        double weights = 0.0, product = 0.0;
         for_each_key(call, item, row, [&](int k) {
             [[maybe_unused]] const float s = query.times(key_at(k)) * scale;
             const float weight = weight_of(s);
-            if (weight != 0.0f) total += weight, product = fmaf(weight, d_p_of(k), product);
+            if (weight != 0.0f) weights += weight, product += double(weight) * d_p_of(k);
         });
-        if (total == 0.0f) total = 1.0f;
-        const float delta = row.delta(call, product / total);
+        const float total = weights == 0.0 ? 1.0f : float(weights);
+        const float delta = row.delta(call, float(product) / total);
 
         for_each_key(call, item, row, [&](int k) {
             const Channels<HEAD_DIM> key = key_at(k);

@@ -185,6 +185,17 @@ def test_f32_takes_no_error_from_the_results_or_from_a_long_sum(kit, keys):
     torch.testing.assert_close(found.v[0, 0, :, 0].double(), d_v, rtol=1e-5, atol=0)
 
 
+@slow
+def test_f32_sums_many_equal_weights_without_drift(kit):
+    """One after another, they would all round the same way."""
+    op = kit.op("mask = true", **F32)
+    q, k, v = tensors(kit, op, 1, 1, 3000)
+    k[:] = 0
+    found = check_dense_gradients(op, q, k, v, torch.ones_like(q))
+    d_v = torch.full_like(found.v, op.variant.heads / op.variant.kv_heads / 3000)
+    torch.testing.assert_close(found.v, d_v, rtol=3e-6, atol=0)
+
+
 @pytest.mark.slow("pallas")
 def test_deterministic_sums_keep_small_elements_beside_large_ones(kit):
     """Each token has two keys, and an element of each input, to itself."""
