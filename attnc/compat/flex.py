@@ -66,7 +66,7 @@ def flex_attention(
     has_gradient = torch.is_grad_enabled() and any(needs)
     if has_gradient and recording.stops_a_gradient():
         what = "changing a gradient by `detach`, `no_grad` or an `autograd.Function`"
-        raise unsupported("score_mod", what, "detach a captured tensor before it is indexed")
+        raise unsupported("score_mod", what, "do that to a captured tensor, outside the mod")
 
     if is_traced(query):
         from attnc.call.torch.recording import constant

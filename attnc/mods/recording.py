@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import _get_sequence_nr as nodes_made  # type: ignore[attr-defined]
 
 from attnc.dsl.errors import InputError
 from attnc.mods.operators import OPERATORS
@@ -42,14 +43,23 @@ class Recording:
         self._numbers: list[int] = []
         # The values that autograd would not have followed.
         self.unfollowed: list[int] = []
+        self._applies_a_function = False
 
     def run(self, field: str, mod: Mod, *parameters: int) -> None:
         """`field` is `mask` or `score`."""
+        before = nodes_made()
         try:
             result = mod(*[Traced(self, at) for at in parameters])
         except Exception as error:
             raise _untraceable(field, mod, error) from error
         self.note(field, self.encode(result))
+        if field == "score" and nodes_made() != before and torch.is_grad_enabled():
+            # An autograd.Function that returns its argument takes no step. But it makes a node
+            # even under no_grad, where operators on captured tensors make none.
+            with torch.no_grad():
+                before = nodes_made()
+                Recording(self.device).run(field, mod, *parameters)
+                self._applies_a_function = nodes_made() != before
 
     def translated(self, frame: Frame) -> Translation:
         steps: Steps = tuple(self.steps)
@@ -65,6 +75,8 @@ class Recording:
 
     def stops_a_gradient(self) -> bool:
         """By `detach`, `no_grad` or an `autograd.Function`. No step says so."""
+        if self._applies_a_function:
+            return True
         if not self.unfollowed:
             return False
         captured = zip(self._numbers, self.tensors, strict=True)

@@ -106,6 +106,16 @@ class StraightThrough(torch.autograd.Function):
         return d_x
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x
+
+    @staticmethod
+    def backward(_, d_x):
+        return -d_x
+
+
 def unfollowed(function, *arguments):
     with torch.no_grad():
         return function(*arguments)
@@ -118,6 +128,8 @@ STOPS = {
     "sign": lambda s, table, i: s * unfollowed(lambda: -s),
     "element": lambda s, table, i: s + unfollowed(lambda: table[i]),
     "function": lambda s, table, i: StraightThrough.apply(s * 2),
+    "function_of_no_steps": lambda s, table, i: Reversed.apply(s),
+    "function_of_an_element": lambda s, table, i: s + Reversed.apply(table[i]),
 }
 
 
@@ -141,7 +153,7 @@ def test_a_mod_that_changes_a_gradient_is_refused(wrap, name):
 def test_a_mod_may_stop_what_has_no_gradient(wrap):
     def mod(s, table, i, j):
         place = unfollowed(lambda: (i - j).abs().detach())
-        return torch.where(unfollowed(lambda: s > 0), s, s / 2) + table[place]
+        return torch.where(unfollowed(lambda: s > 0), s, s / 2) + table.exp()[place]
 
     def ours(q, k, v, table):
         return compat.flex_attention(q, k, v, lambda s, b, h, i, j: mod(s, table, i, j))
