@@ -44,7 +44,7 @@ $(if $(filter-out cuda triton pallas sycl,$(TARGET)),$(error TARGET is cuda, tri
 DEMO ?= gpt_oss_local
 SHOWCASE := gpt_oss_local llama3 llama4_chunk deepseek_v3_mla deepseek_v32_sparse
 
-.PHONY: demo check test test-all test-oldest lint format generated setup
+.PHONY: demo check test test-all test-oldest lint format generated setup tools
 .PHONY: libtpu libtpu-if-served nvrtc-12 oneapi ocloc intel-gpus
 
 demo: $(READY)
@@ -57,7 +57,7 @@ check: lint
 		-m "$(SAMPLE) and not (cuda or triton or pallas or sycl or gpu or network or lengthy)"
 
 # Tests that measure time run afterwards, with the machine to themselves.
-test: $(READY) $(NEEDS_$(TARGET))
+test: tools
 	$(BIN)/$(PYTEST) -m "$(SAMPLE)$(ONLY)"
 	$(BIN)/pytest -m "timing$(ONLY)" $(TIMED)
 
@@ -93,14 +93,16 @@ generated: $(READY)
 
 setup: $(READY)
 
+tools: $(READY) $(NEEDS_$(TARGET))
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"attnc needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
 $(READY): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(TORCH:%='%')
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile $(TORCH:%='%')
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 
 libtpu: $(TOOLS)/libtpu/.ready

@@ -133,11 +133,12 @@ def test_a_plan_made_from_other_lengths(kit, fault):
     call.check(run_among(call, 1, plan=other.plan()))
 
 
+@pytest.mark.slow("sycl")
 @pytest.mark.lengthy
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize("score", ["s", "min(s, 3.0)", "0.0"])
 @pytest.mark.emulated(only={"score": ["min(s, 3.0)"]})
-@pytest.mark.slow("pallas", "sycl", but={"score": ["min(s, 3.0)"]})
+@pytest.mark.slow("pallas", but={"score": ["min(s, 3.0)"]})
 def test_a_bad_page_spoils_a_long_prompt_whatever_the_score(kit, score, splits):
     call = finite(kit.call(kit.op(SINK, score=score), [150, 2], [250, 30], sinks=kit.floats([1])))
     healthy = call.check(splits=splits)

@@ -93,6 +93,7 @@ def append_fp8(kit, values, **scales):
     return k_cache.flatten()[: len(values)], v_cache.flatten()[: len(values)]
 
 
+@pytest.mark.slow("sycl")
 def test_fp8_rounds_ties_to_even_and_saturates(kit):
     values = kit.floats([256, 272, 320, 448, 465, -1000, INF, -INF], torch.bfloat16)
     for stored in append_fp8(kit, values):
@@ -212,6 +213,7 @@ def test_a_scale_of_zero_stores_zeros(kit, kv_dtype):
     assert call.run()[0].tolist() == [[[0] * 64] * 2 + [[0, 3] * 32] * 2]
 
 
+@pytest.mark.slow("sycl")
 @pytest.mark.parametrize(
     "fields",
     [

@@ -57,8 +57,8 @@ def test_the_reference_is_torchs_attention_with_the_last_positions_as_queries():
 
 
 @pytest.mark.emulated("sm_90a", only={"q_len": [70]})
-@pytest.mark.slow("pallas")
-@pytest.mark.slow("triton", "sycl", but={"q_len": [70]})
+@pytest.mark.slow("pallas", "sycl")
+@pytest.mark.slow("triton", but={"q_len": [70]})
 @pytest.mark.parametrize(
     ("batch", "q_len", "kv_len"), [(2, 70, 150), (3, 1, 1300), (2, 37, 5), (2, 3, 0), (1, 256, 256)]
 )

@@ -196,7 +196,7 @@ def test_f32_sums_many_equal_weights_without_drift(kit):
     torch.testing.assert_close(found.v, d_v, rtol=3e-6, atol=0)
 
 
-@pytest.mark.slow("pallas")
+@pytest.mark.slow("pallas", "sycl")
 def test_deterministic_sums_keep_small_elements_beside_large_ones(kit):
     """Each token has two keys, and an element of each input, to itself."""
     score = "input x: f32[_]; input y: f32[tokens]; score = s + x[k]; sink = y[t]; mask = true"

@@ -121,8 +121,8 @@ def pipeline(kit, page):
     return indexer, attention
 
 
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.lengthy
-@pytest.mark.slow("pallas", "sycl", but={"page": [16]})
 @pytest.mark.parametrize("page", [1, 16, 64])
 def test_indexer_then_attention(kit, page):
     indexer, attention = pipeline(kit, page)

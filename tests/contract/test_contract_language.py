@@ -71,7 +71,7 @@ EDGES = [
 ]
 
 
-@pytest.mark.slow("pallas", "sycl", but={"heads": [3], "mask": [EDGES[1]]})
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.parametrize("mask", EDGES)
 @pytest.mark.parametrize("heads", [1, 3])
 def test_masks_at_the_edge_of_a_known_range(kit, mask, heads):

@@ -37,7 +37,7 @@ def test_a_page_whose_offset_needs_64_bits(kit, slot_dtype):
     assert_same_bits(result, near.run())
 
 
-@pytest.mark.slow("sycl", but={"sparse": [True]})
+@pytest.mark.slow("sycl")
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "listed keys"])
 def test_a_far_page_of_wide_latent_rows(kit, sparse):
     fields = {"heads": 2, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "page": 480}

@@ -60,8 +60,9 @@ def test_the_shape_of_the_cache(fields, shape):
     assert attnc.compile(f"attention a {{ heads = 24; {fields} }}").variant.cache_shape == shape
 
 
-@pytest.mark.slow("pallas", "sycl", but={"layout": ["interleaved"]})
-@pytest.mark.slow("pallas", "sycl", but={"sizes": [(128, 3, "bf16", "fp8_e4m3")]})
+@pytest.mark.slow("sycl")
+@pytest.mark.slow("pallas", but={"layout": ["interleaved"]})
+@pytest.mark.slow("pallas", but={"sizes": [(128, 3, "bf16", "fp8_e4m3")]})
 @LAYOUTS
 @SIZES
 def test_attention_means_what_it_does_with_two_caches(kit, layout, sizes):
@@ -89,7 +90,7 @@ def test_append_writes_its_rows_and_no_padding(kit, layout, sizes):
     assert_same_bits(cache, packed(layout, *old, padding=7.0))
 
 
-@pytest.mark.slow("pallas", "sycl", but={"layout": ["concat"]})
+@pytest.mark.slow("pallas", "sycl")
 @LAYOUTS
 def test_narrower_values_unpaged(kit, layout):
     split, op = ops(kit, layout, (72, 2, "bf16", "bf16"), value_dim=24)
@@ -97,8 +98,7 @@ def test_narrower_values_unpaged(kit, layout):
     assert_rows(fused(call, op).run(check=True), [[9.5, 9.5, 19.5, 19.5], [1, 1, 11, 11]])
 
 
-@pytest.mark.slow("sycl", but={"layout": ["concat"]})
-@pytest.mark.slow("pallas")
+@pytest.mark.slow("pallas", "sycl")
 @LAYOUTS
 def test_a_fused_cache_may_be_a_view(kit, layout):
     split, op = ops(kit, layout, (64, 3, "bf16", "bf16"))

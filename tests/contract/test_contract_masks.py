@@ -34,7 +34,7 @@ def test_a_mask_that_hides_nothing_though_a_term_needs_a_search(kit):
     assert_rows(kit.ramp(op, [2], [71]).run(), [35, 35], [log(71)] * 2)
 
 
-@pytest.mark.slow("pallas", "sycl", but={"span": [20]})
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.parametrize(
     ("span", "kv_len", "mean"), [(4, 10, 7.5), (1, 10, 9), (20, 34, 23.5)], ids=["4", "1", "20"]
 )
@@ -133,18 +133,21 @@ def test_listed_keys_skip_holes_and_count_repeats(kit):
     assert_rows(result, [4, 0, 1], [log(3), -INF, log(2)])
 
 
+@pytest.mark.slow("sycl")
 def test_listed_keys_still_pass_through_the_mask(kit):
     op = kit.op("input picks: i32[tokens, 4]", keys="picks", mask="causal and k != 35")
     result = kit.ramp(op, [2], [10]).run(picks=kit.ints([[9, 8, 0, -1]] * 2))
     assert_rows(result, [4, 17 / 3], [log(2), log(3)])
 
 
+@pytest.mark.slow("pallas")
 def test_an_input_read_outside_its_shape_is_zero(kit):
     op = kit.op("input seen: bool[_]", mask="seen[k - 2]")
     seen = torch.ones(16, dtype=torch.bool, device=kit.device)[4:7]
     assert_rows(kit.ramp(op, [1], [9]).run(seen=seen), [3], [log(3)])
 
 
+@pytest.mark.slow("sycl")
 def test_scalar_inputs_may_be_numbers_or_device_tensors(kit):
     op = kit.op(
         "input span: i32; input gain: f32; input local: bool",

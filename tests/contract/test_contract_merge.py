@@ -139,7 +139,8 @@ def test_the_sink_belongs_to_the_range_that_holds_key_zero(kit):
     assert_rows(result, [4 / total] * 2 + [1, 0, 0, 0], [log(total)] * 2 + [log(4), -INF, -INF, 1])
 
 
-@pytest.mark.slow("triton", "pallas", "sycl", but={"mask": ["window(40)"]})
+@pytest.mark.slow("pallas", "sycl")
+@pytest.mark.slow("triton", but={"mask": ["window(40)"]})
 @pytest.mark.parametrize("mask", ["causal", "window(40)"])
 @pytest.mark.parametrize("splits", [None, 3])
 def test_merged_ranges_hold_the_sink_once(kit, mask, splits):

@@ -17,6 +17,7 @@ def op(kit):
     return kit.op(heads=4, kv_heads=2)
 
 
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.parametrize("splits", [None, 5])
 def test_the_same_arguments_give_the_same_bits(kit, op, splits):
     call = kit.call(op, Q_LENS, KV_LENS, splits=splits)
@@ -40,7 +41,7 @@ def test_any_split_count_is_right(kit, op, splits):
     kit.call(op, [1, 3], [400, 70]).check(splits=splits)
 
 
-@pytest.mark.slow("pallas")
+@pytest.mark.slow("pallas", "sycl")
 def test_a_prompt_whose_first_rows_see_the_most_keys(kit):
     kit.call(kit.op(mask="chunk(256)", heads=2, kv_heads=1), [100, 1], [300, 200]).check()
 
@@ -144,6 +145,7 @@ def test_a_plan_of_another_shape_is_only_a_hint(kit, op):
     kit.call(op, [1, 3], [400, 70]).check(plan=kit.call(op, [9], [300]).plan())
 
 
+@pytest.mark.slow("pallas", "sycl")
 def test_a_plan_changes_no_bit_of_a_batch_invariant_variant(kit):
     op = kit.op(batch_invariant="true")
     call = kit.call(op, [1, 2], [2200, 9])

@@ -43,6 +43,7 @@ MODES = {
 }
 
 
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.parametrize("mode", MODES)
 def test_global_modes_change_nothing(kit, mode):
     op = kit.op(SINK, "input doc: i32[_]", mask="causal and doc[q] == doc[k]", dtype="f32")
@@ -73,7 +74,7 @@ def test_a_bound_on_the_rows_may_be_a_tensor(kit):
     call.check(plan=call.plan(max_q_len=bound))
 
 
-@pytest.mark.slow("pallas", "sycl", but={"score": ["s + self + 0 * lse[h, t]"]})
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.filterwarnings("ignore::attnc.SpecWarning")
 @pytest.mark.emulated("sm_80")
 @pytest.mark.parametrize("score", ["s", "s + self + 0 * lse[h, t]"], ids=["unread", "read"])

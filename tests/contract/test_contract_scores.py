@@ -43,7 +43,7 @@ def test_large_equal_products(kit, dtype, q_len, splits, dot):
     assert_mean(call.run(splits=splits)[0], 1)
 
 
-@pytest.mark.slow("pallas")
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.parametrize("splits", [1, 3])
 def test_large_products_that_differ_a_little(kit, splits):
     call = kit.call(kit.op(scale=1.0, dtype="f32"), [1], [600], values=thirds)

@@ -42,6 +42,7 @@ def spoil_hidden_keys(kit, call, closed_form):
             call.poison(r, k[~seen.any(0)].tolist())
 
 
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.slow(but={"name": ["image"]})
 @pytest.mark.emulated("sm_90a", only={"name": ["image", "dilated"]})
 @pytest.mark.parametrize("name", DIGITS)

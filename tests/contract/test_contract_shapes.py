@@ -6,7 +6,7 @@ import torch
 from support.calls import NAN, assert_rows, assert_same_bits, guarded, misaligned
 
 
-@pytest.mark.slow("pallas", "sycl", but={"heads": [14]})
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.parametrize("heads", [10, 14])
 def test_groups_that_are_no_power_of_two(kit, heads):
     call = kit.call(kit.op(heads=heads, kv_heads=2), [4], [4], values=lambda r, k, g: g)
@@ -34,8 +34,7 @@ def test_every_channel_of_a_small_or_odd_head_is_written(kit, head_dim):
     assert_rows(kit.ramp(kit.op(head_dim=head_dim), [1], [2]).run(), [0.5])
 
 
-@pytest.mark.slow("pallas", but={"page": [48]})
-@pytest.mark.slow("sycl", but={"page": [544]})
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.parametrize(
     ("page", "kv_len"), [(1, 70), (3, 70), (48, 49), (544, 545), (2048, 2100), (256, 6144)]
 )

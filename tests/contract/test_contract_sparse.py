@@ -31,6 +31,7 @@ def test_a_sparse_variant_verifies(name, target, device):
     assert_verifies(f"attention a {{ {VARIANTS[name]} }}", target, device)
 
 
+@pytest.mark.slow("pallas", "sycl")
 @pytest.mark.emulated("sm_80")
 def test_each_kv_head_reads_its_own_blocks(kit):
     declared = "input picks: i32[tokens, kv_heads, 3]"

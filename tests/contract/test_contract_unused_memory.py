@@ -72,6 +72,7 @@ def test_keys_of_earlier_chunks(kit, q_len):
     assert_no_effect(call, range((270 - q_len) // 50 * 50))
 
 
+@pytest.mark.slow("sycl")
 @pytest.mark.parametrize(("q_len", "kv_len"), [(1, 300), (40, 300), (1, 30), (3, 30)])
 def test_keys_between_the_first_few_and_a_window(kit, q_len, kv_len):
     call = kit.call(kit.op(mask="window(20) or first(4)"), [q_len, 1], [kv_len, 30])

@@ -16,8 +16,7 @@ from support.calls import INF, SINK, Kit
 
 CPU = torch.device("cpu")
 # One of each kind of mask and cache. The contract's tests have scores and lists of keys.
-UNLIKE = ["gpt_oss_local", "llama4_chunk", "gemma3_local", "mimo_local", "block_sparse"]
-UNLIKE += ["draft_tree", "deepseek_v3_mla"]
+UNLIKE = ["gpt_oss_local", "gemma3_local", "mimo_local", "block_sparse", "deepseek_v3_mla"]
 
 
 @pytest.mark.slow(but={"name": UNLIKE})

@@ -10,7 +10,6 @@ from attnc.specs import bundled, bundled_blocks
 from attnc.verify import suite, verify
 
 SHOWCASE = ("gpt_oss_local", "llama3", "llama4_chunk", "deepseek_v3_mla", "deepseek_v32_sparse")
-UNLIKE = ["gpt_oss_local", "deepseek_v32_sparse", "block_sparse"]
 # What a tensor-core product looks like in each architecture's assembly.
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
@@ -28,7 +27,7 @@ def variant(name, **overrides):
 # tests/sycl runs the same cases on the bundled variants, with one build where this has three.
 @pytest.mark.slow("sycl")
 @pytest.mark.slow("pallas", but={"name": ["gpt_oss_local"]})
-@pytest.mark.slow("triton", but={"name": UNLIKE})
+@pytest.mark.slow("triton", but={"name": ["gpt_oss_local", "block_sparse"]})
 @pytest.mark.emulated("sm_80", only={"name": ["streaming"]})
 @pytest.mark.emulated("sm_90a", only={"name": ["gpt_oss_local", "gemma3_local"]})
 @pytest.mark.kernels_only
@@ -141,7 +140,7 @@ def test_triton_fits_the_deep_pipeline_of_a_sparse_shard(heads):
     assert len(check_build(variant("deepseek_v32_sparse", heads=heads), "sm_90")) == 1
 
 
-@pytest.mark.slow(but={"architecture": ["gfx942"]})
+@pytest.mark.exhaustive
 @pytest.mark.compiles
 @pytest.mark.triton
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])

@@ -111,7 +111,9 @@ def test_products_whose_rounding_could_overflow_a_weight(device, dot):
     "fields",
     [
         pytest.param("mask = causal", marks=pytest.mark.exhaustive),
-        "input doc: i32[_]; mask = causal and doc[q] == doc[k]",
+        pytest.param(
+            "input doc: i32[_]; mask = causal and doc[q] == doc[k]", marks=pytest.mark.exhaustive
+        ),
         "input picks: i32[tokens, 256]; keys = picks",
     ],
 )
