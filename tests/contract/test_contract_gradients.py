@@ -196,6 +196,19 @@ def test_f32_sums_many_equal_weights_without_drift(kit):
     torch.testing.assert_close(found.v, d_v, rtol=3e-6, atol=0)
 
 
+@pytest.mark.slow("sycl")
+def test_a_scale_does_not_push_a_listed_keys_gradient_under_the_range_of_f16(kit):
+    """A logit's gradient is 2 ** -14, and the key's 2 ** -16. Scaled before `q`, it would be 0."""
+    if kit.target == "pallas":
+        pytest.skip("a TPU has no f16")
+    op = kit.op(PICKS, "mask = true; scale = 1 / 4096", heads=1, kv_heads=1, dtype="f16")
+    q, k, v = map(torch.zeros_like, tensors(kit, op, 1, 1, 2))
+    q[..., 0], v[:, :, 0, 0] = 1024, 1
+    inputs, d_out = {"picks": kit.ints([0, 1]).view(1, 2)}, torch.full_like(q, 2.0**-12)
+    found, _ = differentiate(op.dense, op.variant, (q, k, v), inputs, d_out, d_lse=None)
+    assert found.k[0, 0, :, 0].tolist() == [2.0**-16, -(2.0**-16)]
+
+
 @pytest.mark.slow("pallas", "sycl")
 def test_deterministic_sums_keep_small_elements_beside_large_ones(kit):
     """Each token has two keys, and an element of each input, to itself."""
