@@ -43,7 +43,7 @@ def loops(program: Program) -> Loops:
     variant, walk = program.variant, _walk(program)
     is_plain = variant.kv_dtype is variant.dtype is not DType.F32 and not variant.is_indexer
     halved = is_plain and walk in ("straight", "listed") and variant.value_dim > 256
-    # A bias by position, such as ALiBi, would often overflow a steady run's weights.
+    # A bias by position would often overflow a steady run's weights.
     is_level = program.score is None or "k" not in program.score.names
     if walk == "listed":
         has_runs = halved and program.reach_is_seen

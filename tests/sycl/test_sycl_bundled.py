@@ -15,7 +15,7 @@ from attnc.verify.operations import check_append
 from support.calls import INF, SINK, Kit
 
 CPU = torch.device("cpu")
-# One of each kind of mask and cache. The contract's tests have scores and lists of keys.
+# Windows, blocks and a latent cache. The contract's tests have other masks, scores and lists.
 UNLIKE = ["gpt_oss_local", "gemma3_local", "mimo_local", "block_sparse", "deepseek_v3_mla"]
 
 

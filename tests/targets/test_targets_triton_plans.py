@@ -106,16 +106,13 @@ def test_products_whose_rounding_could_overflow_a_weight(device, dot):
         torch.testing.assert_close(lse, torch.full_like(lse, logit))
 
 
+LISTED = "input picks: i32[tokens, 256]; keys = picks"
+
+
 @pytest.mark.compiles
+@pytest.mark.slow(but={"fields": [LISTED]})
 @pytest.mark.parametrize(
-    "fields",
-    [
-        pytest.param("mask = causal", marks=pytest.mark.exhaustive),
-        pytest.param(
-            "input doc: i32[_]; mask = causal and doc[q] == doc[k]", marks=pytest.mark.exhaustive
-        ),
-        "input picks: i32[tokens, 256]; keys = picks",
-    ],
+    "fields", ["mask = causal", "input doc: i32[_]; mask = causal and doc[q] == doc[k]", LISTED]
 )
 def test_keys_are_loaded_ahead_of_their_products(fields):
     attends = [each for each in TARGET.build(variant(fields), "sm_90") if each.kernel == "_attend"]
