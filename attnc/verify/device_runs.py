@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -34,15 +34,21 @@ class DeviceRun:
         return self.target, self.device, self.architecture, self.spec, self.variant, overrides
 
 
-def source_hash(target: Target, variant: Variant) -> str:
-    """Of all that `verify` runs: the files of each of the variant's calls, and shared ones."""
-    files = {**target.sources(variant), **target.shared_sources()}
+def sources_of(target: Target, variant: Variant) -> Iterator[Mapping[str, str]]:
+    """The files of each of the variant's calls that `verify` runs."""
+    yield target.sources(variant)
     if not variant.is_indexer:
-        files |= target.sources(variant.for_dense())
+        yield target.sources(variant.for_dense())
     if hasattr(target, "backward_sources") and not variant.is_indexer:
         for trained in [variant] * variant.has_plain_cache + [variant.for_dense()]:
-            with suppress(TargetError):  # `verify` leaves out what is past a target's limit
-                files |= target.backward_sources(trained)
+            with suppress(TargetError):  # it leaves out what is past a target's limit
+                yield target.backward_sources(trained)
+
+
+def source_hash(target: Target, variant: Variant) -> str:
+    files = dict(target.shared_sources())
+    for sources in sources_of(target, variant):
+        files |= sources
     return hashlib.sha256(json.dumps(sorted(files.items())).encode()).hexdigest()
 
 

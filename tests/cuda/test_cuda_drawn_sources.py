@@ -7,6 +7,7 @@ import pytest
 
 from attnc import dsl
 from attnc.targets.cuda import TARGET, compiler, prefixes
+from attnc.verify.device_runs import sources_of
 from support.fuzzer.specs import draw_spec
 from support.toolchains import require
 
@@ -16,13 +17,9 @@ QUICK, ALL = 12, 100
 
 
 def all_sources(variant):
-    yield (own := TARGET.sources(variant))
-    if any("#if PREFIXES" in text for text in own.values()):
-        yield prefixes.switched_on(own)
-    if not variant.is_indexer:
-        yield TARGET.sources(variant.for_dense())
-        for trained in [variant] * variant.has_plain_cache + [variant.for_dense()]:
-            yield TARGET.backward_sources(trained)
+    own, *others = sources_of(TARGET, variant)
+    shares = any("#if PREFIXES" in text for text in own.values())
+    return [own, *others, *([prefixes.switched_on(own)] if shares else [])]
 
 
 @pytest.mark.slow(but={"seed": range(QUICK)})
