@@ -5,9 +5,10 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import geometric_mean
 
 from attnc.bench.report import GROUP_TITLES, PART_TITLES, over_each, relative
-from attnc.bench.results import CaseResult, Measurement, Summary, ratios, summarise
+from attnc.bench.results import CaseResult, Measurement, Ratio, Summary, ratios, summarise
 from attnc.bench.suite import TRAINING
 from attnc.dsl.errors import InputError
 
@@ -15,6 +16,8 @@ BEGIN, END = "<!-- attnc bench: begin -->", "<!-- attnc bench: end -->"
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 _COLUMNS = ("Case", "Floor", "Ours", "With planning", "Against", "Its time", "Speed-up")
+# A part with more cases that are set against our own time gets their mean, and not a line each.
+_NAMED_PAIRS = 4
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,9 @@ def _findings(results: Sequence[CaseResult]) -> Iterator[str]:
             yield f"{GROUP_TITLES.get(name, name)}: {_means(group)}"
         if name == TRAINING and len(group.by_rival) > 1:
             yield f"Forward and backward, by rival: {over_each(group, TIMES)}."
-    for ratio in ratios(results):
-        yield f"{ratio.case}: {relative(ratio.time, TIMES)} {ratio.baseline}."
+    for part in dict.fromkeys(result.part for result in results):
+        own = {result.case for result in results if result.part == part}
+        yield from _pairs(part, [ratio for ratio in ratios(results) if ratio.case in own])
     lost = sorted((round(r.speedup, 2), r.case) for r in results if r.speedup)
     if words := ", ".join(f"{case} ({speedup:.2f})" for speedup, case in lost if speedup < 1):
         yield f"We lose: {words}."
@@ -96,6 +100,18 @@ def _findings(results: Sequence[CaseResult]) -> Iterator[str]:
         yield f"Our kernel failed or was wrong on: {words}."
     if words := "; ".join(_wrong_rivals(results)):
         yield f"Not counted, as the output was wrong: {words}."
+
+
+def _pairs(part: str, found: Sequence[Ratio]) -> Iterator[str]:
+    times = {ratio.case: ratio.time for ratio in found if ratio.time}
+    if len(times) <= _NAMED_PAIRS:
+        yield from (f"{x.case}: {relative(x.time, TIMES)} {x.baseline}." for x in found)
+        return
+    mean, worst = geometric_mean(times.values()), max(times, key=times.__getitem__)
+    yield (
+        f"{PART_TITLES.get(part, part)}: **{mean:.2f}{TIMES}** the time of our own baseline, the "
+        f"geometric mean over {len(times)}. The highest is {times[worst]:.2f}{TIMES}, {worst}."
+    )
 
 
 def _wrong_rivals(results: Sequence[CaseResult]) -> Iterator[str]:
@@ -120,6 +136,7 @@ def _means(group: Summary) -> str:
 def _table(run: Run) -> Iterator[str]:
     named = {result.case: result for result in run.results}
     against = {ratio.case: ratio for ratio in ratios(run.results)}
+    baselines = {ratio.baseline for ratio in against.values()}
     yield _row(_COLUMNS)
     yield "|---|--:|--:|--:|---|--:|--:|"
     for title, part in run.parts.items():
@@ -134,6 +151,8 @@ def _table(run: Run) -> Iterator[str]:
                 speedups = _pair(*(time and 1 / time for time in times))
                 baseline = named[ratio.baseline]
                 other = [f"our {baseline.case.split('/')[-1]}", _us(baseline.ours), speedups]
+            elif result.case in baselines and result.passed:
+                continue  # its time is in its pair's row
             floor = f"{result.floor_us:.0f}" if result.floor_us else ""
             ours = _us(result.ours), _us(result.ours_with_planning)
             yield _row([result.case, floor, *ours, *other])

@@ -177,6 +177,17 @@ def test_the_page_has_one_table_the_means_and_the_losses():
     assert "- We lose: b/decode (0.50).\n- Our kernel failed or was wrong on: a/broken." in text
 
 
+def test_the_page_gives_many_pairs_one_mean_and_one_row_each():
+    results = [result("a/blind", 40, part="trees")]
+    results += (
+        result(f"a/{us}", us, part="trees", baseline="a/blind") for us in (5, 10, 20, 40, 80)
+    )
+    text = page.markdown(page.Run("attnc bench", {"device": "H100"}, "5 µs", results))
+    text = " ".join(text.replace(page.TIMES, "x").split())
+    assert "**0.50x** the time of our own baseline" in text and "highest is 2.00x, a/80." in text
+    assert text.count("| our blind | 40.0 |") == 5 and "a/blind" not in text
+
+
 def test_the_page_gives_the_time_of_a_rival_that_it_does_not_count():
     wrong = {"fa3": Measurement("wrong", 12.4, 0.08, "8% off"), "flex": Measurement("ok", 90)}
     results = [replace(result("a/decode", 10), rivals=wrong)]
