@@ -48,6 +48,10 @@ GRAIN, _LEAST = 32, 128
 _REREAD, _WIDE_REREAD = 0.4, 0.7
 # Of starting an item; of a member's check and merge; and of a call's having segments at all.
 _ITEM_TIME, _MEMBER_TIME, _CALL_TIME = 150, 32, 300
+# What that adds for each worker, times the channels of a key and its value: about 12 us on an H100.
+_WORKER_TIME = 1000
+# Segments hold up the prompts, whose waves may then end less evenly. This much of their time.
+_PROMPTS_DELAY = 0.1
 # Of merging one part of a row.
 _PART_TIME = 1.5
 # Rows are multiplied this many at a time.
@@ -195,6 +199,7 @@ def _cut(variant: Variant) -> Function:
 def _time(variant: Variant) -> Function:
     """Segments go first, and requests' own keys fill the gaps. Those end unevenly, so the last
     segment should end well before them. A gain that is slight beside them is not trusted.
+    `prompts` is the load of the requests that cannot share, for all KV heads.
     """
     heads, workers = variant.kv_heads, m.tall_workers
     own, together, apart = (real(name) * heads / workers for name in ("own", "together", "apart"))
@@ -203,6 +208,8 @@ def _time(variant: Variant) -> Function:
     segments = most(real("longest") + _ITEM_TIME, ceil(items - 0.001) * mean)
     merging = real("most_splits") * (_PART_TIME * most(variant.group, 4))
     time = most(own + items * mean, segments + 0.35 * own) + merging + _CALL_TIME
+    time += workers * (_WORKER_TIME / (variant.head_dim + variant.value_dim))
+    time += _PROMPTS_DELAY * real("prompts") / workers
     summary = (
         "The time of a batch's smaller requests, and whether that is less than with no sharing."
     )

@@ -919,8 +919,8 @@ struct Time {
 
 // The time of a batch's smaller requests, and whether that is less than with no sharing.
 DEVICE Time time(
-    float apart, float items, float longest, float most_splits, float own, int tall_workers,
-    float together
+    float apart, float items, float longest, float most_splits, float own, float prompts,
+    int tall_workers, float together
 ) {
     const float v0 = float(tall_workers);
     const float v1 = __fmul_rn(own, 8.0f) / v0;
@@ -929,7 +929,8 @@ DEVICE Time time(
     const float v4 = __fmul_rn(-floorf(-(v2 - 0.001f)), v3);
     const float v5 = fmaxf(longest + 150.0f, v4) + __fmul_rn(v1, 0.35f);
     const float v6 = fmaxf(v1 + __fmul_rn(v2, v3), v5) + __fmul_rn(most_splits, 7.5f);
-    const float time = v6 + 300.0f;
+    const float v7 = v6 + 300.0f + __fmul_rn(v0, 3.90625f);
+    const float time = v7 + __fmul_rn(prompts, 0.1f) / v0;
     const bool pays = time < __fmul_rn(v1, 0.95f) + __fmul_rn(apart, 8.0f) / v0;
     return {time, pays};
 }
@@ -1901,7 +1902,7 @@ DEVICE void seek_segments(
 // Eight lanes try each of 32 spans. Returns the best, or 0 if sharing would not pay, and the
 // segments' time.
 DEVICE float choose_span(
-    const Call& call, Grouping& shared, int segments, float own_keys, float& together
+    const Call& call, Grouping& shared, int segments, float own_keys, float prompts, float& together
 ) {
     float apart = 0.0f, items = 0.0f, longest = 0.0f, most_splits = 0.0f, parts = 0.0f;
 #pragma unroll 1
@@ -1926,7 +1927,7 @@ DEVICE float choose_span(
     items =
         sum_over<8>(items), longest = max_over<8>(longest), most_splits = max_over<8>(most_splits);
     const spec::Time time =
-        spec::time(apart, items, longest, most_splits, own_keys, call.blocks, together);
+        spec::time(apart, items, longest, most_splits, own_keys, prompts, call.blocks, together);
     const bool fits = sum_over<8>(parts) <= spec::sharing_room(
         TILE_ROWS, call.requests, SHORT_ROWS / GROUP, call.blocks * TEAMS, call.blocks, call.tokens
     ).spare_parts;
@@ -1976,7 +1977,8 @@ KERNEL(GROUPERS) attnc_llama4_chunk_group_kernel(const __grid_constant__ Call ca
     };
     const int keys =
         may_join ? min(max(request.survey.keys - (member.stop - member.start), 0), MOST_KEYS) : 0;
-    float own_keys = 0.0f;
+    float own_keys = 0.0f, prompts = 0.0f;
+    running_sum<GROUPERS>(may_join ? 0.0f : request.survey.own_tall_mean, prompts);
     running_sum<GROUPERS>(float(keys), own_keys);
     if (r < segments) {
         const auto rank = [&](int n) {
@@ -1990,7 +1992,7 @@ KERNEL(GROUPERS) attnc_llama4_chunk_group_kernel(const __grid_constant__ Call ca
     }
     __syncthreads();
     float together = 0.0f;
-    const float span = choose_span(call, shared, segments, own_keys, together);
+    const float span = choose_span(call, shared, segments, own_keys, prompts, together);
     if (span == 0.0f) return;
 
     Grouping::Shape& own = shapes[r < segments ? shared.cutting.order[r] : r];

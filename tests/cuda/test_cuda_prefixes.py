@@ -221,6 +221,7 @@ def test_a_member_s_own_keys_come_in_slices_on_both_sides(kit, n, q_len):
 
 @pytest.mark.exhaustive
 def test_a_mask_of_tables_is_applied_row_by_row_and_shared_only_if_it_shows_enough(kit, n):
+    n *= 2  # a mask halves the gain
     mask = "mask = causal and shown[r, h, k // 16] and (k + q) % 7 != 0"
     op = kit.op("input shown: bool[requests, heads, _]", mask, heads=4, kv_heads=2)
     requests = [(1 + r % 2, 9 + r, ("a", n)) for r in range(30)]
@@ -254,3 +255,9 @@ def test_requests_that_leave_a_document_one_by_one_take_a_few_levels(kit, op, n)
     found = segments_of(shared_plan(call))
     saved = sum((stop - start) * (tokens - 1) for start, stop, tokens in found)
     assert len(found) <= 6 and saved > 0.75 * sum(range(40)) * n / 4
+
+
+def test_a_slight_gain_is_not_taken_beside_long_prompts(kit, op, n):
+    decodes = [(1, 20, ("a", n))] * 12
+    alone, beside = (shared_call(kit, op, decodes + [(2048, 2048 + n)] * count) for count in (0, 2))
+    assert segments_of(shared_plan(alone)) and not segments_of(shared_plan(beside))
