@@ -41,6 +41,7 @@ class HopperTiles(Tiles):
     overlap: int  # 1 starts two products together, and 2 also keeps the softmax between waits
     turns: bool
     staged_bytes: int = 0  # where formatted rows wait to be converted; 0 if they are loaded
+    is_thin: bool = False  # see thin.py
 
     def runs_on(self, architecture: str) -> bool:
         return architecture == ARCHITECTURE
@@ -48,11 +49,11 @@ class HopperTiles(Tiles):
     @property
     def shared_products(self) -> list[int]:
         """The widths of those whose operands are both in shared memory."""
-        return [self.keys]
+        return [] if self.is_thin else [self.keys]
 
     @property
     def register_products(self) -> list[int]:
-        return [self.width]
+        return [] if self.is_thin else [self.width]
 
     @property
     def even_registers(self) -> int:
