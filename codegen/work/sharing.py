@@ -48,7 +48,8 @@ GRAIN, _LEAST = 32, 128
 _REREAD, _WIDE_REREAD = 0.4, 0.7
 # Of starting an item; of a member's check and merge; and of a call's having segments at all.
 _ITEM_TIME, _MEMBER_TIME, _CALL_TIME = 150, 32, 300
-# What that adds for each worker, times the channels of a key and its value: about 12 us on an H100.
+# Each worker adds this to a call's time, divided by the channels of a key and its value. Over an
+# H100's 132, that is 12 us.
 _WORKER_TIME = 1000
 # Segments hold up the prompts, whose waves may then end less evenly. This much of their time.
 _PROMPTS_DELAY = 0.1

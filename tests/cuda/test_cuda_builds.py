@@ -88,6 +88,16 @@ def test_records_are_read_for_tensor_cores_with_no_spills(architecture):
     assert_no_warning(built, architecture)
 
 
+@pytest.mark.parametrize(
+    "kv_dtype", ["bf16", pytest.param("fp8_ds_mla", marks=pytest.mark.exhaustive)]
+)
+def test_a_shard_of_sparse_mla_has_thin_tiles_with_no_spills(kv_dtype):
+    built = variant("deepseek_v32_sparse", heads=16, kv_dtype=kv_dtype)
+    code = attention_code(built, "sm_90a")
+    assert "HMMA.16816" in code and "HGMMA" not in code and " 0 bytes spill stores" in code
+    assert_no_warning(built, "sm_90a")
+
+
 @pytest.mark.parametrize("architecture", PRODUCTS)
 @pytest.mark.parametrize("kv_dtype", ["bf16", "fp8_ds_index"])
 def test_the_indexer_scores_on_tensor_cores_with_no_spills(kv_dtype, architecture):

@@ -49,11 +49,11 @@ class HopperTiles(Tiles):
     @property
     def shared_products(self) -> list[int]:
         """The widths of those whose operands are both in shared memory."""
-        return [] if self.is_thin else [self.keys]
+        return [self.keys]
 
     @property
     def register_products(self) -> list[int]:
-        return [] if self.is_thin else [self.width]
+        return [self.width]
 
     @property
     def even_registers(self) -> int:

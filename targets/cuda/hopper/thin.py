@@ -13,13 +13,10 @@ from attnc.targets.cuda.hopper.schedule import SHARED, HopperTiles
 from attnc.targets.cuda.tiles import PANEL, bookkeeping_bytes, buffer_bytes, round_up
 
 _ROWS, _KEYS, _WARPS = 16, 64, 4
-# A thread that scores holds a quarter as many registers of queries.
-_DEEPEST = 576
 
 
 def _suits(variant: Variant) -> bool:
-    is_wide = variant.value_dim > 256 and variant.head_dim <= _DEEPEST
-    return is_wide and variant.keys is not None and variant.group <= _ROWS
+    return variant.value_dim > 256 and variant.keys is not None and variant.group <= _ROWS
 
 
 def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
