@@ -23,6 +23,7 @@ class BlockTest:
     """A tile is wanted, or whole, if both functions say so."""
 
     grain: int  # queries with the same `q // grain` get the same verdict from `blocks`
+    key_grain: int  # likewise, of keys
     blocks: Function  # of one row and a key tile, for the terms that go by blocks
     rest: Function  # the tile test of the other terms
 
@@ -73,6 +74,7 @@ def block_test(
     summary = "Whether the terms that go by blocks let a row see some of a key tile, and all of it."
     return BlockTest(
         grain("q", *by_blocks),
+        grain("k", *by_blocks),
         function("block_test", summary, some=some, every=every),
         verdict(*(b.both(*(spans.of(term)[end] for term in others)) for end in (0, 1))),
     )

@@ -254,6 +254,12 @@ def test_a_third_consumer_joins_unless_a_window_is_short_or_fitted(kit, mask, ro
     assert tiles_of(kit.op(**GROUPED, head_dim=128, mask=mask)).rows == rows
 
 
+@pytest.mark.parametrize(("block", "keys"), [(32, 64), (64, 64), (128, 128), (256, 128)])
+def test_a_tile_spans_few_of_a_table_s_blocks(kit, block, keys):
+    mask = BLOCKS.replace("k // 64", f"k // {block}")
+    assert tiles_of(kit.op(mask, **GROUPED, head_dim=128)).keys == keys
+
+
 SHAPES = {
     "odd": {"heads": 6, "kv_heads": 2, "head_dim": 72, "value_dim": 40, "page": 24},
     "fp8": FP8 | {"head_dim": 80, "value_dim": 48, "page": 5},

@@ -37,7 +37,9 @@ def far_keys(variant: Variant) -> int | None:
 def _most_keys(variant: Variant, width: int, lean: bool) -> int:
     """What the registers hold beside the sums, and beside the values of any table."""
     program = lower(variant)
-    if reads_tables_by_key(variant):
+    # A tile is visited if any of its blocks is seen, so it should span few.
+    has_small_blocks = program.block_test and 1 < program.block_test.key_grain < 128
+    if has_small_blocks or reads_tables_by_key(variant):
         return 64
     if width <= 128:
         return 128
