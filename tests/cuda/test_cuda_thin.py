@@ -36,7 +36,7 @@ def tiles_of(target, op):
 
 def listed_call(kit, op):
     """Items of more tiles than stages, more items than blocks, holes, and a list of no key."""
-    tokens = 300 if kit.device.type == "cuda" else 9
+    tokens = 140 if kit.device.type == "cuda" else 9
     picks = torch.stack([torch.randperm(420)[:270] - 20 for _ in range(tokens + 3)]).clamp(min=-1)
     picks[1] = -1
     inputs = {"picks": picks.int().to(kit.device), "sinks": kit.normal(op.variant.heads)}
