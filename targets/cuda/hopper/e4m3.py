@@ -8,8 +8,8 @@ from math import gcd
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda.hopper import schedule
-from attnc.targets.cuda.hopper.schedule import SHARED, HopperTiles, searches
-from attnc.targets.cuda.tiles import bookkeeping_bytes, reads_tables_by_key, round_up
+from attnc.targets.cuda.hopper.schedule import HopperTiles, searches
+from attnc.targets.cuda.tiles import reads_tables_by_key, round_up
 
 # The channels in a row of shared memory, and so the most keys of a transposed tile.
 _PANEL = 128
@@ -65,9 +65,9 @@ def fit(variant: Variant, knobs: Mapping[str, int]) -> E4m3Tiles | None:
     for stages, value_stages in (4, 4), (4, 3), (3, 3), (3, 2), (2, 2):
         found = replace(tiles, stages=stages, value_stages=value_stages)
         buffers = max(_buffer_bytes(variant, found), schedule.teams_bytes(variant, found))
-        needed = buffers + round_up(bookkeeping_bytes(variant, found), 128) + _RING
-        if stages <= knobs["stages"] and needed <= SHARED:
-            return replace(found, shared_bytes=needed)
+        fitted = schedule.if_it_fits(variant, found, buffers + _RING)
+        if stages <= knobs["stages"] and fitted:
+            return fitted
     return None
 
 

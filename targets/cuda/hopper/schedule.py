@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd
+from typing import TypeVar
 
 from attnc.codegen.program import lower
 from attnc.dsl.ir import DType, Variant
@@ -59,6 +60,9 @@ class HopperTiles(Tiles):
     def even_registers(self) -> int:
         """What each thread of a core's only block starts with."""
         return 65536 // self.threads // 8 * 8
+
+
+_Own = TypeVar("_Own", bound=HopperTiles)
 
 
 def _parts(variant: Variant) -> int:
@@ -168,6 +172,12 @@ def teams_bytes(variant: Variant, tiles: HopperTiles) -> int:
     return tiles.teams * _team_bytes(variant, keys, tiles.width) if keys else 0
 
 
+def if_it_fits(variant: Variant, tiles: _Own, buffers: int) -> _Own | None:
+    """With its `shared_bytes`: those of the buffers, and of keeping track of them."""
+    needed = buffers + round_up(bookkeeping_bytes(variant, tiles), 128)
+    return replace(tiles, shared_bytes=needed) if needed <= SHARED else None
+
+
 def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
     """None if the kernel cannot be built so. `stages` and `box` are upper bounds."""
     keys = knobs["keys"]
@@ -190,7 +200,6 @@ def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
     for staging, (stages, value_stages) in product((_staged_bytes(variant, base), 0), depths):
         found = replace(base, stages=stages, value_stages=value_stages, staged_bytes=staging)
         buffers = max(buffer_bytes(variant, found) + handed + staging, teams_bytes(variant, found))
-        needed = buffers + round_up(bookkeeping_bytes(variant, found), 128)
-        if least <= stages <= knobs["stages"] and needed <= SHARED:
-            return replace(found, shared_bytes=needed)
+        if least <= stages <= knobs["stages"] and (fitted := if_it_fits(variant, found, buffers)):
+            return fitted
     return None

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from attnc.dsl.ir import Variant
 from attnc.targets.cuda.hopper import schedule
-from attnc.targets.cuda.hopper.schedule import SHARED, HopperTiles
-from attnc.targets.cuda.tiles import PANEL, bookkeeping_bytes, buffer_bytes, round_up
+from attnc.targets.cuda.hopper.schedule import HopperTiles
+from attnc.targets.cuda.tiles import PANEL, buffer_bytes
 
 _ROWS, _KEYS, _WARPS = 16, 64, 4
 
@@ -29,8 +29,6 @@ def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
     scores = _ROWS * base.keys * 4
     for stages in range(knobs["stages"], 1, -1):
         found = replace(base, stages=stages, value_stages=stages)
-        needed = buffer_bytes(variant, found) + scores
-        needed += round_up(bookkeeping_bytes(variant, found), 128)
-        if needed <= SHARED:
-            return replace(found, shared_bytes=needed)
+        if fitted := schedule.if_it_fits(variant, found, buffer_bytes(variant, found) + scores):
+            return fitted
     return None
