@@ -90,9 +90,9 @@ def _findings(results: Sequence[CaseResult]) -> Iterator[str]:
             yield f"{GROUP_TITLES.get(name, name)}: {_means(group)}"
         if name == TRAINING and len(group.by_rival) > 1:
             yield f"Forward and backward, by rival: {over_each(group, TIMES)}."
-    for part in dict.fromkeys(result.part for result in results):
-        own = {result.case for result in results if result.part == part}
-        yield from _pairs(part, [ratio for ratio in ratios(results) if ratio.case in own])
+    part_of, found = {result.case: result.part for result in results}, ratios(results)
+    for part in dict.fromkeys(part_of.values()):
+        yield from _pairs(part, [ratio for ratio in found if part_of[ratio.case] == part])
     lost = sorted((round(r.speedup, 2), r.case) for r in results if r.speedup)
     if words := ", ".join(f"{case} ({speedup:.2f})" for speedup, case in lost if speedup < 1):
         yield f"We lose: {words}."
