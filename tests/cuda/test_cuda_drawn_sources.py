@@ -18,6 +18,8 @@ QUICK, ALL = 12, 100
 
 def all_sources(variant):
     own, *others = sources_of(TARGET, variant)
+    # `sources_of` leaves out a backward pass that is refused.
+    assert len(others) == (0 if variant.is_indexer else 2 + variant.has_plain_cache)
     shares = any("#if PREFIXES" in text for text in own.values())
     return [own, *others, *([prefixes.switched_on(own)] if shares else [])]
 
