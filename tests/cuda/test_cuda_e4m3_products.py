@@ -8,10 +8,9 @@ import torch
 from attnc import dsl
 from attnc.dsl import reference
 from attnc.verify import verify
-from support.calls import INF, NAN, SINK, Kit, assert_same_bits
-from support.machine import cuda_paths, resolved
+from support.calls import INF, NAN, SINK, assert_same_bits
+from support.hopper import PATH, hopper_kit
 
-(PATH,) = (name for name in cuda_paths() if not name.endswith("sm_80"))
 pytestmark = pytest.mark.parametrize("target", [PATH], indirect=True)
 
 CACHE = {"heads": 4, "kv_heads": 1, "head_dim": 128, "kv_dtype": "fp8_e4m3"}
@@ -32,9 +31,7 @@ VARIANTS = {
 
 @pytest.fixture
 def kit(target, device):
-    if resolved(PATH).architecture(device) != "sm_90a":
-        pytest.skip("needs a Hopper GPU")
-    return Kit(target, device)
+    return hopper_kit(target, device)
 
 
 def spec_of(name):

@@ -3,17 +3,15 @@
 Sizes follow the device's cores, and the plan's workspace shows which rule was applied.
 """
 
-from functools import cache
-
 import pytest
 import torch
 
 from support import plans_cuda
 from support.calls import SINK, Kit, assert_same_bits, misaligned
 from support.emulator import EmulatedModule
-from support.machine import cuda_paths, resolved
+from support.hopper import PATH, hopper_kit, tiles_of, tuned
+from support.machine import resolved
 
-(PATH,) = (name for name in cuda_paths() if not name.endswith("sm_80"))
 pytestmark = pytest.mark.parametrize("target", [PATH], indirect=True)
 
 WINDOW = 100
@@ -25,9 +23,7 @@ BLOCKS = "input blocks: bool[heads, _, _]; mask = causal and blocks[h, q // 64, 
 
 @pytest.fixture
 def kit(target, device):
-    if resolved(PATH).architecture(device) != "sm_90a":
-        pytest.skip("needs a Hopper GPU")
-    return Kit(target, device)
+    return hopper_kit(target, device)
 
 
 @pytest.fixture
@@ -35,10 +31,6 @@ def cores(device):
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).multi_processor_count
     return EmulatedModule.cores
-
-
-def tiles_of(op):
-    return resolved(PATH).schedule(op.variant).on("sm_90a")
 
 
 def summary_of(plan):
@@ -203,11 +195,6 @@ def test_long_requests_give_each_head_its_own_tiles(kit):
     assert summary_of(plan).tall_end == 3 * 3 + 6
     check_and_reuse(call, plan)
     call.check(splits=3)
-
-
-@cache
-def tuned(*settings):
-    return resolved(PATH).tuned(dict(settings))
 
 
 def mixed_call(kit, op):

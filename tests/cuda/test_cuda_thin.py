@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from support.calls import SINK, Kit, assert_same_bits
-from support.machine import cuda_paths, resolved
+from support.hopper import PATH, hopper_kit, tiles_of, tuned
 
-(PATH,) = (name for name in cuda_paths() if not name.endswith("sm_80"))
 pytestmark = pytest.mark.parametrize("target", [PATH], indirect=True)
 
 LISTED = "input picks: i32[tokens, _]; keys = picks"
@@ -25,13 +24,7 @@ CHANGES = {
 
 @pytest.fixture
 def kit(target, device):
-    if resolved(PATH).architecture(device) != "sm_90a":
-        pytest.skip("needs a Hopper GPU")
-    return Kit(target, device)
-
-
-def tiles_of(target, op):
-    return target.schedule(op.variant).on("sm_90a")
+    return hopper_kit(target, device)
 
 
 def listed_call(kit, op):
@@ -47,14 +40,14 @@ def listed_call(kit, op):
 @pytest.mark.parametrize("name", CHANGES)
 def test_thin_tiles_match_the_reference(kit, name):
     op = kit.op(LISTED, SINK, **MLA | CHANGES[name])
-    assert tiles_of(resolved(PATH), op).is_thin
+    assert tiles_of(op).is_thin
     call = listed_call(kit, op)
     assert_same_bits(call.check(), call.run())
     call.check(splits=3)
 
 
 def test_the_queries_leave_their_room_to_a_third_tile(kit):
-    thin, wide = (tiles_of(resolved(PATH), kit.op(LISTED, **MLA | {"heads": n})) for n in (16, 17))
+    thin, wide = (tiles_of(kit.op(LISTED, **MLA | {"heads": n})) for n in (16, 17))
     assert (thin.rows, thin.keys, thin.stages) == (16, 64, 3)
     assert (wide.rows, wide.keys, wide.stages) == (64, 64, 2)
 
@@ -62,8 +55,7 @@ def test_the_queries_leave_their_room_to_a_third_tile(kit):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("knob", "value", "is_thin"), [("stages", 2, True), ("keys", 32, False)])
 def test_what_tuning_stored_still_builds(kit, knob, value, is_thin):
-    target = resolved(PATH).tuned({knob: value})
-    other = Kit(target, kit.device)
+    other = Kit(tuned((knob, value)), kit.device)
     op = other.op(LISTED, SINK, **MLA)
-    assert tiles_of(target, op).is_thin == is_thin
+    assert tiles_of(op, (knob, value)).is_thin == is_thin
     listed_call(other, op).check()
