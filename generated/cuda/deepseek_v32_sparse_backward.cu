@@ -79,6 +79,23 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The compiler splits some wide stores into words. Forbidding that makes Ampere's kernel spill.
+template <int WORDS>
+DEVICE void store_words(void* global, const u32 (&x)[WORDS]) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if constexpr (WORDS == 2) asm volatile(
+        "st.global.v2.b32 [%0], { %1, %2 };" ::"l"(global), "r"(x[0]), "r"(x[1]) : "memory"
+    );
+    else asm volatile(
+        "st.global.v4.b32 [%0], { %1, %2, %3, %4 };" ::"l"(global), "r"(x[0]), "r"(x[1]), "r"(x[2]),
+        "r"(x[3]) : "memory"
+    );
+#else
+    if constexpr (WORDS == 2) *static_cast<uint2*>(global) = make_uint2(x[0], x[1]);
+    else *static_cast<uint4*>(global) = make_uint4(x[0], x[1], x[2], x[3]);
+#endif
+}
+
 DEVICE u32 round_to_bf16(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -100,6 +117,20 @@ DEVICE void narrow(float x, bf16& to) { to.bits = round_to_bf16(x, 0.0f); }
 // Consecutive elements that move as one access.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run { T at[N]; };
+
+template <class T, int N>
+DEVICE void store_run(void* global, const Run<T, N>& run) {
+    constexpr int WORDS = alignof(Run<T, N>) / 4;
+    if constexpr (WORDS < 2) {
+        *static_cast<Run<T, N>*>(global) = run;
+    } else {
+        u32 words[sizeof(run) / 4 / WORDS][WORDS];
+        memcpy(words, &run, sizeof(run));
+#pragma unroll
+        for (int n = 0; n < sizeof(run) / 4 / WORDS; ++n)
+            store_words(static_cast<u32*>(global) + n * WORDS, words[n]);
+    }
+}
 
 // Whether every row of a tensor starts on 16 bytes.
 template <class T>

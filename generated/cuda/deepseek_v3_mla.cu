@@ -105,6 +105,23 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The compiler splits some wide stores into words. Forbidding that makes Ampere's kernel spill.
+template <int WORDS>
+DEVICE void store_words(void* global, const u32 (&x)[WORDS]) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if constexpr (WORDS == 2) asm volatile(
+        "st.global.v2.b32 [%0], { %1, %2 };" ::"l"(global), "r"(x[0]), "r"(x[1]) : "memory"
+    );
+    else asm volatile(
+        "st.global.v4.b32 [%0], { %1, %2, %3, %4 };" ::"l"(global), "r"(x[0]), "r"(x[1]), "r"(x[2]),
+        "r"(x[3]) : "memory"
+    );
+#else
+    if constexpr (WORDS == 2) *static_cast<uint2*>(global) = make_uint2(x[0], x[1]);
+    else *static_cast<uint4*>(global) = make_uint4(x[0], x[1], x[2], x[3]);
+#endif
+}
+
 DEVICE u32 round_to_bf16(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -122,6 +139,18 @@ DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0]
 
 DEVICE void prefetch_near(const void* global) {
      asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); 
+}
+
+// Hides how an address was made, or the compiler works it out anew for each offset from it.
+// Ampere's kernel would spill.
+template <class T>
+DEVICE T* settled(T* global) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    size_t at = __cvta_generic_to_global(global);
+    asm("" : "+l"(at));
+    global = static_cast<T*>(__cvta_global_to_generic(at));
+#endif
+    return global;
 }
 
 DEVICE float fast_exp2(float x) {
@@ -259,7 +288,25 @@ DEVICE void multiply_async(float (&d)[32], u32 a, u32 b, bool add) {
         : "r"(a), "r"(b), "n"(LAYOUT), "r"(u32(add)), "n"(int(A_FLIPPED)), "n"(int(B_FLIPPED)));
 }
 
-// d[64, 256] += a[64, 16] b[16, 256].
+// d[64, 64] += a[64, 16] b[64, 16]'.
+template <bool B_FLIPPED = true>
+DEVICE void multiply_async(float (&d)[32], const u32 (&a)[4], u32 b) {
+    asm volatile(
+        "{ .reg .b64 b; mov.b64 b, {%36, %37};"
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, "
+        "%14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, "
+        "%28, %29, %30, %31},"
+        "{%32, %33, %34, %35}, b, 1, 1, 1, %38; }"
+        : EIGHT(d, 0),
+          EIGHT(d, 8),
+          EIGHT(d, 16),
+          EIGHT(d, 24)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(LAYOUT), "n"(int(B_FLIPPED)));
+}
+
+// d[64, 256] += a[64, 16] b[256, 16]'.
+template <bool B_FLIPPED = true>
 DEVICE void multiply_async(float (&d)[128], const u32 (&a)[4], u32 b) {
     asm volatile(
         "{ .reg .b64 b; mov.b64 b, {%132, %133};"
@@ -274,7 +321,7 @@ DEVICE void multiply_async(float (&d)[128], const u32 (&a)[4], u32 b) {
         "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
         "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, "
         "%126, %127},"
-        "{%128, %129, %130, %131}, b, 1, 1, 1, 1; }"
+        "{%128, %129, %130, %131}, b, 1, 1, 1, %134; }"
         : EIGHT(d, 0),
           EIGHT(d, 8),
           EIGHT(d, 16),
@@ -291,7 +338,7 @@ DEVICE void multiply_async(float (&d)[128], const u32 (&a)[4], u32 b) {
           EIGHT(d, 104),
           EIGHT(d, 112),
           EIGHT(d, 120)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(LAYOUT));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(LAYOUT), "n"(int(B_FLIPPED)));
 }
 #endif
 
@@ -310,6 +357,20 @@ DEVICE void narrow(float x, bf16& to) { to.bits = round_to_bf16(x, 0.0f); }
 // Consecutive elements that move as one access.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run { T at[N]; };
+
+template <class T, int N>
+DEVICE void store_run(void* global, const Run<T, N>& run) {
+    constexpr int WORDS = alignof(Run<T, N>) / 4;
+    if constexpr (WORDS < 2) {
+        *static_cast<Run<T, N>*>(global) = run;
+    } else {
+        u32 words[sizeof(run) / 4 / WORDS][WORDS];
+        memcpy(words, &run, sizeof(run));
+#pragma unroll
+        for (int n = 0; n < sizeof(run) / 4 / WORDS; ++n)
+            store_words(static_cast<u32*>(global) + n * WORDS, words[n]);
+    }
+}
 
 // Whether every row of a tensor starts on 16 bytes.
 template <class T>
@@ -1500,7 +1561,7 @@ struct MergeOver {
 #pragma unroll
             for (int c = 0; c < RUN_CHANNELS; ++c) narrow(sums[run].at[c] * factor, rounded.at[c]);
             if (i64(out) % sizeof(rounded) == 0) {
-                *reinterpret_cast<Run<Data, RUN_CHANNELS>*>(out + channel(run)) = rounded;
+                store_run(out + channel(run), rounded);
             } else {
 #pragma unroll
                 for (int c = 0; c < RUN_CHANNELS; ++c) out[channel(run) + c] = rounded.at[c];
@@ -1610,6 +1671,8 @@ DEVICE Summary& own_summary() {
 
 // The next item of a queue that nobody has, which may be past its end. A whole warp calls this:
 // once after each item, and once on coming from the other queue, as `guests` teams do.
+// SHARES: whether the plan has segments.
+template <bool SHARES = false>
 DEVICE u32 claim(const Call& call, int queue, int guests) {
     const Summary& summary = own_summary();
     const u32 start = queue ? summary.ends[0] : 0;
@@ -1628,6 +1691,7 @@ struct TaskOf {
     Item item;
 
     // A whole warp calls this. It returns whether the queue has such an item.
+    template <bool SHARES = false>
     DEVICE bool take(const Call& call, int queue, u32 index) {
         if (index < own_summary().ends[queue]) {
             const Item found = item_at(call, own_summary(), index, TEAMS > 1 && queue == 1);
@@ -1810,59 +1874,71 @@ struct Softmax {
         for (int i = 0; i < WIDTH / 2; ++i) sums[i] *= decay[i / 2 % 2];
     }
 
-    // The warp holds the WIDTH channels from `first_channel`.
+    // The warp holds the WIDTH channels from `first_channel`. A row's result is a long chain of
+    // steps, so odd lanes work out that of their second row while even ones do their first.
     DEVICE void store(
         const Call& call, const Item& item, int first_row, int first_channel,
         const float (&sums)[WIDTH / 2]
     ) const {
+        const bool odd = lane() % 2;
+        const int at = first_row + lane() / 4;
+        const Row row(item, at + 8 * odd);
+        float whole =
+            (odd ? total[1] : total[0]) + __shfl_xor_sync(WARP, odd ? total[0] : total[1], 1);
+        whole += __shfl_xor_sync(WARP, whole, 2);
+        const Result result = Softmax::result(item, odd ? top[1] : top[0], whole);
+        const bool writes_lse = at + 8 * odd < item.rows && lane() % 4 < 2 && first_channel == 0;
+        if (item.splits > 1) {
+            const i64 part = part_of(item, row);
+            const int own_channel = first_channel + odd * 8 + lane() % 4 / 2 * 4;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int at = first_row + lane() / 4 + 8 * half;
-            const Row row(item, at);
-            const Result result = Softmax::result(item, top[half], sum_over<4>(total[half]));
-            const bool real = at < item.rows;
-            const bool writes_lse = real && lane() % 4 == 0 && first_channel == 0;
-            if (item.splits > 1) {
-                const i64 part = part_of(item, row);
-                // Two lanes trade pairs, so that each has four channels in a run.
-                const bool odd = lane() % 2;
-                const int own_channel = first_channel + lane() % 2 * 8 + lane() % 4 / 2 * 4;
-                float* to = part_sums(call, part) + own_channel;
+            for (int half = 0; half < 2; ++half) {
+                const float factor = of_row(result.factor, half);
+                const bool real = at + 8 * half < item.rows;
+                float* to = settled(part_sums(call, of_row(part, half)) + own_channel);
 #pragma unroll
                 for (int channel = 0; channel < WIDTH; channel += 16) {
+                    // Two lanes trade pairs, so that each has four channels in a run.
                     Run<float, 4> run;
 #pragma unroll
                     for (int c = 0; c < 2; ++c) {
                         const int i = channel / 2 + 2 * half + c;
-                        const float low = sums[i] * result.factor;
-                        const float high = sums[i + 4] * result.factor;
+                        const float low = sums[i] * factor, high = sums[i + 4] * factor;
                         const float got = __shfl_xor_sync(WARP, odd ? low : high, 1);
                         run.at[c] = odd ? got : low;
                         run.at[2 + c] = odd ? high : got;
                     }
-                    if (real && is_used(own_channel + channel))
-                        *reinterpret_cast<Run<float, 4>*>(to + channel) = run;
+                    if (real && is_used(own_channel + channel)) store_run(to + channel, run);
                 }
-                if (writes_lse) part_weight(call, part) = result.weight;
-                continue;
             }
-            const int own_channel = first_channel + lane() % 4 * 8;
-            Data* to = out_of(call, row.t, row.h) + own_channel;
+            if (writes_lse) part_weight(call, part) = result.weight;
+            return;
+        }
+        const int own_channel = first_channel + lane() % 4 * 8;
+        const i64 out = i64(out_of(call, row.t, row.h));
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const float factor = of_row(result.factor, half);
+            const bool real = at + 8 * half < item.rows;
+            Data* to = settled(reinterpret_cast<Data*>(of_row(out, half)) + own_channel);
 #pragma unroll
             for (int channel = 0; channel < WIDTH; channel += 32) {
                 Run<u32, 4> pairs;
 #pragma unroll
                 for (int n = 0; n < 4; ++n) {
                     const int i = channel / 2 + 4 * n + 2 * half;
-                    pairs.at[n] =
-                        round_to_bf16(sums[i] * result.factor, sums[i + 1] * result.factor);
+                    pairs.at[n] = round_to_bf16(sums[i] * factor, sums[i + 1] * factor);
                 }
                 transpose(pairs.at);
-                if (real && is_used(own_channel + channel))
-                    *reinterpret_cast<Run<u32, 4>*>(to + channel) = pairs;
+                if (real && is_used(own_channel + channel)) store_run(to + channel, pairs);
             }
-            if (writes_lse && call.lse) store_lse(call, row.t, row.h, result.lse());
         }
+        if (writes_lse && call.lse) store_lse(call, row.t, row.h, result.lse());
+    }
+
+    template <class T>
+    static DEVICE T of_row(T own, int half) {
+        return __shfl_sync(WARP, own, lane() / 2 * 2 + half);
     }
 
     static DEVICE bool is_used(int channel) {
@@ -1891,16 +1967,22 @@ DEVICE void round_weights(const float (&s)[N], u32 (&weights)[N / 8][4]) {
     for (int i = 0; i < N / 2; ++i) weights[i / 4][i % 4] = round_to_bf16(s[2 * i], s[2 * i + 1]);
 }
 
+// Whether the second consumer sums a panel. It then lies `shift` bytes from its place in the tile.
+DEVICE constexpr bool is_late(int panel) { return panel * 64 / WIDTH == 1; }
+
 // The block's first 128 threads copy, eight to a row. Spare rows and channels become zeros.
-DEVICE void copy_queries(const Call& call, const Item item, u32 to, int rows) {
+DEVICE void copy_queries(const Call& call, const Item item, u32 to, int rows, int shift = 0) {
     const int chunk = threadIdx.x % 8;
 #pragma unroll 2
     for (int at = threadIdx.x / 8; at < rows; at += 16) {
-        const Data* from = query_of(call, Row(item, at)) + chunk * 8;
+        const Data* from = settled(query_of(call, Row(item, at)) + chunk * 8);
 #pragma unroll
         for (int panel = 0; panel < KEY_PANELS; ++panel) {
             const bool live = at < item.rows && panel * 64 + chunk * 8 < HEAD_DIM;
-            copy_async(to + panel * TILE_ROWS * 128 + swizzled(at, chunk), from + panel * 64, live);
+            copy_async(
+                to + is_late(panel) * shift + panel * TILE_ROWS * 128 + swizzled(at, chunk),
+                from + panel * 64, live
+            );
         }
     }
 }
@@ -1914,11 +1996,14 @@ DEVICE int own_column() { return threadIdx.x / 32 * WARP_KEYS + min(lane(), WARP
 
 // Bit n of `alive` is whether lane n's key may be read. A dead key becomes zeros.
 template <int DIM>
-DEVICE void copy_keys(u32 to, const Stored* own, i64 slot_stride, u32 alive, i64 policy) {
+DEVICE void copy_keys(
+    u32 to, const Stored* own, i64 slot_stride, u32 alive, i64 policy, int shift = 0
+) {
     constexpr int PANELS = (DIM + 63) / 64;
     const int chunk = lane() % 8, first = threadIdx.x / 32 * WARP_KEYS + lane() / 8;
     alive >>= lane() / 8;
     const Stored* from = nullptr;
+    const u32 late = opaque(to + shift + swizzled(first, chunk));
     to = opaque(to + swizzled(first, chunk));
 #pragma unroll
     for (int n = 0; n < WARP_KEYS; n += 4) {
@@ -1929,7 +2014,10 @@ DEVICE void copy_keys(u32 to, const Stored* own, i64 slot_stride, u32 alive, i64
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
             const bool live = (alive >> n & 1) && panel * 64 + chunk * 8 < DIM;
-            copy_async(rows_on(to, n) + panel * TILE_KEYS * 128, from + panel * 64, live, policy);
+            copy_async(
+                rows_on(is_late(panel) ? late : to, n) + panel * TILE_KEYS * 128, from + panel * 64,
+                live, policy
+            );
         }
     }
 }
@@ -1970,9 +2058,10 @@ struct Stream {
         tile.last = has_ended();
     }
 
-    DEVICE void send_keys(const Call& call, u32 to, Notice& notice) const {
+    DEVICE void send_keys(const Call& call, u32 to, Notice& notice, int shift = 0) const {
         copy_keys<HEAD_DIM>(
-            to, key.k_row(call, item), call.k_slot_stride, __ballot_sync(WARP, key.live), policy
+            to, key.k_row(call, item), call.k_slot_stride, __ballot_sync(WARP, key.live), policy,
+            shift
         );
         if (threadIdx.x == 0) notice.tile = announced(item, tile);
     }
@@ -2050,11 +2139,27 @@ struct Shared {
     Ring<TASKS> task_ring;
     Ring<QUERY_STAGES> query_ring;
     Ring<STAGES> key_ring;
+    Ring<3> late_ring;  // only reserved and released: the other rings publish its panels
 
     DEVICE void init() {
         task_ring.init(1);
         query_ring.init();
         key_ring.init();
+        late_ring.init(1, 4);
+    }
+
+    // The late panels of queries and keys take turns in the three buffers, each at their usual place.
+    DEVICE const unsigned char* late_buffer(Cursor<3> at) const {
+        return reinterpret_cast<const unsigned char*>(&buffers) + at.stage() * KEY_BYTES;
+    }
+
+    // How far from `buffer` they are to go.
+    DEVICE int reserve_late(Cursor<3>& at, const unsigned char* buffer) {
+        static_assert(QUERY_BYTES == KEY_BYTES && QUERY_STAGES + STAGES == 3);
+        late_ring.reserve(at);
+        const int shift = address(late_buffer(at)) - address(buffer);
+        at.advance();
+        return shift;
     }
 
     // Null once the work has run out.
@@ -2066,16 +2171,18 @@ struct Shared {
 static_assert(sizeof(Shared) + sizeof(Summary) <= SHARED_BYTES);
 
 // All four warps copy, row by row. They run ahead as far as the rings allow, across items too.
+template <bool SHARES>
 DEVICE void produce(const Call& call, Shared& shared, int warp) {
     Buffers& buffers = shared.buffers;
     Cursor<QUERY_STAGES> query;
     Cursor<STAGES> key;
+    Cursor<3> late;
     u32 index = blockIdx.x;
     for (Cursor<TASKS> at;; at.advance()) {
         if (warp == 0) {
             Cursor<TASKS> filled = at;
             shared.task_ring.reserve(filled);
-            shared.tasks[at.stage()].take(call, 0, index);
+            shared.tasks[at.stage()].take<SHARES>(call, 0, index);
             shared.task_ring.publish_stores(filled);
         }
         const Task* task = shared.await_task(at);
@@ -2085,14 +2192,17 @@ DEVICE void produce(const Call& call, Shared& shared, int warp) {
         shared.query_ring.reserve(query);
         copy_queries(
             call, task->item, address(buffers.queries[query.stage()]),
-            (task->item.rows + 63) / 64 * 64
+            (task->item.rows + 63) / 64 * 64, shared.reserve_late(late, buffers.queries[0])
         );
         shared.query_ring.publish(query);
         do {
             stream.advance(call);
-            if (stream.tile.last && warp == 0) index = claim(call, 0, 0);
+            if (stream.tile.last && warp == 0) index = claim<SHARES>(call, 0, 0);
             shared.key_ring.reserve(key);
-            stream.send_keys(call, address(buffers.keys[key.stage()]), shared.notices[key.stage()]);
+            stream.send_keys(
+                call, address(buffers.keys[key.stage()]), shared.notices[key.stage()],
+                shared.reserve_late(late, buffers.keys[key.stage()])
+            );
             shared.key_ring.publish(key);
         } while (!stream.tile.last);
     }
@@ -2129,6 +2239,21 @@ DEVICE void start_sums(u32 (&weights)[TILE_KEYS / 16][4], u32 values, float (&su
 // and hands its weights over. These name the hardware's barriers for that.
 constexpr int HANDED = 1, TAKEN = 2;
 
+// As the other `start_scores`, but for the late panels, whose queries are `held`.
+DEVICE void start_scores(
+    u32 queries, const u32 (&held)[WIDTH / 16][4], u32 keys, u32 late_keys,
+    float (&s)[TILE_KEYS / 2]
+) {
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < DEPTH_STEPS; ++step) {
+        const u32 at = (step / 4 * TILE_KEYS * 128 + step % 4 * 32) / 16;
+        if (is_late(step / 4)) multiply_async<false>(s, held[step % (WIDTH / 16)], late_keys + at);
+        else multiply_async(s, queries + at, keys + at, step > 0);
+    }
+    commit_products();
+}
+
 DEVICE void add_values(
     Shared& shared, Cursor<STAGES>& value, int first_channel, u32 (&weights)[TILE_KEYS / 16][4],
     float (&sums)[WIDTH / 2]
@@ -2148,6 +2273,7 @@ DEVICE void score_and_sum(const Call& call, Shared& shared, int warp) {
     const int thread = threadIdx.x % 128;
     Cursor<QUERY_STAGES> query;
     Cursor<STAGES> key;
+    Cursor<3> late;
     const Task* task;
     for (Cursor<TASKS> at; (task = shared.await_task(at)); shared.task_ring.release(at)) {
         const Item& item = task->item;
@@ -2155,13 +2281,22 @@ DEVICE void score_and_sum(const Call& call, Shared& shared, int warp) {
         softmax.begin(call, item, warp * 16);
         float sums[WIDTH / 2] = {};
         shared.query_ring.await(query);
+        u32 held[WIDTH / 16][4];
+        const u32 rows =
+            address(shared.late_buffer(late)) + swizzled(warp * 16 + lane() % 16, lane() / 16);
+#pragma unroll
+        for (int step = 0; step < WIDTH / 16; ++step)
+            load_matrices(held[step], at_step<TILE_ROWS>(rows, WIDTH / 16 + step));
+        shared.late_ring.release(late);
         for (bool last = false; !last;) {
             float s[TILE_KEYS / 2];
             u32 weights[TILE_KEYS / 16][4];
             shared.key_ring.await(key);
             start_scores(
-                describe(buffers.queries[query.stage()]), describe(buffers.keys[key.stage()]), s
+                describe(buffers.queries[0]), held, describe(buffers.keys[key.stage()]),
+                describe(shared.late_buffer(late)), s
             );
+            late.advance();
             const Notice& notice = shared.notices[key.stage()];
             const Tile tile = notice.tile;
             last = tile.last;
@@ -2199,6 +2334,7 @@ DEVICE void sum_only(const Call& call, Shared& shared, int warp) {
     const int thread = threadIdx.x % 128;
     Cursor<QUERY_STAGES> query;
     Cursor<STAGES> key;
+    Cursor<3> late;
     signal(TAKEN, 256);
     const Task* task;
     for (Cursor<TASKS> at; (task = shared.await_task(at)); shared.task_ring.release(at)) {
@@ -2207,10 +2343,12 @@ DEVICE void sum_only(const Call& call, Shared& shared, int warp) {
         float sums[WIDTH / 2] = {};
         shared.query_ring.await(query);
         shared.query_ring.release(query);
+        late.advance();
         for (bool last = false; !last;) {
             u32 weights[TILE_KEYS / 16][4];
             shared.key_ring.await(key);
             last = shared.notices[key.stage()].tile.last;
+            shared.key_ring.release(key);
             meet(HANDED, 256);
 #pragma unroll
             for (int step = 0; step < TILE_KEYS / 16; ++step) {
@@ -2220,9 +2358,16 @@ DEVICE void sum_only(const Call& call, Shared& shared, int warp) {
             }
             const Run<float, 2> decays = buffers.decays[thread];
             softmax.decay[0] = decays.at[0], softmax.decay[1] = decays.at[1];
-            signal(TAKEN, 256);
             softmax.fade(sums);
-            add_values(shared, key, WIDTH, weights, sums);
+            // The other comes once it has started the next scores, so this runs beside their softmax.
+            meet(TAKEN, 256);
+            start_sums(
+                weights, describe(shared.late_buffer(late)) + WIDTH / 64 * TILE_KEYS * 128 / 16,
+                sums
+            );
+            await_products<0>();
+            pin(sums);
+            shared.late_ring.release(late);
         }
         meet(HANDED, 256);
         const Run<u32, 4> ends = buffers.weights[0][thread];
@@ -2284,12 +2429,12 @@ DEVICE void attend(const Call& call, Shared& shared) {
     const auto is_tall = [&] { return blockIdx.x < own_summary().tall_blocks; };
     if (warp < 4) {
         shrink_registers<72>();
-        if (is_tall()) produce(call, shared, warp);
+        if (is_tall()) produce<SHARES>(call, shared, warp);
     } else if (warp < 8) {
-        grow_registers<232>();
+        grow_registers<256>();
         if (is_tall()) score_and_sum(call, shared, warp % 4);
     } else {
-        grow_registers<200>();
+        grow_registers<176>();
         if (is_tall()) sum_only(call, shared, warp % 4);
     }
 }
@@ -2520,7 +2665,7 @@ DEVICE void append_row(const Data* from, Stored* to, float scale) {
             Run<Stored, 8> stored;
 #pragma unroll
             for (int n = 0; n < 8; ++n) narrow(unscaled(given.at[n], scale), stored.at[n]);
-            *reinterpret_cast<Run<Stored, 8>*>(to + c) = stored;
+            store_run(to + c, stored);
         }
     } else {
 #pragma unroll 1

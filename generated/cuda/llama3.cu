@@ -114,6 +114,23 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The compiler splits some wide stores into words. Forbidding that makes Ampere's kernel spill.
+template <int WORDS>
+DEVICE void store_words(void* global, const u32 (&x)[WORDS]) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if constexpr (WORDS == 2) asm volatile(
+        "st.global.v2.b32 [%0], { %1, %2 };" ::"l"(global), "r"(x[0]), "r"(x[1]) : "memory"
+    );
+    else asm volatile(
+        "st.global.v4.b32 [%0], { %1, %2, %3, %4 };" ::"l"(global), "r"(x[0]), "r"(x[1]), "r"(x[2]),
+        "r"(x[3]) : "memory"
+    );
+#else
+    if constexpr (WORDS == 2) *static_cast<uint2*>(global) = make_uint2(x[0], x[1]);
+    else *static_cast<uint4*>(global) = make_uint4(x[0], x[1], x[2], x[3]);
+#endif
+}
+
 DEVICE u32 round_to_bf16(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -131,6 +148,18 @@ DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0]
 
 DEVICE void prefetch_near(const void* global) {
      asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); 
+}
+
+// Hides how an address was made, or the compiler works it out anew for each offset from it.
+// Ampere's kernel would spill.
+template <class T>
+DEVICE T* settled(T* global) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    size_t at = __cvta_generic_to_global(global);
+    asm("" : "+l"(at));
+    global = static_cast<T*>(__cvta_global_to_generic(at));
+#endif
+    return global;
 }
 
 DEVICE float fast_exp2(float x) {
@@ -201,10 +230,22 @@ DEVICE void arrive_when_copied(u32 barrier) {
 }
 
 DEVICE void await_phase(u32 barrier, u32 parity) {
+#if PREFIXES
+    // ptxas would move the retries to the end of the kernel, which here is too far to have been
+    // fetched. With a vote they stay in place. A whole warp calls this.
+    u32 over;
+    do {
+        asm volatile(
+            "{ .reg .pred over; mbarrier.try_wait.parity.shared.b64 over, [%1], %2;"
+            "selp.u32 %0, 1, 0, over; }"
+            : "=r"(over) : "r"(barrier), "r"(parity) : "memory");
+    } while (!__all_sync(0xffffffff, over));
+#else
     asm volatile(
         "{ .reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, [%0], %1;"
         "@!over bra again; }"
         ::"r"(barrier), "r"(parity) : "memory");
+#endif
 }
 
 DEVICE void meet(int name, int threads) {
@@ -322,7 +363,8 @@ DEVICE void multiply_async(float (&d)[64], u32 a, u32 b, bool add) {
         : "r"(a), "r"(b), "n"(LAYOUT), "r"(u32(add)), "n"(int(A_FLIPPED)), "n"(int(B_FLIPPED)));
 }
 
-// d[64, 128] += a[64, 16] b[16, 128].
+// d[64, 128] += a[64, 16] b[128, 16]'.
+template <bool B_FLIPPED = true>
 DEVICE void multiply_async(float (&d)[64], const u32 (&a)[4], u32 b) {
     asm volatile(
         "{ .reg .b64 b; mov.b64 b, {%68, %69};"
@@ -332,7 +374,7 @@ DEVICE void multiply_async(float (&d)[64], const u32 (&a)[4], u32 b) {
         "%28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, "
         "%42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
         "%56, %57, %58, %59, %60, %61, %62, %63},"
-        "{%64, %65, %66, %67}, b, 1, 1, 1, 1; }"
+        "{%64, %65, %66, %67}, b, 1, 1, 1, %70; }"
         : EIGHT(d, 0),
           EIGHT(d, 8),
           EIGHT(d, 16),
@@ -341,7 +383,7 @@ DEVICE void multiply_async(float (&d)[64], const u32 (&a)[4], u32 b) {
           EIGHT(d, 40),
           EIGHT(d, 48),
           EIGHT(d, 56)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(LAYOUT));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(LAYOUT), "n"(int(B_FLIPPED)));
 }
 #endif
 
@@ -360,6 +402,20 @@ DEVICE void narrow(float x, bf16& to) { to.bits = round_to_bf16(x, 0.0f); }
 // Consecutive elements that move as one access.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run { T at[N]; };
+
+template <class T, int N>
+DEVICE void store_run(void* global, const Run<T, N>& run) {
+    constexpr int WORDS = alignof(Run<T, N>) / 4;
+    if constexpr (WORDS < 2) {
+        *static_cast<Run<T, N>*>(global) = run;
+    } else {
+        u32 words[sizeof(run) / 4 / WORDS][WORDS];
+        memcpy(words, &run, sizeof(run));
+#pragma unroll
+        for (int n = 0; n < sizeof(run) / 4 / WORDS; ++n)
+            store_words(static_cast<u32*>(global) + n * WORDS, words[n]);
+    }
+}
 
 // Whether every row of a tensor starts on 16 bytes.
 template <class T>
@@ -2287,8 +2343,7 @@ struct MergeOver {
             Channels scaled = sums[run];
 #pragma unroll
             for (int c = 0; c < RUN_CHANNELS; ++c) scaled.at[c] *= factor;
-            if (channel(run) < VALUE_DIM)
-                *reinterpret_cast<Channels*>(part_sums(call, part) + channel(run)) = scaled;
+            if (channel(run) < VALUE_DIM) store_run(part_sums(call, part) + channel(run), scaled);
         }
         if (lane() % LANES == 0) part_weight(call, part) = {top, divisor};
     }
@@ -2303,7 +2358,7 @@ struct MergeOver {
 #pragma unroll
             for (int c = 0; c < RUN_CHANNELS; ++c) narrow(sums[run].at[c] * factor, rounded.at[c]);
             if (i64(out) % sizeof(rounded) == 0) {
-                *reinterpret_cast<Run<Data, RUN_CHANNELS>*>(out + channel(run)) = rounded;
+                store_run(out + channel(run), rounded);
             } else {
 #pragma unroll
                 for (int c = 0; c < RUN_CHANNELS; ++c) out[channel(run) + c] = rounded.at[c];
@@ -2432,11 +2487,13 @@ DEVICE bool starts_on_segments(const Call& call) {
 
 // The next item of a queue that nobody has, which may be past its end. A whole warp calls this:
 // once after each item, and once on coming from the other queue, as `guests` teams do.
+// SHARES: whether the plan has segments.
+template <bool SHARES = false>
 DEVICE u32 claim(const Call& call, int queue, int guests) {
     const Summary& summary = own_summary();
 #if PREFIXES
     // Segments may delay a block, so no tall item is kept for it. `take` undoes the offset.
-    if (queue == 0 && summary.segments)
+    if (SHARES && queue == 0)
         return summary.tall_blocks + next_of(call, 0, summary.ends[0] + summary.tall_blocks);
 #endif
     const u32 start = queue ? summary.ends[0] : 0;
@@ -2455,14 +2512,17 @@ struct TaskOf {
     Item item;
 
     // A whole warp calls this. It returns whether the queue has such an item.
+    template <bool SHARES = false>
     DEVICE bool take(const Call& call, int queue, u32 index) {
 #if PREFIXES
-        if (queue == 0 && own_summary().segments)
-            index = (index == blockIdx.x ? claim(call, 0, 0) : index) - own_summary().tall_blocks;
+        if (SHARES && queue == 0)
+            index =
+                (index == blockIdx.x ? claim<true>(call, 0, 0) : index) - own_summary().tall_blocks;
 #endif
         if (index < own_summary().ends[queue]) {
-            const Item found = item_at(call, own_summary(), index, TEAMS > 1 && queue == 1);
+            Item found = item_at(call, own_summary(), index, TEAMS > 1 && queue == 1);
 #if PREFIXES
+            found.is_member &= SHARES;
             if (found.is_member && lane() < 3)
                 prefetch_near(&Prefixes(call).members[found.r].levels + 9 * lane());
 #endif
@@ -2650,59 +2710,71 @@ struct Softmax {
         for (int i = 0; i < WIDTH / 2; ++i) sums[i] *= decay[i / 2 % 2];
     }
 
-    // The warp holds the WIDTH channels from `first_channel`.
+    // The warp holds the WIDTH channels from `first_channel`. A row's result is a long chain of
+    // steps, so odd lanes work out that of their second row while even ones do their first.
     DEVICE void store(
         const Call& call, const Item& item, int first_row, int first_channel,
         const float (&sums)[WIDTH / 2]
     ) const {
+        const bool odd = lane() % 2;
+        const int at = first_row + lane() / 4;
+        const Row row(item, at + 8 * odd);
+        float whole =
+            (odd ? total[1] : total[0]) + __shfl_xor_sync(WARP, odd ? total[0] : total[1], 1);
+        whole += __shfl_xor_sync(WARP, whole, 2);
+        const Result result = Softmax::result(item, odd ? top[1] : top[0], whole);
+        const bool writes_lse = at + 8 * odd < item.rows && lane() % 4 < 2 && first_channel == 0;
+        if (item.splits > 1) {
+            const i64 part = part_of(item, row);
+            const int own_channel = first_channel + odd * 8 + lane() % 4 / 2 * 4;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int at = first_row + lane() / 4 + 8 * half;
-            const Row row(item, at);
-            const Result result = Softmax::result(item, top[half], sum_over<4>(total[half]));
-            const bool real = at < item.rows;
-            const bool writes_lse = real && lane() % 4 == 0 && first_channel == 0;
-            if (item.splits > 1) {
-                const i64 part = part_of(item, row);
-                // Two lanes trade pairs, so that each has four channels in a run.
-                const bool odd = lane() % 2;
-                const int own_channel = first_channel + lane() % 2 * 8 + lane() % 4 / 2 * 4;
-                float* to = part_sums(call, part) + own_channel;
+            for (int half = 0; half < 2; ++half) {
+                const float factor = of_row(result.factor, half);
+                const bool real = at + 8 * half < item.rows;
+                float* to = settled(part_sums(call, of_row(part, half)) + own_channel);
 #pragma unroll
                 for (int channel = 0; channel < WIDTH; channel += 16) {
+                    // Two lanes trade pairs, so that each has four channels in a run.
                     Run<float, 4> run;
 #pragma unroll
                     for (int c = 0; c < 2; ++c) {
                         const int i = channel / 2 + 2 * half + c;
-                        const float low = sums[i] * result.factor;
-                        const float high = sums[i + 4] * result.factor;
+                        const float low = sums[i] * factor, high = sums[i + 4] * factor;
                         const float got = __shfl_xor_sync(WARP, odd ? low : high, 1);
                         run.at[c] = odd ? got : low;
                         run.at[2 + c] = odd ? high : got;
                     }
-                    if (real && is_used(own_channel + channel))
-                        *reinterpret_cast<Run<float, 4>*>(to + channel) = run;
+                    if (real && is_used(own_channel + channel)) store_run(to + channel, run);
                 }
-                if (writes_lse) part_weight(call, part) = result.weight;
-                continue;
             }
-            const int own_channel = first_channel + lane() % 4 * 8;
-            Data* to = out_of(call, row.t, row.h) + own_channel;
+            if (writes_lse) part_weight(call, part) = result.weight;
+            return;
+        }
+        const int own_channel = first_channel + lane() % 4 * 8;
+        const i64 out = i64(out_of(call, row.t, row.h));
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const float factor = of_row(result.factor, half);
+            const bool real = at + 8 * half < item.rows;
+            Data* to = settled(reinterpret_cast<Data*>(of_row(out, half)) + own_channel);
 #pragma unroll
             for (int channel = 0; channel < WIDTH; channel += 32) {
                 Run<u32, 4> pairs;
 #pragma unroll
                 for (int n = 0; n < 4; ++n) {
                     const int i = channel / 2 + 4 * n + 2 * half;
-                    pairs.at[n] =
-                        round_to_bf16(sums[i] * result.factor, sums[i + 1] * result.factor);
+                    pairs.at[n] = round_to_bf16(sums[i] * factor, sums[i + 1] * factor);
                 }
                 transpose(pairs.at);
-                if (real && is_used(own_channel + channel))
-                    *reinterpret_cast<Run<u32, 4>*>(to + channel) = pairs;
+                if (real && is_used(own_channel + channel)) store_run(to + channel, pairs);
             }
-            if (writes_lse && call.lse) store_lse(call, row.t, row.h, result.lse());
         }
+        if (writes_lse && call.lse) store_lse(call, row.t, row.h, result.lse());
+    }
+
+    template <class T>
+    static DEVICE T of_row(T own, int half) {
+        return __shfl_sync(WARP, own, lane() / 2 * 2 + half);
     }
 
     static DEVICE bool is_used(int channel) {
@@ -2954,13 +3026,13 @@ DEVICE void store_team_results(const Call& call, const Team& team) {
         for (int c = 0; c < 4; ++c) sums.at[c] *= result.factor;
         if (item.splits > 1) {
             const i64 part = part_of(item, row);
-            *reinterpret_cast<Run<float, 4>*>(part_sums(call, part) + channel) = sums;
+            store_run(part_sums(call, part) + channel, sums);
             if (channel == 0) part_weight(call, part) = result.weight;
         } else {
             const Run<u32, 2> pairs{
                  {round_to_bf16(sums.at[0], sums.at[1]), round_to_bf16(sums.at[2], sums.at[3])} 
             };
-            *reinterpret_cast<Run<u32, 2>*>(out_of(call, row.t, row.h) + channel) = pairs;
+            store_run(out_of(call, row.t, row.h) + channel, pairs);
             if (channel == 0 && call.lse) store_lse(call, row.t, row.h, result.lse());
         }
     }
@@ -3089,7 +3161,7 @@ DEVICE void work_as_team(const Call& call, Team& team, int number, int warp) {
     if (block >= 0 && place >= summary.short_teams) return;
     for (bool is_assigned = block >= 0;; is_assigned = false) {
         if (warp == 0)
-            team.task.take(
+            team.task.take<SHARES>(
                 call, 1, is_assigned ? summary.ends[0] + place : claim(call, 1, guests() * TEAMS)
             );
         meet(meeting, 128);
@@ -3210,12 +3282,13 @@ constexpr int BOXES = TILE_KEYS / BOX;
 // The next item is claimed when this many tiles are left to copy: sooner would upset the balance.
 constexpr int LEAD = 4;
 
+template <bool SHARES>
 DEVICE void find_tasks(const Call& call, Shared& shared) {
     Cursor<TASKS> at;
-    for (u32 index = blockIdx.x;; index = claim(call, 0, 0)) {
+    for (u32 index = blockIdx.x;; index = claim<SHARES>(call, 0, 0)) {
         Task& task = shared.tasks[at.stage()];
         shared.task_ring.reserve(at);
-        const bool exists = task.take(call, 0, index);
+        const bool exists = task.take<SHARES>(call, 0, index);
         const bool is_brief =
             exists && task.walk.ends_within(task.walk.start(call, task.item), LEAD);
         shared.task_ring.publish_stores(at);
@@ -3371,8 +3444,9 @@ DEVICE void send_tiles(const Call& call, Shared& shared, Ring<N>& ring) {
     }
 }
 
+template <bool SHARES>
 DEVICE void produce(const Call& call, Shared& shared, int warp) {
-    if (warp == 0) find_tasks(call, shared);
+    if (warp == 0) find_tasks<SHARES>(call, shared);
     if (warp == 1) send_queries(call, shared);
     if (warp == 2) {
         if (call.mapped) prefetch_map(&call.k_map);
@@ -3779,7 +3853,7 @@ DEVICE void attend(const Call& call, Shared& shared) {
     const auto is_tall = [&] { return blockIdx.x < own_summary().tall_blocks; };
     if (warp < 4) {
         shrink_registers<32>();
-        if (is_tall()) produce(call, shared, warp);
+        if (is_tall()) produce<SHARES>(call, shared, warp);
     } else {
         grow_registers<160>();
         if (is_tall()) consume(call, shared, warp / 4 - 1, warp % 4);
@@ -3816,7 +3890,7 @@ DEVICE void copy_queries(const Call& call, const Item item, u32 to, int rows) {
     const int chunk = threadIdx.x % 8;
 #pragma unroll 2
     for (int at = threadIdx.x / 8; at < rows; at += 16) {
-        const Data* from = query_of(call, Row(item, at)) + chunk * 8;
+        const Data* from = settled(query_of(call, Row(item, at)) + chunk * 8);
 #pragma unroll
         for (int panel = 0; panel < KEY_PANELS; ++panel) {
             const bool live = at < item.rows && panel * 64 + chunk * 8 < HEAD_DIM;
@@ -4129,7 +4203,7 @@ DEVICE void append_row(const Data* from, Stored* to, float scale) {
             Run<Stored, 8> stored;
 #pragma unroll
             for (int n = 0; n < 8; ++n) narrow(unscaled(given.at[n], scale), stored.at[n]);
-            *reinterpret_cast<Run<Stored, 8>*>(to + c) = stored;
+            store_run(to + c, stored);
         }
     } else {
 #pragma unroll 1

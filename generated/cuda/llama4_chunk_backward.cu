@@ -108,6 +108,23 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The compiler splits some wide stores into words. Forbidding that makes Ampere's kernel spill.
+template <int WORDS>
+DEVICE void store_words(void* global, const u32 (&x)[WORDS]) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if constexpr (WORDS == 2) asm volatile(
+        "st.global.v2.b32 [%0], { %1, %2 };" ::"l"(global), "r"(x[0]), "r"(x[1]) : "memory"
+    );
+    else asm volatile(
+        "st.global.v4.b32 [%0], { %1, %2, %3, %4 };" ::"l"(global), "r"(x[0]), "r"(x[1]), "r"(x[2]),
+        "r"(x[3]) : "memory"
+    );
+#else
+    if constexpr (WORDS == 2) *static_cast<uint2*>(global) = make_uint2(x[0], x[1]);
+    else *static_cast<uint4*>(global) = make_uint4(x[0], x[1], x[2], x[3]);
+#endif
+}
+
 DEVICE u32 round_to_bf16(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -125,6 +142,18 @@ DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0]
 
 DEVICE void prefetch_near(const void* global) {
      asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); 
+}
+
+// Hides how an address was made, or the compiler works it out anew for each offset from it.
+// Ampere's kernel would spill.
+template <class T>
+DEVICE T* settled(T* global) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    size_t at = __cvta_generic_to_global(global);
+    asm("" : "+l"(at));
+    global = static_cast<T*>(__cvta_global_to_generic(at));
+#endif
+    return global;
 }
 
 DEVICE float fast_exp2(float x) {
@@ -361,7 +390,8 @@ DEVICE void multiply_async(float (&d)[32], u32 a, u32 b, bool add) {
         : "r"(a), "r"(b), "n"(LAYOUT), "r"(u32(add)), "n"(int(A_FLIPPED)), "n"(int(B_FLIPPED)));
 }
 
-// d[64, 128] += a[64, 16] b[16, 128].
+// d[64, 128] += a[64, 16] b[128, 16]'.
+template <bool B_FLIPPED = true>
 DEVICE void multiply_async(float (&d)[64], const u32 (&a)[4], u32 b) {
     asm volatile(
         "{ .reg .b64 b; mov.b64 b, {%68, %69};"
@@ -371,7 +401,7 @@ DEVICE void multiply_async(float (&d)[64], const u32 (&a)[4], u32 b) {
         "%28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, "
         "%42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
         "%56, %57, %58, %59, %60, %61, %62, %63},"
-        "{%64, %65, %66, %67}, b, 1, 1, 1, 1; }"
+        "{%64, %65, %66, %67}, b, 1, 1, 1, %70; }"
         : EIGHT(d, 0),
           EIGHT(d, 8),
           EIGHT(d, 16),
@@ -380,7 +410,7 @@ DEVICE void multiply_async(float (&d)[64], const u32 (&a)[4], u32 b) {
           EIGHT(d, 40),
           EIGHT(d, 48),
           EIGHT(d, 56)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(LAYOUT));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(LAYOUT), "n"(int(B_FLIPPED)));
 }
 #endif
 
@@ -399,6 +429,20 @@ DEVICE void narrow(float x, bf16& to) { to.bits = round_to_bf16(x, 0.0f); }
 // Consecutive elements that move as one access.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run { T at[N]; };
+
+template <class T, int N>
+DEVICE void store_run(void* global, const Run<T, N>& run) {
+    constexpr int WORDS = alignof(Run<T, N>) / 4;
+    if constexpr (WORDS < 2) {
+        *static_cast<Run<T, N>*>(global) = run;
+    } else {
+        u32 words[sizeof(run) / 4 / WORDS][WORDS];
+        memcpy(words, &run, sizeof(run));
+#pragma unroll
+        for (int n = 0; n < sizeof(run) / 4 / WORDS; ++n)
+            store_words(static_cast<u32*>(global) + n * WORDS, words[n]);
+    }
+}
 
 // Whether every row of a tensor starts on 16 bytes.
 template <class T>

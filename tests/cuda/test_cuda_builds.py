@@ -72,6 +72,14 @@ def test_a_bundled_variant_builds_for_tensor_cores(name, architecture):
     assert_no_warning(built, architecture)
 
 
+@pytest.mark.parametrize("name", ["llama3", "deepseek_v3_mla"])
+def test_hopper_stores_rows_in_runs(name):
+    code = kernels_of(variant(name), "sm_90a")
+    for kernel in "attend", "append":
+        words, runs = (code[kernel].count(f"STG.E{width} ") for width in ("", ".128"))
+        assert 4 * words < runs, f"{kernel} stores runs a word at a time"
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", PRODUCTS)
 @pytest.mark.parametrize("name", SCORES)
@@ -114,7 +122,11 @@ def test_the_indexer_scores_on_tensor_cores_with_no_spills(kv_dtype, architectur
 
 @pytest.mark.parametrize(
     ("name", "settings", "architecture"),
-    [("deepseek_v3_mla", {"keys": 16}, "sm_90a"), ("llama3", {}, "sm_120")],
+    [
+        ("deepseek_v3_mla", {"keys": 16}, "sm_90a"),
+        ("deepseek_v3_mla", {}, "sm_90a"),
+        ("llama3", {}, "sm_120"),
+    ],
 )
 def test_no_copy_with_a_policy_has_a_uniform_term_in_its_address(name, settings, architecture):
     """CUDA 13.0 encodes that form as an illegal instruction. Releases that mend it still use it."""

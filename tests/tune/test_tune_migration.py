@@ -32,7 +32,7 @@ def test_an_entry_gives_the_schedule_that_its_release_ran(number):
         assert expected["turns"]
         expected = expected | {"turns": False}
     found = json.loads(json.dumps(asdict(tuned.schedule(variant).on("sm_90a"))))
-    assert found == expected | {"staged_bytes": 0, "is_thin": False}
+    assert found == expected | {"staged_bytes": 0, "is_thin": False, "lags": False}
 
 
 def test_reading_leaves_the_file_and_a_write_brings_every_entry_to_format_2(tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from attnc.dsl.errors import TargetError
 from attnc.dsl.ir import Variant
-from attnc.targets.cuda.hopper import defaults, e4m3, schedule, thin
+from attnc.targets.cuda.hopper import defaults, e4m3, lagging, schedule, thin
 from attnc.targets.cuda.hopper.defaults import far_keys
 from attnc.targets.cuda.hopper.schedule import ARCHITECTURE, KNOBS, HopperTiles
 
@@ -19,7 +19,7 @@ def default_knobs(variant: Variant) -> dict[str, int] | None:
 def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
     if variant.e4m3_products:
         return e4m3.fit(variant, knobs)
-    return thin.fit(variant, knobs) or schedule.fit(variant, knobs)
+    return thin.fit(variant, knobs) or lagging.fit(variant, knobs) or schedule.fit(variant, knobs)
 
 
 def tiles(variant: Variant, settings: Mapping[str, int]) -> HopperTiles | None:

@@ -43,6 +43,7 @@ class HopperTiles(Tiles):
     turns: bool
     staged_bytes: int = 0  # where formatted rows wait to be converted; 0 if they are loaded
     is_thin: bool = False  # see thin.py
+    lags: bool = False  # see lagging.py
 
     def runs_on(self, architecture: str) -> bool:
         return architecture == ARCHITECTURE
@@ -54,7 +55,7 @@ class HopperTiles(Tiles):
 
     @property
     def register_products(self) -> list[int]:
-        return [self.width]
+        return [self.keys, self.width] if self.lags else [self.width]
 
     @property
     def even_registers(self) -> int:

@@ -172,6 +172,14 @@ inline void arrive_when_copied(u32 barrier) {
 
 inline void store_shared(u32 to, const u32 (&x)[4]) { memcpy(shared_at<Chunk>(to), x, 16); }
 
+template <class T> T* settled(T* global) { return global; }
+
+template <int WORDS>
+void store_words(void* global, const u32 (&x)[WORDS]) {
+    if (size_t(global) % sizeof(x)) fail("a store that is not aligned");
+    memcpy(global, x, sizeof(x));
+}
+
 // ---- The backward pass.
 
 inline i64 load_fresh(const i64* at) { return *at; }
@@ -356,8 +364,8 @@ inline Product& issue(float* d, int count, u32 a, u32 b, bool add, bool in_regis
 template <bool A_FLIPPED = false, bool B_FLIPPED = false, int N>
 void multiply_async(float (&d)[N], u32 a, u32 b, bool add) { issue(d, N, a, b, add, false, A_FLIPPED, B_FLIPPED); }
 
-template <int N>
-void multiply_async(float (&d)[N], const u32 (&a)[4], u32 b) { gather_rows(share(a, 0, 0), issue(d, N, 0, b, true, true, false, true).rows); }
+template <bool B_FLIPPED = true, int N>
+void multiply_async(float (&d)[N], const u32 (&a)[4], u32 b) { gather_rows(share(a, 0, 0), issue(d, N, 0, b, true, true, false, B_FLIPPED).rows); }
 
 inline void issue_codes(float* d, int count, u32 a, u32 b, bool add) { issue(d, count, a, b, add, false, false, false).of_codes = true; }
 
