@@ -291,7 +291,7 @@ DEVICE void multiply_async(float (&d)[32], u32 a, u32 b, bool add) {
         : "r"(a), "r"(b), "n"(LAYOUT), "r"(u32(add)), "n"(int(A_FLIPPED)), "n"(int(B_FLIPPED)));
 }
 
-// d[64, 64] += a[64, 16] b[64, 16]'.
+// d[64, 64] += a[64, 16] b[64, 16]'. By default b is flipped, as values are.
 template <bool B_FLIPPED = true>
 DEVICE void multiply_async(float (&d)[32], const u32 (&a)[4], u32 b) {
     asm volatile(
@@ -308,7 +308,7 @@ DEVICE void multiply_async(float (&d)[32], const u32 (&a)[4], u32 b) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(LAYOUT), "n"(int(B_FLIPPED)));
 }
 
-// d[64, 256] += a[64, 16] b[256, 16]'.
+// d[64, 256] += a[64, 16] b[256, 16]'. By default b is flipped, as values are.
 template <bool B_FLIPPED = true>
 DEVICE void multiply_async(float (&d)[128], const u32 (&a)[4], u32 b) {
     asm volatile(
@@ -2360,7 +2360,7 @@ DEVICE void sum_only(const Call& call, Shared& shared, int warp) {
             const Run<float, 2> decays = buffers.decays[thread];
             softmax.decay[0] = decays.at[0], softmax.decay[1] = decays.at[1];
             softmax.fade(sums);
-            // The other comes once it has started the next scores, so this runs beside their softmax.
+            // The other comes once it has started any next scores, so this runs beside their softmax.
             meet(TAKEN, 256);
             start_sums(
                 weights, describe(shared.late_buffer(late)) + WIDTH / 64 * TILE_KEYS * 128 / 16,

@@ -370,7 +370,7 @@ DEVICE void multiply_async(float (&d)[88], u32 a, u32 b, bool add) {
         : "r"(a), "r"(b), "n"(LAYOUT), "r"(u32(add)), "n"(int(A_FLIPPED)), "n"(int(B_FLIPPED)));
 }
 
-// d[64, 128] += a[64, 16] b[128, 16]'.
+// d[64, 128] += a[64, 16] b[128, 16]'. By default b is flipped, as values are.
 template <bool B_FLIPPED = true>
 DEVICE void multiply_async(float (&d)[64], const u32 (&a)[4], u32 b) {
     asm volatile(

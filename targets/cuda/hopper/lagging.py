@@ -1,8 +1,8 @@
 """The Hopper kernel for latent heads so wide that only two tiles fit beside the queries.
 
 Of the two consumers that divide the values' channels, the second sums a tile late, while the first
-is on the next one's softmax. Its channels then need a third buffer. They take the queries', whose
-part the first consumer keeps in registers.
+is on the next one's softmax. Its channels then need a third buffer. The first consumer keeps
+those channels of the queries in registers, which frees their place.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from attnc.targets.cuda.hopper.schedule import HopperTiles
 
 
 def _spares_registers(variant: Variant) -> bool:
-    """Converting, scores and masks of single pairs each need those that the queries would take."""
+    """Converting, scores and masks beyond intervals each need those that the queries take."""
     program = lower(variant)
     return variant.kv_dtype is variant.dtype and program.reach_is_seen and not program.score
 

@@ -258,6 +258,9 @@ inline void init_barrier(u32 barrier, int count) { *shared_at<Phases>(barrier) =
 inline void await_phase(u32 barrier, u32 parity) {
     const Phases& phases = *shared_at<Phases>(barrier);
     while (phases.ended % 2 == parity) emulator::sleep_while(phases.ended, phases.ended);
+#if PREFIXES
+    if (!__all_sync(0xffffffff, __shfl_sync(0xffffffff, barrier * 2 + parity, 0) == barrier * 2 + parity)) fail("lanes await different phases");
+#endif
 }
 
 inline u32 count_between_accesses(u32* counter, u32 most) { return atomicInc(counter, most); }
