@@ -2149,7 +2149,7 @@ struct Shared {
         late_ring.init(1, 4);
     }
 
-    // The late panels of queries and keys take turns in the three buffers, each at their usual place.
+    // The late panels of queries and keys take turns in the three buffers, at their usual place.
     DEVICE const unsigned char* late_buffer(Cursor<3> at) const {
         return reinterpret_cast<const unsigned char*>(&buffers) + at.stage() * KEY_BYTES;
     }
@@ -2360,7 +2360,7 @@ DEVICE void sum_only(const Call& call, Shared& shared, int warp) {
             const Run<float, 2> decays = buffers.decays[thread];
             softmax.decay[0] = decays.at[0], softmax.decay[1] = decays.at[1];
             softmax.fade(sums);
-            // The other comes once it has started any next scores, so this runs beside their softmax.
+            // The other comes after starting any next scores, so this runs beside their softmax.
             meet(TAKEN, 256);
             start_sums(
                 weights, describe(shared.late_buffer(late)) + WIDTH / 64 * TILE_KEYS * 128 / 16,
