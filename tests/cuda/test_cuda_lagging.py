@@ -1,10 +1,9 @@
 """Hopper's kernel for wide latent heads, whose second consumer sums a tile late."""
 
 import pytest
-import torch
 
 from support.calls import SINK, assert_same_bits
-from support.hopper import PATH, hopper_kit, tiles_of
+from support.hopper import PATH, hopper_kit, picks_with_holes, tiles_of
 
 pytestmark = pytest.mark.parametrize("target", [PATH], indirect=True)
 
@@ -38,9 +37,7 @@ def test_listed_keys_with_holes(kit):
     op = kit.op("input picks: i32[tokens, _]; keys = picks", **MLA)
     assert tiles_of(op).lags
     tokens = 300 if kit.device.type == "cuda" else 7
-    picks = torch.stack([torch.randperm(420)[:270] - 20 for _ in range(tokens)]).clamp(min=-1)
-    picks[1] = -1
-    kit.call(op, [tokens], [400], picks=picks.int().to(kit.device)).check()
+    kit.call(op, [tokens], [400], picks=picks_with_holes(tokens, kit.device)).check()
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 """Hopper's tiles of 16 rows, for a list of keys with wide values and few heads."""
 
 import pytest
-import torch
 
 from support.calls import SINK, Kit, assert_same_bits
-from support.hopper import PATH, hopper_kit, tiles_of, tuned
+from support.hopper import PATH, hopper_kit, picks_with_holes, tiles_of, tuned
 
 pytestmark = pytest.mark.parametrize("target", [PATH], indirect=True)
 
@@ -30,9 +29,8 @@ def kit(target, device):
 def listed_call(kit, op):
     """Items of more tiles than stages, more items than blocks, holes, and a list of no key."""
     tokens = 140 if kit.device.type == "cuda" else 9
-    picks = torch.stack([torch.randperm(420)[:270] - 20 for _ in range(tokens + 3)]).clamp(min=-1)
-    picks[1] = -1
-    inputs = {"picks": picks.int().to(kit.device), "sinks": kit.normal(op.variant.heads)}
+    picks = picks_with_holes(tokens + 3, kit.device)
+    inputs = {"picks": picks, "sinks": kit.normal(op.variant.heads)}
     return kit.call(op, [tokens, 0, 1, 1], [400, 5, 30, 333], padding=1, **inputs)
 
 

@@ -3,6 +3,7 @@
 from functools import cache
 
 import pytest
+import torch
 
 from support.calls import Kit
 from support.machine import cuda_paths, resolved
@@ -14,6 +15,13 @@ def hopper_kit(target, device):
     if resolved(PATH).architecture(device) != "sm_90a":
         pytest.skip("needs a Hopper GPU")
     return Kit(target, device)
+
+
+def picks_with_holes(rows, device):
+    """Lists of over four tiles, among 400 keys. The second row's has no key."""
+    picks = torch.stack([torch.randperm(420)[:270] - 20 for _ in range(rows)]).clamp(min=-1)
+    picks[1] = -1
+    return picks.int().to(device)
 
 
 @cache

@@ -19,7 +19,8 @@ def default_knobs(variant: Variant) -> dict[str, int] | None:
 def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
     if variant.e4m3_products:
         return e4m3.fit(variant, knobs)
-    return thin.fit(variant, knobs) or lagging.fit(variant, knobs) or schedule.fit(variant, knobs)
+    found = thin.fit(variant, knobs) or schedule.fit(variant, knobs)
+    return found and lagging.if_it_can(variant, found)
 
 
 def tiles(variant: Variant, settings: Mapping[str, int]) -> HopperTiles | None:

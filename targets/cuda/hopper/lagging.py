@@ -5,12 +5,10 @@ is on the next one's softmax. Its channels then need a third buffer. The first c
 those channels of the queries in registers, which frees their place.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from attnc.codegen.program import lower
 from attnc.dsl.ir import Variant
-from attnc.targets.cuda.hopper import schedule
 from attnc.targets.cuda.hopper.schedule import HopperTiles
 
 
@@ -20,10 +18,10 @@ def _spares_registers(variant: Variant) -> bool:
     return variant.kv_dtype is variant.dtype and program.reach_is_seen and not program.score
 
 
-def fit(variant: Variant, knobs: Mapping[str, int]) -> HopperTiles | None:
-    """None if the kernel cannot be built so."""
-    wide = schedule.fit(variant, knobs) if variant.latent and _spares_registers(variant) else None
-    if wide is None or wide.parts != 2 or wide.box:
-        return None
-    has_three_alike = (wide.keys, wide.stages, wide.query_stages) == (wide.rows, 2, 1)
-    return replace(wide, lags=True, registers=(72, 256, 176)) if has_three_alike else None
+def if_it_can(variant: Variant, tiles: HopperTiles) -> HopperTiles:
+    """The same tiles, lagging where the variant and their buffers allow it."""
+    is_wide = variant.latent and tiles.parts == 2 and not tiles.box
+    has_three_alike = (tiles.keys, tiles.stages, tiles.query_stages) == (tiles.rows, 2, 1)
+    if is_wide and has_three_alike and _spares_registers(variant):
+        return replace(tiles, lags=True, registers=(72, 256, 176))
+    return tiles
